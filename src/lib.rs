@@ -1,0 +1,1 @@
+//! Await CUDA work from async Rust.

@@ -1,0 +1,99 @@
+//! Finds the driver, and those of its functions that not every driver has.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUevent, CUfunction, CUmodule};
+
+use super::call;
+use crate::{Error, ErrorKind, Result};
+
+/// Defines a function that tells whether cudarc can load a library.
+///
+/// `is_culib_present` exists only when cudarc loads at run time. Then the glob import shadows the
+/// fallback; otherwise the library is linked, and so present.
+macro_rules! presence_probe {
+    ($name:ident, $library:ident) => {
+        #[allow(dead_code, unused_imports)]
+        pub(super) fn $name() -> bool {
+            unsafe fn is_culib_present() -> bool {
+                true
+            }
+            {
+                use cudarc::$library::sys::*;
+                // SAFETY: it only opens NVIDIA's library, as the first call would.
+                unsafe { is_culib_present() }
+            }
+        }
+    };
+}
+presence_probe!(has_driver, driver);
+presence_probe!(has_nvrtc, nvrtc);
+
+/// Starts the driver, and returns its version.
+pub(super) fn init() -> Result<i32> {
+    let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
+    let advice = "to run without a GPU, use `Gpu::simulated`";
+    if !has_driver() {
+        return Err(unavailable(format!(
+            "no CUDA driver was found (libcuda); install NVIDIA's driver or, {advice}"
+        )));
+    }
+    let mut version = 0;
+    // SAFETY: the library is present, and every driver has both functions.
+    unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }
+        .map_err(|error| error.with_detail(advice).with_kind(ErrorKind::Unavailable))?;
+    if version < 12_000 {
+        return Err(unavailable(format!(
+            "the driver supports CUDA {}.{}, and 12.0 is needed; update it",
+            version / 1000,
+            version % 1000 / 10
+        )));
+    }
+    Ok(version)
+}
+
+/// Looked up by name: cudarc's bindings may lack them, and panic if the driver does.
+pub(super) struct Optional {
+    pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
+    pub(super) count: Option<unsafe extern "C" fn(*mut u32, CUmodule) -> u32>,
+    pub(super) enumerate: Option<unsafe extern "C" fn(*mut CUfunction, u32, CUmodule) -> u32>,
+    pub(super) load: Option<unsafe extern "C" fn(CUfunction) -> u32>,
+    pub(super) param:
+        Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32>,
+}
+
+impl Optional {
+    pub(super) fn find(driver_version: i32) -> Self {
+        let version = driver_version.min(12_040);
+        // SAFETY: each field's type is the signature of its function in CUDA 12.0 to 12.4.
+        unsafe {
+            Self {
+                elapsed: find(c"cuEventElapsedTime", version),
+                count: find(c"cuModuleGetFunctionCount", version),
+                enumerate: find(c"cuModuleEnumerateFunctions", version),
+                load: find(c"cuFuncLoad", version),
+                param: find(c"cuFuncGetParamInfo", version),
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// `F` is the function pointer type of `name` as of `version`.
+unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
+    let mut found: *mut c_void = ptr::null_mut();
+    // SAFETY: the status pointer may be null. The caller vouches for `F`.
+    unsafe {
+        call!(cuGetProcAddress_v2(
+            name.as_ptr(),
+            &mut found,
+            version,
+            0,
+            ptr::null_mut()
+        ))
+        .ok()?;
+        (!found.is_null()).then(|| std::mem::transmute_copy(&found))
+    }
+}

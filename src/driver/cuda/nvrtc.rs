@@ -1,0 +1,51 @@
+//! Compiles CUDA C with NVRTC.
+
+use std::ffi::CStr;
+
+use cudarc::driver::{CudaContext, result, sys::CUdevice_attribute as Attribute};
+use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Returns PTX for the context's device, ending with a NUL.
+pub(super) fn compile(context: &CudaContext, source: &CStr, options: &[String]) -> Result<Vec<u8>> {
+    if !super::library::has_nvrtc() {
+        return Err(Error::new(
+            ErrorKind::Unavailable,
+            "NVRTC was not found (libnvrtc); put it on the library path, \
+             or compile ahead of time and use `Gpu::load`",
+        ));
+    }
+    let mut options = options.to_vec();
+    let names_target = |option: &String| {
+        ["-arch", "--gpu-arch"]
+            .iter()
+            .any(|&flag| option.starts_with(flag))
+    };
+    if !options.iter().any(names_target) {
+        // SAFETY: the context keeps its device valid.
+        let get =
+            |attribute| unsafe { result::device::get_attribute(context.cu_device(), attribute) };
+        let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        options.push(format!("--gpu-architecture=compute_{major}{minor}"));
+    }
+    let options = CompileOptions {
+        options,
+        ..CompileOptions::default()
+    };
+    match compile_ptx_with_opts(source.to_string_lossy(), options) {
+        Ok(ptx) => Ok(ptx.as_bytes().unwrap_or_default().to_vec()),
+        Err(CompileError::CompileError { log, .. }) => Err(Error::new(
+            ErrorKind::Compile,
+            format!(
+                "CUDA C did not compile:\n{}",
+                log.to_string_lossy().trim_end()
+            ),
+        )),
+        Err(error) => Err(Error::new(
+            ErrorKind::Compile,
+            format!("NVRTC failed: {error}"),
+        )),
+    }
+}

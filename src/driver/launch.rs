@@ -1,0 +1,159 @@
+//! What a kernel launch is made of: its shape and its parameters.
+
+use std::any::{TypeId, type_name};
+
+use smallvec::SmallVec;
+
+use super::Address;
+
+/// The size of a grid or a block. Converts from `x`, `(x, y)` and `(x, y, z)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Dim {
+    /// The first dimension.
+    pub x: u32,
+    /// The second dimension.
+    pub y: u32,
+    /// The third dimension.
+    pub z: u32,
+}
+
+impl From<u32> for Dim {
+    fn from(x: u32) -> Self {
+        Self { x, y: 1, z: 1 }
+    }
+}
+
+impl From<(u32, u32)> for Dim {
+    fn from((x, y): (u32, u32)) -> Self {
+        Self { x, y, z: 1 }
+    }
+}
+
+impl From<(u32, u32, u32)> for Dim {
+    fn from((x, y, z): (u32, u32, u32)) -> Self {
+        Self { x, y, z }
+    }
+}
+
+/// The shape of a kernel launch.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::LaunchConfig;
+///
+/// let tiles = LaunchConfig::new((64, 48), (16, 16)).with_shared_memory(1024);
+/// assert_eq!(tiles.grid.y, 48);
+/// assert_eq!(LaunchConfig::for_elements(1000), LaunchConfig::new(4, 256));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct LaunchConfig {
+    /// Blocks in the grid.
+    pub grid: Dim,
+    /// Threads in a block.
+    pub block: Dim,
+    /// Bytes of dynamic shared memory for each block.
+    pub shared_memory: u32,
+}
+
+impl LaunchConfig {
+    /// A grid of blocks, with no dynamic shared memory.
+    pub fn new(grid: impl Into<Dim>, block: impl Into<Dim>) -> Self {
+        Self {
+            grid: grid.into(),
+            block: block.into(),
+            shared_memory: 0,
+        }
+    }
+
+    /// At least one thread for each of `count` elements, in one or more blocks of 256.
+    pub fn for_elements(count: usize) -> Self {
+        // A grid too large for `u32` stays too large, and the launch refuses it.
+        let blocks = u32::try_from(count.div_ceil(256)).unwrap_or(u32::MAX);
+        Self::new(blocks.max(1), 256)
+    }
+
+    /// Gives each block `bytes` of dynamic shared memory, up to all that the device has.
+    #[must_use]
+    pub fn with_shared_memory(mut self, bytes: u32) -> Self {
+        self.shared_memory = bytes;
+        self
+    }
+}
+
+impl From<cudarc::driver::LaunchConfig> for LaunchConfig {
+    fn from(config: cudarc::driver::LaunchConfig) -> Self {
+        Self::new(config.grid_dim, config.block_dim).with_shared_memory(config.shared_mem_bytes)
+    }
+}
+
+/// What a kernel accepts.
+pub(crate) struct FunctionInfo {
+    /// The size of each parameter, where the driver can tell.
+    pub(crate) param_sizes: Option<Vec<usize>>,
+    pub(crate) max_threads: u32,
+    pub(crate) max_shared_memory: u32,
+}
+
+/// The Rust type of an argument, which the simulator checks for host twins.
+#[derive(Clone, Copy)]
+pub(crate) struct TypeTag {
+    pub(crate) id: TypeId,
+    pub(crate) name: &'static str,
+}
+
+impl TypeTag {
+    pub(crate) fn of<T: 'static>() -> Self {
+        Self {
+            id: TypeId::of::<T>(),
+            name: type_name::<T>(),
+        }
+    }
+}
+
+/// Memory that a command reads, or reads and writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub(crate) start: Address,
+    pub(crate) bytes: usize,
+    pub(crate) write: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Param {
+    first_word: usize,
+    pub(crate) size: usize,
+    /// The type of the value, or of the elements if it points to memory.
+    pub(crate) tag: TypeTag,
+    pub(crate) memory: Option<Extent>,
+}
+
+/// A copy of a launch's arguments.
+#[derive(Clone, Default)]
+pub(crate) struct Params {
+    words: SmallVec<[u64; 24]>,
+    list: SmallVec<[Param; 16]>,
+}
+
+impl Params {
+    pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
+        let (first_word, size) = (self.words.len(), bytes.len());
+        self.words.resize(first_word + size.div_ceil(8), 0);
+        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
+        self.list.push(Param {
+            first_word,
+            size,
+            tag,
+            memory,
+        });
+    }
+
+    pub(crate) fn list(&self) -> &[Param] {
+        &self.list
+    }
+
+    pub(crate) fn bytes(&self, param: &Param) -> &[u8] {
+        &bytemuck::cast_slice(&self.words[param.first_word..])[..param.size]
+    }
+}

@@ -1,0 +1,222 @@
+//! The crate's error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::DriverError;
+
+/// A result whose error is [`Error`] unless stated otherwise.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, what was being done, and what to do about it.
+///
+/// Cloning is cheap: one fault is reported to every waiter.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{Error, ErrorKind};
+///
+/// fn http_status(error: &Error) -> u16 {
+///     match error.kind() {
+///         ErrorKind::InvalidInput => 400,
+///         ErrorKind::Full | ErrorKind::OutOfMemory | ErrorKind::Shutdown => 503,
+///         _ => 500,
+///     }
+/// }
+/// assert_eq!(http_status(&Error::other("no such model")), 500);
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    code: Option<u32>,
+    cause: Box<dyn std::error::Error + Send + Sync>,
+}
+
+/// The class of an [`Error`], for deciding what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request was wrong and was rejected. The `Gpu` is still usable.
+    InvalidInput,
+    /// The driver, the device or NVRTC is missing, or the simulator cannot do this.
+    Unavailable,
+    /// PTX or CUDA C did not compile. The message holds the compiler's log.
+    Compile,
+    /// There is no room for more work right now. Trying again later may succeed.
+    Full,
+    /// Work in flight is using the buffer.
+    Busy,
+    /// Device or pinned memory ran out.
+    OutOfMemory,
+    /// The CUDA context is dead. Only a new process can use the device again.
+    Faulted,
+    /// The `Gpu` was shut down.
+    Shutdown,
+    /// The driver refused a call for another reason; see [`Error::driver_code`].
+    Driver,
+    /// The caller's own error, from [`Error::other`], or one of the operating system.
+    Other,
+}
+
+impl Error {
+    /// Wraps an error of your own, to carry it out of a closure.
+    ///
+    /// [`downcast_ref`](Self::downcast_ref) gets it back.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::from_parts(ErrorKind::Other, None, error.into())
+    }
+
+    /// Returns the class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Returns the `CUresult` behind this error, if the driver reported it.
+    pub fn driver_code(&self) -> Option<u32> {
+        self.0.code
+    }
+
+    /// Returns the error given to [`Error::other`], if it is an `E`.
+    pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        self.0.cause.downcast_ref()
+    }
+
+    fn from_parts(
+        kind: ErrorKind,
+        code: Option<u32>,
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    ) -> Self {
+        Self(Arc::new(Details { kind, code, cause }))
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::from_parts(kind, None, message.into().into())
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// The driver answered `call` with `code`.
+    #[cold]
+    pub(crate) fn driver(call: &str, code: u32) -> Self {
+        let (kind, meaning) = explain(code);
+        let message = format!("{call} failed with CUDA error {code}: {meaning}");
+        Self::from_parts(kind, Some(code), message.into())
+    }
+
+    /// Says what was being done.
+    pub(crate) fn during(self, action: impl fmt::Display) -> Self {
+        Self::from_parts(self.kind(), self.0.code, format!("{action}: {self}").into())
+    }
+
+    /// Appends a log or an explanation.
+    pub(crate) fn with_detail(self, detail: impl fmt::Display) -> Self {
+        Self::from_parts(self.kind(), self.0.code, format!("{self}\n{detail}").into())
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self::from_parts(kind, self.0.code, self.to_string().into())
+    }
+}
+
+/// Our own words for a `CUresult`. The driver's need the driver, which may be what is missing.
+fn explain(code: u32) -> (ErrorKind, &'static str) {
+    use ErrorKind::{Compile, Driver, Faulted, InvalidInput, OutOfMemory, Unavailable};
+    match code {
+        1 => (InvalidInput, "an argument is out of range"),
+        2 => (OutOfMemory, "out of memory; drop buffers or ask for less"),
+        4 => (Driver, "the driver is shutting down"),
+        34 => (Unavailable, "the loaded libcuda is only a stub for linking"),
+        35 | 803 | 804 => (Unavailable, "the driver is too old or mismatched"),
+        46 => (Unavailable, "the device is in exclusive use"),
+        100 => (Unavailable, "there is no CUDA device"),
+        101 => (Unavailable, "there is no such device"),
+        200 | 300 => (Compile, "the module image is not valid"),
+        209 => (Compile, "the image has no code for this device; ship PTX"),
+        218 => (Compile, "the PTX is not valid"),
+        222 => (Compile, "the PTX is newer than the driver"),
+        201 | 400 => (InvalidInput, "a handle is invalid or of another context"),
+        500 => (InvalidInput, "the name was not found"),
+        701 => (
+            InvalidInput,
+            "the block needs too many registers or threads",
+        ),
+        801 => (Unavailable, "the device does not support this"),
+        900..=908 => (InvalidInput, "not allowed during a graph capture"),
+        700 => (
+            Faulted,
+            "a kernel used an illegal address; restart the process",
+        ),
+        702 => (
+            Faulted,
+            "a kernel ran past the watchdog; restart the process",
+        ),
+        710 => (Faulted, "an assert in a kernel failed; restart the process"),
+        716 => (
+            Faulted,
+            "a kernel used a misaligned address; restart the process",
+        ),
+        226 | 714..=719 | 721 | 810 | 911 => (Faulted, "the device faulted; restart the process"),
+        _ => (Driver, "see CUresult in the CUDA driver API"),
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.cause.fmt(f)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.cause.source()
+    }
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Self::driver("a cudarc call", error.0 as u32)
+    }
+}
+
+/// A conversion that failed, with the value that it was given.
+///
+/// `?` turns it into an [`Error`] and drops the value.
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// Why the conversion failed.
+    pub error: Error,
+    /// The value, unchanged.
+    pub value: T,
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}

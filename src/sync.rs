@@ -1,0 +1,93 @@
+//! Synchronisation and time, from one place, so that unit tests run the same code under loom.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::PoisonError;
+use std::task::Waker;
+use std::time::Duration;
+
+#[cfg(test)]
+use loom::sync as imp;
+#[cfg(not(test))]
+use std::sync as imp;
+
+pub(crate) use imp::MutexGuard;
+pub(crate) use imp::atomic::{AtomicU64, AtomicUsize};
+
+/// A mutex that ignores poisoning: no user's code runs under any of ours.
+pub(crate) struct Mutex<T>(imp::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(imp::Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Condvar(imp::Condvar);
+
+impl Condvar {
+    pub(crate) fn new() -> Self {
+        Self(imp::Condvar::new())
+    }
+
+    pub(crate) fn notify_all(&self) {
+        self.0.notify_all();
+    }
+
+    /// Waits for a notification or for `timeout` nanoseconds. `NEVER` means no timeout.
+    pub(crate) fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: Nanos,
+    ) -> MutexGuard<'a, T> {
+        if timeout == NEVER {
+            return self.0.wait(guard).unwrap_or_else(PoisonError::into_inner);
+        }
+        let woken = self.0.wait_timeout(guard, Duration::from_nanos(timeout));
+        woken.unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+/// A reading of a [`Clock`], or the span between two.
+pub(crate) type Nanos = u64;
+
+pub(crate) const MICROSECOND: Nanos = 1_000;
+pub(crate) const MILLISECOND: Nanos = 1_000_000;
+pub(crate) const NEVER: Nanos = Nanos::MAX;
+
+/// Converts to nanoseconds, short enough of `NEVER` that a clock reading can be added.
+pub(crate) fn nanos(duration: Duration) -> Nanos {
+    duration.as_nanos().min(u128::from(NEVER / 2)) as Nanos
+}
+
+/// Real time since a `Gpu` was opened. It stands still under loom, which must replay each run.
+pub(crate) struct Clock(std::time::Instant);
+
+impl Clock {
+    pub(crate) fn start() -> Self {
+        Self(std::time::Instant::now())
+    }
+
+    pub(crate) fn now(&self) -> Nanos {
+        if cfg!(test) {
+            0
+        } else {
+            nanos(self.0.elapsed())
+        }
+    }
+}
+
+/// Runs users' code and outlives its panic, which the panic hook has already shown.
+pub(crate) fn contain(code: impl FnOnce()) {
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+        // The payload's own destructor may panic too.
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    }
+}
+
+pub(crate) fn wake(waker: Waker) {
+    contain(|| waker.wake());
+}

@@ -1,0 +1,362 @@
+//! One stream's work in flight, in order.
+//!
+//! Submissions are numbered from 1. As they finish in order, one number says which are done, and
+//! only the oldest is ever asked about.
+
+mod serve;
+mod watch;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+pub(super) use watch::Advice;
+
+use super::gate::Recheck;
+use super::policy::{Forecast, History, Plan, Wait};
+use super::record::{Draft, Held, Interest, Origin, Record};
+use super::room::end_turn;
+use super::{Engine, Gate, Room, Thread};
+use crate::Result;
+use crate::driver::{Bound, Event, SharedStream, Stream};
+use crate::sync::{AtomicU64, MICROSECOND, Mutex, Nanos};
+
+/// How long the poller stays away from a lane whose task is checking for itself, or that has just
+/// run empty. Coming back unasked spares the next submission the cost of waking it.
+const BACKSTOP: Nanos = 200 * MICROSECOND;
+
+pub(crate) struct LaneStream {
+    pub(crate) shared: SharedStream,
+    /// What keeps an adopted stream alive. Without it, the stream is ours to destroy.
+    pub(crate) owner: Option<Box<dyn Send + Sync>>,
+}
+
+pub(crate) struct Lane {
+    engine: Arc<Engine>,
+    name: String,
+    /// Taken only by `drop`.
+    stream: Option<LaneStream>,
+    room: Arc<Gate<Room>>,
+    /// Submissions up to this one are done, and have released their room and resources.
+    done: AtomicU64,
+    /// The poller looks at this lane by `due`, and from `ripe` on if it is awake anyway.
+    due: AtomicU64,
+    ripe: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The last `records.len()` submissions up to `last`.
+    records: VecDeque<Record>,
+    last: u64,
+    head: Head,
+    history: History,
+    /// Wakers by position and watcher, beyond the one that each record has room for.
+    watchers: BTreeMap<(u64, u64), Waker>,
+    watchers_seen: u64,
+    /// The lane is in the schedule.
+    scheduled: bool,
+    /// The poller found it empty, and nothing was submitted since.
+    resting: bool,
+    spare_events: VecDeque<Arc<Event>>,
+    spare_timed_events: Vec<Event>,
+    spare_lists: Vec<Held>,
+}
+
+/// The progress of the oldest record.
+#[derive(Default)]
+struct Head {
+    started: Nanos,
+    seen_running: Nanos,
+    forecast: Forecast,
+    /// Its task has been woken to check for itself.
+    task_checks: bool,
+    last_check: Nanos,
+    warned: bool,
+}
+
+impl State {
+    fn first(&self) -> u64 {
+        self.last + 1 - self.records.len() as u64
+    }
+
+    fn record(&mut self, position: u64) -> Option<&mut Record> {
+        let index = position.checked_sub(self.first())?;
+        self.records.get_mut(index as usize)
+    }
+
+    fn start_head(&mut self, now: Nanos) {
+        let signature = self.records.front().map(|record| record.work.signature);
+        self.head = Head {
+            started: now,
+            seen_running: now,
+            forecast: signature
+                .map(|signature| self.history.forecast(signature))
+                .unwrap_or_default(),
+            ..Head::default()
+        };
+    }
+}
+
+impl Lane {
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        name: String,
+        stream: LaneStream,
+        room: usize,
+    ) -> Arc<Self> {
+        let lane = Arc::new(Self {
+            engine: Arc::clone(engine),
+            name,
+            stream: Some(stream),
+            room: Gate::new(engine, Room::new(room)),
+            done: AtomicU64::new(0),
+            due: AtomicU64::new(0),
+            ripe: AtomicU64::new(0),
+            state: Mutex::new(State::default()),
+        });
+        engine.add_listener(Arc::downgrade(&lane) as Weak<dyn Recheck>);
+        lane
+    }
+
+    /// A lane on a new stream.
+    pub(crate) fn create(
+        engine: &Arc<Engine>,
+        name: String,
+        high_priority: bool,
+        room: usize,
+    ) -> Result<Arc<Self>> {
+        let shared = Bound::new(engine.driver())
+            .and_then(|_bound| engine.driver().create_stream(high_priority))
+            .map_err(|error| engine.observe(error))?;
+        Ok(Self::new(
+            engine,
+            name,
+            LaneStream {
+                shared,
+                owner: None,
+            },
+            room,
+        ))
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn room(&self) -> &Arc<Gate<Room>> {
+        &self.room
+    }
+
+    fn owned_stream(&self) -> &LaneStream {
+        self.stream
+            .as_ref()
+            .expect("a lane has its stream until it is dropped")
+    }
+
+    pub(crate) fn shared_stream(&self) -> &SharedStream {
+        &self.owned_stream().shared
+    }
+
+    pub(crate) fn stream(&self) -> Stream {
+        self.shared_stream().raw
+    }
+
+    pub(super) fn is_done(&self, position: u64) -> bool {
+        self.done.load(Acquire) >= position
+    }
+
+    pub(super) fn last(&self) -> u64 {
+        self.state.lock().last
+    }
+
+    pub(super) fn oldest(&self) -> Option<Nanos> {
+        self.state
+            .lock()
+            .records
+            .front()
+            .map(|record| record.submitted)
+    }
+
+    /// Fails if other code is capturing the stream. The context is bound.
+    pub(super) fn refuse_captured(&self) -> Result<()> {
+        match self.owned_stream().owner {
+            // SAFETY: the owner keeps the stream alive.
+            Some(_) => unsafe { self.engine.driver().refuse_capturing(self.stream()) },
+            None => Ok(()),
+        }
+    }
+
+    /// Starts the next submission. The caller has the lane to itself, has bound the context, and
+    /// ends with `commit` or `discard`.
+    pub(super) fn draft(&self) -> Result<Draft> {
+        let mut state = self.state.lock();
+        let spare = state
+            .spare_events
+            .pop_front_if(|event| Arc::strong_count(event) == 1);
+        let (position, held) = (state.last + 1, state.spare_lists.pop().unwrap_or_default());
+        drop(state);
+        let event = match spare {
+            Some(event) => event,
+            None => Arc::new(self.engine.driver().create_event(false)?),
+        };
+        self.engine.enlist();
+        Ok(Draft {
+            position,
+            event,
+            recorded: false,
+            held,
+            commands: 0,
+            signature: 0,
+        })
+    }
+
+    /// Drops a draft that enqueued nothing, and whose position no mark names.
+    pub(super) fn discard(&self, draft: Draft) {
+        self.state.lock().spare_events.push_back(draft.event);
+        if self.engine.retire() {
+            self.engine.announce();
+        }
+    }
+
+    /// Puts a submission in flight. If it used room, this also ends the caller's turn.
+    pub(super) fn commit(self: &Arc<Self>, work: Draft, origin: Origin, interest: Interest) {
+        let (now, commands) = (self.engine.now(), work.commands);
+        let mut state = self.state.lock();
+        state.last = work.position;
+        state.resting = false;
+        state.records.push_back(Record {
+            work,
+            origin,
+            submitted: now,
+            interest,
+            watcher: 0,
+            waker: None,
+        });
+        let due = (state.records.len() == 1).then(|| {
+            state.start_head(now);
+            // If it is to be checked at once, its task is about to.
+            let plan = self.plan(&state, now);
+            self.set_nap(now, if plan.check { BACKSTOP } else { plan.nap })
+        });
+        if !std::mem::replace(&mut state.scheduled, true) {
+            self.engine.schedule.add_lane(Arc::clone(self));
+        }
+        // Under the lock, so that the room is counted before the record can return it.
+        let next_turn = (commands > 0).then(|| end_turn(&self.room, commands));
+        drop(state);
+        if let Some(due) = due {
+            self.engine.schedule.sweep_by(due);
+        }
+        if let Some(followup) = next_turn {
+            followup.run();
+        }
+    }
+
+    /// Makes `waiter` wait on the device for the submission at `position`.
+    ///
+    /// # Safety
+    ///
+    /// `waiter` is live, and its context is bound.
+    pub(super) unsafe fn order_before(
+        &self,
+        position: u64,
+        waiter: Stream,
+        its_engine: &Engine,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        if position < state.first() {
+            // Its record is gone: it finished, or was given up.
+            return self.engine.failure().cloned().map_or(Ok(()), Err);
+        }
+        if let Some(Record { work, .. }) = state.record(position)
+            && work.recorded
+        {
+            let event = Arc::clone(&work.event);
+            drop(state);
+            // SAFETY: the caller's promise. Our share keeps the event from being recorded again.
+            return unsafe { its_engine.driver().wait(waiter, *event) };
+        }
+        // Its closure is still running, and an event that was never recorded reads as complete.
+        // So mark the stream as it is now. The lock keeps a later capture from starting meanwhile.
+        let _bound = Bound::new(self.engine.driver())?;
+        self.refuse_captured()?;
+        // SAFETY: the caller's promise, and the lane keeps its own stream alive.
+        unsafe { self.engine.driver().order(self.stream(), waiter) }
+    }
+
+    /// An event that can be timed. The context is bound.
+    pub(crate) fn timed_event(&self) -> Result<Event> {
+        let spare = self.state.lock().spare_timed_events.pop();
+        spare.map_or_else(|| self.engine.driver().create_event(true), Ok)
+    }
+
+    pub(crate) fn recycle_timed_event(&self, event: Event) {
+        self.state.lock().spare_timed_events.push(event);
+    }
+
+    fn plan(&self, state: &State, now: Nanos) -> Plan {
+        let submitted = state.records.front().map_or(now, |record| record.submitted);
+        self.engine.config.policy.plan(Wait {
+            waited: now.saturating_sub(submitted),
+            running: now.saturating_sub(state.head.started),
+            forecast: state.head.forecast,
+            alone: state.records.len() == 1,
+        })
+    }
+
+    /// Sets when the poller looks next, under the lane's lock. Any thread but the poller then
+    /// passes the time to `sweep_by`.
+    fn set_nap(&self, now: Nanos, nap: Nanos) -> Nanos {
+        self.ripe.store(now + nap / 2, Relaxed);
+        self.due.store(now + nap, Relaxed);
+        now + nap
+    }
+
+    pub(super) fn due(&self) -> Nanos {
+        self.due.load(Relaxed)
+    }
+
+    pub(super) fn is_ripe(&self, now: Nanos) -> bool {
+        self.ripe.load(Relaxed) <= now
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let Some(LaneStream { shared, owner }) = self.stream.take() else {
+            return;
+        };
+        let mut state = self.state.lock();
+        let mut events = std::mem::take(&mut state.spare_timed_events);
+        events.extend(state.spare_events.drain(..).map(|event| *event));
+        drop(state);
+        // Dropping an adopted stream runs its owner's code.
+        let thread = if owner.is_some() {
+            Thread::Cleanup
+        } else {
+            Thread::Memory
+        };
+        self.engine.defer(thread, move |engine| {
+            let driver = engine.driver();
+            // SAFETY: only those who hold the lane use its events and its stream.
+            unsafe {
+                let mut result = if owner.is_none() {
+                    driver.destroy_stream(shared)
+                } else {
+                    Ok(())
+                };
+                for event in events {
+                    result = result.and(driver.destroy_event(event));
+                }
+                result
+            }
+        });
+    }
+}

@@ -1,0 +1,112 @@
+//! A lane's side of being awaited.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use super::Lane;
+use crate::driver::Event;
+use crate::poller::record::Interest;
+
+/// What a watcher should do next.
+pub(in crate::poller) enum Advice {
+    /// The work is done or has failed.
+    Over,
+    /// Its waker is stored.
+    Sleep,
+    /// Its waker is stored, but the end is near: ask about this event, and yield if it is pending.
+    Check(Arc<Event>),
+}
+
+impl Lane {
+    /// Stores `waker` for the watcher `id`, which is given a number if it is still zero.
+    pub(in crate::poller) fn watch(&self, position: u64, id: &mut u64, waker: &Waker) -> Advice {
+        // Cloned and dropped outside the lock, and only if the stored one will not do.
+        let mut spare = (*id == 0).then(|| waker.clone());
+        loop {
+            let now = self.engine.now();
+            let mut guard = self.state.lock();
+            let state = &mut *guard;
+            if self.is_done(position) || self.engine.failure().is_some() {
+                return Advice::Over;
+            }
+            let newcomer = *id == 0;
+            if newcomer {
+                state.watchers_seen += 1;
+                *id = state.watchers_seen;
+            }
+            let first_watcher = |watcher| watcher == *id || (watcher == 0 && newcomer);
+            let Some(record) = state
+                .record(position)
+                .filter(|record| first_watcher(record.watcher))
+            else {
+                let Some(waker) = spare.take() else {
+                    drop(guard);
+                    spare = Some(waker.clone());
+                    continue;
+                };
+                spare = state.watchers.insert((position, *id), waker);
+                drop(guard);
+                drop(spare);
+                return Advice::Sleep;
+            };
+            record.watcher = *id;
+            if spare.is_some() {
+                std::mem::swap(&mut record.waker, &mut spare);
+            } else if !record
+                .waker
+                .as_ref()
+                .is_some_and(|stored| stored.will_wake(waker))
+            {
+                drop(guard);
+                spare = Some(waker.clone());
+                continue;
+            }
+            if position != state.first() {
+                return Advice::Sleep;
+            }
+            let plan = self.plan(state, now);
+            let work = &state.records[0].work;
+            if plan.check && work.recorded {
+                // Had the previous check found it done, there would not be this one.
+                let previous = std::mem::replace(&mut state.head.last_check, now);
+                state.head.seen_running = state.head.seen_running.max(previous);
+                state.head.task_checks = true;
+                return Advice::Check(Arc::clone(&work.event));
+            }
+            state.head.task_checks = false;
+            // The poller may be staying away because this task was expected to check.
+            if now + plan.nap < self.due() {
+                let due = self.set_nap(now, plan.nap);
+                drop(guard);
+                self.engine.schedule.sweep_by(due);
+            }
+            return Advice::Sleep;
+        }
+    }
+
+    pub(in crate::poller) fn unwatch(&self, position: u64, id: u64) {
+        let mut state = self.state.lock();
+        let waker = match state.record(position).filter(|record| record.watcher == id) {
+            Some(record) => {
+                record.watcher = 0;
+                record.waker.take()
+            }
+            None => state.watchers.remove(&(position, id)),
+        };
+        drop(state);
+        drop(waker);
+    }
+
+    /// The future of the work at `position` was dropped without seeing how it ended.
+    pub(in crate::poller) fn cancel(&self, position: u64) {
+        let mut state = self.state.lock();
+        if let Some(record) = state.record(position) {
+            record.interest = Interest::Cancelled;
+            self.engine.counters.cancelled.fetch_add(1, Relaxed);
+        } else if let Some(cause) = self.engine.failure().filter(|_| !self.is_done(position)) {
+            drop(state);
+            self.engine.report(cause.clone());
+        }
+    }
+}

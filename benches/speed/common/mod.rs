@@ -1,0 +1,14 @@
+//! The workloads and the code that measures them, the same for every way.
+//!
+//! The `cuda-async` package includes this directory too, so nothing here may name `cuda_await` or
+//! `cudarc`.
+
+pub mod bridge;
+pub mod child;
+pub mod durations;
+pub mod launches;
+pub mod meter;
+pub mod row;
+pub mod runtime;
+pub mod way;
+pub mod workload;

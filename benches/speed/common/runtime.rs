@@ -1,0 +1,82 @@
+//! The Tokio runtime that a workload runs on.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::runtime::{Builder, Runtime};
+
+use super::bridge::{Bridge, STREAMS, Spin, Spinner};
+use super::durations::US;
+
+#[derive(Clone, Copy)]
+pub enum Host {
+    FourWorkers,
+    CurrentThread,
+    /// Two workers, in a process that may use only two CPUs.
+    TwoCores,
+}
+
+impl Host {
+    /// How many CPUs the process is pinned to, if it is.
+    pub fn cpus(self) -> Option<usize> {
+        matches!(self, Self::TwoCores).then_some(2)
+    }
+
+    pub fn start(self) -> Result<Runtime> {
+        let mut builder = match self {
+            Self::CurrentThread => Builder::new_current_thread(),
+            Self::FourWorkers | Self::TwoCores => Builder::new_multi_thread(),
+        };
+        let workers = self.cpus().unwrap_or(4);
+        Ok(builder.worker_threads(workers).enable_all().build()?)
+    }
+}
+
+/// Makes every worker launch and wait once, and uses every stream and kernel, so that no first-use
+/// cost of the driver or of the way falls into a measurement.
+pub fn warm_up<B: Bridge>(runtime: &Runtime, bridge: &Arc<B>) -> Result<()> {
+    let mut warm = HashSet::new();
+    while warm.len() < runtime.metrics().num_workers() {
+        let tasks: Vec<_> = (0..STREAMS)
+            .map(|stream| runtime.spawn(warm_worker(Arc::clone(bridge), stream)))
+            .collect();
+        for task in tasks {
+            warm.insert(runtime.block_on(task)??);
+        }
+    }
+    Ok(())
+}
+
+async fn warm_worker<B: Bridge>(bridge: Arc<B>, stream: usize) -> Result<thread::ThreadId> {
+    // Holding this worker sends the next task to another one.
+    thread::sleep(Duration::from_millis(1));
+    let worker = thread::current().id();
+    for kernel in [Spinner::Other, Spinner::Main] {
+        // Long enough that a way which spins briefly before it sleeps does both.
+        let nanos = 100 * US;
+        bridge.spin(stream, Spin { kernel, nanos }).await?;
+    }
+    Ok(worker)
+}
+
+/// Pins this thread, and every thread that it starts from now on, to `count` of its CPUs.
+#[cfg(target_os = "linux")]
+pub fn pin(count: usize) -> Result<()> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let allowed = sched_getaffinity(None)?;
+    let mut chosen = CpuSet::new();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| allowed.is_set(cpu))
+        .take(count)
+        .for_each(|cpu| chosen.set(cpu));
+    Ok(sched_setaffinity(None, &chosen)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn pin(_count: usize) -> Result<()> {
+    anyhow::bail!("pinning to CPUs is supported only on Linux")
+}

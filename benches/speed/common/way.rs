@@ -1,0 +1,40 @@
+//! The ways of waiting that are compared.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Way {
+    /// This crate, with its default wait policy
+    Ours,
+    /// This crate, with the policy of lowest latency
+    OursSpin,
+    /// This crate, with the policy that never spins
+    OursSleep,
+    /// cuStreamSynchronize on the worker: the floor for latency
+    Blocking,
+    /// The same inside tokio::task::spawn_blocking
+    SpawnBlocking,
+    /// cuLaunchHostFunc sends on a oneshot channel
+    HostFunc,
+    /// NVIDIA's crate, with its defaults; needs --rival
+    CudaAsync,
+    /// One thread copies the same bytes between two host buffers
+    Memcpy,
+}
+
+impl Way {
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Ours | Self::OursSpin | Self::OursSleep)
+    }
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = self.to_possible_value().expect("no way is skipped");
+        f.write_str(value.get_name())
+    }
+}

@@ -1,0 +1,203 @@
+//! The table of workloads.
+
+use super::bridge::STREAMS;
+use super::durations::Durations::{self, Drift, Fixed, Gaps, Mixed, Surprise, UpTo};
+use super::durations::{MS, US};
+use super::runtime::Host;
+use super::way::Way::{self, *};
+
+pub struct Workload {
+    pub name: &'static str,
+    pub job: Job,
+    /// The ways for which it means something.
+    pub ways: &'static [Way],
+    pub host: Host,
+    /// Whether to measure how long other tasks wait for a worker. The probe itself costs CPU.
+    pub bystander: bool,
+    /// Whether it means something where kernels take no time.
+    pub on_simulator: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Job {
+    Launches(Launches),
+    /// A kernel writes one `u32`, which the task receives.
+    Scalar {
+        rounds: usize,
+    },
+    /// Copies of 64 MiB.
+    Copies {
+        route: Route,
+        rounds: usize,
+    },
+    /// This many tasks wait at once.
+    Waiters {
+        tasks: usize,
+    },
+    /// Nothing happens.
+    Idle,
+}
+
+/// Each task launches a spinning kernel, awaits it, and repeats.
+#[derive(Clone, Copy)]
+pub struct Launches {
+    pub tasks: usize,
+    pub streams: usize,
+    pub durations: Durations,
+    pub rounds: usize,
+}
+
+/// Between the device and which kind of host memory a copy goes, and which way.
+#[derive(Clone, Copy)]
+pub enum Route {
+    PinnedUp,
+    PinnedDown,
+    SliceUp,
+    SliceDown,
+}
+
+#[rustfmt::skip]
+mod ways {
+    use super::*;
+
+    pub const EVERY: &[Way] = &[Ours, OursSpin, OursSleep, Blocking, SpawnBlocking, HostFunc, CudaAsync];
+    pub const RIVALS: &[Way] = &[Ours, Blocking, SpawnBlocking, HostFunc, CudaAsync];
+    /// Only a way that predicts can be surprised; the other two are for scale.
+    pub const SURPRISE: &[Way] = &[Ours, OursSleep, CudaAsync];
+    pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
+    pub const PINNED: &[Way] = &[Ours, Blocking];
+    pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];
+}
+
+/// The workloads of a default run.
+#[rustfmt::skip]
+pub static STANDARD: &[Workload] = &[
+    one_task("empty", Fixed(0), 5000).on_simulator(),
+    one_task("100us", Fixed(100 * US), 1500),
+    one_task("2ms", Fixed(2 * MS), 300),
+    one_task("20ms", Fixed(20 * MS), 20),
+    one_task("random", UpTo(4 * MS), 250),
+    one_task("surprise", Surprise { long: 20 * MS, after: 10, short: 50 * US }, 5).by(ways::SURPRISE),
+    many_tasks("one-queue", 64, 1, Fixed(10 * US), 200),
+    many_tasks("eight-queues", 64, STREAMS, Fixed(0), 800).with_bystander().on_simulator(),
+    many_tasks("busy", 64, STREAMS, UpTo(MS), 100),
+    many_tasks("flood", 20_000, STREAMS, Fixed(200 * US), 1).with_bystander().by(ways::RIVALS),
+    new("scalar", Job::Scalar { rounds: 5000 }).by(ways::PINNED),
+    copies("pinned-up", Route::PinnedUp, 80).by(ways::PINNED),
+    copies("pinned-down", Route::PinnedDown, 80).by(ways::PINNED),
+    copies("slice-up", Route::SliceUp, 16).with_bystander().by(ways::SLICE),
+    copies("slice-down", Route::SliceDown, 16).with_bystander().by(ways::SLICE),
+];
+
+/// The workloads that run only on request.
+#[rustfmt::skip]
+pub static EXTRA: &[Workload] = &[
+    one_task("drift", Drift { low: 500 * US, high: 3 * MS, period: 150 }, 300),
+    one_task("mixed", Mixed { main: 100 * US, other: 3 * MS }, 300),
+    one_task("gaps", Gaps { kernel: 2 * MS, gap: 20 * MS }, 25),
+    one_task("current-thread", Fixed(2 * MS), 200).on(Host::CurrentThread),
+    one_task("two-cores", Fixed(2 * MS), 200).on(Host::TwoCores),
+    many_tasks("two-cores-queues", 64, STREAMS, Fixed(0), 300).on(Host::TwoCores).with_bystander().on_simulator(),
+    new("waiters-20k", Job::Waiters { tasks: 20_000 }).by(&[Ours]).on_simulator(),
+    new("waiters-200k", Job::Waiters { tasks: 200_000 }).by(&[Ours]).on_simulator(),
+    new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
+];
+
+pub fn all() -> impl Iterator<Item = &'static Workload> {
+    STANDARD.iter().chain(EXTRA)
+}
+
+/// The workloads that `filters` name, in the table's order. A filter is a whole name, or what comes
+/// before a hyphen in one: `slice` means `slice-up` and `slice-down`.
+pub fn matching(filters: &[String]) -> anyhow::Result<Vec<&'static Workload>> {
+    let matches = |workload: &Workload, filter: &str| {
+        let rest = workload.name.strip_prefix(filter);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
+    if let Some(unknown) = filters.iter().find(|f| !all().any(|w| matches(w, f))) {
+        let names: Vec<_> = all().map(|workload| workload.name).collect();
+        anyhow::bail!("no workload `{unknown}`; choose from {}", names.join(", "));
+    }
+    Ok(all()
+        .filter(|w| filters.iter().any(|f| matches(w, f)))
+        .collect())
+}
+
+/// The workloads with exactly these names, in this order.
+pub fn exactly(names: &[String]) -> anyhow::Result<Vec<&'static Workload>> {
+    let find = |name: &String| {
+        let found = all().find(|workload| workload.name == name);
+        found.ok_or_else(|| anyhow::anyhow!("no workload `{name}`"))
+    };
+    names.iter().map(find).collect()
+}
+
+/// `count` times `scale`, rounded up.
+pub fn scaled(count: usize, scale: f64) -> usize {
+    (count as f64 * scale).ceil() as usize
+}
+
+/// The length of the unmeasured run before a measured one, as a share of it.
+pub const WARM_UP: f64 = 0.1;
+
+const fn new(name: &'static str, job: Job) -> Workload {
+    Workload {
+        name,
+        job,
+        ways: ways::EVERY,
+        host: Host::FourWorkers,
+        bystander: false,
+        on_simulator: false,
+    }
+}
+
+const fn one_task(name: &'static str, durations: Durations, rounds: usize) -> Workload {
+    many_tasks(name, 1, 1, durations, rounds)
+}
+
+const fn many_tasks(
+    name: &'static str,
+    tasks: usize,
+    streams: usize,
+    durations: Durations,
+    rounds: usize,
+) -> Workload {
+    let launches = Launches {
+        tasks,
+        streams,
+        durations,
+        rounds,
+    };
+    new(name, Job::Launches(launches))
+}
+
+const fn copies(name: &'static str, route: Route, rounds: usize) -> Workload {
+    new(name, Job::Copies { route, rounds })
+}
+
+impl Workload {
+    const fn by(self, ways: &'static [Way]) -> Self {
+        Self { ways, ..self }
+    }
+
+    const fn on(self, host: Host) -> Self {
+        Self { host, ..self }
+    }
+
+    const fn with_bystander(mut self) -> Self {
+        self.bystander = true;
+        self
+    }
+
+    const fn on_simulator(mut self) -> Self {
+        self.on_simulator = true;
+        self
+    }
+
+    /// Whether both can be measured in one process. Pinning applies to a whole process, and pools
+    /// that an earlier workload had grown would hide what a waiter allocates.
+    pub fn shares_process_with(&self, other: &Self) -> bool {
+        let needs_fresh_heap = |workload: &Self| matches!(workload.job, Job::Waiters { .. });
+        self.host.cpus() == other.host.cpus() && !needs_fresh_heap(self) && !needs_fresh_heap(other)
+    }
+}

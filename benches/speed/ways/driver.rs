@@ -1,0 +1,104 @@
+//! The bare driver under the hand-made ways: no call that the work does not need.
+
+use std::cell::Cell;
+use std::ffi::{CString, c_void};
+
+use anyhow::Result;
+use cudarc::driver::result::stream::StreamKind;
+use cudarc::driver::{result, sys};
+
+use crate::common::bridge::{PTX, STREAMS, Spin, Spinner};
+
+/// Handles that are never destroyed. A process opens one.
+pub struct Driver {
+    context: sys::CUcontext,
+    streams: Vec<sys::CUstream>,
+    spin: sys::CUfunction,
+    other_spin: sys::CUfunction,
+    store: sys::CUfunction,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and none is ever changed or destroyed.
+unsafe impl Sync for Driver {}
+
+impl Driver {
+    pub fn open() -> Result<&'static Self> {
+        result::init()?;
+        let device = result::device::get(0)?;
+        let ptx = CString::new(PTX)?;
+        // SAFETY: each handle comes from the call before, and `ptx` ends in a NUL.
+        let (context, module) = unsafe {
+            let context = result::primary_ctx::retain(device)?;
+            result::ctx::set_current(context)?;
+            (context, result::module::load_data(ptx.as_ptr().cast())?)
+        };
+        // SAFETY: the module is never unloaded.
+        let function = |name| unsafe { result::module::get_function(module, CString::from(name)) };
+        let streams = (0..STREAMS).map(|_| result::stream::create(StreamKind::NonBlocking));
+        Ok(Box::leak(Box::new(Self {
+            context,
+            streams: streams.collect::<Result<_, _>>()?,
+            spin: function(c"spin")?,
+            other_spin: function(c"other_spin")?,
+            store: function(c"store")?,
+        })))
+    }
+
+    /// Gives a stream, having made the context current if this thread has not yet done so.
+    pub fn stream(&self, index: usize) -> Result<sys::CUstream> {
+        self.bind()?;
+        Ok(self.streams[index])
+    }
+
+    pub fn bind(&self) -> Result<()> {
+        thread_local!(static BOUND: Cell<bool> = const { Cell::new(false) });
+        if !BOUND.get() {
+            // SAFETY: the context is never released.
+            unsafe { result::ctx::set_current(self.context) }?;
+            BOUND.set(true);
+        }
+        Ok(())
+    }
+
+    pub fn spin(&self, stream: usize, mut spin: Spin) -> Result<()> {
+        let function = match spin.kernel {
+            Spinner::Main => self.spin,
+            Spinner::Other => self.other_spin,
+        };
+        // SAFETY: both kernels take one `u64` and touch no memory.
+        unsafe { self.launch(function, stream, &mut [(&raw mut spin.nanos).cast()]) }
+    }
+
+    /// # Safety
+    ///
+    /// `target` must hold a `u32` until the kernel has run.
+    pub unsafe fn store(
+        &self,
+        stream: usize,
+        mut target: sys::CUdeviceptr,
+        mut value: u32,
+    ) -> Result<()> {
+        let mut arguments = [(&raw mut target).cast(), (&raw mut value).cast()];
+        // SAFETY: the kernel takes an address and a `u32`; the caller vouches for the address.
+        unsafe { self.launch(self.store, stream, &mut arguments) }
+    }
+
+    pub fn synchronize(&self, stream: usize) -> Result<()> {
+        // SAFETY: streams are never destroyed.
+        Ok(unsafe { result::stream::synchronize(self.stream(stream)?) }?)
+    }
+
+    /// # Safety
+    ///
+    /// `arguments` must be what `function` takes.
+    unsafe fn launch(
+        &self,
+        function: sys::CUfunction,
+        stream: usize,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let stream = self.stream(stream)?;
+        // SAFETY: the handles are never destroyed, and the caller vouches for the arguments.
+        Ok(unsafe { result::launch_kernel(function, (1, 1, 1), (1, 1, 1), 0, stream, arguments) }?)
+    }
+}

@@ -1,0 +1,90 @@
+//! The ways that this binary measures, and which job each can do.
+
+mod driver;
+mod memcpy;
+pub mod ours;
+mod ours_transfers;
+mod raw;
+mod raw_transfers;
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use cuda_await::WaitPolicy;
+use futures::executor::block_on;
+
+use self::driver::Driver;
+use self::memcpy::Memcpy;
+use self::ours::Ours;
+use self::raw::{Blocking, HostFunc, SpawnBlocking};
+use crate::common::child::Child;
+use crate::common::launches;
+use crate::common::runtime::warm_up;
+use crate::common::way::Way;
+use crate::common::workload::{Job, scaled};
+use crate::{idle, transfers, waiters};
+
+/// Measures the workloads of `child` in this process.
+pub fn serve(child: Child, scale: f64) -> Result<()> {
+    match child.way {
+        Way::Ours => serve_ours(child, WaitPolicy::Adaptive, scale),
+        Way::OursSpin => serve_ours(child, WaitPolicy::Spin, scale),
+        Way::OursSleep => serve_ours(child, WaitPolicy::Sleep, scale),
+        Way::Blocking => serve_blocking(child, scale),
+        Way::SpawnBlocking => child.serve_launches(|| Driver::open().map(SpawnBlocking), scale),
+        Way::HostFunc => child.serve_launches(|| Driver::open().map(HostFunc), scale),
+        Way::Memcpy => serve_memcpy(child, scale),
+        Way::CudaAsync => bail!("cuda-async has a binary of its own"),
+    }
+}
+
+fn serve_ours(child: Child, policy: WaitPolicy, scale: f64) -> Result<()> {
+    let simulated = child.simulated;
+    let open = || block_on(Ours::open(policy, simulated)).map(Arc::new);
+    child.serve(open, |ours, runtime, workload| {
+        warm_up(runtime, ours)?;
+        match workload.job {
+            Job::Launches(job) => launches::measure(runtime, ours, job, workload.bystander, scale),
+            Job::Scalar { rounds } => {
+                let scalar = ours_transfers::Scalar::new(ours);
+                transfers::scalar(runtime, scalar, scaled(rounds, scale))
+            }
+            Job::Copies { route, rounds } => {
+                let copier = runtime.block_on(ours_transfers::Copier::new(ours, route))?;
+                transfers::bulk(runtime, copier, scaled(rounds, scale), workload.bystander)
+            }
+            Job::Waiters { tasks } => waiters::measure(runtime, ours, tasks, scale),
+            Job::Idle => Ok(idle::measure(&ours.gpu)),
+        }
+    })
+}
+
+fn serve_blocking(child: Child, scale: f64) -> Result<()> {
+    let open = || Driver::open().map(Blocking).map(Arc::new);
+    child.serve(open, |way, runtime, workload| {
+        warm_up(runtime, way)?;
+        match workload.job {
+            Job::Launches(job) => launches::measure(runtime, way, job, workload.bystander, scale),
+            Job::Scalar { rounds } => {
+                let scalar = raw_transfers::Scalar::new(way.0)?;
+                transfers::scalar(runtime, scalar, scaled(rounds, scale))
+            }
+            Job::Copies { route, rounds } => {
+                let copier = raw_transfers::Copier::new(way.0, route)?;
+                transfers::bulk(runtime, copier, scaled(rounds, scale), workload.bystander)
+            }
+            Job::Waiters { .. } | Job::Idle => bail!("this way cannot run it"),
+        }
+    })
+}
+
+fn serve_memcpy(child: Child, scale: f64) -> Result<()> {
+    let open = || Ok(());
+    child.serve(open, |(), runtime, workload| {
+        let Job::Copies { rounds, .. } = workload.job else {
+            bail!("this way cannot run it");
+        };
+        let rounds = scaled(rounds, scale);
+        transfers::bulk(runtime, Memcpy::new(), rounds, workload.bystander)
+    })
+}

@@ -1,0 +1,121 @@
+//! This crate, through its public interface.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use cuda_await::sim::{Hold, Simulator};
+use cuda_await::{ErrorKind, Gpu, GpuFuture, Kernel, LaunchConfig, Queue, Submission, WaitPolicy};
+use futures::executor::block_on;
+use futures::future::select_all;
+
+use crate::common::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+
+/// Says whether there is a GPU, and prints why not.
+pub fn finds_gpu() -> Result<bool> {
+    match block_on(Gpu::open(0)) {
+        Ok(_) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::Unavailable => {
+            eprintln!("No GPU: {error}");
+            Ok(false)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub struct Ours {
+    pub gpu: Gpu,
+    pub queues: Vec<Queue>,
+    pub store: Kernel,
+    spin: Kernel,
+    other_spin: Kernel,
+    simulator: Option<Simulator>,
+}
+
+impl Ours {
+    pub async fn open(policy: WaitPolicy, simulated: bool) -> Result<Self> {
+        let builder = Gpu::builder().wait_policy(policy);
+        let simulator = simulated.then(simulator);
+        let gpu = match &simulator {
+            Some(simulator) => builder.simulated(simulator).await?,
+            None => builder.open(0).await?,
+        };
+        let module = gpu.load(PTX).await?;
+        let mut queues = Vec::new();
+        for _ in 0..STREAMS {
+            queues.push(gpu.queue().await?);
+        }
+        Ok(Self {
+            gpu,
+            queues,
+            store: module.kernel("store")?,
+            spin: module.kernel("spin")?,
+            other_spin: module.kernel("other_spin")?,
+            simulator,
+        })
+    }
+
+    /// The crate's own future for one launch, with nothing wrapped around it.
+    pub fn launch(
+        &self,
+        stream: usize,
+        spin: Spin,
+    ) -> impl Future<Output = cuda_await::Result<()>> + Send {
+        self.queues[stream].run(move |s| self.enqueue(s, spin))
+    }
+
+    fn enqueue(&self, s: &Submission, spin: Spin) -> cuda_await::Result<()> {
+        let kernel = match spin.kernel {
+            Spinner::Main => &self.spin,
+            Spinner::Other => &self.other_spin,
+        };
+        // SAFETY: both kernels take one `u64` and touch no memory.
+        unsafe { s.launch(kernel, LaunchConfig::new(1, 1), (spin.nanos,)) }
+    }
+
+    /// Keeps every queue from finishing anything: a GPU for `duration`, the simulator until told.
+    pub async fn stall(&self, duration: Duration) -> Result<Stall> {
+        if let Some(simulator) = &self.simulator {
+            return Ok(Stall::Held(simulator.hold_all()));
+        }
+        let spin = Spin {
+            kernel: Spinner::Other,
+            nanos: duration.as_nanos().try_into()?,
+        };
+        let mut kernels = Vec::new();
+        for queue in &self.queues {
+            kernels.push(queue.submit(|s| self.enqueue(s, spin)).await?);
+        }
+        Ok(Stall::Spinning(kernels))
+    }
+}
+
+impl Bridge for Ours {
+    async fn spin(&self, stream: usize, spin: Spin) -> Result<()> {
+        Ok(self.launch(stream, spin).await?)
+    }
+}
+
+pub enum Stall {
+    Held(Hold),
+    Spinning(Vec<GpuFuture<()>>),
+}
+
+impl Stall {
+    /// Resolves as soon as any queue moves again.
+    pub async fn end(self) -> Result<()> {
+        match self {
+            Self::Held(hold) => hold.release(),
+            Self::Spinning(kernels) => select_all(kernels).await.0?,
+        }
+        Ok(())
+    }
+}
+
+/// A simulator on which the spinning kernels do nothing and take no time.
+fn simulator() -> Simulator {
+    let simulator = Simulator::new();
+    for name in ["spin", "other_spin", "store"] {
+        simulator.kernel(name, |_launch| Ok(()));
+    }
+    simulator
+}

@@ -1,0 +1,87 @@
+//! The way `cuda-async` of the speed benchmark, which starts this binary when given `--rival`.
+
+#[allow(dead_code, reason = "some of it serves only the other ways")]
+#[path = "../../speed/common/mod.rs"]
+mod common;
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::Parser;
+use cuda_async::device_future::DeviceFuture;
+use cuda_async::device_operation::{ExecutionContext, value, with_context};
+use cuda_core::{Context, DriverError, Function, Stream};
+
+use crate::common::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+use crate::common::child::{Child, parse_scale};
+use crate::common::way::Way;
+use crate::common::workload;
+
+/// Measures NVIDIA's cuda-async, printing a JSON line for each workload.
+#[derive(Parser)]
+struct Options {
+    /// Workloads to run
+    #[arg(required = true)]
+    workloads: Vec<String>,
+
+    /// Multiplies the length of each run
+    #[arg(long, default_value_t = 1.0, value_parser = parse_scale)]
+    scale: f64,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let child = Child {
+        way: Way::CudaAsync,
+        simulated: false,
+        workloads: workload::exactly(&options.workloads)?,
+    };
+    child.serve_launches(CudaAsync::open, options.scale)
+}
+
+struct CudaAsync {
+    streams: Vec<Arc<Stream>>,
+    spin: Function,
+    other_spin: Function,
+}
+
+impl CudaAsync {
+    fn open() -> Result<Self> {
+        let context = Context::new(0)?;
+        let module = context.load_module_from_ptx_src(PTX)?;
+        let streams = (0..STREAMS).map(|_| context.new_stream());
+        Ok(Self {
+            streams: streams.collect::<Result<_, _>>()?,
+            spin: module.load_function("spin")?,
+            other_spin: module.load_function("other_spin")?,
+        })
+    }
+
+    /// A bare launch, as the hand-made ways do it.
+    fn launch(&self, stream: &Stream, mut spin: Spin) -> Result<(), DriverError> {
+        thread_local!(static BOUND: Cell<bool> = const { Cell::new(false) });
+        if !BOUND.replace(true) {
+            stream.context().bind_to_thread()?;
+        }
+        let function = match spin.kernel {
+            Spinner::Main => &self.spin,
+            Spinner::Other => &self.other_spin,
+        };
+        let mut arguments = [(&raw mut spin.nanos).cast()];
+        // SAFETY: `self` keeps the module alive; both kernels take one `u64` and touch no memory.
+        unsafe {
+            let (function, stream) = (function.cu_function(), stream.cu_stream());
+            cuda_core::launch_kernel(function, (1, 1, 1), (1, 1, 1), 0, stream, &mut arguments)
+        }
+    }
+}
+
+impl Bridge for CudaAsync {
+    async fn spin(&self, stream: usize, spin: Spin) -> Result<()> {
+        let launch = with_context(|context| value(self.launch(context.get_cuda_stream(), spin)));
+        // A bare `.await` would choose the stream itself, and make more driver calls.
+        let context = ExecutionContext::new(Arc::clone(&self.streams[stream]));
+        Ok(DeviceFuture::scheduled(launch, context).await??)
+    }
+}

@@ -1,8 +1,9 @@
 //! Synchronisation and time, from one place, so that unit tests run the same code under loom.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::PoisonError;
-use std::task::Waker;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 #[cfg(test)]
@@ -90,4 +91,10 @@ pub(crate) fn contain(code: impl FnOnce()) {
 
 pub(crate) fn wake(waker: Waker) {
     contain(|| waker.wake());
+}
+
+/// Asks to be polled again soon. On Tokio, waking oneself also rouses a second worker, while this
+/// lets the same one run other tasks and I/O first. Elsewhere it is a plain wake.
+pub(crate) fn yield_once(cx: &mut Context<'_>) {
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
 }

@@ -1,8 +1,10 @@
 //! The thin, unsafe boundary to the device. All policy and checking sits above it.
 
 pub(crate) mod cuda;
+mod foreign;
 mod guard;
 mod launch;
+pub(crate) mod sim;
 
 use std::any::Any;
 use std::ffi::CStr;
@@ -11,11 +13,13 @@ use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 
+pub(crate) use foreign::{Foreign, Handle};
+pub use foreign::{ForeignStream, RawEvent, RawStream, Signal};
 pub(crate) use guard::{Bound, Relaxed, Saved};
 pub use launch::{Dim, LaunchConfig};
 pub(crate) use launch::{Extent, FunctionInfo, Params, TypeTag};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// An address in the space that the host and the device share.
 pub(crate) type Address = u64;
@@ -130,6 +134,14 @@ pub(crate) trait Driver: Any + Send + Sync {
 impl dyn Driver {
     pub(crate) fn downcast<D: Driver>(&self) -> Option<&D> {
         (self as &dyn Any).downcast_ref()
+    }
+
+    /// The real driver, which all that meets cudarc needs.
+    pub(crate) fn real(&self) -> Result<&cuda::Cuda> {
+        self.downcast().ok_or_else(|| {
+            let message = "the simulator has no cudarc context or stream; this needs a real GPU";
+            Error::new(ErrorKind::Unavailable, message)
+        })
     }
 
     /// Runs `calls` on one of our own threads, with the context bound. If binding fails, the

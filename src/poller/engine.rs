@@ -47,9 +47,9 @@ pub(crate) struct Counters {
     pub(crate) failed: atomic::AtomicU64,
     pub(crate) queries: atomic::AtomicU64,
     pub(crate) device_bytes: atomic::AtomicUsize,
-    pub(crate) pinned_bytes: atomic::AtomicUsize,
     pub(crate) pinned_reserved_bytes: atomic::AtomicUsize,
     pub(crate) leaked_bytes: atomic::AtomicUsize,
+    pub(crate) leaked_values: atomic::AtomicUsize,
 }
 
 /// No new work is admitted.

@@ -86,6 +86,33 @@ impl Waiter {
     }
 }
 
+/// A [`Waiter`] that leaves its line when it is dropped.
+pub(crate) struct Place<'a, S: Supply> {
+    gate: &'a Arc<Gate<S>>,
+    pub(crate) waiter: Waiter,
+}
+
+impl<'a, S: Supply> Place<'a, S> {
+    pub(crate) fn new(gate: &'a Arc<Gate<S>>) -> Self {
+        let waiter = Waiter::default();
+        Self { gate, waiter }
+    }
+
+    pub(crate) fn poll_take(
+        &mut self,
+        want: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<S::Grant>> {
+        self.gate.poll_take(&mut self.waiter, want, cx)
+    }
+}
+
+impl<S: Supply> Drop for Place<'_, S> {
+    fn drop(&mut self) {
+        self.gate.leave(&mut self.waiter);
+    }
+}
+
 /// What a change leaves to do once no lock is held.
 #[derive(Default)]
 #[must_use]
@@ -129,6 +156,11 @@ impl<S: Supply> Gate<S> {
 
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&S) -> T) -> T {
         look(&self.state.lock().supply)
+    }
+
+    /// The length of the line.
+    pub(crate) fn waiting(&self) -> usize {
+        self.state.lock().line.len()
     }
 
     /// Changes the supply, and makes an offer if it now allows one.

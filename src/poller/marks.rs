@@ -37,6 +37,7 @@ pub(crate) struct Marks(Mutex<State>);
 struct State {
     lanes: SmallVec<[Mark; 2]>,
     leaked: Option<Error>,
+    given_away: bool,
     graphs: usize,
 }
 
@@ -127,8 +128,15 @@ impl Marks {
         first
     }
 
-    pub(crate) fn is_leaked(&self) -> bool {
-        self.0.lock().leaked.is_some()
+    /// Notes that other code will free the resource.
+    pub(crate) fn give_away(&self) {
+        self.0.lock().given_away = true;
+    }
+
+    /// Whether the resource is no longer ours to free.
+    pub(crate) fn is_disowned(&self) -> bool {
+        let state = self.0.lock();
+        state.leaked.is_some() || state.given_away
     }
 
     pub(super) fn count_graphs(&self, change: isize) {

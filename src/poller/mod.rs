@@ -18,8 +18,8 @@ mod threads;
 mod work;
 mod worker;
 
-pub(crate) use engine::{Config, Engine, Handler, Thread};
-pub(crate) use gate::{Gate, Supply, Waiter};
+pub(crate) use engine::{Config, Engine, Thread};
+pub(crate) use gate::{Gate, Place, Recheck, Supply, Waiter};
 pub(crate) use lane::{Lane, LaneStream};
 pub(crate) use marks::{Access, Marks, Resource};
 pub(crate) use point::{Point, Watcher};

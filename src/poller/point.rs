@@ -1,12 +1,13 @@
 //! A point in a lane, and waiting for it.
 
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::lane::Advice;
 use super::{Engine, Lane};
 use crate::driver::Stream;
+use crate::sync::yield_once;
 use crate::{Error, Result};
 
 /// The end of one submission, and so of all before it on its lane.
@@ -113,10 +114,4 @@ impl Drop for Watcher {
             self.point.lane.unwatch(self.point.position, self.id);
         }
     }
-}
-
-/// Asks to be polled again soon. On Tokio, waking oneself also rouses a second worker, while this
-/// lets the same one run other tasks and I/O first. Elsewhere it is a plain wake.
-fn yield_once(cx: &mut Context<'_>) {
-    let _ = pin!(tokio::task::yield_now()).poll(cx);
 }

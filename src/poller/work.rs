@@ -100,6 +100,30 @@ impl Work {
         self.lane.engine()
     }
 
+    /// Where this work will end.
+    pub(crate) fn point(&self) -> Point {
+        Point::new(Arc::clone(&self.lane), self.draft.borrow().position)
+    }
+
+    /// Fails if `what`, which `owner` made, is of another `Gpu`.
+    pub(crate) fn refuse_foreign(&self, owner: &Arc<Engine>, what: &str) -> Result<()> {
+        if Arc::ptr_eq(owner, self.engine()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the {what} belongs to another Gpu ({:?}) than queue {:?}",
+            owner.name(),
+            self.lane.name()
+        )))
+    }
+
+    /// Leaks all that the work holds, as something that it does not cover may be using it.
+    pub(crate) fn leak_held(&self, cause: &Error) {
+        let held = &self.draft.borrow().held;
+        held.iter()
+            .for_each(|resource| resource.leak(self.engine(), cause));
+    }
+
     /// Fails inside a capture, saying that `what` cannot be part of a graph.
     pub(crate) fn refuse_in_graph(&self, what: &str) -> Result<()> {
         match self.captured {
@@ -183,6 +207,41 @@ impl Work {
             self.count(0)?;
         }
         Ok(())
+    }
+
+    /// Orders what is enqueued next after all that is now on `other`.
+    ///
+    /// # Safety
+    ///
+    /// `other` is a live stream of this context.
+    pub(crate) unsafe fn join(&self, other: Stream) -> Result<()> {
+        if other == self.lane.stream() {
+            return Ok(());
+        }
+        self.refuse_in_graph("work on another stream")?;
+        // SAFETY: the caller's promise.
+        self.call(|driver, stream| unsafe {
+            driver.refuse_capturing(other)?;
+            driver.order(other, stream)
+        })?;
+        self.count(0)
+    }
+
+    /// Orders what is enqueued next on `other` after this work so far.
+    ///
+    /// # Safety
+    ///
+    /// `other` is a live stream of this context.
+    pub(crate) unsafe fn fork(&self, other: Stream) -> Result<()> {
+        if other == self.lane.stream() {
+            return Ok(());
+        }
+        self.refuse_in_graph("work on another stream")?;
+        // SAFETY: the caller's promise.
+        self.call(|driver, stream| unsafe {
+            driver.refuse_capturing(other)?;
+            driver.order(stream, other)
+        })
     }
 
     /// Ends this work where `stream` is now, instead of on the lane's own stream.

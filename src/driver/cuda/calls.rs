@@ -46,13 +46,21 @@ impl Cuda {
         }
     }
 
+    /// Finishes loading a live function, which its first launch would otherwise do. Blocks.
+    pub(crate) unsafe fn load_function(&self, function: Function) -> Result<()> {
+        // SAFETY: the function is live.
+        let code = self
+            .optional
+            .load
+            .map(|load| unsafe { load(function.0 as _) });
+        check("cuFuncLoad", code.unwrap_or(0))
+    }
+
     unsafe fn prepare(&self, function: sys::CUfunction) -> Result<()> {
         let limit = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
         // SAFETY: the function and the device are live.
         unsafe {
-            if let Some(load) = self.optional.load {
-                check("cuFuncLoad", load(function))?;
-            }
+            self.load_function(Function(function as usize))?;
             let all = result::device::get_attribute(self.context.cu_device(), limit)?;
             let fixed = attribute(function, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

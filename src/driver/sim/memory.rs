@@ -1,0 +1,199 @@
+//! Real memory that stands in for the device's, and the check of every access to it.
+
+use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::streams::{Position, Streams};
+use crate::driver::{Address, Extent};
+
+/// Device memory holds this until it is written, and again once it is freed.
+const POISON: u8 = 0xDD;
+/// Freed blocks that are kept, so that the next allocation of their size gets the same address.
+const KEPT_BLOCKS: usize = 16;
+
+struct Block {
+    /// What the host's allocator returned. The block starts at the next multiple of 256.
+    base: *mut u8,
+    bytes: usize,
+    pinned: bool,
+    /// Its free has been enqueued.
+    freed: bool,
+    /// Those that the host has not seen end.
+    accesses: Vec<Access>,
+}
+
+// SAFETY: it owns its memory.
+unsafe impl Send for Block {}
+
+struct Access {
+    at: Position,
+    range: Range<Address>,
+    write: bool,
+}
+
+/// Asking for no alignment lets the system hand out zeroed pages lazily.
+fn layout(bytes: usize) -> Option<Layout> {
+    Layout::array::<u8>(bytes.checked_add(256)?).ok()
+}
+
+impl Block {
+    fn start(&self) -> Address {
+        (self.base as Address).next_multiple_of(256)
+    }
+
+    fn poison(&mut self) {
+        // SAFETY: the block owns these bytes, and no command is using them.
+        unsafe { (self.start() as *mut u8).write_bytes(POISON, self.bytes) };
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(self.base, layout(self.bytes).expect("it was allocated")) };
+    }
+}
+
+pub(super) struct Memory {
+    blocks: BTreeMap<Address, Block>,
+    kept: Vec<Block>,
+    pub(super) capacity: usize,
+    used: usize,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            blocks: BTreeMap::new(),
+            kept: Vec::new(),
+            capacity: 4 << 30,
+            used: 0,
+        }
+    }
+}
+
+impl Memory {
+    pub(super) fn live_blocks(&self) -> usize {
+        self.blocks.values().filter(|block| !block.freed).count()
+    }
+
+    pub(super) fn allocate(&mut self, bytes: usize, pinned: bool) -> Option<Address> {
+        if !pinned && bytes > self.capacity.saturating_sub(self.used) {
+            return None;
+        }
+        let kept = self
+            .kept
+            .iter()
+            .rposition(|block| block.bytes == bytes && !pinned);
+        let mut block = match kept {
+            Some(index) => self.kept.remove(index),
+            None => {
+                // SAFETY: the layout is not empty.
+                let base = std::ptr::NonNull::new(unsafe { alloc::alloc_zeroed(layout(bytes)?) })?;
+                let mut block = Block {
+                    base: base.as_ptr(),
+                    bytes,
+                    pinned,
+                    freed: false,
+                    accesses: Vec::new(),
+                };
+                if !pinned {
+                    block.poison();
+                }
+                block
+            }
+        };
+        block.freed = false;
+        block.accesses.clear();
+        self.used += if pinned { 0 } else { bytes };
+        let start = block.start();
+        self.blocks.insert(start, block);
+        Some(start)
+    }
+
+    /// Checks an access by the next command of `stream` against all that may be concurrent.
+    pub(super) fn access(
+        &mut self,
+        extent: Extent,
+        stream: usize,
+        streams: &Streams,
+    ) -> Result<(), String> {
+        if extent.bytes == 0 {
+            return Ok(());
+        }
+        let range = extent.start..extent.start + extent.bytes as Address;
+        let block = self.blocks.range_mut(..=range.start).next_back();
+        let Some((_, block)) = block
+            .filter(|(start, block)| !block.freed && range.end <= **start + block.bytes as Address)
+        else {
+            return Err(format!("use after free: {range:#x?} is not allocated"));
+        };
+        block
+            .accesses
+            .retain(|access| !streams.is_observed(access.at));
+        let races = |other: &Access| {
+            (other.write || extent.write)
+                && other.range.start < range.end
+                && range.start < other.range.end
+                && !streams.is_before(other.at, stream)
+        };
+        if block.accesses.iter().any(races) {
+            return Err(format!(
+                "conflicting accesses to {range:#x?} that no stream order or event separates"
+            ));
+        }
+        let replaces = |other: &Access| {
+            other.at.stream == stream && other.range == range && other.write <= extent.write
+        };
+        block.accesses.retain(|other| !replaces(other));
+        block.accesses.push(Access {
+            at: streams.next(stream),
+            range,
+            write: extent.write,
+        });
+        Ok(())
+    }
+
+    /// Ends a block's life, in the order of `stream`, or at once for pinned memory.
+    pub(super) fn free(
+        &mut self,
+        start: Address,
+        stream: Option<usize>,
+        streams: &Streams,
+    ) -> Result<(), String> {
+        let block = self.blocks.get_mut(&start);
+        let Some(block) = block.filter(|block| !block.freed && block.pinned == stream.is_none())
+        else {
+            return Err(format!(
+                "use after free: {start:#x} is freed but not allocated"
+            ));
+        };
+        let is_over = |access: &Access| match stream {
+            Some(stream) => streams.is_before(access.at, stream),
+            None => streams.is_observed(access.at),
+        };
+        if !block.accesses.iter().all(is_over) {
+            return Err(format!(
+                "use after free: {start:#x} is freed while work may be using it"
+            ));
+        }
+        block.freed = true;
+        match stream {
+            Some(_) => self.used -= block.bytes,
+            None => _ = self.blocks.remove(&start),
+        }
+        Ok(())
+    }
+
+    /// The device has reached the free.
+    pub(super) fn reclaim(&mut self, start: Address) {
+        if let Some(mut block) = self.blocks.remove(&start) {
+            block.poison();
+            self.kept.push(block);
+        }
+        if self.kept.len() > KEPT_BLOCKS {
+            self.kept.remove(0);
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Streams, events, and the order that they put commands in.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use crate::driver::{Address, CaptureMode, Event, Extent, LaunchConfig, Params, Stream};
+
+/// A stream's `count`th command, and so all before it.
+#[derive(Clone, Copy)]
+pub(super) struct Position {
+    pub(super) stream: usize,
+    pub(super) count: u64,
+}
+
+/// A vector clock: commands that are known to come first.
+pub(super) type Before = SmallVec<[Position; 4]>;
+
+#[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
+pub(crate) enum Command {
+    Launch(Arc<str>, LaunchConfig, Params),
+    Copy {
+        to: Address,
+        from: Address,
+        bytes: usize,
+    },
+    Fill {
+        start: Address,
+        pattern: SmallVec<[u8; 4]>,
+        stride: usize,
+        count: usize,
+    },
+    Call(Arc<dyn Fn() + Send + Sync>),
+    Allocate,
+    Free(Address),
+    /// The end of a submission.
+    Mark,
+    Stamp(Event),
+    Wait {
+        stream: usize,
+        count: u64,
+    },
+}
+
+impl Command {
+    pub(super) fn extents(&self) -> SmallVec<[Extent; 16]> {
+        let extent = |start, bytes, write| Extent {
+            start,
+            bytes,
+            write,
+        };
+        match *self {
+            Self::Launch(_, _, ref params) => params
+                .list()
+                .iter()
+                .filter_map(|param| param.memory)
+                .collect(),
+            Self::Copy { to, from, bytes } => {
+                SmallVec::from_slice(&[extent(from, bytes, false), extent(to, bytes, true)])
+            }
+            Self::Fill {
+                start,
+                ref pattern,
+                stride,
+                count,
+            } => SmallVec::from_slice(&[extent(start, (count - 1) * stride + pattern.len(), true)]),
+            _ => SmallVec::new(),
+        }
+    }
+
+    /// Whether it is only the driver's bookkeeping, which no hold stops.
+    pub(super) fn is_bookkeeping(&self) -> bool {
+        matches!(self, Self::Allocate | Self::Free(_))
+    }
+
+    /// Whether it takes a place in the driver's launch queue.
+    pub(super) fn is_launch(&self) -> bool {
+        matches!(
+            self,
+            Self::Launch(..) | Self::Copy { .. } | Self::Fill { .. }
+        )
+    }
+}
+
+pub(super) struct Pending {
+    pub(super) command: Command,
+    /// The order of arrival among all streams.
+    pub(super) arrival: u64,
+    pub(super) takes_place: bool,
+}
+
+/// How far the first pending command is with its duration.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Progress {
+    #[default]
+    NotStarted,
+    Until(Instant),
+    OnPausedClock,
+    Elapsed,
+}
+
+#[derive(Default)]
+pub(super) struct StreamState {
+    pub(super) context: usize,
+    pub(super) destroyed: bool,
+    pub(super) pending: VecDeque<Pending>,
+    pub(super) places_taken: usize,
+    pub(super) enqueued: u64,
+    pub(super) done: u64,
+    /// The host has seen this many commands end.
+    observed: u64,
+    before: Before,
+    pub(super) progress: Progress,
+    /// A step has let its current submission through.
+    pub(super) passing: bool,
+    /// The stream whose capture this one is part of.
+    pub(super) captured_by: Option<usize>,
+}
+
+pub(super) struct Capture {
+    pub(super) mode: CaptureMode,
+    pub(super) thread: std::thread::ThreadId,
+    pub(super) commands: Vec<Command>,
+    pub(super) broken: bool,
+}
+
+#[derive(Default)]
+pub(super) struct EventState {
+    pub(super) context: usize,
+    pub(super) timed: bool,
+    pub(super) recorded: Option<Position>,
+    pub(super) before: Before,
+    pub(super) captured_by: Option<usize>,
+    pub(super) stamp: Option<tokio::time::Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    /// Indexed by handle, less `FIRST_HANDLE`. Handles are never used twice.
+    pub(super) all: Vec<StreamState>,
+    /// Those with pending commands.
+    pub(super) active: Vec<usize>,
+    pub(super) events: HashMap<usize, EventState>,
+    pub(super) captures: HashMap<usize, Capture>,
+    pub(super) places_taken: usize,
+    arrivals: u64,
+}
+
+/// Lower handles name the default streams.
+const FIRST_HANDLE: usize = 16;
+
+impl Streams {
+    pub(super) fn create(&mut self, context: usize) -> Stream {
+        self.all.push(StreamState {
+            context,
+            ..StreamState::default()
+        });
+        Stream(self.all.len() - 1 + FIRST_HANDLE)
+    }
+
+    pub(super) fn index(&self, stream: Stream) -> Option<usize> {
+        let index = stream.0.checked_sub(FIRST_HANDLE)?;
+        (!self.all.get(index)?.destroyed).then_some(index)
+    }
+
+    /// Where the next command of a stream will be.
+    pub(super) fn next(&self, stream: usize) -> Position {
+        let count = self.all[stream].enqueued + 1;
+        Position { stream, count }
+    }
+
+    pub(super) fn push(&mut self, index: usize, command: Command, takes_place: bool) {
+        let stream = &mut self.all[index];
+        if stream.enqueued == stream.done {
+            self.active.push(index);
+        }
+        self.arrivals += 1;
+        stream.enqueued += 1;
+        stream.places_taken += usize::from(takes_place);
+        self.places_taken += usize::from(takes_place);
+        stream.pending.push_back(Pending {
+            command,
+            arrival: self.arrivals,
+            takes_place,
+        });
+    }
+
+    pub(super) fn finish(&mut self, index: usize, took_place: bool) {
+        let stream = &mut self.all[index];
+        stream.done += 1;
+        stream.progress = Progress::NotStarted;
+        stream.places_taken -= usize::from(took_place);
+        self.places_taken -= usize::from(took_place);
+        if stream.enqueued == stream.done {
+            self.active.retain(|&other| other != index);
+        }
+    }
+
+    pub(super) fn is_observed(&self, position: Position) -> bool {
+        self.all[position.stream].observed >= position.count
+    }
+
+    /// Whether `position` is sure to end before the next command of `stream` starts.
+    pub(super) fn is_before(&self, position: Position, stream: usize) -> bool {
+        let covers =
+            |known: &Position| known.stream == position.stream && known.count >= position.count;
+        position.stream == stream
+            || self.is_observed(position)
+            || self.all[stream].before.iter().any(covers)
+    }
+
+    /// All that ends before the next command of `stream` starts.
+    pub(super) fn clock(&self, stream: usize) -> Before {
+        let count = self.all[stream].enqueued;
+        let mut clock = self.all[stream].before.clone();
+        clock.push(Position { stream, count });
+        clock
+    }
+
+    pub(super) fn merge(&mut self, stream: usize, more: &Before) {
+        let mut before = std::mem::take(&mut self.all[stream].before);
+        for position in more.iter().filter(|position| position.stream != stream) {
+            match before
+                .iter_mut()
+                .find(|known| known.stream == position.stream)
+            {
+                Some(known) => known.count = known.count.max(position.count),
+                None => before.push(*position),
+            }
+        }
+        before.retain(|position| !self.is_observed(*position));
+        self.all[stream].before = before;
+    }
+
+    pub(super) fn observe(&mut self, clock: &Before) {
+        for position in clock {
+            let observed = &mut self.all[position.stream].observed;
+            *observed = position.count.max(*observed);
+        }
+    }
+}

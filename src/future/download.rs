@@ -1,0 +1,27 @@
+//! A result that is borrowed straight from pinned memory.
+
+use bytemuck::Pod;
+
+use super::deliver::{Deliver, Done, Visit};
+use crate::{HostBuffer, Result};
+
+/// A copy into a [`HostBuffer`], from [`Submission::download`](crate::Submission::download).
+///
+/// Return it from the closure, and `.await` gives exactly the elements that were copied.
+#[derive(Debug)]
+pub struct Download<'a, T> {
+    pub(crate) host: &'a mut HostBuffer<T>,
+    pub(crate) len: usize,
+}
+
+impl<'a, T: Pod> Deliver for Download<'a, T> {
+    type Output = &'a mut [T];
+
+    fn visit(&mut self, visit: &mut Visit<'_>) {
+        visit.resource(&self.host.allocation);
+    }
+
+    fn deliver(self, _: &Done) -> Result<&'a mut [T]> {
+        Ok(&mut self.host.try_write()?[..self.len])
+    }
+}

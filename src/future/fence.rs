@@ -1,0 +1,94 @@
+//! A point in a queue that anyone may wait for.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use crate::driver::{Bound, Stream};
+use crate::poller::{Point, Watcher};
+use crate::{Error, ForeignStream, Result};
+
+/// A point in a queue, from [`GpuFuture::fence`](crate::GpuFuture::fence) or
+/// [`Queue::fence`](crate::Queue::fence).
+///
+/// Await it, ask it, or have other work wait for it on the device with
+/// [`Submission::after`](crate::Submission::after), also on another `Gpu`. Cloning is cheap.
+///
+/// # Cancel safety
+///
+/// Dropping a fence has no effect on the work.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+/// let fence = first.submit(|s| s.alloc_zeroed::<f32>(1024)).await?.fence();
+/// second.run(|s| s.after(&fence)).await?;
+/// fence.await?;
+/// # Ok(()) }
+/// ```
+#[must_use = "a fence does nothing until it is awaited or waited for"]
+pub struct Fence(Result<Watcher>);
+
+impl Fence {
+    pub(crate) fn new(point: Result<Point>) -> Self {
+        Self(point.map(Watcher::new))
+    }
+
+    pub(crate) fn point(&self) -> Result<&Point> {
+        self.0.as_ref().map(Watcher::point).map_err(Error::clone)
+    }
+
+    /// Returns whether the work is known to be done, or the error that awaiting would give.
+    ///
+    /// It makes no driver call.
+    pub fn is_done(&self) -> Result<bool> {
+        Ok(self.point()?.outcome().transpose()?.is_some())
+    }
+
+    /// Makes all that is enqueued on `stream` from now on wait for this point, on the device.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the stream is being captured, or is the default stream of another context.
+    pub fn order_before(&self, stream: &impl ForeignStream) -> Result<()> {
+        let point = self.point()?;
+        let (engine, mut foreign) = (point.lane().engine(), stream.describe());
+        // Only the default streams' handles depend on the current context.
+        if matches!(foreign.handle, crate::driver::Handle::Stream(raw) if raw > Stream::PER_THREAD)
+        {
+            foreign.context = None;
+        }
+        let raw = foreign.stream_in(engine.driver())?;
+        let _bound = Bound::new(engine.driver())?;
+        // SAFETY: the stream is borrowed, and the context is bound.
+        unsafe {
+            engine.driver().refuse_capturing(raw)?;
+            point.order_before(raw, engine).map(drop)
+        }
+    }
+}
+
+impl Future for Fence {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(self.0.as_mut().map_err(|error| error.clone())?).poll(cx)
+    }
+}
+
+impl Clone for Fence {
+    fn clone(&self) -> Self {
+        Self::new(self.point().cloned())
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fence")
+            .field("done", &self.is_done())
+            .finish()
+    }
+}

@@ -1,0 +1,158 @@
+//! Work in flight, with its payload.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::future::FusedFuture;
+use pin_project::{pin_project, pinned_drop};
+
+use super::deliver::{Deliver, Done, Visit};
+use crate::poller::{Engine, Point, Watcher, Work};
+use crate::{Error, Fence, Result};
+
+/// Work that is already on the device. Awaiting it gives what its payload `D` [delivers](Deliver).
+///
+/// It is `Unpin`, and `Send` and `'static` when `D` is. It works on any executor.
+///
+/// # Cancel safety
+///
+/// Polling by reference, as in `select!`, loses nothing. Dropping or forgetting it does not stop
+/// the work: all that the work uses is kept until the device is done with it, and an error then
+/// goes to the [handler](crate::Builder::on_error).
+///
+/// # Panics
+///
+/// Panics if it is polled after it has resolved.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let queue = gpu.queue().await?;
+/// let first = queue.submit(|s| s.alloc_zeroed::<f32>(16)).await?;
+/// let second = queue.submit(|s| s.alloc_zeroed::<f32>(32)).await?;
+/// let (first, second) = futures::try_join!(first, second)?;
+/// assert_eq!(first.len() + second.len(), 48);
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping it discards the result, and does not stop the work"]
+#[pin_project(PinnedDrop)]
+pub struct GpuFuture<D> {
+    state: State,
+    /// Gone once it has resolved.
+    payload: Option<D>,
+}
+
+enum State {
+    InFlight {
+        own: Watcher,
+        /// Other work that the payload was given to.
+        other: Option<Watcher>,
+    },
+    /// The engine is there until someone has seen the error.
+    Refused(Error, Option<Arc<Engine>>),
+}
+
+impl<D> GpuFuture<D> {
+    /// The work at `point` holds the payload.
+    pub(crate) fn new(point: Point, payload: D) -> Self {
+        let (own, other) = (Watcher::new(point), None);
+        Self {
+            state: State::InFlight { own, other },
+            payload: Some(payload),
+        }
+    }
+
+    pub(crate) fn refused(error: Error, engine: &Arc<Engine>) -> Self {
+        Self {
+            state: State::Refused(error, Some(Arc::clone(engine))),
+            payload: None,
+        }
+    }
+
+    /// Returns a fence for the end of this work.
+    pub fn fence(&self) -> Fence {
+        Fence::new(match &self.state {
+            State::InFlight { own, .. } => Ok(own.point().clone()),
+            State::Refused(error, _) => Err(error.clone()),
+        })
+    }
+
+    /// Takes the payload of a submission at once. It still carries its marks.
+    pub(crate) fn into_payload(mut self) -> D {
+        self.payload.take().expect("it has not resolved")
+    }
+
+    /// Orders `work` after this, and takes the payload.
+    pub(crate) fn chain(mut self, work: &Work) -> Result<D> {
+        match &mut self.state {
+            State::InFlight { own, .. } => work.after(own.point())?,
+            State::Refused(error, unseen) => {
+                *unseen = None;
+                return Err(error.clone());
+            }
+        }
+        let resolved = || Error::invalid("the future has already given its result");
+        self.payload.take().ok_or_else(resolved)
+    }
+}
+
+impl<D: Deliver> Future for GpuFuture<D> {
+    type Output = Result<D::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        const RESOLVED: &str = "`GpuFuture` polled after completion";
+        let this = self.project();
+        let (own, other) = match this.state {
+            State::InFlight { own, other } => (own, other),
+            State::Refused(error, unseen) => {
+                unseen.take().expect(RESOLVED);
+                return Poll::Ready(Err(error.clone()));
+            }
+        };
+        let payload = this.payload.as_mut().expect(RESOLVED);
+        let mut wait = || -> Poll<Result<()>> {
+            ready!(Pin::new(&mut *own).poll(cx))?;
+            loop {
+                if let Some(other) = other {
+                    ready!(Pin::new(other).poll(cx))?;
+                }
+                *other = Visit::blocker(payload)?.map(Watcher::new);
+                if other.is_none() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+        };
+        let outcome = ready!(wait());
+        let payload = this.payload.take().expect(RESOLVED);
+        Poll::Ready(outcome.and_then(|()| payload.deliver(&Done(()))))
+    }
+}
+
+impl<D: Deliver> FusedFuture for GpuFuture<D> {
+    fn is_terminated(&self) -> bool {
+        self.payload.is_none() && !matches!(self.state, State::Refused(_, Some(_)))
+    }
+}
+
+#[pinned_drop]
+impl<D> PinnedDrop for GpuFuture<D> {
+    fn drop(self: Pin<&mut Self>) {
+        match &self.state {
+            State::InFlight { own, .. } if self.payload.is_some() => own.point().cancel(),
+            State::Refused(error, Some(engine)) => engine.report(error.clone()),
+            _ => {}
+        }
+    }
+}
+
+impl<D> fmt::Debug for GpuFuture<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GpuFuture")
+            .field("done", &self.fence().is_done())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,19 @@
+//! Futures of work in flight, and the payloads that they deliver.
+
+mod deliver;
+mod download;
+mod fence;
+mod gpu_future;
+mod owned;
+mod raw;
+mod timing;
+
+pub use deliver::Deliver;
+pub(crate) use deliver::Visit;
+pub use download::Download;
+pub use fence::Fence;
+pub use gpu_future::GpuFuture;
+pub use owned::Owned;
+pub use raw::{RawBox, RawMut, RawRef};
+pub(crate) use timing::Stopwatch;
+pub use timing::Timing;

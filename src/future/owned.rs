@@ -1,0 +1,71 @@
+//! A payload of any type.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::deliver::{Deliver, Done, Visit};
+use crate::Result;
+use crate::memory::Kept;
+
+/// A value that is out of reach while work may be using it.
+///
+/// `.await` hands it back. If the future is dropped first, the value is dropped once, after the
+/// work, on a thread of this crate's that has the context bound. After a fault it is leaked.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::Owned;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let name = gpu.run(|_| Ok(Owned::new(String::from("batch 7")))).await?;
+/// assert_eq!(name, "batch 7");
+/// # Ok(()) }
+/// ```
+pub struct Owned<T> {
+    pub(crate) kept: Arc<Kept>,
+    /// Points into a box that `kept` owns.
+    pub(crate) value: NonNull<T>,
+    /// `&mut T` can be had from it.
+    invariant: PhantomData<fn(T) -> T>,
+}
+
+// SAFETY: only `Send` values are wrapped.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: a shared reference gives no access to the value.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T: Send + 'static> Owned<T> {
+    /// Wraps a value. A `Box` with an allocator of its own goes back to that allocator.
+    pub fn new(value: T) -> Self {
+        let (kept, value) = Kept::new(value);
+        Self {
+            kept,
+            value,
+            invariant: PhantomData,
+        }
+    }
+}
+
+impl<T> Deliver for Owned<T> {
+    type Output = T;
+
+    fn visit(&mut self, visit: &mut Visit<'_>) {
+        visit.resource(&self.kept);
+    }
+
+    fn deliver(self, _: &Done) -> Result<T> {
+        self.kept.disown();
+        // SAFETY: the box is now ours, and all work that could borrow from it has finished.
+        Ok(*unsafe { Box::from_raw(self.value.as_ptr()) })
+    }
+}
+
+impl<T> fmt::Debug for Owned<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Owned").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,145 @@
+//! Payloads made from raw pointers. No reference is formed until the work is done.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use super::deliver::{Deliver, Done, Points, Visit};
+use crate::{Owned, Result};
+
+/// A pointer that calls its deleter when it is dropped. [`Owned::from_raw`] delivers it.
+pub struct RawBox<T: ?Sized> {
+    pointer: NonNull<T>,
+    /// Taken only by `drop`.
+    deleter: Option<Deleter<T>>,
+}
+
+type Deleter<T> = Box<dyn FnOnce(NonNull<T>) + Send>;
+
+// SAFETY: it owns the value as a box would, and the deleter is `Send`.
+unsafe impl<T: ?Sized + Send> Send for RawBox<T> {}
+// SAFETY: a shared reference reaches only the value.
+unsafe impl<T: ?Sized + Sync> Sync for RawBox<T> {}
+
+impl<T: ?Sized + Send + 'static> Owned<RawBox<T>> {
+    /// Wraps a pointer and what frees it. The deleter runs once, and not before the work is done.
+    ///
+    /// # Safety
+    ///
+    /// If the [`RawBox`] is dereferenced, then from the end of the work until the deleter runs
+    /// `pointer` must point to a valid `T` on the host that nothing else uses.
+    pub unsafe fn from_raw(
+        pointer: NonNull<T>,
+        deleter: impl FnOnce(NonNull<T>) + Send + 'static,
+    ) -> Self {
+        let deleter = Some(Box::new(deleter) as Deleter<T>);
+        Self::new(RawBox { pointer, deleter })
+    }
+}
+
+impl<T: ?Sized> RawBox<T> {
+    /// Returns the pointer without forming a reference.
+    pub fn as_ptr(this: &Self) -> NonNull<T> {
+        this.pointer
+    }
+}
+
+impl<T: ?Sized> Deref for RawBox<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the promise of `from_raw`.
+        unsafe { self.pointer.as_ref() }
+    }
+}
+
+impl<T: ?Sized> DerefMut for RawBox<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the promise of `from_raw`.
+        unsafe { self.pointer.as_mut() }
+    }
+}
+
+impl<T: ?Sized> Drop for RawBox<T> {
+    fn drop(&mut self) {
+        if let Some(deleter) = self.deleter.take() {
+            deleter(self.pointer);
+        }
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for RawBox<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawBox").field(&self.pointer).finish()
+    }
+}
+
+macro_rules! raw_reference {
+    ($name:ident, $reference:ty, $form:ident, $summary:literal, $others:literal) => {
+        #[doc = $summary]
+        ///
+        /// It allocates nothing, and never frees what it points to.
+        pub struct $name<'a, T: ?Sized> {
+            pointer: NonNull<T>,
+            points: Points,
+            reference: PhantomData<$reference>,
+        }
+
+        // SAFETY: it stands for the reference.
+        unsafe impl<'a, T: ?Sized> Send for $name<'a, T> where $reference: Send {}
+        // SAFETY: a shared reference to it gives no access to the value.
+        unsafe impl<T: ?Sized> Sync for $name<'_, T> {}
+
+        impl<T: ?Sized> $name<'_, T> {
+            /// Wraps a pointer.
+            ///
+            /// # Safety
+            ///
+            /// From the end of the work, and for the rest of the lifetime, `pointer` must point to
+            #[doc = concat!("a valid `T` on the host that nothing else ", $others, ".")]
+            pub unsafe fn new(pointer: NonNull<T>) -> Self {
+                Self {
+                    pointer,
+                    points: Points::default(),
+                    reference: PhantomData,
+                }
+            }
+        }
+
+        impl<'a, T: ?Sized> Deliver for $name<'a, T> {
+            type Output = $reference;
+
+            fn visit(&mut self, visit: &mut Visit<'_>) {
+                visit.points(&mut self.points);
+            }
+
+            fn deliver(self, _: &Done) -> Result<$reference> {
+                // SAFETY: the promise of `new`, now that the work is done.
+                Ok(unsafe { { self.pointer }.$form() })
+            }
+        }
+
+        impl<T: ?Sized> fmt::Debug for $name<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name))
+                    .field(&self.pointer)
+                    .finish()
+            }
+        }
+    };
+}
+raw_reference!(
+    RawRef,
+    &'a T,
+    as_ref,
+    "A payload that becomes `&'a T` once the work is done.",
+    "writes"
+);
+raw_reference!(
+    RawMut,
+    &'a mut T,
+    as_mut,
+    "A payload that becomes `&'a mut T` once the work is done.",
+    "uses"
+);

@@ -1,0 +1,182 @@
+//! Settings, and opening a device.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, sys};
+use tokio::sync::oneshot;
+
+use super::Gpu;
+use crate::driver::cuda::{Cuda, Target};
+use crate::driver::{Context, Driver};
+use crate::memory::Pools;
+use crate::poller::{Config, Engine, spawn};
+use crate::{Error, Result, WaitPolicy};
+
+/// With the queues' last closures and `when` on top, this stays under what the driver holds.
+const MOST_ROOM: usize = 4096;
+
+/// Settings for a [`Gpu`], from [`Gpu::builder`].
+///
+/// # Examples
+///
+/// ```no_run
+/// use cuda_await::Gpu;
+///
+/// # async fn open() -> cuda_await::Result<()> {
+/// let gpu = Gpu::builder()
+///     .pinned_limit(256 << 20)
+///     .on_error(|error| eprintln!("GPU work failed: {error}"))
+///     .open(0)
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use = "a builder does nothing until it opens a `Gpu`"]
+pub struct Builder {
+    pub(crate) config: Config,
+    pinned_limit: usize,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        let log = |error: Error| {
+            let error = error.to_string();
+            tracing::error!(target: "cuda_await", error, "GPU work that nobody awaits failed");
+        };
+        Self {
+            config: Config {
+                name: None,
+                policy: WaitPolicy::default(),
+                device_room: 2048,
+                warn_after: Duration::from_secs(30),
+                handler: Arc::new(log),
+            },
+            pinned_limit: 1 << 30,
+        }
+    }
+}
+
+impl Builder {
+    /// Names the `Gpu` in logs and metrics. By default it has the device's name.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.config.name = Some(name.into());
+        self
+    }
+
+    /// Sets how CPU time is traded against delay.
+    pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
+        self.config.policy = policy;
+        self
+    }
+
+    /// Sets how many driver commands may be in flight on all queues together before submitters
+    /// wait: 1 to 4,096, and by default 2,048.
+    pub fn room(mut self, commands: usize) -> Self {
+        self.config.device_room = commands;
+        self
+    }
+
+    /// Sets how many bytes [`HostBuffer`](crate::HostBuffer)s may take at once before requests
+    /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
+    ///
+    /// Freeing pinned memory stalls the device, so a busy pool keeps idle blocks up to twice the
+    /// limit. Slots and staging have 20 MiB of their own.
+    pub fn pinned_limit(mut self, bytes: usize) -> Self {
+        self.pinned_limit = bytes;
+        self
+    }
+
+    /// Sets how long work may be pending before a `tracing` warning names its queue and label. The
+    /// default is 30 seconds.
+    pub fn warn_after(mut self, pending: Duration) -> Self {
+        self.config.warn_after = pending;
+        self
+    }
+
+    /// Sets what is called with an error that nobody awaits. The default logs it with `tracing`.
+    ///
+    /// It runs on a thread of this crate's, and hears of a fault only once.
+    pub fn on_error(mut self, handler: impl Fn(Error) + Send + Sync + 'static) -> Self {
+        self.config.handler = Arc::new(handler);
+        self
+    }
+
+    /// Opens the primary context of a device, counted from 0.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver or no such
+    /// device.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the device is closed again.
+    pub async fn open(self, ordinal: usize) -> Result<Gpu> {
+        self.open_real(Target::Ordinal(ordinal)).await
+    }
+
+    /// Works in a context that the program already has, and changes none of its settings.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub async fn adopt(self, context: Arc<CudaContext>) -> Result<Gpu> {
+        self.open_real(Target::Cudarc(context)).await
+    }
+
+    /// Like [`adopt`](Self::adopt), for a raw `CUcontext`. It is never destroyed by this crate.
+    ///
+    /// # Safety
+    ///
+    /// The context must stay live for as long as the `Gpu`, or anything made from it, is in use or
+    /// being cleaned up in the background.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub unsafe fn adopt_raw(
+        self,
+        context: sys::CUcontext,
+    ) -> impl Future<Output = Result<Gpu>> + Send + use<> {
+        self.open_real(Target::Raw(Context(context as usize)))
+    }
+
+    /// Starting the driver takes about a second, and binds the thread: it gets one of its own.
+    async fn open_real(self, target: Target) -> Result<Gpu> {
+        let (sender, opened) = oneshot::channel();
+        spawn("open", move || {
+            let gpu = Cuda::open(target).and_then(|cuda| self.start(Arc::new(cuda)));
+            let _ = sender.send(gpu);
+        })?;
+        let panicked = |_| Error::other("opening the device panicked");
+        opened.await.map_err(panicked)?
+    }
+
+    /// Blocks.
+    pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
+        let room = self.config.device_room;
+        if !(1..=MOST_ROOM).contains(&room) {
+            return Err(Error::invalid(format!(
+                "a device's room must be from 1 to {MOST_ROOM} commands, not {room}"
+            )));
+        }
+        let engine = Engine::start(driver, self.config)?;
+        let open = || Pools::open(&engine, self.pinned_limit);
+        let pools = engine.driver().in_background(open)?;
+        Ok(Gpu::new(engine, Arc::new(pools)))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("name", &self.config.name)
+            .field("wait_policy", &self.config.policy)
+            .field("room", &self.config.device_room)
+            .field("pinned_limit", &self.pinned_limit)
+            .field("warn_after", &self.config.warn_after)
+            .finish_non_exhaustive()
+    }
+}

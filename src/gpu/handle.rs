@@ -1,0 +1,248 @@
+//! The handle, and what it makes.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaContext, CudaFunction};
+
+use super::Builder;
+use super::when::Lookouts;
+use crate::memory::Pools;
+use crate::poller::{Engine, Thread};
+use crate::queue::QueuePool;
+use crate::{
+    Deliver, ForeignStream, HostBuffer, Kernel, Lengths, Module, Queue, QueueBuilder, Result, Run,
+    Submission, Submit,
+};
+
+/// One CUDA context, with the threads and pools that serve it.
+///
+/// Cloning is cheap. Queues, buffers, kernels and futures keep it alive. When the last of them is
+/// dropped, work in flight still finishes, and then all is freed in the background.
+///
+/// # Examples
+///
+/// ```no_run
+/// # async fn open() -> cuda_await::Result<()> {
+/// let gpu = cuda_await::Gpu::open(0).await?;
+/// let queue = gpu.queue().await?;
+/// let numbers = queue.upload(&[1.0_f32, 2.0]).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Gpu(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) engine: Arc<Engine>,
+    pub(super) pools: Arc<Pools>,
+    pub(super) queues: Arc<QueuePool>,
+    pub(super) lookouts: Arc<Lookouts>,
+    queues_made: AtomicUsize,
+}
+
+impl Gpu {
+    pub(super) fn new(engine: Arc<Engine>, pools: Arc<Pools>) -> Self {
+        Self(Arc::new(Shared {
+            queues: QueuePool::new(&engine, &pools),
+            lookouts: Lookouts::new(&engine),
+            queues_made: 0.into(),
+            engine,
+            pools,
+        }))
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.0.engine
+    }
+
+    /// Returns the default settings, to change before opening.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// [Opens a device](Builder::open) with the default settings.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the device is closed again.
+    pub async fn open(ordinal: usize) -> Result<Self> {
+        Self::builder().open(ordinal).await
+    }
+
+    /// [Adopts a context](Builder::adopt) with the default settings.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`open`](Self::open).
+    pub async fn adopt(context: Arc<CudaContext>) -> Result<Self> {
+        Self::builder().adopt(context).await
+    }
+
+    /// Returns the name from the builder, or else the device's.
+    pub fn name(&self) -> &str {
+        self.0.engine.name()
+    }
+
+    /// Returns the context, for cudarc's calls. The simulator has none.
+    pub fn context(&self) -> Result<&Arc<CudaContext>> {
+        Ok(self.0.engine.driver().real()?.cudarc())
+    }
+
+    /// Creates a queue with the default settings.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the queue is destroyed.
+    pub async fn queue(&self) -> Result<Queue> {
+        self.queue_builder().create().await
+    }
+
+    /// [Adopts a stream](QueueBuilder::adopt) with the default settings.
+    pub fn adopt_stream(
+        &self,
+        stream: impl ForeignStream + Send + Sync + 'static,
+    ) -> Result<Queue> {
+        self.queue_builder().adopt(stream)
+    }
+
+    /// Returns the default settings for a queue, to change before making it.
+    pub fn queue_builder(&self) -> QueueBuilder {
+        let name = format!("queue-{}", self.0.queues_made.fetch_add(1, Relaxed));
+        QueueBuilder::new(&self.0.engine, &self.0.pools, name)
+    }
+
+    /// [`Queue::run`] on the least loaded of four shared queues.
+    ///
+    /// Two calls are ordered only by the buffers and fences that they share.
+    ///
+    /// # Cancel safety
+    ///
+    /// See [`Run`].
+    pub fn run<F, D>(&self, work: F) -> Run<F, D>
+    where
+        F: FnOnce(&Submission) -> Result<D>,
+        D: Deliver,
+    {
+        self.0.queues.run(work)
+    }
+
+    /// [`Queue::submit`] on the least loaded of four shared queues.
+    ///
+    /// # Cancel safety
+    ///
+    /// See [`Submit`].
+    pub fn submit<F, D>(&self, work: F) -> Submit<F, D>
+    where
+        F: FnOnce(&Submission) -> Result<D>,
+        D: Deliver,
+    {
+        self.0.queues.submit(work)
+    }
+
+    /// Loads PTX, a cubin or a fatbin, and readies all its kernels.
+    ///
+    /// The driver waits for the device to be idle, and holds up other threads' launches meanwhile.
+    /// So load at start-up.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Compile`](crate::ErrorKind::Compile), and the driver's log, for a bad image.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the module is unloaded again.
+    pub async fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
+        Module::load(&self.0.engine, image.as_ref().to_vec()).await
+    }
+
+    /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Compile`](crate::ErrorKind::Compile), and the compiler's log, for bad source,
+    /// and with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NVRTC.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`load`](Self::load).
+    pub async fn compile(&self, source: impl AsRef<[u8]>) -> Result<Module> {
+        self.compile_with(source, &[]).await
+    }
+
+    /// Like [`compile`](Self::compile), with NVRTC options such as `-DTILE=32`.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`load`](Self::load).
+    pub async fn compile_with(&self, source: impl AsRef<[u8]>, options: &[&str]) -> Result<Module> {
+        let options = options.iter().map(|&option| option.into()).collect();
+        Module::compile(&self.0.engine, source.as_ref().to_vec(), options).await
+    }
+
+    /// Makes a kernel of a function that cudarc loaded in this context.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the function.
+    pub async fn adopt_function(&self, function: CudaFunction) -> Result<Kernel> {
+        Kernel::adopt(&self.0.engine, function).await
+    }
+
+    /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its
+    /// [limit](Builder::pinned_limit).
+    ///
+    /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
+    /// holds up launches for about half a millisecond a MiB, so take large buffers at start-up.
+    ///
+    /// # Errors
+    ///
+    /// A request above the limit fails at once.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, its place in line passes on.
+    pub async fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.0.pools.pinned.buffer(len).await
+    }
+
+    /// Takes two to four buffers at once, so that tasks cannot each hold one and wait for another.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`host_buffer`](Self::host_buffer).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::HostBuffer;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let (pixels, scores): (HostBuffer<u8>, HostBuffer<f32>) = gpu.host_buffers((4096, 10)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {
+        self.0.pools.pinned.buffers(lengths).await
+    }
+
+    /// Returns the pools' unused device and pinned memory to the system.
+    ///
+    /// Like [`load`](Self::load), it waits for the device and holds up launches meanwhile.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, it finishes even if the future is dropped.
+    pub async fn trim(&self) -> Result<()> {
+        let pools = Arc::clone(&self.0.pools);
+        let trimmed = self.0.engine.call(Thread::Memory, move |_| pools.trim());
+        trimmed.await
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gpu").field(&self.name()).finish()
+    }
+}

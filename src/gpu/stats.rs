@@ -1,0 +1,95 @@
+//! What a `Gpu` is doing, in numbers.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Gpu;
+
+/// A snapshot from [`Gpu::stats`]. Its fields are read one after another, not at one instant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Submissions that have been admitted and have not finished.
+    pub in_flight: usize,
+    /// Futures that are waiting for room or for pinned memory.
+    pub waiting: usize,
+    /// Submissions that the device has finished, awaited or not.
+    pub completed: u64,
+    /// Submissions whose future was dropped while they were in flight.
+    pub cancelled: u64,
+    /// Submissions that were given up after a fault, or at a shutdown's deadline.
+    pub failed: u64,
+    /// How long the oldest work in flight has been so.
+    pub oldest: Option<Duration>,
+    /// Bytes in device buffers.
+    pub device_bytes: usize,
+    /// Bytes in host buffers, which the [limit](crate::Builder::pinned_limit) bounds.
+    pub pinned_bytes: usize,
+    /// All bytes that are pinned: host buffers, idle blocks, slots and staging.
+    pub pinned_reserved_bytes: usize,
+    /// Bytes of buffers that are never freed, as the device may still be using them.
+    pub leaked_bytes: usize,
+    /// Payloads and kept values that are never dropped, for the same reason.
+    pub leaked_values: usize,
+    /// Times that the poller has asked the driver about an event.
+    pub queries: u64,
+    /// Times that the poller has woken up.
+    pub wakeups: u64,
+}
+
+impl Gpu {
+    /// Returns a snapshot of the counters. It makes no driver call.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let zeros = gpu.run(|s| s.alloc_zeroed::<f32>(1000)).await?;
+    /// let stats = gpu.stats();
+    /// assert_eq!((stats.completed, stats.device_bytes), (1, 4000));
+    /// # Ok(()) }
+    /// ```
+    pub fn stats(&self) -> Stats {
+        let (engine, counters) = (self.engine(), &self.engine().counters);
+        Stats {
+            in_flight: engine.in_flight(),
+            waiting: counters.waiting.load(Relaxed),
+            completed: counters.completed.load(Relaxed),
+            cancelled: counters.cancelled.load(Relaxed),
+            failed: counters.failed.load(Relaxed),
+            oldest: engine.oldest(),
+            device_bytes: counters.device_bytes.load(Relaxed),
+            pinned_bytes: self.0.pools.pinned.used(),
+            pinned_reserved_bytes: counters.pinned_reserved_bytes.load(Relaxed),
+            leaked_bytes: counters.leaked_bytes.load(Relaxed),
+            leaked_values: counters.leaked_values.load(Relaxed),
+            queries: counters.queries.load(Relaxed),
+            wakeups: engine.wakeups(),
+        }
+    }
+
+    /// Sends a [snapshot](Self::stats) to the `metrics` crate's recorder.
+    ///
+    /// Call it before each scrape, so that an idle `Gpu` costs nothing. Each field becomes
+    /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Counters end in `_total`,
+    /// and `oldest` is `cuda_await_oldest_seconds`.
+    #[cfg(feature = "metrics")]
+    pub fn publish_metrics(&self) {
+        let (stats, labels) = (self.stats(), [("gpu", self.name().to_owned())]);
+        macro_rules! publish {
+            (gauges: $($gauge:ident)*; counters: $($counter:ident)*) => {
+                $(metrics::gauge!(concat!("cuda_await_", stringify!($gauge)), &labels)
+                    .set(stats.$gauge as f64);)*
+                $(metrics::counter!(concat!("cuda_await_", stringify!($counter), "_total"), &labels)
+                    .absolute(stats.$counter);)*
+            };
+        }
+        publish! {
+            gauges: in_flight waiting device_bytes pinned_bytes pinned_reserved_bytes leaked_bytes
+                leaked_values;
+            counters: completed cancelled failed queries wakeups
+        }
+        metrics::gauge!("cuda_await_oldest_seconds", &labels).set(stats.oldest.unwrap_or_default());
+    }
+}

@@ -1,0 +1,167 @@
+//! What can be passed to a kernel.
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceSlice};
+
+use crate::driver::{Extent, Params, TypeTag};
+use crate::memory::{Loan, Operand};
+use crate::poller::{Access, Work};
+use crate::{Result, Source, Target, View, ViewMut};
+
+/// One argument of a kernel.
+///
+/// This trait is sealed.
+///
+/// | Rust | The kernel sees |
+/// |---|---|
+/// | an integer, a float or a `bool` | the value |
+/// | [`ByValue(value)`](ByValue), for a struct or an array | the value |
+/// | `&x`, for any [`Source`], or a [`View`] | `const T*` |
+/// | `&mut x`, for any [`Target`], or a [`ViewMut`] | `T*` |
+/// | `&` or `&mut` of cudarc's `CudaSlice` and its views | `const T*` or `T*` |
+///
+/// The launch is ordered with a cudarc slice's own stream, before and after.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be passed to a kernel",
+    note = "pass a buffer as `&x` or `&mut x`, a number by value, and a struct as `ByValue(x)`"
+)]
+pub trait Arg {
+    /// Adds this argument, and runs `rest` while it is lent.
+    #[doc(hidden)]
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()>;
+}
+
+/// A tuple of up to 32 [`Arg`]s. One argument is written `(x,)`.
+///
+/// This trait is sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tuple of kernel arguments",
+    note = "write one argument as `(x,)`, and none as `()`"
+)]
+pub trait Args {
+    #[doc(hidden)]
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()>;
+}
+
+/// Passes a struct or an array to a kernel by value. Its layout must match the kernel's.
+#[derive(Clone, Copy, Debug)]
+pub struct ByValue<T>(pub T);
+
+pub trait Rest: FnOnce(&mut Binder<'_>) -> Result<()> {}
+impl<F: FnOnce(&mut Binder<'_>) -> Result<()>> Rest for F {}
+
+#[allow(missing_debug_implementations, reason = "users cannot name it")]
+pub struct Binder<'a> {
+    pub(super) work: &'a Work,
+    pub(super) params: Params,
+}
+
+impl Binder<'_> {
+    fn memory<T: 'static>(&mut self, operand: Operand<'_>, access: Access) -> Result<()> {
+        let start = operand.bind(self.work, access)?;
+        let extent = Extent {
+            start,
+            bytes: operand.bytes,
+            write: access == Access::Write,
+        };
+        let (address, tag) = (start.to_ne_bytes(), TypeTag::of::<T>());
+        self.params.push(&address, tag, Some(extent));
+        Ok(())
+    }
+
+    fn loan(&mut self, loan: Loan<'_>, rest: impl Rest) -> Result<()> {
+        let (work, address) = (self.work, loan.address);
+        let launched = address.lend(self, rest);
+        launched.and(loan.close(work))
+    }
+}
+
+impl<T: Pod> Arg for ByValue<T> {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        let bytes = bytemuck::bytes_of(&self.0);
+        to.params.push(bytes, TypeTag::of::<T>(), None);
+        rest(to)
+    }
+}
+
+macro_rules! scalars {
+    ($($type:ty),*) => {$(
+        impl Arg for $type {
+            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+                ByValue(self).lend(to, rest)
+            }
+        }
+    )*};
+}
+scalars!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
+
+impl Arg for bool {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        to.params.push(&[self.into()], TypeTag::of::<Self>(), None);
+        rest(to)
+    }
+}
+
+impl<S: Source> Arg for &S {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        to.memory::<S::Element>(self.operand(), Access::Read)?;
+        rest(to)
+    }
+}
+
+impl<S: Target> Arg for &mut S {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        to.memory::<S::Element>(self.operand(), Access::Write)?;
+        rest(to)
+    }
+}
+
+impl<T: Pod> Arg for View<'_, T> {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        (&self).lend(to, rest)
+    }
+}
+
+impl<T: Pod> Arg for ViewMut<'_, T> {
+    fn lend(mut self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        (&mut self).lend(to, rest)
+    }
+}
+
+macro_rules! cudarc_slices {
+    ($($type:ty => $loan:ident),*) => {$(
+        impl<T> Arg for $type {
+            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+                let stream = DeviceSlice::stream(&*self).clone();
+                to.loan(Loan::$loan(to.work, self, &stream)?, rest)
+            }
+        }
+    )*};
+}
+cudarc_slices!(
+    &CudaSlice<T> => shared,
+    &CudaView<'_, T> => shared,
+    &mut CudaSlice<T> => exclusive,
+    &mut CudaViewMut<'_, T> => exclusive
+);
+
+impl Args for () {
+    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+        rest(to)
+    }
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($others:ident)*) => {
+        impl<$first: Arg, $($others: Arg),*> Args for ($first, $($others,)*) {
+            #[allow(non_snake_case)]
+            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+                let ($first, $($others,)*) = self;
+                $first.lend(to, |to: &mut Binder<'_>| ($($others,)*).lend(to, rest))
+            }
+        }
+        tuples!($($others)*);
+    };
+}
+tuples!(A B C D E F G H I J K L M N O P Q R S T U V W X Y Z A2 B2 C2 D2 E2 F2);

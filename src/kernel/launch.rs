@@ -1,0 +1,99 @@
+//! Checks a launch, and enqueues it.
+
+use std::sync::Arc;
+
+use super::args::Binder;
+use super::{Args, Kernel};
+use crate::driver::Params;
+use crate::poller::Work;
+use crate::{Dim, Error, LaunchConfig, Result};
+
+/// The same on every device that CUDA 12 supports.
+const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
+
+impl Kernel {
+    /// # Safety
+    ///
+    /// See `Submission::launch`.
+    pub(crate) unsafe fn launch(
+        &self,
+        work: &Work,
+        config: &LaunchConfig,
+        args: impl Args,
+    ) -> Result<()> {
+        let params = Params::default();
+        let launch = || {
+            work.refuse_foreign(&self.0.code.engine, "kernel")?;
+            self.check_shape(config)?;
+            // SAFETY: the caller's promise.
+            let enqueue = |bound: &mut Binder<'_>| unsafe { self.enqueue(bound, config) };
+            args.lend(&mut Binder { work, params }, enqueue)
+        };
+        launch().map_err(|error| error.during(format_args!("launching {:?}", self.0.name)))
+    }
+
+    unsafe fn enqueue(&self, bound: &Binder<'_>, config: &LaunchConfig) -> Result<()> {
+        self.check_params(&bound.params)?;
+        bound.work.hold(Arc::clone(&self.0) as _);
+        let (function, grid) = (self.0.function, config.grid);
+        let blocks = u64::from(grid.x) * u64::from(grid.y) * u64::from(grid.z);
+        let kind = function.0 as u64 ^ blocks.rotate_left(48);
+        // SAFETY: the work holds the code and the buffers. The caller vouches for the kernel.
+        bound.work.enqueue(kind, |driver, stream| unsafe {
+            driver.launch(function, config, &bound.params, stream)
+        })
+    }
+
+    fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
+        let check = |what: &str, Dim { x, y, z }: Dim, [most_x, most_y, most_z]: [u32; 3]| {
+            if x.min(y).min(z) > 0 && x <= most_x && y <= most_y && z <= most_z {
+                return Ok(());
+            }
+            Err(Error::invalid(format!(
+                "the {what} is {x} x {y} x {z}, and must be from 1 x 1 x 1 \
+                 to {most_x} x {most_y} x {most_z}"
+            )))
+        };
+        check("grid", config.grid, LARGEST_GRID)?;
+        check("block", config.block, LARGEST_BLOCK)?;
+        let (info, block) = (&self.0.info, config.block);
+        let threads = block.x * block.y * block.z;
+        if threads > info.max_threads {
+            return Err(Error::invalid(format!(
+                "the block has {threads} threads, and this kernel allows {}",
+                info.max_threads
+            )));
+        }
+        if config.shared_memory > info.max_shared_memory {
+            return Err(Error::invalid(format!(
+                "{} bytes of dynamic shared memory were asked for, and this kernel allows {}",
+                config.shared_memory, info.max_shared_memory
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_params(&self, params: &Params) -> Result<()> {
+        let (Some(sizes), given) = (&self.0.info.param_sizes, params.list()) else {
+            return Ok(());
+        };
+        if sizes.len() != given.len() {
+            return Err(Error::invalid(format!(
+                "it takes {} arguments, and was given {}",
+                sizes.len(),
+                given.len()
+            )));
+        }
+        let mut pairs = sizes.iter().zip(given).enumerate();
+        match pairs.find(|(_, (size, param))| **size != param.size) {
+            None => Ok(()),
+            Some((index, (size, param))) => Err(Error::invalid(format!(
+                "argument {index} (counted from 0) must have {size} bytes, and {}{} has {}",
+                param.memory.map_or("", |_| "a pointer to "),
+                param.tag.name,
+                param.size
+            ))),
+        }
+    }
+}

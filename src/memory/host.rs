@@ -1,0 +1,141 @@
+//! Buffers in pinned host memory.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use bytemuck::Pod;
+
+use super::view::writable;
+use super::{Allocation, Operand, PinnedPool, Source, Target, byte_size};
+use crate::Result;
+use crate::poller::Access;
+
+/// An array in pooled, pinned host memory, from [`Gpu::host_buffer`](crate::Gpu::host_buffer).
+///
+/// The device copies it at full speed, and kernels can use it directly. Every way to a slice first
+/// checks that no work conflicts, so there is no `Deref`. Dropping it never blocks, and its memory
+/// returns to the pool once all work has finished with it.
+///
+/// Do not pass its slices to cudarc's safe copies. They assume that a plain slice is pageable, and
+/// so return before a copy of pinned memory has ended. Use
+/// [`Submission::copy`](crate::Submission::copy).
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let mut host = gpu.host_buffer::<u32>(3).await?;
+/// host.write().await?.copy_from_slice(&[1, 2, 3]);
+///
+/// let work = gpu.submit(|s| s.fill(&mut host.slice_mut(..1)?, 7)).await?;
+/// drop(work);
+/// // The work still runs, and `read` waits for it.
+/// assert_eq!(host.read().await?, [7, 2, 3]);
+/// # Ok(()) }
+/// ```
+pub struct HostBuffer<T> {
+    pub(crate) allocation: Arc<Allocation>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> HostBuffer<T> {
+    fn new(allocation: Arc<Allocation>, len: usize) -> Self {
+        Self {
+            allocation,
+            len,
+            element: PhantomData,
+        }
+    }
+
+    /// Waits until no work is writing the buffer, and returns its contents.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn read(&self) -> Result<&[T]> {
+        self.allocation.free_for(Access::Read).await?;
+        self.try_read()
+    }
+
+    /// Waits until no work is using the buffer, and returns its contents to change.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn write(&mut self) -> Result<&mut [T]> {
+        self.allocation.free_for(Access::Write).await?;
+        self.try_write()
+    }
+
+    /// Returns the contents, or [`Busy`](crate::ErrorKind::Busy) if work is writing them.
+    pub fn try_read(&self) -> Result<&[T]> {
+        self.allocation.try_free_for(Access::Read)?;
+        // SAFETY: the memory was zeroed, no work writes it, and new work would need `&mut self`.
+        Ok(unsafe { slice::from_raw_parts(self.allocation.host_pointer(), self.len) })
+    }
+
+    /// Returns the contents to change, or [`Busy`](crate::ErrorKind::Busy) if work is using them.
+    pub fn try_write(&mut self) -> Result<&mut [T]> {
+        self.allocation.try_free_for(Access::Write)?;
+        // SAFETY: the memory was zeroed, no work uses it, and new work would need to borrow `self`.
+        Ok(unsafe { slice::from_raw_parts_mut(self.allocation.host_pointer(), self.len) })
+    }
+}
+
+writable!(HostBuffer<T>);
+
+impl<T: Pod> Source for HostBuffer<T> {
+    type Element = T;
+
+    fn operand(&self) -> Operand<'_> {
+        Operand::whole(&self.allocation, self.len)
+    }
+}
+
+impl<T> fmt::Debug for HostBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostBuffer")
+            .field("len", &self.len)
+            .finish()
+    }
+}
+
+/// A tuple of two to four lengths, for [`Gpu::host_buffers`](crate::Gpu::host_buffers).
+///
+/// This trait is sealed. `B` is a tuple of as many [`HostBuffer`]s.
+pub trait Lengths<B>: Send {
+    #[doc(hidden)]
+    fn take(self, pool: Pool<'_>) -> impl Future<Output = Result<B>> + Send;
+}
+
+#[allow(missing_debug_implementations, reason = "users cannot name it")]
+pub struct Pool<'a>(&'a Arc<PinnedPool>);
+
+impl PinnedPool {
+    pub(crate) async fn buffer<T: Pod>(self: &Arc<Self>, len: usize) -> Result<HostBuffer<T>> {
+        let [allocation] = self.take_zeroed([byte_size::<T>(len)?]).await?;
+        Ok(HostBuffer::new(allocation, len))
+    }
+
+    pub(crate) async fn buffers<B>(self: &Arc<Self>, lengths: impl Lengths<B>) -> Result<B> {
+        lengths.take(Pool(self)).await
+    }
+}
+
+macro_rules! lengths {
+    ($($index:tt $name:ident $element:ident $length:ty),*) => {
+        impl<$($element: Pod),*> Lengths<($(HostBuffer<$element>),*)> for ($($length),*) {
+            async fn take(self, pool: Pool<'_>) -> Result<($(HostBuffer<$element>),*)> {
+                let sizes = [$(byte_size::<$element>(self.$index)?),*];
+                let [$($name),*] = pool.0.take_zeroed(sizes).await?;
+                Ok(($(HostBuffer::new($name, self.$index)),*))
+            }
+        }
+    };
+}
+lengths!(0 a A usize, 1 b B usize);
+lengths!(0 a A usize, 1 b B usize, 2 c C usize);
+lengths!(0 a A usize, 1 b B usize, 2 c C usize, 3 d D usize);

@@ -1,0 +1,239 @@
+//! A pool of pinned memory, with a fair line for its bytes.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::allocation::{ALIGNMENT, Allocation, Home};
+use super::blocks::{BLOCK_BYTES, Block, Blocks};
+use crate::driver::Address;
+use crate::poller::{Engine, Gate, Place, Recheck, Supply, Thread};
+use crate::{Error, Result};
+
+pub(crate) struct PinnedPool {
+    pub(super) gate: Arc<Gate<Pinned>>,
+    limit: usize,
+    /// Ranges are multiples of this.
+    granule: usize,
+}
+
+pub(crate) struct Pinned {
+    engine: Arc<Engine>,
+    blocks: Blocks,
+    /// The most bytes that are handed out at once.
+    limit: usize,
+    growth: Growth,
+}
+
+enum Growth {
+    /// A reserve: one block, for good.
+    Never,
+    Idle,
+    UnderWay,
+    /// The next waiter that does not fit is told.
+    Failed(Error),
+}
+
+impl PinnedPool {
+    fn new(engine: &Arc<Engine>, blocks: Blocks, limit: usize, granule: usize) -> Arc<Self> {
+        let growth = match blocks.reserved() {
+            0 => Growth::Idle,
+            _ => Growth::Never,
+        };
+        let pinned = Pinned {
+            engine: Arc::clone(engine),
+            blocks,
+            limit,
+            growth,
+        };
+        Arc::new(Self {
+            gate: Gate::new(engine, pinned),
+            limit,
+            granule,
+        })
+    }
+
+    pub(super) fn growing(engine: &Arc<Engine>, limit: usize) -> Arc<Self> {
+        let limit = limit.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
+        Self::new(engine, Blocks::default(), limit, ALIGNMENT)
+    }
+
+    /// Blocks.
+    pub(super) fn reserve(engine: &Arc<Engine>, bytes: usize, granule: usize) -> Result<Arc<Self>> {
+        let mut blocks = Blocks::default();
+        blocks.add(pin(engine, bytes)?, bytes);
+        Ok(Self::new(engine, blocks, bytes, granule))
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        self.gate.engine()
+    }
+
+    /// Bytes that are handed out.
+    pub(crate) fn used(&self) -> usize {
+        self.gate.inspect(|pinned| pinned.blocks.used())
+    }
+
+    pub(super) fn rounded(&self, bytes: usize) -> usize {
+        bytes.next_multiple_of(self.granule)
+    }
+
+    /// Waits until all of `sizes` can be had at once. The memory is zeroed.
+    pub(super) async fn take_zeroed<const N: usize>(
+        self: &Arc<Self>,
+        sizes: [usize; N],
+    ) -> Result<[Arc<Allocation>; N]> {
+        let rounded = sizes.iter().map(|&bytes| self.rounded(bytes));
+        let total = rounded.fold(0, usize::saturating_add);
+        if total > self.limit {
+            return Err(Error::invalid(format!(
+                "{total} bytes of pinned memory are above the limit of {}; \
+                 ask for less, or raise `Builder::pinned_limit`",
+                self.limit
+            )));
+        }
+        self.engine().admitting()?;
+        let mut next = 0;
+        if total > 0 {
+            let mut place = Place::new(&self.gate);
+            next = poll_fn(|cx| place.poll_take(total, cx)).await??;
+        }
+        let allocations = sizes.map(|bytes| {
+            let address = if bytes == 0 { 0 } else { next };
+            next += self.rounded(bytes) as Address;
+            self.wrap(address, bytes)
+        });
+        for allocation in &allocations {
+            // SAFETY: it is pinned, and was made just above.
+            unsafe { allocation.zero() }.await;
+        }
+        Ok(allocations)
+    }
+
+    /// Takes on the duty to return a range that the gate granted.
+    pub(super) fn wrap(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Allocation> {
+        let home = Home::Pinned(Arc::clone(self));
+        Arc::new(Allocation::new(address, bytes, home))
+    }
+
+    pub(super) fn take_back(&self, address: Address, bytes: usize) {
+        let bytes = self.rounded(bytes);
+        let give_back = |pinned: &mut Pinned| pinned.blocks.give_back(address, bytes);
+        self.gate.change(give_back).run();
+    }
+
+    /// Blocks.
+    pub(super) fn trim(&self) -> Result<()> {
+        unpin_empty(&self.gate)
+    }
+}
+
+fn pin(engine: &Engine, bytes: usize) -> Result<Address> {
+    let start = engine.driver().allocate_pinned(bytes);
+    let start = start.map_err(|error| error.during(format_args!("pinning {bytes} bytes")))?;
+    let counters = &engine.counters;
+    counters.pinned_reserved_bytes.fetch_add(bytes, Relaxed);
+    Ok(start)
+}
+
+/// Waits for all work on the device, and stalls every launch meanwhile.
+fn unpin(engine: &Engine, blocks: Vec<Block>) -> Result<()> {
+    let free = |block: Block| {
+        let counters = &engine.counters;
+        counters
+            .pinned_reserved_bytes
+            .fetch_sub(block.bytes, Relaxed);
+        // SAFETY: none of the block is handed out.
+        unsafe { engine.driver().free_pinned(block.start) }
+    };
+    blocks.into_iter().map(free).fold(Ok(()), Result::and)
+}
+
+fn unpin_empty(gate: &Arc<Gate<Pinned>>) -> Result<()> {
+    let mut empty = Vec::new();
+    gate.change(|pinned| empty = pinned.blocks.remove_empty())
+        .run();
+    unpin(gate.engine(), empty)
+}
+
+/// Adds a block, on the memory thread. Blocks that fit nobody are freed only to make way, and as
+/// late as can be if that would stall work.
+fn grow(gate: &Arc<Gate<Pinned>>, bytes: usize) -> Result<()> {
+    let engine = gate.engine();
+    let (reserved, limit) = gate.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
+    let tolerated = limit.saturating_mul(if engine.in_flight() == 0 { 1 } else { 2 });
+    let mut freed = Ok(());
+    if reserved + bytes > tolerated {
+        freed = unpin_empty(gate);
+    }
+    let start = pin(engine, bytes).map_err(|error| engine.observe(error));
+    let finish = |pinned: &mut Pinned| {
+        let added = start.map(|start| pinned.blocks.add(start, bytes));
+        pinned.growth = added.map_or_else(Growth::Failed, |()| Growth::Idle);
+    };
+    gate.change(finish).run();
+    freed
+}
+
+impl Pinned {
+    fn cut(&mut self, want: usize) -> Option<Address> {
+        // A small buffer must not keep a large block alive.
+        let largest_block = match self.growth {
+            Growth::Never => usize::MAX,
+            _ => BLOCK_BYTES.max(want.saturating_mul(2)),
+        };
+        self.has_spare(want)
+            .then(|| self.blocks.take(want, largest_block))?
+    }
+}
+
+impl Supply for Pinned {
+    type Grant = Result<Address>;
+
+    fn ready(&mut self, want: usize, gate: &Arc<Gate<Self>>) -> bool {
+        if let Some(start) = self.cut(want) {
+            self.blocks.give_back(start, want);
+            return true;
+        }
+        if matches!(self.growth, Growth::Idle) && self.has_spare(want) {
+            self.growth = Growth::UnderWay;
+            let (gate, bytes) = (Arc::clone(gate), want.max(BLOCK_BYTES.min(self.limit)));
+            self.engine
+                .defer(Thread::Memory, move |_| grow(&gate, bytes));
+        }
+        matches!(self.growth, Growth::Failed(_))
+    }
+
+    fn take(&mut self, want: usize, _: &Arc<Gate<Self>>) -> Option<Self::Grant> {
+        self.cut(want).map(Ok).or_else(|| {
+            let Growth::Failed(error) = &self.growth else {
+                return None;
+            };
+            let error = error.clone();
+            self.growth = Growth::Idle;
+            Some(Err(error))
+        })
+    }
+
+    fn has_spare(&self, want: usize) -> bool {
+        want <= self.limit - self.blocks.used()
+    }
+
+    fn unwanted(&mut self, _: &Arc<Gate<Self>>) -> Option<Arc<dyn Recheck>> {
+        if matches!(self.growth, Growth::Failed(_)) {
+            self.growth = Growth::Idle;
+        }
+        None
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // Freeing would wait for work that was given up, and that may never end.
+        if self.engine.failure().is_none() {
+            let empty = self.blocks.remove_empty();
+            self.engine
+                .defer(Thread::Memory, |engine| unpin(engine, empty));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Parts of buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::{Operand, Source, Target};
+
+/// Part of a buffer, for the device to read. It comes from `slice`.
+///
+/// Work that uses a view marks the whole buffer busy.
+#[derive(Clone, Copy)]
+pub struct View<'a, T>(pub(super) Operand<'a>, pub(super) PhantomData<&'a [T]>);
+
+/// Part of a buffer, for the device to read and write. It comes from `slice_mut`.
+///
+/// Work that uses a view marks the whole buffer busy.
+pub struct ViewMut<'a, T>(pub(super) Operand<'a>, pub(super) PhantomData<&'a mut [T]>);
+
+/// What all buffers and views have.
+macro_rules! readable {
+    ($type:ty) => {
+        impl<T: bytemuck::Pod> $type {
+            /// Returns the number of elements.
+            pub fn len(&self) -> usize {
+                self.operand().len
+            }
+
+            /// Returns whether there are no elements.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// Returns a view of a range of the elements, or an error if it is out of bounds.
+            pub fn slice(
+                &self,
+                range: impl std::ops::RangeBounds<usize>,
+            ) -> $crate::Result<$crate::View<'_, T>> {
+                let part = self.operand().slice::<T>(range)?;
+                Ok($crate::memory::view::View(part, std::marker::PhantomData))
+            }
+        }
+    };
+}
+
+/// What those that can be written have too.
+macro_rules! writable {
+    ($type:ty) => {
+        $crate::memory::view::readable!($type);
+
+        impl<T: bytemuck::Pod> $type {
+            /// Returns a writable view of a range of the elements, or an error if it is out of
+            /// bounds.
+            pub fn slice_mut(
+                &mut self,
+                range: impl std::ops::RangeBounds<usize>,
+            ) -> $crate::Result<$crate::ViewMut<'_, T>> {
+                let part = Self::operand(self).slice::<T>(range)?;
+                Ok($crate::memory::view::ViewMut(
+                    part,
+                    std::marker::PhantomData,
+                ))
+            }
+        }
+
+        impl<T: bytemuck::Pod> Target for $type {}
+    };
+}
+pub(super) use {readable, writable};
+
+readable!(View<'_, T>);
+writable!(ViewMut<'_, T>);
+
+macro_rules! views {
+    ($($view:ident),*) => {$(
+        impl<T: Pod> Source for $view<'_, T> {
+            type Element = T;
+
+            fn operand(&self) -> Operand<'_> {
+                self.0
+            }
+        }
+
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($view)).field("len", &self.0.len).finish()
+            }
+        }
+    )*};
+}
+views!(View, ViewMut);

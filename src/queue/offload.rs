@@ -1,0 +1,157 @@
+//! Running a closure that may block on the queue's own thread.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, FusedFuture};
+use pin_project::pin_project;
+use tokio::sync::oneshot;
+
+use super::admission::{Admission, Admitted};
+use super::{Queue, Submission};
+use crate::poller::Worker;
+use crate::{Deliver, GpuFuture, Result};
+
+/// The future of [`Queue::offload`]. It is `Unpin`, and borrows no queue.
+///
+/// # Cancel safety
+///
+/// If it is dropped before the closure has started, the closure never runs. After that, the
+/// closure runs to its end, and the rest is like dropping a [`GpuFuture`].
+#[must_use = "nothing is submitted until this is awaited"]
+#[pin_project]
+pub struct Offload<D> {
+    admission: Admission,
+    stage: Stage<D>,
+}
+
+type Closure<D> = Box<dyn FnOnce(&Submission) -> Result<D> + Send>;
+
+enum Stage<D> {
+    Waiting(Closure<D>),
+    OnThread(BoxFuture<'static, Result<GpuFuture<D>>>),
+    InFlight(GpuFuture<D>),
+    Failed,
+}
+
+impl Queue {
+    /// Like [`run`](Self::run), but the closure runs on this queue's own thread, and may block.
+    ///
+    /// It is for code that synchronizes, copies pageable memory or launches without bound, such as
+    /// candle's. The closure has the queue to itself, and no limit on its commands. If it panics,
+    /// so does the task that awaits it.
+    ///
+    /// # Cancel safety
+    ///
+    /// See [`Offload`].
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let tables = queue.offload(|s| (0..1000).map(|_| s.alloc_zeroed::<u32>(8)).collect());
+    /// let tables: Vec<_> = tables.await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn offload<F, D>(&self, work: F) -> Offload<D>
+    where
+        F: FnOnce(&Submission) -> Result<D> + Send + 'static,
+        D: Deliver + Send + 'static,
+    {
+        Offload {
+            admission: self.admission(),
+            stage: Stage::Waiting(Box::new(work)),
+        }
+    }
+
+    fn worker(&self) -> Result<Arc<Worker>> {
+        let mut slot = self.0.worker.lock();
+        let worker = match slot.take() {
+            Some(worker) => worker,
+            None => Arc::new(Worker::start(
+                "offload",
+                self.lane().engine().shared_driver(),
+            )?),
+        };
+        Ok(Arc::clone(slot.insert(worker)))
+    }
+}
+
+impl<D> Offload<D> {
+    /// Names the work in traces, and in the warning about slow work.
+    pub fn label(mut self, label: &'static str) -> Self {
+        self.admission.label = label;
+        self
+    }
+}
+
+fn start<D: Deliver + Send + 'static>(admitted: Admitted, work: Closure<D>) -> Result<Stage<D>> {
+    let Admitted {
+        queue,
+        turn,
+        origin,
+    } = admitted;
+    let (engine, worker) = (Arc::clone(queue.lane().engine()), queue.worker()?);
+    let (sender, answer) = oneshot::channel();
+    engine.send(&worker, move |engine| {
+        if sender.is_closed() {
+            return origin.finish("withdrawn", 0);
+        }
+        let run = || Submission::run(queue, turn, origin, true, work);
+        if let Err(Ok(Err(unawaited))) = sender.send(catch_unwind(AssertUnwindSafe(run))) {
+            engine.report(unawaited);
+        }
+    });
+    let submitted = async move {
+        let outcome = engine.receive(answer).await?;
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    };
+    Ok(Stage::OnThread(submitted.boxed()))
+}
+
+impl<D: Deliver + Send + 'static> Future for Offload<D> {
+    type Output = Result<D::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        loop {
+            match this.stage {
+                Stage::Waiting(_) => {
+                    let admitted = ready!(this.admission.poll(cx));
+                    if let Stage::Waiting(work) = std::mem::replace(this.stage, Stage::Failed) {
+                        *this.stage = start(admitted?, work)?;
+                    }
+                }
+                Stage::OnThread(submitted) => {
+                    let submitted = ready!(submitted.poll_unpin(cx));
+                    *this.stage = Stage::Failed;
+                    *this.stage = Stage::InFlight(submitted?);
+                }
+                Stage::InFlight(future) => return future.poll_unpin(cx),
+                Stage::Failed => panic!("`Offload` polled after completion"),
+            }
+        }
+    }
+}
+
+impl<D: Deliver + Send + 'static> FusedFuture for Offload<D> {
+    fn is_terminated(&self) -> bool {
+        match &self.stage {
+            Stage::Waiting(_) | Stage::OnThread(_) => false,
+            Stage::InFlight(future) => future.is_terminated(),
+            Stage::Failed => true,
+        }
+    }
+}
+
+impl<D> fmt::Debug for Offload<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Offload").finish_non_exhaustive()
+    }
+}

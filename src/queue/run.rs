@@ -1,0 +1,137 @@
+//! The futures of `submit` and `run`.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures::future::FusedFuture;
+use pin_project::pin_project;
+
+use super::Submission;
+use super::admission::{Admission, Admitted};
+use crate::{Deliver, GpuFuture, Result};
+
+/// The future of [`Queue::submit`](crate::Queue::submit). It is `Unpin`, and borrows no queue.
+///
+/// # Cancel safety
+///
+/// The closure runs in the poll that resolves this future. If it is dropped before then, nothing
+/// was enqueued, and its place in line passes on.
+#[must_use = "nothing is submitted until this is awaited"]
+#[pin_project]
+pub struct Submit<F, D> {
+    admission: Admission,
+    work: Option<F>,
+    /// Calls `work`. A bound on `F` in the `Future` impl would keep a task that borrows through
+    /// the closure from being `Send`.
+    call: fn(F, &Submission) -> Result<D>,
+}
+
+impl<F, D> Submit<F, D> {
+    pub(super) fn new(admission: Admission, work: F) -> Self
+    where
+        F: FnOnce(&Submission) -> Result<D>,
+    {
+        Self {
+            admission,
+            work: Some(work),
+            call: |work, submission| work(submission),
+        }
+    }
+
+    /// Names the work in traces, and in the warning about slow work.
+    pub fn label(mut self, label: &'static str) -> Self {
+        self.admission.label = label;
+        self
+    }
+}
+
+impl<F, D: Deliver> Future for Submit<F, D> {
+    type Output = Result<GpuFuture<D>>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let admitted = ready!(this.admission.poll(cx));
+        let work = this.work.take().expect("admission resolves once");
+        let Admitted {
+            queue,
+            turn,
+            origin,
+        } = admitted?;
+        let work = |submission: &Submission| (this.call)(work, submission);
+        Poll::Ready(Submission::run(queue, turn, origin, false, work))
+    }
+}
+
+impl<F, D: Deliver> FusedFuture for Submit<F, D> {
+    fn is_terminated(&self) -> bool {
+        self.admission.is_over()
+    }
+}
+
+/// The future of [`Queue::run`](crate::Queue::run). It is `Unpin`, and borrows no queue.
+///
+/// # Cancel safety
+///
+/// Polling by reference, as in `select!`, loses nothing. If it is dropped while it waits for room,
+/// the closure never runs. After that, dropping it is like dropping a [`GpuFuture`]: the work goes
+/// on, and all that it uses is kept until it is done.
+#[must_use = "nothing is submitted until this is awaited"]
+#[pin_project]
+pub struct Run<F, D>(Stage<F, D>);
+
+enum Stage<F, D> {
+    Waiting(Submit<F, D>),
+    InFlight(GpuFuture<D>),
+}
+
+impl<F, D> Run<F, D> {
+    pub(super) fn new(submit: Submit<F, D>) -> Self {
+        Self(Stage::Waiting(submit))
+    }
+
+    /// Names the work in traces, and in the warning about slow work.
+    pub fn label(mut self, label: &'static str) -> Self {
+        if let Stage::Waiting(submit) = &mut self.0 {
+            submit.admission.label = label;
+        }
+        self
+    }
+}
+
+impl<F, D: Deliver> Future for Run<F, D> {
+    type Output = Result<D::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let stage = self.project().0;
+        loop {
+            match stage {
+                Stage::Waiting(submit) => {
+                    *stage = Stage::InFlight(ready!(Pin::new(submit).poll(cx))?)
+                }
+                Stage::InFlight(future) => return Pin::new(future).poll(cx),
+            }
+        }
+    }
+}
+
+impl<F, D: Deliver> FusedFuture for Run<F, D> {
+    fn is_terminated(&self) -> bool {
+        match &self.0 {
+            Stage::Waiting(submit) => submit.is_terminated(),
+            Stage::InFlight(future) => future.is_terminated(),
+        }
+    }
+}
+
+impl<F, D> fmt::Debug for Submit<F, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Submit").finish_non_exhaustive()
+    }
+}
+
+impl<F, D> fmt::Debug for Run<F, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run").finish_non_exhaustive()
+    }
+}

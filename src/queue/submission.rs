@@ -1,0 +1,256 @@
+//! What a closure enqueues work with.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::Queue;
+use super::guard::Excursions;
+use crate::future::{Stopwatch, Visit};
+use crate::memory::{self, Kept};
+use crate::poller::{Access, Origin, Resource, Turn, Work};
+use crate::{
+    Args, Deliver, DeviceBuffer, Download, Error, Fence, ForeignStream, GpuFuture, HostBuffer,
+    Kernel, LaunchConfig, Owned, Result, Slot, Source, Target, Timing,
+};
+
+/// What a closure enqueues work with. It records all that the device will touch.
+///
+/// Each call returns once its command is enqueued, and reports at once what the driver refuses.
+/// One event covers the whole closure. While the closure runs, the `Gpu`'s context is current on
+/// its thread.
+///
+/// A closure may enqueue at most 256 commands. Beyond that, use [`Queue::offload`] or a
+/// [`Graph`](crate::Graph).
+pub struct Submission {
+    pub(super) work: Work,
+    pub(super) queue: Queue,
+    pub(super) excursions: Excursions,
+    stopwatches: RefCell<SmallVec<[Arc<Stopwatch>; 1]>>,
+}
+
+impl Submission {
+    pub(super) fn new(queue: Queue, work: Work) -> Self {
+        Self {
+            work,
+            queue,
+            excursions: Excursions::default(),
+            stopwatches: RefCell::default(),
+        }
+    }
+
+    /// Runs a closure and puts its work in flight, however it ends.
+    pub(super) fn run<D: Deliver>(
+        queue: Queue,
+        turn: Turn,
+        origin: Origin,
+        may_block: bool,
+        closure: impl FnOnce(&Self) -> Result<D>,
+    ) -> Result<GpuFuture<D>> {
+        let this = match Work::open(turn, may_block) {
+            Ok(work) => Self::new(queue, work),
+            Err(error) => {
+                origin.finish("rejected", 0);
+                return Err(error);
+            }
+        };
+        let mut outcome = catch_unwind(AssertUnwindSafe(|| closure(&this)));
+        if let Ok(Ok(payload)) = &mut outcome {
+            Visit::attach(payload, &this.work);
+        }
+        let mut ended = this.excursions.join(&this.work);
+        for stopwatch in this.stopwatches.into_inner() {
+            ended = ended.and(stopwatch.stop(&this.work));
+        }
+        let wanted = matches!(outcome, Ok(Ok(_))) && ended.is_ok();
+        let point = this.work.commit(origin, wanted);
+        let payload = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
+        Ok(GpuFuture::new(ended.and(point)?, payload))
+    }
+
+    /// Launches a kernel with a tuple of [arguments](crate::Arg), which are copied at once.
+    ///
+    /// # Safety
+    ///
+    /// The arguments must have the types that the kernel expects. The kernel must stay inside the
+    /// memory that it is given, and write only what is passed as `&mut`. Memory that it reaches by
+    /// any other pointer must stay valid until the work is done: see [`keep`](Self::keep).
+    ///
+    /// # Errors
+    ///
+    /// Refuses an impossible shape, and a kernel or buffer of another `Gpu`. With a driver for CUDA
+    /// 12.4 or later, it also refuses the wrong number or size of arguments.
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        config: impl Into<LaunchConfig>,
+        args: impl Args,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { kernel.launch(&self.work, &config.into(), args) }
+    }
+
+    /// Copies between buffers, views or slots of equal length, in any direction.
+    pub fn copy<T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &mut impl Target<Element = T>,
+    ) -> Result<()> {
+        memory::copy(&self.work, from.operand(), to.operand())
+    }
+
+    /// Copies all of `from` to the start of `to`, which may be longer.
+    ///
+    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`.
+    pub fn download<'a, T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &'a mut HostBuffer<T>,
+    ) -> Result<Download<'a, T>> {
+        let len = from.operand().len;
+        if len > to.len() {
+            return Err(Error::invalid(format!(
+                "the source has {len} elements, and the host buffer only {}",
+                to.len()
+            )));
+        }
+        self.copy(from, &mut to.slice_mut(..len)?)?;
+        Ok(Download { host: to, len })
+    }
+
+    /// Sets every element to `value`.
+    pub fn fill<T: Pod>(&self, target: &mut impl Target<Element = T>, value: T) -> Result<()> {
+        memory::fill(&self.work, target.operand(), bytemuck::bytes_of(&value))
+    }
+
+    /// Allocates `len` zeroed elements on the device.
+    ///
+    /// If the closure drops the buffer it is scratch: it is freed when the work is done.
+    pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let buffer = DeviceBuffer::uninit(&self.queue.0.pools.device, &self.work, len)?;
+        memory::fill(&self.work, buffer.operand(), &[0])?;
+        Ok(buffer)
+    }
+
+    /// Returns a zeroed [`Slot`] for a result of at most 4 KiB.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Full`](crate::ErrorKind::Full) once live slots take 4 MiB, at 64 bytes or more
+    /// each.
+    pub fn slot<T: Pod>(&self) -> Result<Slot<T>> {
+        Slot::new(&self.queue.0.pools.slots, &self.work)
+    }
+
+    /// Holds `value` until the work is done, and then drops it off the workers.
+    ///
+    /// Call it before the launch that uses the value, so that a later `?` frees nothing early.
+    #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
+    pub fn keep<T: Send + 'static>(&self, value: T) -> &mut T {
+        let (kept, mut address) = Kept::new(value);
+        self.work.hold(kept);
+        // SAFETY: the work outlives `self`, and nothing else reaches the value until it drops it.
+        unsafe { address.as_mut() }
+    }
+
+    /// Like [`keep`](Self::keep), but also returns a payload that hands the value back.
+    ///
+    /// A graph could use the value for good, so in a capture it is leaked: use `keep` there.
+    #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
+    pub fn own<T: Send + 'static>(&self, value: T) -> (&mut T, Owned<T>) {
+        let owned = Owned::new(value);
+        self.work.hold(Arc::clone(&owned.kept) as _);
+        if let Err(refused) = self.work.refuse_in_graph("a payload") {
+            // A capture leaves no mark, so nothing else would stop its delivery.
+            owned.kept.leak(self.work.engine(), &refused);
+        }
+        // SAFETY: the work outlives `self`, and the payload is not delivered before the work ends.
+        (unsafe { { owned.value }.as_mut() }, owned)
+    }
+
+    /// Gives access to a payload's value, so that this work can use it too.
+    ///
+    /// This work waits on the device for all that the payload was given to, and holds it.
+    ///
+    /// # Safety
+    ///
+    /// Earlier work may still be running, so the host must not read, write or free memory that it
+    /// uses. No reference from [`own`](Self::own) to the same value may be in use.
+    pub unsafe fn get_mut<'a, T>(&self, owned: &'a mut Owned<T>) -> Result<&'a mut T> {
+        self.work.refuse_in_graph("a payload")?;
+        self.work
+            .touch(Arc::clone(&owned.kept) as _, Access::Write)?;
+        // SAFETY: the payload keeps the value alive. The rest is the caller's promise.
+        Ok(unsafe { owned.value.as_mut() })
+    }
+
+    /// Makes what follows wait, on the device, for a fence of any queue or `Gpu`.
+    pub fn after(&self, fence: &Fence) -> Result<()> {
+        self.work.after(fence.point()?)
+    }
+
+    /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+    /// let zeros = first.submit(|s| s.alloc_zeroed::<u8>(3)).await?;
+    /// let sevens = second.run(|s| {
+    ///     let mut buffer = s.chain(zeros)?;
+    ///     s.fill(&mut buffer, 7)?;
+    ///     Ok(buffer)
+    /// });
+    /// assert_eq!(first.download(&sevens.await?).await?, [7, 7, 7]);
+    /// # Ok(()) }
+    /// ```
+    pub fn chain<D>(&self, future: GpuFuture<D>) -> Result<D> {
+        future.chain(&self.work)
+    }
+
+    /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
+    ///
+    /// Call it after foreign code has launched there, and before any `?`. If the driver fails
+    /// here, nothing can prove the end of that work, so all that this closure holds is leaked.
+    pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
+        let raw = stream.describe().stream_in(self.work.engine().driver())?;
+        // SAFETY: the stream is borrowed, and of this context.
+        unsafe { self.work.join(raw) }.inspect_err(|error| {
+            if error.driver_code().is_some() {
+                self.work.leak_held(error);
+            }
+        })
+    }
+
+    /// Starts timing, on the device, what this closure enqueues from here on.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let timed = gpu.run(|s| Ok((s.time()?, s.alloc_zeroed::<f32>(1 << 20)?)));
+    /// let (took, zeros) = timed.await?;
+    /// println!("zeroed {} floats in {took:?}", zeros.len());
+    /// # Ok(()) }
+    /// ```
+    pub fn time(&self) -> Result<Timing> {
+        let stopwatch = Stopwatch::start(&self.work)?;
+        self.stopwatches.borrow_mut().push(Arc::clone(&stopwatch));
+        Ok(Timing(stopwatch))
+    }
+}
+
+impl fmt::Debug for Submission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Submission")
+            .field("queue", &self.queue.name())
+            .finish_non_exhaustive()
+    }
+}

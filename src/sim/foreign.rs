@@ -1,0 +1,158 @@
+//! Stand-ins for the streams and events of other code.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::sys::CUstreamCaptureMode;
+
+use super::{Hold, Simulator};
+use crate::driver::sim::{Command, Device, Simulated};
+use crate::driver::{self, Bound, CaptureMode, Driver, Foreign, Handle, SharedStream};
+use crate::{ForeignStream, Gpu, Result, Signal};
+
+/// A stream that stands in for one of cudarc's, from [`Simulator::stream`].
+///
+/// Cloning gives another handle to the same stream.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    device: Arc<Device>,
+    driver: Arc<dyn Driver>,
+    raw: driver::Stream,
+}
+
+/// An event that stands in for one of cudarc's, from [`Stream::record_event`].
+pub struct Event {
+    driver: Arc<dyn Driver>,
+    raw: driver::Event,
+}
+
+impl Simulator {
+    /// Creates a stream in `gpu`'s context, as other code would.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `gpu` is not of this simulator.
+    pub fn stream(&self, gpu: &Gpu) -> Result<Stream> {
+        let driver = gpu.engine().shared_driver();
+        self.require_own(driver.family());
+        let raw = Bound::new(&*driver)
+            .and_then(|_bound| driver.create_stream(false))?
+            .raw;
+        let device = Arc::clone(self.device());
+        Ok(Stream(Arc::new(Inner {
+            device,
+            driver,
+            raw,
+        })))
+    }
+}
+
+impl Stream {
+    fn call<T>(&self, call: impl FnOnce(&Simulated, driver::Stream) -> Result<T>) -> Result<T> {
+        let _bound = Bound::new(&*self.0.driver)?;
+        call(
+            self.0.driver.downcast().expect("it is simulated"),
+            self.0.raw,
+        )
+    }
+
+    /// Stops this stream.
+    pub fn hold(&self) -> Hold {
+        Hold::new(&self.0.device, Some(self.0.raw))
+    }
+
+    /// Enqueues `work`, which stands in for a kernel and runs on the simulator's thread.
+    pub fn launch(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let work = Mutex::new(Some(work));
+        let once = move || {
+            let work = work.lock().unwrap_or_else(PoisonError::into_inner).take();
+            work.into_iter().for_each(|work| work());
+        };
+        self.call(|driver, raw| driver.submit("cuLaunchKernel", raw, Command::Call(Arc::new(once))))
+    }
+
+    /// Records a new event after all that is now on this stream.
+    pub fn record_event(&self) -> Result<Event> {
+        let event = Event {
+            raw: self.call(|driver, _| driver.create_event(false))?,
+            driver: Arc::clone(&self.0.driver),
+        };
+        event.record(self).map(|()| event)
+    }
+
+    /// Starts a graph capture on this thread. What is launched meanwhile does not run.
+    pub fn begin_capture(&self, mode: CUstreamCaptureMode) -> Result<()> {
+        self.call(|driver, raw| driver.begin_capture_in(raw, CaptureMode(mode as u32)))
+    }
+
+    /// Ends the capture and launches its graph. Fails if anything broke the capture.
+    pub fn end_capture_and_replay(&self) -> Result<()> {
+        // SAFETY: the simulator checks its handles, and this graph names no memory.
+        self.call(|driver, raw| unsafe {
+            let graph = driver.end_capture(raw)?;
+            driver
+                .launch_graph(graph, raw)
+                .and(driver.discard_capture(graph))
+        })
+    }
+}
+
+impl Event {
+    /// Records this event again, on a stream of the same `Gpu`.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the simulator checks its handles.
+        stream.call(|driver, raw| unsafe { driver.record(self.raw, raw) })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let (raw, cudarc, _bound) = (self.raw, None, Bound::new(&*self.driver));
+        // SAFETY: this was its last handle. As with cudarc's, a failure here has nobody to go to.
+        let _ = unsafe { self.driver.destroy_stream(SharedStream { raw, cudarc }) };
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _bound = Bound::new(&*self.driver);
+        // SAFETY: this was its only handle.
+        let _ = unsafe { self.driver.destroy_event(self.raw) };
+    }
+}
+
+fn describe(driver: &dyn Driver, handle: Handle) -> Foreign {
+    Foreign {
+        family: driver.family(),
+        context: Some(driver.context()),
+        handle,
+    }
+}
+
+impl Signal for Stream {
+    fn describe(&self) -> Foreign {
+        describe(&*self.0.driver, Handle::Stream(self.0.raw))
+    }
+}
+
+impl ForeignStream for Stream {}
+
+impl Signal for Event {
+    fn describe(&self) -> Foreign {
+        describe(&*self.driver, Handle::Event(self.raw))
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").finish_non_exhaustive()
+    }
+}

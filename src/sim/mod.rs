@@ -1,0 +1,9 @@
+#![doc = include_str!("../../docs/testing.md")]
+
+mod foreign;
+mod simulator;
+mod twin;
+
+pub use foreign::{Event, Stream};
+pub use simulator::{Hold, Launched, Simulator};
+pub use twin::Launch;

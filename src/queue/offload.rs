@@ -55,8 +55,11 @@ impl Queue {
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
     /// let queue = gpu.queue().await?;
-    /// let tables = queue.offload(|s| (0..1000).map(|_| s.alloc_zeroed::<u32>(8)).collect());
-    /// let tables: Vec<_> = tables.await?;
+    /// let tables = queue.offload(|s| {
+    ///     let table = |_| s.alloc_zeroed::<u32>(8);
+    ///     (0..1000).map(table).collect::<Result<Vec<_>, _>>()
+    /// });
+    /// assert_eq!(tables.await?.len(), 1000);
     /// # Ok(()) }
     /// ```
     pub fn offload<F, D>(&self, work: F) -> Offload<D>

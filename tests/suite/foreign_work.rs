@@ -1,0 +1,148 @@
+//! Awaiting, and ordering with, the streams and events of other code.
+
+use cuda_await::ErrorKind::{Full, InvalidInput};
+use cuda_await::{Gpu, Owned, Result};
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+use futures::future::try_join_all;
+
+use crate::rig::*;
+
+#[tokio::test]
+async fn an_event_may_be_destroyed_or_recorded_again_at_once() -> Result<()> {
+    let rig = Rig::new().await;
+    let (slow, idle) = (rig.stream(), rig.stream());
+    let (hold, event) = (slow.hold(), slow.record());
+    let mut first = event.when(&rig.gpu, ());
+    event.record_again(&idle);
+    let second = event.when(&rig.gpu, ());
+    drop(event);
+    promptly(second).await?;
+    rig.settle().await;
+    assert_pending(&mut first);
+    drop(hold);
+    first.await
+}
+
+#[tokio::test]
+async fn a_stream_is_awaited_as_it_was_at_the_call() -> Result<()> {
+    let rig = Rig::new().await;
+    let (stream, gate) = (rig.stream(), rig.hold(&rig.queue).await);
+    let earlier = stream.when(&rig.gpu, ());
+    stream.wait_for(&rig.queue.try_submit(|_| Ok(()))?.fence())?;
+    let mut later = stream.when(&rig.gpu, ());
+    promptly(earlier).await?;
+    rig.settle().await;
+    assert_pending(&mut later);
+    drop(gate);
+    later.await
+}
+
+#[tokio::test]
+async fn a_thousand_slow_events_delay_no_fast_one() -> Result<()> {
+    let rig = Rig::new().await;
+    let (slow, fast) = (rig.stream(), rig.stream());
+    let (hold, event) = (slow.hold(), slow.record());
+    let mut pending: Vec<_> = (0..1000).map(|_| event.when(&rig.gpu, ())).collect();
+    for _ in 0..10 {
+        drop(fast.hold());
+        promptly(fast.record().when(&rig.gpu, ())).await?;
+    }
+    pending.iter_mut().for_each(assert_pending);
+    drop(hold);
+    promptly(try_join_all(pending)).await.map(drop)
+}
+
+#[tokio::test]
+async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let stream = rig.stream();
+    let (hold, event) = (stream.hold(), stream.record());
+    let pending: Vec<_> = (0..1024).map(|_| event.when(&rig.gpu, ())).collect();
+    for _ in 0..257 {
+        assert_error(
+            event.when(&rig.gpu, Owned::new(drops.token())).await,
+            Full,
+            "1024 waits",
+        );
+    }
+    drop(event.when(&rig.gpu, ()));
+    eventually(1, || rig.errors().len()).await;
+    assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
+    drop(hold);
+    promptly(try_join_all(pending)).await?;
+    eventually(256, || drops.count()).await;
+    event.when(&rig.gpu, ()).await
+}
+
+#[tokio::test]
+async fn what_is_being_captured_is_refused_and_the_capture_survives() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let (stream, idle) = (rig.stream(), rig.stream());
+    let adopted = stream.adopt(&rig.gpu)?;
+    stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL);
+    let event = stream.record();
+    let refused = |result| assert_error(result, InvalidInput, "being captured");
+    refused(stream.when(&rig.gpu, ()).await);
+    refused(
+        event
+            .when(&rig.gpu, Owned::new(drops.token()))
+            .await
+            .map(drop),
+    );
+    refused(rig.queue.run(|s| stream.join(s)).await);
+    refused(adopted.run(|_| Ok(())).await);
+    refused(stream.wait_for(&rig.queue.fence()));
+    refused(stream.adopt(&rig.gpu).map(drop));
+    promptly(idle.record().when(&rig.gpu, ())).await?;
+    stream.end_capture_and_replay();
+
+    promptly(try_join_all(
+        [(); 4].map(|()| stream.record().when(&rig.gpu, ())),
+    ))
+    .await?;
+    adopted.run(|s| rig.kernels.empty(s)).await?;
+    assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_adopted_stream_is_shared_with_its_owner_and_survives() -> Result<()> {
+    let rig = Rig::new().await;
+    let stream = rig.stream();
+    let (queue, hold) = (stream.adopt(&rig.gpu)?, stream.hold());
+    let mut work = queue.try_submit(|s| rig.kernels.echo(s, 2))?;
+    rig.settle().await;
+    assert_pending(&mut work);
+    drop((hold, queue));
+    assert_eq!(work.await?, 2);
+    rig.settle().await;
+    stream.when(&rig.gpu, ()).await
+}
+
+#[tokio::test]
+async fn a_joined_stream_is_covered_by_the_work() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let (stream, mut hold) = (rig.stream(), None);
+    drop(rig.queue.try_submit(|s| {
+        s.keep(drops.token());
+        hold = Some(stream.hold());
+        stream.join(s)
+    })?);
+    rig.settle().await;
+    assert_eq!(drops.count(), 0);
+    drop(hold);
+    eventually(1, || drops.count()).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_steady_loop_of_waits_creates_nothing_new() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let stream = rig.stream();
+    for _ in 0..100 {
+        stream.when(&rig.gpu, ()).await?;
+    }
+    // Those of the pools, the rig's queue, the foreign stream, and one for waiting.
+    assert_eq!(rig.sim().calls()["cuStreamCreate"], 4);
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Capturing a closure once, and replaying it.
+
+use std::panic::AssertUnwindSafe;
+
+use cuda_await::ErrorKind::{InvalidInput, Other};
+use cuda_await::{Error, Result, Submission};
+use futures::FutureExt;
+
+use crate::rig::kernels::{Kernels, PTX};
+use crate::rig::*;
+
+#[tokio::test]
+async fn new_input_goes_in_and_output_comes_out_between_replays() -> Result<()> {
+    let rig = Rig::new().await;
+    let (queue, other) = (&rig.queue, rig.another_queue().await);
+    let (mut input, mut output) = (queue.upload(&[0, 0]).await?, queue.upload(&[0, 0]).await?);
+    let graph = queue.capture(|s| {
+        s.copy(&input, &mut output)?;
+        (0..300).try_for_each(|_| rig.kernels.add(s, &mut output, 2, 1))
+    });
+    let graph = graph.await?;
+    assert_eq!(queue.download(&output).await?, [0, 0]);
+    for round in 0..3 {
+        other.upload_into(&[round, 10], &mut input).await?;
+        let hold = rig.hold(queue).await;
+        drop(queue.try_submit(|s| s.replay(&graph))?);
+        // Both must wait for the replay, on the device.
+        drop(other.try_submit(|s| s.fill(&mut input, 999))?);
+        let total = other.try_submit(|s| rig.kernels.sum(s, &output, 2))?;
+        rig.settle().await;
+        drop(hold);
+        assert_eq!(total.await?, round + 610);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_keeps_its_buffers_kernels_and_values_alive() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let kernels = Kernels::of(rig.gpu.load(PTX).await?)?;
+    let (mut hidden, mut output) = (rig.queue.upload(&[1]).await?, rig.queue.upload(&[0]).await?);
+    let graph = rig.queue.capture(|s| {
+        s.keep(drops.token());
+        kernels.add(s, &mut hidden, 1, 1)?;
+        s.copy(&hidden, &mut output)
+    });
+    let graph = graph.await?;
+    drop((hidden, kernels));
+    rig.settle().await;
+
+    let hold = rig.hold(&rig.queue).await;
+    let replay = rig
+        .queue
+        .try_submit(|s| s.replay(&graph).and(s.replay(&graph)))?;
+    drop(graph);
+    rig.settle().await;
+    assert_eq!((rig.gpu.stats().device_bytes, drops.count()), (8, 0));
+    drop(hold);
+    replay.await?;
+    assert_eq!(rig.queue.download(&output).await?, [3]);
+    eventually((4, 1), || (rig.gpu.stats().device_bytes, drops.count())).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_capture_refuses_what_a_replay_could_not_repeat() -> Result<()> {
+    let rig = Rig::new().await;
+    let (queue, host, stream) = (
+        &rig.queue,
+        rig.gpu.host_buffer::<u32>(1).await?,
+        rig.stream(),
+    );
+    let (mut x, empty) = (queue.upload(&[0]).await?, queue.capture(|_| Ok(())).await?);
+    let refused = async |words, work: &mut dyn FnMut(&Submission) -> Result<()>| {
+        assert_error(queue.capture(work).await, InvalidInput, words);
+    };
+    refused("an allocation", &mut |s| s.alloc_zeroed::<u8>(1).map(drop)).await;
+    refused("pinned memory", &mut |s| s.copy(&host, &mut x)).await;
+    refused("slot", &mut |s| s.slot::<u8>().map(drop)).await;
+    refused("timing", &mut |s| s.time().map(drop)).await;
+    refused("wait for other work", &mut |s| s.after(&queue.fence())).await;
+    refused("another stream", &mut |s| stream.join(s)).await;
+    refused("another graph", &mut |s| s.replay(&empty)).await;
+    assert_error(
+        queue.capture(|_| Err(Error::other("mine"))).await,
+        Other,
+        "mine",
+    );
+    assert!(
+        AssertUnwindSafe(queue.capture(|_| panic!("halfway")))
+            .catch_unwind()
+            .await
+            .is_err()
+    );
+
+    let mut owned = None;
+    let graph = queue.capture(|s| {
+        owned = Some(s.own(1).1);
+        Ok(())
+    });
+    graph.await?;
+    assert_error(queue.run(|_| Ok(owned)).await, InvalidInput, "a payload");
+    queue.run(|s| s.replay(&empty)).await?;
+    assert_eq!(queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
+    Ok(())
+}

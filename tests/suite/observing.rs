@@ -1,0 +1,157 @@
+//! Spans, warnings and statistics.
+
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use cuda_await::{Error, Gpu, Result};
+use tracing::Instrument;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+use crate::rig::*;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The crate logs from its own threads, so the subscriber is global, in a process of its own.
+static LOG: LazyLock<Log> = LazyLock::new(|| {
+    let (log, format) = (Log::default(), tracing_subscriber::fmt());
+    let writer = log.clone();
+    let format = format
+        .with_max_level(tracing::Level::DEBUG)
+        .with_span_events(FmtSpan::CLOSE);
+    format.with_writer(move || writer.clone()).init();
+    log
+});
+
+fn lines_with(words: &[&str]) -> usize {
+    let log = String::from_utf8(LOG.0.lock().unwrap().clone()).unwrap();
+    log.lines()
+        .filter(|line| words.iter().all(|word| line.contains(word)))
+        .count()
+}
+
+#[tokio::test]
+async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "logging");
+        return Ok(());
+    }
+    LazyLock::force(&LOG);
+    let rig = Rig::with(Gpu::builder().warn_after(Duration::from_millis(1))).await;
+    let queue = rig
+        .gpu
+        .queue_builder()
+        .name("de\ncode")
+        .room(1)
+        .create()
+        .await?;
+    let request = queue.run(|_| Ok(())).label("step");
+    request.instrument(tracing::info_span!("request")).await?;
+    queue
+        .run(|_| Err::<(), _>(Error::other("no")))
+        .label("bad")
+        .await
+        .unwrap_err();
+    queue.fence().await?;
+
+    let hold = rig.hold(&queue).await;
+    drop(queue.submit(|_| Ok(())).label("slow").await?);
+    assert_pending(&mut queue.run(|_| Ok(())).label("impatient"));
+    let warning = [
+        "WARN",
+        "still pending",
+        r#"queue="de\ncode""#,
+        r#"label="slow""#,
+    ];
+    eventually(1, || lines_with(&warning)).await;
+    drop(hold);
+    queue.fence().await?;
+
+    let span = r#"request:submission{label="step" queue="de\ncode" waiting_us="#;
+    assert_eq!(
+        lines_with(&[span, "in_flight_us=", r#"outcome="completed""#]),
+        1
+    );
+    assert_eq!(lines_with(&["\"bad\"", "\"rejected\""]), 1);
+    assert_eq!(lines_with(&["\"slow\"", "\"cancelled\""]), 1);
+    assert_eq!(lines_with(&["\"impatient\"", "\"withdrawn\""]), 1);
+    assert_eq!(lines_with(&warning), 1);
+
+    let simulator = cuda_await::sim::Simulator::new();
+    let (gpu, _hold) = (Gpu::simulated(&simulator).await?, simulator.hold_all());
+    drop(gpu.submit(|_| Ok(())).label("doomed").await?);
+    simulator.fault();
+    eventually(1, || lines_with(&["ERROR", "nobody awaits", "700"])).await;
+    eventually(1, || lines_with(&["\"doomed\"", "\"failed\""])).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn stats_follow_the_work() -> Result<()> {
+    let rig = Rig::new().await;
+    let (host, hold) = (
+        rig.gpu.host_buffer::<u8>(300).await?,
+        rig.hold(&rig.queue).await,
+    );
+    let before = rig.gpu.stats();
+    assert_eq!(
+        (before.in_flight, before.oldest, before.pinned_bytes),
+        (0, None, 512)
+    );
+
+    let work = rig.queue.try_submit(|s| s.alloc_zeroed::<u32>(10))?;
+    drop(rig.queue.try_submit(|_| Ok(()))?);
+    let during = rig.gpu.stats();
+    assert_eq!(
+        (during.in_flight, during.cancelled, during.device_bytes),
+        (2, 1, 40)
+    );
+    eventually(true, || rig.gpu.stats().oldest > during.oldest).await;
+    eventually(true, || rig.gpu.stats().queries > before.queries).await;
+    drop((hold, host));
+    drop(work.await?);
+    rig.queue.fence().await?;
+
+    let after = rig.gpu.stats();
+    assert_eq!(
+        (
+            after.in_flight,
+            after.oldest,
+            after.completed - before.completed
+        ),
+        (0, None, 2)
+    );
+    assert_eq!(
+        (after.device_bytes, after.pinned_bytes, after.failed),
+        (0, 0, 0)
+    );
+    Ok(())
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn stats_are_published_as_metrics() -> Result<()> {
+    let rig = Rig::with(Gpu::builder().name("left")).await;
+    let _buffer = rig.queue.run(|s| s.alloc_zeroed::<u8>(7)).await?;
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || rig.gpu.publish_metrics());
+    let page = recorder.handle().render();
+    for line in [
+        "device_bytes{gpu=\"left\"} 7",
+        "completed_total{gpu=\"left\"} 1",
+        "oldest_seconds{gpu=\"left\"} 0",
+    ] {
+        assert!(page.contains(&format!("cuda_await_{line}\n")), "{page}");
+    }
+    Ok(())
+}

@@ -1,0 +1,228 @@
+//! Random programs over several queues, against a model in which all work runs at once.
+
+use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Slot};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::rig::*;
+
+const QUEUES: usize = 3;
+const BUFFERS: usize = 3;
+
+/// Which future a step means is a number, taken modulo how many there are.
+#[derive(Clone, Debug)]
+enum Step {
+    Add {
+        queue: usize,
+        buffer: usize,
+        amount: u32,
+    },
+    Copy {
+        queue: usize,
+        from: usize,
+    },
+    Replace {
+        queue: usize,
+        buffer: usize,
+    },
+    Chain {
+        queue: usize,
+        future: usize,
+    },
+    Poll(usize),
+    Cancel(usize),
+    Forget(usize),
+    Hold(usize),
+    StepOnce(usize),
+    Release(usize),
+    Settle,
+    Fault,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let (queue, buffer, future) = (|| 0..QUEUES, || 0..BUFFERS, any::<usize>);
+    prop_oneof![
+        40 => (queue(), buffer(), 1..100_u32).prop_map(|(queue, buffer, amount)| Step::Add { queue, buffer, amount }),
+        15 => (queue(), buffer()).prop_map(|(queue, from)| Step::Copy { queue, from }),
+        10 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::Replace { queue, buffer }),
+        15 => (queue(), future()).prop_map(|(queue, future)| Step::Chain { queue, future }),
+        15 => future().prop_map(Step::Poll),
+        15 => future().prop_map(Step::Cancel),
+        2 => future().prop_map(Step::Forget),
+        15 => queue().prop_map(Step::Hold),
+        10 => queue().prop_map(Step::StepOnce),
+        10 => queue().prop_map(Step::Release),
+        5 => Just(Step::Settle),
+        1 => Just(Step::Fault),
+    ]
+}
+
+type Pending = (GpuFuture<(Slot<u32>, Owned<Token>)>, u32);
+
+struct World {
+    rig: Rig,
+    queues: Vec<cuda_await::Queue>,
+    holds: [Option<cuda_await::sim::Hold>; QUEUES],
+    buffers: Vec<DeviceBuffer<u32>>,
+    model: [u32; BUFFERS],
+    futures: Vec<Pending>,
+    /// Forgotten until the end, when they must still be right.
+    forgotten: Vec<Pending>,
+    drops: Drops,
+    tokens: usize,
+    faulted: bool,
+}
+
+impl World {
+    fn pick(&mut self, future: usize) -> Option<Pending> {
+        let index = future.checked_rem(self.futures.len())?;
+        Some(self.futures.swap_remove(index))
+    }
+
+    fn check<T>(&self, outcome: cuda_await::Result<T>) -> Option<T> {
+        let excused =
+            |kind| kind == ErrorKind::Full || (self.faulted && kind == ErrorKind::Faulted);
+        outcome
+            .map_err(|error| assert!(excused(error.kind()), "{error:?}"))
+            .ok()
+    }
+
+    /// Changes the buffers on the device and in the model, then reads one back.
+    fn submit(
+        &mut self,
+        queue: usize,
+        read: usize,
+        change: impl FnOnce(&cuda_await::Submission, &mut Self) -> cuda_await::Result<()>,
+    ) {
+        let submitted = self.queues[queue].clone().try_submit(|s| {
+            self.tokens += 1;
+            let token = s.own(self.drops.token()).1;
+            change(s, self)?;
+            Ok((self.rig.kernels.sum(s, &self.buffers[read], 1)?, token))
+        });
+        let future = self.check(submitted);
+        self.futures
+            .extend(future.map(|future| (future, self.model[read])));
+    }
+
+    async fn take(&mut self, step: Step) {
+        match step {
+            Step::Add {
+                queue,
+                buffer,
+                amount,
+            } => self.submit(queue, buffer, |s, world| {
+                world.model[buffer] += amount;
+                world
+                    .rig
+                    .kernels
+                    .add(s, &mut world.buffers[buffer], 1, amount)
+            }),
+            Step::Copy { queue, from } => self.submit(queue, from, |s, world| {
+                let to = (from + 1) % BUFFERS;
+                world.model[to] = world.model[from];
+                let [from, to] = world.buffers.get_disjoint_mut([from, to]).unwrap();
+                s.copy(from, to)
+            }),
+            Step::Replace { queue, buffer } => self.submit(queue, buffer, |s, world| {
+                (world.buffers[buffer], world.model[buffer]) = (s.alloc_zeroed(1)?, 0);
+                Ok(())
+            }),
+            Step::Chain { queue, future } => {
+                let Some((future, expected)) = self.pick(future) else {
+                    return;
+                };
+                let chained = self.queues[queue].try_submit(|s| {
+                    let (mut slot, token) = s.chain(future)?;
+                    self.rig.kernels.add(s, &mut slot, 1, 1000)?;
+                    Ok((slot, token))
+                });
+                let future = self.check(chained);
+                self.futures
+                    .extend(future.map(|future| (future, expected + 1000)));
+            }
+            Step::Poll(future) => {
+                let Some((mut future, expected)) = self.pick(future) else {
+                    return;
+                };
+                match futures::poll!(&mut future) {
+                    std::task::Poll::Ready(outcome) => self.expect(outcome, expected),
+                    std::task::Poll::Pending => self.futures.push((future, expected)),
+                }
+            }
+            Step::Cancel(future) => drop(self.pick(future)),
+            Step::Forget(future) => {
+                let future = self.pick(future);
+                self.forgotten.extend(future);
+            }
+            Step::Hold(queue) => self.holds[queue] = Some(self.rig.sim().hold(&self.queues[queue])),
+            Step::StepOnce(queue) => self.holds[queue].iter().for_each(|hold| hold.step()),
+            Step::Release(queue) => self.holds[queue] = None,
+            Step::Settle => self.rig.settle().await,
+            Step::Fault => {
+                self.faulted = true;
+                self.rig.fault();
+            }
+        }
+    }
+
+    fn expect(&self, outcome: cuda_await::Result<(u32, Token)>, expected: u32) {
+        assert!(
+            self.check(outcome)
+                .is_none_or(|(value, _)| value == expected)
+        );
+    }
+}
+
+async fn run(program: Vec<Step>) {
+    let rig = Rig::simulated(Gpu::builder().room(40)).await;
+    let (mut queues, mut buffers) = (Vec::new(), Vec::new());
+    for _ in 0..QUEUES {
+        queues.push(rig.queue_with_room(20).await);
+    }
+    for _ in 0..BUFFERS {
+        buffers.push(rig.queue.upload(&[0]).await.unwrap());
+    }
+    let mut world = World {
+        rig,
+        queues,
+        holds: Default::default(),
+        buffers,
+        model: [0; BUFFERS],
+        futures: Vec::new(),
+        forgotten: Vec::new(),
+        drops: Drops::default(),
+        tokens: 0,
+        faulted: false,
+    };
+    for step in program {
+        world.take(step).await;
+    }
+
+    world.holds = Default::default();
+    for (future, expected) in std::mem::take(&mut world.futures) {
+        world.expect(promptly(future).await, expected);
+    }
+    // All work ends although the forgotten futures are neither polled nor dropped.
+    eventually(0, || world.rig.gpu.stats().in_flight).await;
+    for (future, expected) in std::mem::take(&mut world.forgotten) {
+        world.expect(promptly(future).await, expected);
+    }
+    for (buffer, expected) in world.buffers.iter().zip(world.model) {
+        let values = world.check(promptly(world.rig.queue.download(buffer)).await);
+        assert!(values.is_none_or(|values| values == [expected]));
+    }
+    world.rig.settle().await;
+    let leaked = world.rig.gpu.stats().leaked_values;
+    assert_eq!(world.drops.count() + leaked, world.tokens);
+    assert!(world.faulted || leaked == 0);
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn results_are_right_and_payloads_drop_once_or_are_counted(program in prop::collection::vec(step(), 0..80)) {
+        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(run(program));
+    }
+}

@@ -1,0 +1,138 @@
+//! Shutting down, and dropping the last handle.
+
+use std::time::Duration;
+
+use cuda_await::ErrorKind::Shutdown;
+use cuda_await::{Gpu, Owned, Result};
+
+use crate::rig::kernels::{Kernels, PTX, simulator};
+use crate::rig::*;
+
+#[tokio::test]
+async fn shutdown_stops_admission_drains_and_frees() -> Result<()> {
+    let (rig, drops) = (
+        Rig::with(Gpu::builder().room(2).pinned_limit(256)).await,
+        Drops::default(),
+    );
+    let (gpu, host) = (rig.gpu.clone(), rig.gpu.host_buffer::<u8>(256).await?);
+    let (stream, hold) = (rig.stream(), rig.hold(&rig.queue).await);
+    let in_flight = rig.queue.try_submit(|s| rig.kernels.echo(s, 1))?;
+    drop(
+        rig.queue
+            .try_submit(|_| Ok(Owned::new((host, drops.token()))))?,
+    );
+    let for_room = tokio::spawn(rig.queue.run::<_, ()>(|_| unreachable!()));
+    let for_bytes = tokio::spawn(async move { gpu.host_buffer::<u8>(1).await });
+    eventually(2, || rig.gpu.stats().waiting).await;
+
+    let mut shutdown = Box::pin(rig.gpu.shutdown(Duration::MAX));
+    assert_pending(&mut shutdown);
+    assert_error(promptly(for_room).await.unwrap(), Shutdown, "shut down");
+    assert_error(promptly(for_bytes).await.unwrap(), Shutdown, "shut down");
+    assert_error(rig.queue.try_submit(|_| Ok(())), Shutdown, "");
+    assert_error(rig.gpu.check_health().await, Shutdown, "");
+    assert_error(
+        stream.when(&rig.gpu, Owned::new(drops.token())).await,
+        Shutdown,
+        "",
+    );
+    assert_eq!(rig.gpu.faulted().await.kind(), Shutdown);
+    assert_pending(&mut shutdown);
+
+    drop(hold);
+    let report = promptly(shutdown).await;
+    assert_eq!(
+        (report.unfinished, report.leaked_bytes, report.leaked_values),
+        (0, 0, 0)
+    );
+    assert_eq!((drops.count(), in_flight.await?), (2, 1));
+    assert_eq!(rig.gpu.stats().pinned_reserved_bytes, 0);
+    assert!(rig.errors().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn at_the_deadline_waiters_fail_and_what_is_in_use_leaks() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let (mut host, _hold) = (
+        rig.gpu.host_buffer::<u8>(10).await?,
+        rig.hold(&rig.queue).await,
+    );
+    let stuck = rig
+        .queue
+        .try_submit(|s| Ok((s.fill(&mut host, 1)?, Owned::new(drops.token()))))?;
+    let waiter = tokio::spawn(stuck);
+    let report = promptly(rig.gpu.shutdown(Duration::from_millis(1))).await;
+    assert_eq!(
+        (report.unfinished, report.leaked_bytes, report.leaked_values),
+        (1, 10, 1)
+    );
+    assert_error(
+        promptly(waiter).await.unwrap(),
+        Shutdown,
+        "before this work finished",
+    );
+    assert_error(host.try_read(), Shutdown, "");
+    rig.settle().await;
+    assert_eq!(drops.count(), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_deadline_holds_if_the_future_is_dropped() -> Result<()> {
+    let rig = Rig::new().await;
+    let _hold = rig.hold(&rig.queue).await;
+    let stuck = rig.queue.try_submit(|_| Ok(()))?;
+    let _ = futures::poll!(Box::pin(rig.gpu.shutdown(Duration::from_millis(1))));
+    assert_error(promptly(stuck).await, Shutdown, "");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_last_handle_may_drop_inside_a_payload() -> Result<()> {
+    let (simulator, drops) = (simulator(), Drops::default());
+    let gpu = Gpu::simulated(&simulator).await?;
+    let (kernels, queue) = (Kernels::of(gpu.load(PTX).await?)?, gpu.queue().await?);
+    let (host, hold) = (gpu.host_buffer::<u8>(1).await?, simulator.hold_all());
+    let survivor = gpu.submit(|s| kernels.echo(s, 5)).await?;
+    drop(queue.try_submit(|_| {
+        Ok(Owned::new((
+            gpu,
+            queue.clone(),
+            host,
+            kernels,
+            drops.token(),
+        )))
+    })?);
+    drop((queue, hold));
+    assert_eq!(promptly(survivor).await?, 5);
+    eventually((1, 0), || (drops.count(), simulator.live_objects())).await;
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn dropping_the_last_handle_leaves_no_thread() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "alone");
+        return Ok(());
+    }
+    let ours = || {
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let names =
+            threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("comm")).ok());
+        names.filter(|name| name.starts_with("gpu-")).count()
+    };
+    let gpu = if on_gpu() {
+        Gpu::open(0).await?
+    } else {
+        Gpu::simulated(&simulator()).await?
+    };
+    let (kernels, queue) = (Kernels::of(gpu.load(PTX).await?)?, gpu.queue().await?);
+    queue.offload(move |s| kernels.echo(s, 1)).await?;
+    drop(gpu.submit(|s| s.alloc_zeroed::<u8>(1)).await?);
+    eventually(true, || ours() >= 6).await;
+    drop((gpu, queue));
+    eventually(0, ours).await;
+    Ok(())
+}

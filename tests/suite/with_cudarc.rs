@@ -1,0 +1,276 @@
+//! cudarc's slices, streams, launch builder and cuBLAS, with its event tracking on and off.
+
+use std::sync::Arc;
+
+use cuda_await::ErrorKind::InvalidInput;
+use cuda_await::{Gpu, Owned, RawEvent, RawStream, Result};
+use cudarc::driver::{CudaContext, DevicePtr, PushKernelArg, result, sys};
+
+use crate::rig::device::{DEVICE, ONE};
+use crate::rig::kernels::one;
+use crate::rig::*;
+
+/// Another cudarc view of the rig's context, with tracking on or off.
+fn context(tracking: bool) -> Arc<CudaContext> {
+    let context = CudaContext::new(0).unwrap();
+    if !tracking {
+        // SAFETY: these tests order their streams through the crate.
+        unsafe { context.disable_event_tracking() };
+    }
+    context
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn our_buffers_work_with_the_launch_builder() -> Result<()> {
+    let rig = Rig::real().await;
+    let sum = DEVICE.module.load_function("sum")?;
+    let x = rig.queue.upload(&[1_u32, 2, 3]).await?;
+    let total = rig.queue.run(|s| {
+        let (mut total, part) = (s.slot::<u32>()?, x.slice(1..)?);
+        let (values, mut target) = (s.device_ref(&part)?, s.device_mut(&mut total)?);
+        let mut launch = s.stream()?.launch_builder(&sum);
+        // SAFETY: the arguments are those of kernels.cu.
+        unsafe { launch.arg(&values).arg(&2_u32).arg(&mut target).launch(ONE) }?;
+        Ok(total)
+    });
+    assert_eq!(total.await?, 5);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_guard_given_to_another_stream_is_ordered_both_ways() -> Result<()> {
+    let rig = Rig::real().await;
+    for tracking in [true, false] {
+        let stream = context(tracking).new_stream()?;
+        let (mut x, mut y) = (
+            rig.queue.upload(&[1_u32]).await?,
+            rig.queue.upload(&[0_u32]).await?,
+        );
+        let (ours, theirs) = (rig.hold(&rig.queue).await, DEVICE.hold(&stream));
+        let mut total = rig.queue.try_submit(|s| {
+            rig.kernels.add(s, &mut x, 1, 1)?;
+            Ok(stream.memcpy_dtod(&s.device_ref(&x)?, &mut s.device_mut(&mut y)?)?)
+        })?;
+        // With tracking, free the foreign stream first. Without, free ours first.
+        let (first, second): (Hold, Hold) = if tracking {
+            (Box::new(theirs), ours)
+        } else {
+            (ours, Box::new(theirs))
+        };
+        drop(first);
+        rig.settle().await;
+        assert_pending(&mut total);
+        drop(second);
+        total.await?;
+        assert_eq!(rig.queue.download(&y).await?, [2]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn cudarc_slices_and_functions_work_with_our_launches() -> Result<()> {
+    let rig = Rig::real().await;
+    let add = rig
+        .gpu
+        .adopt_function(DEVICE.module.load_function("add")?)
+        .await?;
+    for tracking in [true, false] {
+        let stream = context(tracking).new_stream()?;
+        let (ten, mut slice) = (stream.clone_htod(&[10_u32])?, stream.alloc_zeros::<u32>(1)?);
+        let (theirs, ours) = (DEVICE.hold(&stream), rig.hold(&rig.queue).await);
+        stream.memcpy_dtod(&ten, &mut slice)?;
+        // An error that an earlier drop stored is neither lost nor taken for ours.
+        let stored = Err(result::DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE));
+        stream.context().record_err::<()>(stored);
+        // SAFETY: the arguments are those of kernels.cu.
+        drop(
+            rig.queue
+                .try_submit(|s| unsafe { s.launch(&add, one(), (&mut slice, 5_u32, 1_u32)) })?,
+        );
+        assert_eq!(stream.context().check_err(), stored);
+        let copy = Arc::new(stream.clone_dtod(&slice)?);
+        drop(slice);
+        let (first, second): (Hold, Hold) = if tracking {
+            (Box::new(theirs), ours)
+        } else {
+            (ours, Box::new(theirs))
+        };
+        drop(first);
+        rig.settle().await;
+        drop(second);
+        assert_eq!(rig.another_queue().await.download(&copy).await?, [15]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_shared_slice_outlives_a_cancelled_copy() -> Result<()> {
+    let rig = Rig::real().await;
+    let slice = Arc::new(DEVICE.context.default_stream().clone_htod(&[4_u32])?);
+    let (mut host, weak) = (rig.gpu.host_buffer(1).await?, Arc::downgrade(&slice));
+    let hold = rig.hold(&rig.queue).await;
+    drop(rig.queue.try_submit(|s| s.download(&slice, &mut host))?);
+    drop(slice);
+    rig.settle().await;
+    assert_eq!(weak.strong_count(), 1);
+    drop(hold);
+    assert_eq!(host.read().await?, [4]);
+    eventually(0, || weak.strong_count()).await;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_slice_converts_to_a_buffer_and_back_without_a_copy() -> Result<()> {
+    let rig = Rig::real().await;
+    for tracking in [true, false] {
+        let stream = context(tracking).new_stream()?;
+        let (seven, mut slice) = (stream.clone_htod(&[7_u32])?, stream.alloc_zeros::<u32>(1)?);
+        let address = slice.device_ptr(&stream).0;
+        let hold = DEVICE.hold(&stream);
+        stream.memcpy_dtod(&seven, &mut slice)?;
+        let mut buffer = rig.gpu.adopt_slice(slice)?;
+        drop(
+            rig.queue
+                .try_submit(|s| rig.kernels.add(s, &mut buffer, 1, 1))?,
+        );
+        rig.settle().await;
+        drop(hold);
+        let hold = rig.hold(&rig.queue).await;
+        drop(
+            rig.queue
+                .try_submit(|s| rig.kernels.add(s, &mut buffer, 1, 1))?,
+        );
+        let slice = buffer.into_cudarc(&stream)?;
+        let copy = stream.clone_dtod(&slice)?;
+        rig.settle().await;
+        drop(hold);
+        assert_eq!(
+            (slice.device_ptr(&stream).0, stream.clone_dtoh(&copy)?),
+            (address, vec![9])
+        );
+        assert_eq!(rig.gpu.stats().device_bytes, 0);
+
+        let mut ours = rig.queue.upload(&[3_u32]).await?;
+        let graph = rig.queue.capture(|s| s.fill(&mut ours, 1)).await?;
+        let ours = ours.into_cudarc(&stream).unwrap_err().value;
+        drop(graph);
+        assert_eq!(stream.clone_dtoh(&ours.into_cudarc(&stream)?)?, [3]);
+        drop(rig.gpu.adopt_slice(slice)?);
+    }
+    let elsewhere = Gpu::simulated(&Default::default()).await?;
+    let refused = elsewhere.adopt_slice(DEVICE.context.default_stream().alloc_zeros::<u8>(2)?);
+    assert_eq!(refused.unwrap_err().value.len(), 2);
+    rig.settle().await;
+    assert!(rig.errors().is_empty(), "{:?}", rig.errors());
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[ignore = "needs a GPU"]
+async fn the_per_thread_stream_is_that_of_the_thread_that_launched() -> Result<()> {
+    let rig = Rig::real().await;
+    let stream = DEVICE.context.per_thread_stream();
+    assert_error(
+        rig.gpu.adopt_stream(stream.clone()),
+        InvalidInput,
+        "another stream on each thread",
+    );
+    let gpu = rig.gpu.clone();
+    let task = tokio::spawn(async move {
+        let mut moves = 0;
+        while moves < 5 {
+            let (thread, hold) = (std::thread::current().id(), DEVICE.hold(&stream));
+            let (mut when, mut joined) = (
+                gpu.when(&stream, ()),
+                gpu.submit(|s| s.join(&stream)).await?,
+            );
+            // The worker is handed over, so the task goes on elsewhere.
+            tokio::task::block_in_place(|| std::thread::sleep(std::time::Duration::from_millis(2)));
+            tokio::task::yield_now().await;
+            moves += usize::from(std::thread::current().id() != thread);
+            assert_pending(&mut when);
+            assert_pending(&mut joined);
+            drop(hold);
+            futures::try_join!(when, joined)?;
+        }
+        Ok(())
+    });
+    promptly(task).await.unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_legacy_stream_is_awaited_and_adopted() -> Result<()> {
+    let rig = Rig::real().await;
+    let stream = DEVICE.context.default_stream();
+    let (queue, zeros) = (
+        rig.gpu.adopt_stream(stream.clone())?,
+        stream.alloc_zeros::<u8>(3)?,
+    );
+    let hold = DEVICE.hold(&stream);
+    let mut when = rig.gpu.when(&stream, Owned::new(zeros));
+    let mut work = queue.try_submit(|s| rig.kernels.echo(s, 1))?;
+    rig.settle().await;
+    assert_pending(&mut when);
+    assert_pending(&mut work);
+    drop(hold);
+    assert_eq!((when.await?.len(), work.await?), (3, 1));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn raw_handles_are_used_and_never_destroyed() -> Result<()> {
+    let _rig = Rig::real().await;
+    let stream = DEVICE.context.new_stream()?;
+    // SAFETY: the context is never destroyed, and the stream and the event outlive their uses.
+    unsafe {
+        let gpu = Gpu::builder().adopt_raw(DEVICE.context.cu_ctx()).await?;
+        let queue = gpu.adopt_stream(RawStream::new(stream.cu_stream()))?;
+        let (hold, event) = (DEVICE.hold(&stream), stream.record_event(None)?);
+        let mut waits = [
+            gpu.when(&RawEvent::new(event.cu_event()), ()),
+            gpu.when(&RawStream::new(stream.cu_stream()), ()),
+            queue.try_submit(|s| s.stream().map(drop))?,
+        ];
+        waits.iter_mut().for_each(assert_pending);
+        drop(hold);
+        futures::future::try_join_all(waits).await?;
+        gpu.shutdown(std::time::Duration::MAX).await;
+    }
+    _rig.settle().await;
+    assert_eq!(stream.clone_dtoh(&stream.clone_htod(&[1_u8])?)?, [1]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_threads_context_and_capture_mode_are_left_as_found() -> Result<()> {
+    use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as LOCAL;
+    let rig = Rig::real().await;
+    let (stream, mut mode) = (DEVICE.context.new_stream()?, LOCAL);
+    // SAFETY: a thread may have no context, and the mode is one of the driver's.
+    unsafe {
+        result::ctx::set_current(std::ptr::null_mut())?;
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()?;
+    }
+    let (x, _) = (
+        rig.queue.upload(&[1]).await?,
+        rig.kernels.module.kernel("add")?,
+    );
+    rig.gpu
+        .run(|s| Ok((s.time()?, rig.kernels.sum(s, &x, 1)?)))
+        .await?;
+    rig.gpu.when(&stream, ()).await?;
+    rig.queue.fence().order_before(&stream)?;
+    drop(x);
+    // SAFETY: as above.
+    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result()?;
+    assert_eq!((result::ctx::get_current()?, mode), (None, LOCAL));
+    Ok(())
+}

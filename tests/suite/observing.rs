@@ -29,7 +29,10 @@ static LOG: LazyLock<Log> = LazyLock::new(|| {
     let format = format
         .with_max_level(tracing::Level::DEBUG)
         .with_span_events(FmtSpan::CLOSE);
-    format.with_writer(move || writer.clone()).init();
+    format
+        .with_ansi(false)
+        .with_writer(move || writer.clone())
+        .init();
     log
 });
 

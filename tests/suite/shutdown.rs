@@ -40,12 +40,13 @@ async fn shutdown_stops_admission_drains_and_frees() -> Result<()> {
     assert_pending(&mut shutdown);
 
     drop(hold);
+    assert_eq!(in_flight.await?, 1);
     let report = promptly(shutdown).await;
     assert_eq!(
         (report.unfinished, report.leaked_bytes, report.leaked_values),
         (0, 0, 0)
     );
-    assert_eq!((drops.count(), in_flight.await?), (2, 1));
+    assert_eq!(drops.count(), 2);
     assert_eq!(rig.gpu.stats().pinned_reserved_bytes, 0);
     assert!(rig.errors().is_empty());
     Ok(())

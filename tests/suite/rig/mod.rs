@@ -106,7 +106,9 @@ impl Rig {
                 let (mut context, device) = (std::ptr::null_mut(), DEVICE.context.cu_device());
                 // SAFETY: the context is never destroyed, which would stall the tests that follow.
                 let adopted = unsafe {
-                    sys::cuCtxCreate_v4(&mut context, std::ptr::null_mut(), 0, device).result().unwrap();
+                    sys::cuCtxCreate_v4(&mut context, std::ptr::null_mut(), 0, device)
+                        .result()
+                        .unwrap();
                     sys::cuCtxPopCurrent_v2(&mut context).result().unwrap();
                     Gpu::builder().adopt_raw(context)
                 };

@@ -1,0 +1,216 @@
+//! Runs mixed work for a while, cancels 30% of it at random, and checks every result.
+//!
+//! `cargo run --release --example soak -- SECONDS`. It uses the first GPU, or else the simulator,
+//! and fails on a wrong result, a hang, or memory that grows after the first third of the run.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use cuda_await::sim::Simulator;
+use cuda_await::{ErrorKind, Gpu, Kernel, LaunchConfig, Owned, Queue, Submission, Target};
+use fastrand::Rng;
+
+const SOURCE: &str = r#"
+extern "C" __global__ void add(unsigned *values, unsigned amount, unsigned len) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < len) values[i] += amount;
+}"#;
+
+const TASKS: u64 = 64;
+const HUNG_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Parser)]
+struct Options {
+    /// How long to run
+    #[arg(default_value_t = 10)]
+    seconds: u32,
+}
+
+struct Soak {
+    gpu: Gpu,
+    add: Kernel,
+    queues: Vec<Queue>,
+    completed: AtomicU64,
+    cancelled: AtomicU64,
+}
+
+impl Soak {
+    fn add(
+        &self,
+        s: &Submission,
+        values: &mut impl Target<Element = u32>,
+        len: usize,
+        amount: u32,
+    ) -> cuda_await::Result<()> {
+        let config = LaunchConfig::for_elements(len);
+        // SAFETY: every caller's buffer has `len` values.
+        unsafe { s.launch(&self.add, config, (values, amount, len as u32)) }
+    }
+
+    /// One operation, of a random kind and size: mostly small, and now and then 2 MiB.
+    async fn operate(&self, mut rng: Rng) -> Result<()> {
+        let [first, second] = [(); 2].map(|()| &self.queues[rng.usize(..self.queues.len())]);
+        let largest = if rng.u32(..200) == 0 {
+            1 << 19
+        } else {
+            1 << rng.u32(..12)
+        };
+        let (len, value, amount) = (
+            rng.usize(1..=largest),
+            rng.u32(..1 << 30),
+            rng.u32(..1 << 30),
+        );
+        let is_right =
+            |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
+        let right = match rng.u32(..10) {
+            0..5 => {
+                let work = self.gpu.run(|s| {
+                    let mut slot = s.slot()?;
+                    self.add(s, &mut slot, 1, amount)?;
+                    Ok((slot, Owned::new(vec![value; 8])))
+                });
+                work.await? == (amount, vec![value; 8])
+            }
+            5..8 => {
+                let mut host = self.gpu.host_buffer(len).await?;
+                host.write().await?.fill(value);
+                first.run(|s| self.add(s, &mut host, len, amount)).await?;
+                is_right(host.read().await?)
+            }
+            8 => {
+                let mut host = self.gpu.host_buffer(len).await?;
+                let filled = first.submit(|s| {
+                    let mut values = s.alloc_zeroed(len)?;
+                    self.add(s, &mut values, len, value).map(|()| values)
+                });
+                let filled = filled.await?;
+                let added = second.run(|s| {
+                    let mut values = s.chain(filled)?;
+                    self.add(s, &mut values, len, amount)?;
+                    s.download(&values, &mut host)
+                });
+                is_right(added.await?)
+            }
+            _ => {
+                let mut values = first.upload(&vec![value; len]).await?;
+                drop(
+                    second
+                        .submit(|s| self.add(s, &mut values, len, amount))
+                        .await?,
+                );
+                is_right(&first.download(&values).await?)
+            }
+        };
+        ensure!(right, "a wrong result of {len} values");
+        Ok(())
+    }
+
+    async fn work(self: Arc<Self>, mut rng: Rng, end: Instant) -> Result<()> {
+        while Instant::now() < end {
+            let operation = pin!(self.operate(rng.fork()));
+            // Some that are meant to be cancelled finish first, so the odds follow the share so far.
+            let [completed, cancelled] = self.counts();
+            let odds = if cancelled * 7 < completed * 3 {
+                60
+            } else {
+                25
+            };
+            if rng.u32(..100) < odds {
+                self.cancel(operation, rng.u32(1..6)).await?;
+            } else {
+                let finished = tokio::time::timeout(HUNG_AFTER, operation).await;
+                finished.context("an operation hung")??;
+                self.completed.fetch_add(1, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops an operation after some polls, unless it has finished by then.
+    async fn cancel(
+        &self,
+        mut operation: impl Future<Output = Result<()>> + Unpin,
+        polls: u32,
+    ) -> Result<()> {
+        for _ in 0..polls {
+            if let std::task::Poll::Ready(result) = futures::poll!(&mut operation) {
+                self.completed.fetch_add(1, Relaxed);
+                return result;
+            }
+            tokio::task::yield_now().await;
+        }
+        self.cancelled.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    fn counts(&self) -> [u64; 2] {
+        [&self.completed, &self.cancelled].map(|count| count.load(Relaxed))
+    }
+
+    /// Prints the progress, and returns the MiB in use on the host, pinned, and on the device.
+    fn report(&self) -> Result<[usize; 3]> {
+        let (stats, [completed, cancelled]) = (self.gpu.stats(), self.counts());
+        let host = memory_stats::memory_stats().context("reading the process's memory")?;
+        let device = match self.gpu.context() {
+            Ok(context) => context.mem_get_info().map(|(free, all)| all - free)?,
+            Err(_) => stats.device_bytes,
+        };
+        let mib = [host.physical_mem, stats.pinned_reserved_bytes, device].map(|bytes| bytes >> 20);
+        println!("{completed} completed, {cancelled} cancelled; MiB host, pinned, device: {mib:?}");
+        Ok(mib)
+    }
+}
+
+#[tokio::main(worker_threads = 4)]
+async fn main() -> Result<()> {
+    let length = Duration::from_secs(Options::parse().seconds.into());
+    let gpu = match Gpu::open(0).await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => {
+            Gpu::simulated(&simulator()).await?
+        }
+        opened => opened?,
+    };
+    println!("Running on: {}", gpu.name());
+    let soak = Arc::new(Soak {
+        add: gpu.compile(SOURCE).await?.kernel("add")?,
+        queues: futures::future::try_join_all((0..4).map(|_| gpu.queue())).await?,
+        gpu,
+        completed: 0.into(),
+        cancelled: 0.into(),
+    });
+
+    let end = Instant::now() + length;
+    let spawn = |seed| tokio::spawn(Arc::clone(&soak).work(Rng::with_seed(seed), end));
+    let tasks: Vec<_> = (0..TASKS).map(spawn).collect();
+    let mut samples = Vec::new();
+    for _ in 0..6 {
+        tokio::time::sleep(length / 6).await;
+        samples.push(soak.report()?);
+    }
+    for task in tasks {
+        task.await??;
+    }
+
+    // Pools grow by whole blocks, of up to 32 MiB, when chance brings a new peak.
+    let flat = (0..3).all(|kind| samples[5][kind] <= samples[1][kind] + 32);
+    ensure!(flat, "memory grew after the warm-up");
+    let (report, stats) = (soak.gpu.shutdown(HUNG_AFTER).await, soak.gpu.stats());
+    let left = report.unfinished + report.leaked_bytes + stats.device_bytes + stats.pinned_bytes;
+    ensure!(left == 0, "something was left: {stats:?}");
+    println!("None wrong, none hung, and nothing left.");
+    Ok(())
+}
+
+fn simulator() -> Simulator {
+    let simulator = Simulator::new();
+    simulator.kernel("add", |launch| {
+        let (values, amount) = (launch.slice_mut::<u32>(0)?, launch.value::<u32>(1)?);
+        values.iter_mut().for_each(|value| *value += amount);
+        Ok(())
+    });
+    simulator
+}

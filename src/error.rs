@@ -101,6 +101,15 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    /// Fails unless a setting is from 1 to `most`.
+    pub(crate) fn require_at_most(setting: &str, value: usize, most: usize) -> Result<()> {
+        if (1..=most).contains(&value) {
+            return Ok(());
+        }
+        let message = format!("{setting} must be from 1 to {most}, not {value}");
+        Err(Self::invalid(message))
+    }
+
     /// The driver answered `call` with `code`.
     #[cold]
     pub(crate) fn driver(call: &str, code: u32) -> Self {

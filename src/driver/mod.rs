@@ -84,6 +84,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Keeps the context for good, because work may still be running in it.
     fn abandon(&self) {}
 
+    /// *Blocks*, whenever the driver's own pool of streams has to grow.
     fn create_stream(&self, high_priority: bool) -> Result<SharedStream>;
     unsafe fn destroy_stream(&self, stream: SharedStream) -> Result<()>;
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;

@@ -43,14 +43,20 @@ pub(super) struct Shared {
 }
 
 impl Gpu {
-    pub(super) fn new(engine: Arc<Engine>, pools: Arc<Pools>) -> Self {
-        Self(Arc::new(Shared {
-            queues: QueuePool::new(&engine, &pools),
-            lookouts: Lookouts::new(&engine),
+    /// Blocks.
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        pinned_limit: usize,
+        wait_limit: usize,
+    ) -> Result<Self> {
+        let pools = Arc::new(Pools::open(engine, pinned_limit)?);
+        Ok(Self(Arc::new(Shared {
+            lookouts: Lookouts::open(engine, wait_limit)?,
+            queues: QueuePool::open(engine, &pools)?,
             queues_made: 0.into(),
-            engine,
+            engine: Arc::clone(engine),
             pools,
-        }))
+        })))
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -90,7 +96,7 @@ impl Gpu {
         Ok(self.0.engine.driver().real()?.cudarc())
     }
 
-    /// Creates a queue with the default settings.
+    /// [Creates a queue](QueueBuilder::create) with the default settings.
     ///
     /// # Cancel safety
     ///

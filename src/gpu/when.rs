@@ -16,13 +16,13 @@ use crate::poller::{Engine, Lane, Origin, Point, Resource, Work};
 use crate::sync::Mutex;
 use crate::{Deliver, DeviceBuffer, Error, ErrorKind, GpuFuture, Refused, Result, Signal};
 
-/// The most waits that may be pending.
-const LIMIT: usize = 1024;
 /// Waits past the limit that are still tracked, so that their payloads are freed in the end.
-const GRACE: usize = 256;
+const GRACE: usize = 64;
 
 pub(super) struct Lookouts {
     engine: Arc<Engine>,
+    /// The most waits that may be pending.
+    limit: usize,
     state: Mutex<State>,
 }
 
@@ -31,8 +31,6 @@ struct State {
     idle: Vec<Arc<Lookout>>,
     /// Their streams were drawn into a capture, and are of no use until it ends.
     captured: VecDeque<Arc<Lookout>>,
-    /// Those that are not in either list.
-    busy: usize,
 }
 
 /// A lane for one wait at a time. The wait's record holds it, and so returns it.
@@ -44,9 +42,7 @@ struct Lookout {
 impl Resource for Lookout {
     fn release(self: Arc<Self>) {
         if let Some(home) = self.home.upgrade() {
-            let mut state = home.state.lock();
-            state.busy -= 1;
-            state.idle.push(self);
+            home.state.lock().idle.push(self);
         }
     }
 }
@@ -55,38 +51,51 @@ impl Resource for Lookout {
 struct Watch {
     work: Work,
     lookout: Arc<Lookout>,
-    over_limit: bool,
-}
-
-fn too_many() -> Error {
-    let message = format!("{LIMIT} waits for foreign work are pending, which is the limit");
-    Error::new(ErrorKind::Full, message)
+    refusal: Option<Error>,
 }
 
 impl Lookouts {
-    pub(super) fn new(engine: &Arc<Engine>) -> Arc<Self> {
-        Arc::new(Self {
+    /// Blocks. All lanes are made now, as making a stream may wait for the device to be idle.
+    pub(super) fn open(engine: &Arc<Engine>, limit: usize) -> Result<Arc<Self>> {
+        let lookouts = Arc::new(Self {
             engine: Arc::clone(engine),
+            limit,
             state: Mutex::new(State::default()),
-        })
+        });
+        for _ in 0..limit + GRACE {
+            let lookout = Arc::new(Lookout {
+                lane: Lane::create(engine, "foreign".into(), false, 1)?,
+                home: Arc::downgrade(&lookouts),
+            });
+            lookout.release();
+        }
+        Ok(lookouts)
     }
 
-    fn open(self: &Arc<Self>) -> Result<Watch> {
+    fn watch(&self) -> Result<Watch> {
         self.engine.failure().cloned().map_or(Ok(()), Err)?;
+        self.recover_one();
         let mut state = self.state.lock();
-        if state.busy == LIMIT + GRACE {
-            return Err(too_many());
-        }
-        state.busy += 1;
-        let (idle, over_limit) = (state.idle.pop(), state.busy > LIMIT);
+        let (over_limit, lookout) = (state.idle.len() <= GRACE, state.idle.pop());
         drop(state);
-        let lookout = idle.map_or_else(|| self.another(), Ok);
-        let lookout = lookout.inspect_err(|_| self.state.lock().busy -= 1)?;
+        let too_many = || {
+            let message = format!(
+                "{} waits for foreign work are pending, which is the limit; \
+                 see `Builder::wait_limit`",
+                self.limit
+            );
+            Error::new(ErrorKind::Full, message)
+        };
+        let refusal = self.engine.admitting().err();
+        let refusal = refusal.or_else(|| over_limit.then(too_many));
+        let Some(lookout) = lookout else {
+            return Err(refusal.unwrap_or_else(too_many));
+        };
         match Work::open_unshared(Arc::clone(&lookout.lane)) {
             Ok(work) => Ok(Watch {
                 work,
                 lookout,
-                over_limit,
+                refusal,
             }),
             Err(error) => {
                 lookout.release();
@@ -95,26 +104,24 @@ impl Lookouts {
         }
     }
 
-    fn another(self: &Arc<Self>) -> Result<Arc<Lookout>> {
-        let (driver, oldest) = (self.engine.driver(), self.state.lock().captured.pop_front());
-        if let Some(lookout) = oldest {
-            // SAFETY: the lane keeps its stream alive.
-            let free = |_bound| unsafe { driver.refuse_capturing(lookout.lane.stream()) };
-            match Bound::new(driver).and_then(free) {
-                Ok(()) => return Ok(lookout),
-                Err(_) => self.state.lock().captured.push_back(lookout),
-            }
+    /// Puts the lookout that was drawn into a capture longest ago back to use, if that has ended.
+    fn recover_one(&self) {
+        let Some(lookout) = self.state.lock().captured.pop_front() else {
+            return;
+        };
+        let driver = self.engine.driver();
+        // SAFETY: the lane keeps its stream alive.
+        let free = |_bound| unsafe { driver.refuse_capturing(lookout.lane.stream()) };
+        match Bound::new(driver).and_then(free) {
+            Ok(()) => lookout.release(),
+            Err(_) => self.state.lock().captured.push_back(lookout),
         }
-        Ok(Arc::new(Lookout {
-            lane: Lane::create(&self.engine, "foreign".into(), false, 1)?,
-            home: Arc::downgrade(self),
-        }))
     }
 
     /// Opens a watch that ends when all that `signal` now stands for is done.
-    fn follow(self: &Arc<Self>, signal: &impl Signal) -> Result<Watch> {
+    fn follow(&self, signal: &impl Signal) -> Result<Watch> {
         let handle = signal.describe().handle_for(self.engine.driver())?;
-        let watch = self.open()?;
+        let watch = self.watch()?;
         let work = &watch.work;
         // SAFETY: the signal is borrowed, and nothing else is enqueued for this work.
         let in_capture = work.call(|driver, ours| unsafe {
@@ -136,15 +143,13 @@ impl Lookouts {
             Err(error) => error,
         };
         watch.work.discard();
-        let mut state = self.state.lock();
-        state.busy -= 1;
-        state.captured.push_back(watch.lookout);
+        self.state.lock().captured.push_back(watch.lookout);
         Err(error)
     }
 
-    /// Puts an empty piece of work in flight, past every queue and limit.
-    pub(super) fn probe(self: &Arc<Self>) -> Result<Point> {
-        self.open()?.commit("health check", true)
+    /// Puts an empty piece of work in flight, past every queue.
+    pub(super) fn probe(&self) -> Result<Point> {
+        self.watch()?.commit("health check", true)
     }
 
     pub(super) fn clear(&self) {
@@ -154,14 +159,6 @@ impl Lookouts {
 }
 
 impl Watch {
-    fn refusal(&self) -> Result<()> {
-        self.work.engine().admitting()?;
-        if self.over_limit {
-            return Err(too_many());
-        }
-        Ok(())
-    }
-
     fn commit(self, label: &'static str, wanted: bool) -> Result<Point> {
         let origin = Origin::new(self.work.lane(), label);
         self.work.hold(self.lookout);
@@ -179,9 +176,10 @@ impl Gpu {
     /// # Errors
     ///
     /// The future carries any error. It is refused if the source is being captured into a graph,
-    /// if a stream is of another context, or if 1,024 waits are pending. The payload of a refused
-    /// wait is never freed early: it is freed after the work if that can be tracked, as it can for
-    /// 256 waits past the limit, and is otherwise leaked and [counted](crate::Stats).
+    /// if a stream is of another context, or at the [limit](crate::Builder::wait_limit) of pending
+    /// waits. The payload of a refused wait is never freed early: it is freed after the work if
+    /// that can be tracked, as it can for 64 waits past the limit, and is otherwise leaked and
+    /// [counted](crate::Stats).
     ///
     /// # Cancel safety
     ///
@@ -211,7 +209,7 @@ impl Gpu {
             }
         };
         Visit::attach(&mut payload, &watch.work);
-        let admitted = watch.refusal();
+        let admitted = watch.refusal.clone().map_or(Ok(()), Err);
         let point = watch.commit("when", admitted.is_ok());
         match admitted.and(point) {
             Ok(point) => GpuFuture::new(point, payload),
@@ -231,7 +229,7 @@ impl Gpu {
         &self,
         slice: CudaSlice<T>,
     ) -> Result<DeviceBuffer<T>, Refused<CudaSlice<T>>> {
-        let watch = match self.0.lookouts.open() {
+        let watch = match self.0.lookouts.watch() {
             Ok(watch) => watch,
             Err(error) => return Err(Refused::new(error, slice)),
         };

@@ -34,7 +34,7 @@ pub(crate) enum Thread {
     Cleanup,
     /// Growing pools and freeing.
     Memory,
-    /// Modules and graphs.
+    /// Modules, graphs and new streams.
     Loader,
 }
 

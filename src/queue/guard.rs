@@ -116,7 +116,7 @@ impl Excursions {
         let start = || -> Result<Rc<Excursion>> {
             let driver = work.engine().driver();
             let raw = stream.describe().stream_in(driver)?;
-            let context = driver.real()?.tracking_context()?;
+            let context = driver.real()?.tracking_context();
             // SAFETY: the stream is of this context. Its view is used only while it is borrowed.
             let stream = unsafe {
                 work.fork(raw)?;

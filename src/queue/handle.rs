@@ -206,6 +206,8 @@ impl QueueBuilder {
 
     /// Creates a stream.
     ///
+    /// Now and then the driver waits for the device to be idle first, so make queues at start-up.
+    ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the stream is destroyed.
@@ -213,7 +215,7 @@ impl QueueBuilder {
         self.check()?;
         let high = self.priority == Priority::High;
         let create = move |engine: &Arc<Engine>| Lane::create(engine, self.name, high, self.room);
-        let lane = self.engine.call(Thread::Memory, create).await?;
+        let lane = self.engine.call(Thread::Loader, create).await?;
         Ok(Queue::new(lane, self.pools))
     }
 
@@ -258,12 +260,7 @@ impl QueueBuilder {
     }
 
     fn check(&self) -> Result<()> {
-        if !(1..=MOST_ROOM).contains(&self.room) {
-            return Err(Error::invalid(format!(
-                "a queue's room must be from 1 to {MOST_ROOM} commands, not {}",
-                self.room
-            )));
-        }
+        Error::require_at_most("a queue's room", self.room, MOST_ROOM)?;
         self.engine.admitting()
     }
 }

@@ -15,18 +15,21 @@ const SIZE: usize = 4;
 
 pub(crate) struct QueuePool {
     engine: Arc<Engine>,
-    pools: Arc<Pools>,
-    /// One is added when all are busy.
+    /// Emptied by a shutdown.
     queues: Mutex<Vec<Queue>>,
 }
 
 impl QueuePool {
-    pub(crate) fn new(engine: &Arc<Engine>, pools: &Arc<Pools>) -> Arc<Self> {
-        Arc::new(Self {
+    /// Blocks.
+    pub(crate) fn open(engine: &Arc<Engine>, pools: &Arc<Pools>) -> Result<Arc<Self>> {
+        let create = |number| {
+            let lane = Lane::create(engine, format!("pool-{number}"), false, DEFAULT_ROOM)?;
+            Ok(Queue::new(lane, Arc::clone(pools)))
+        };
+        Ok(Arc::new(Self {
             engine: Arc::clone(engine),
-            pools: Arc::clone(pools),
-            queues: Mutex::new(Vec::new()),
-        })
+            queues: Mutex::new((0..SIZE).map(create).collect::<Result<_>>()?),
+        }))
     }
 
     pub(crate) fn submit<F, D>(self: &Arc<Self>, work: F) -> Submit<F, D>
@@ -46,23 +49,13 @@ impl QueuePool {
     }
 
     pub(super) fn least_loaded(&self) -> Result<Queue> {
-        self.engine.admitting()?;
-        let load = |queue: &Queue| {
+        let load = |queue: &&Queue| {
             let room = queue.lane().room();
             room.inspect(Room::used) + room.waiting()
         };
-        let mut queues = self.queues.lock();
-        let loads = queues.iter().map(|queue| (load(queue), queue));
-        match loads.min_by_key(|(load, _)| *load) {
-            Some((load, queue)) if load == 0 || queues.len() == SIZE => Ok(queue.clone()),
-            _ => {
-                let name = format!("pool-{}", queues.len());
-                let lane = Lane::create(&self.engine, name, false, DEFAULT_ROOM)?;
-                let queue = Queue::new(lane, Arc::clone(&self.pools));
-                queues.push(queue.clone());
-                Ok(queue)
-            }
-        }
+        let chosen = self.queues.lock().iter().min_by_key(load).cloned();
+        self.engine.admitting()?;
+        Ok(chosen.expect("the pool is emptied only after admission has stopped"))
     }
 
     pub(crate) fn clear(&self) {

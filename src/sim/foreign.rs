@@ -37,9 +37,7 @@ impl Simulator {
     pub fn stream(&self, gpu: &Gpu) -> Result<Stream> {
         let driver = gpu.engine().shared_driver();
         self.require_own(driver.family());
-        let raw = Bound::new(&*driver)
-            .and_then(|_bound| driver.create_stream(false))?
-            .raw;
+        let raw = driver.in_background(|| driver.create_stream(false))?.raw;
         let device = Arc::clone(self.device());
         Ok(Stream(Arc::new(Inner {
             device,

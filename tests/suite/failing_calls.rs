@@ -10,6 +10,10 @@ use crate::rig::*;
 
 const UNKNOWN_ERROR: u32 = 999;
 
+fn small() -> cuda_await::Builder {
+    Gpu::builder().room(16).wait_limit(1).on_error(|_| ())
+}
+
 /// Makes every kind of driver call.
 async fn tour(gpu: &Gpu, simulator: &Simulator, drops: &Drops) -> Result<()> {
     let token = Owned::new(drops.token());
@@ -42,7 +46,7 @@ async fn tour(gpu: &Gpu, simulator: &Simulator, drops: &Drops) -> Result<()> {
 async fn each_call_fails_in_turn_at_each_of_its_uses() {
     let clean = simulator();
     tour(
-        &Gpu::simulated(&clean).await.unwrap(),
+        &small().simulated(&clean).await.unwrap(),
         &clean,
         &Drops::default(),
     )
@@ -64,10 +68,7 @@ async fn each_call_fails_in_turn_at_each_of_its_uses() {
                 assert!(error.to_string().contains(call), "{call} {skip}: {error}");
                 assert_eq!(error.driver_code(), Some(UNKNOWN_ERROR));
             };
-            let gpu = Gpu::builder()
-                .room(16)
-                .on_error(|_| ())
-                .simulated(&simulator);
+            let gpu = small().simulated(&simulator);
             if let Ok(gpu) = gpu.await.map_err(named) {
                 let _ = promptly(tour(&gpu, &simulator, &drops))
                     .await

@@ -58,7 +58,7 @@ async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
     let stream = rig.stream();
     let (hold, event) = (stream.hold(), stream.record());
     let pending: Vec<_> = (0..1024).map(|_| event.when(&rig.gpu, ())).collect();
-    for _ in 0..257 {
+    for _ in 0..65 {
         assert_error(
             event.when(&rig.gpu, Owned::new(drops.token())).await,
             Full,
@@ -70,7 +70,7 @@ async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
     assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
     drop(hold);
     promptly(try_join_all(pending)).await?;
-    eventually(256, || drops.count()).await;
+    eventually(64, || drops.count()).await;
     event.when(&rig.gpu, ()).await
 }
 
@@ -139,10 +139,12 @@ async fn a_joined_stream_is_covered_by_the_work() -> Result<()> {
 async fn a_steady_loop_of_waits_creates_nothing_new() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     let stream = rig.stream();
+    stream.when(&rig.gpu, ()).await?;
+    let before = rig.sim().live_objects();
     for _ in 0..100 {
         stream.when(&rig.gpu, ()).await?;
     }
-    // Those of the pools, the rig's queue, the foreign stream, and one for waiting.
-    assert_eq!(rig.sim().calls()["cuStreamCreate"], 4);
+    // A second event is made if the poller still has the first in hand.
+    assert!(rig.sim().live_objects() <= before + 1);
     Ok(())
 }

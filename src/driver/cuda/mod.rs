@@ -11,7 +11,7 @@ mod open;
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaStream, sys};
 
@@ -43,7 +43,7 @@ pub(crate) struct Cuda {
     optional: library::Optional,
     /// Streams that we are done with, but whose cudarc view someone still holds.
     lent_streams: Mutex<Vec<Arc<CudaStream>>>,
-    tracking_context: OnceLock<Result<Arc<CudaContext>>>,
+    tracking_context: Arc<CudaContext>,
     abandoned: AtomicBool,
 }
 
@@ -54,22 +54,8 @@ impl Cuda {
 
     /// A private view of the same context in which cudarc always tracks events. A `SyncOnDrop`
     /// made from it records its event whatever the program's own setting is.
-    pub(crate) fn tracking_context(&self) -> Result<Arc<CudaContext>> {
-        let create = || {
-            let ours = &self.context;
-            // SAFETY: `self.context` keeps the context alive. The view is private, so no slice
-            // depends on its tracking. cudarc tracks only once it has counted a stream: one is
-            // made, while that does not synchronize, and destroyed without being uncounted.
-            unsafe {
-                let view = open::borrow_context(ours.ordinal(), ours.cu_device(), ours.cu_ctx())?;
-                view.disable_event_tracking();
-                let counted = ManuallyDrop::new(view.new_stream()?);
-                view.enable_event_tracking();
-                call!(cuStreamDestroy_v2(counted.cu_stream()))?;
-                Ok(view)
-            }
-        };
-        self.tracking_context.get_or_init(create).clone()
+    pub(crate) fn tracking_context(&self) -> &Arc<CudaContext> {
+        &self.tracking_context
     }
 
     /// Destroys those of our streams, `returned` among them, that nobody else can still use.

@@ -1,6 +1,6 @@
 //! Opens or adopts a context.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{mem, ptr};
 
 use cudarc::driver::{CudaContext, result, sys};
@@ -40,10 +40,10 @@ impl Cuda {
         unsafe { call!(cuCtxSetCurrent(context.cu_ctx())) }?;
         Ok(Self {
             name: result::device::get_name(context.cu_device())?,
+            tracking_context: tracking_view(&context)?,
             pool: create_pool(context.cu_device())? as usize,
             optional: library::Optional::find(version),
             lent_streams: Default::default(),
-            tracking_context: OnceLock::new(),
             abandoned: false.into(),
             context: mem::ManuallyDrop::new(context),
         })
@@ -66,7 +66,7 @@ fn primary_context(ordinal: usize) -> Result<Arc<CudaContext>> {
 /// # Safety
 ///
 /// `raw` is a context on `device`, and outlives every use of the view.
-pub(super) unsafe fn borrow_context(
+unsafe fn borrow_context(
     ordinal: usize,
     device: sys::CUdevice,
     raw: sys::CUcontext,
@@ -75,6 +75,20 @@ pub(super) unsafe fn borrow_context(
     let view = unsafe { CudaContext::from_raw_context(ordinal, device, raw) }?;
     mem::forget(Arc::clone(&view));
     Ok(view)
+}
+
+fn tracking_view(context: &CudaContext) -> Result<Arc<CudaContext>> {
+    // SAFETY: the view is used only beside `context`, and no slice depends on its tracking. cudarc
+    // tracks only once it has counted a stream: one is made, while that does not synchronize, and
+    // destroyed without being uncounted.
+    unsafe {
+        let view = borrow_context(context.ordinal(), context.cu_device(), context.cu_ctx())?;
+        view.disable_event_tracking();
+        let counted = mem::ManuallyDrop::new(view.new_stream()?);
+        view.enable_event_tracking();
+        call!(cuStreamDestroy_v2(counted.cu_stream()))?;
+        Ok(view)
+    }
 }
 
 fn create_pool(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {

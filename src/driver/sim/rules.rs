@@ -21,7 +21,8 @@ thread_local! {
 }
 
 /// Calls that wait for the device, or take milliseconds.
-const BLOCKING: [&str; 7] = [
+const BLOCKING: [&str; 8] = [
+    "cuStreamCreate",
     "cuMemHostAlloc",
     "cuMemFreeHost",
     "cuMemPoolTrimTo",

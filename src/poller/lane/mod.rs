@@ -121,7 +121,7 @@ impl Lane {
         lane
     }
 
-    /// A lane on a new stream.
+    /// A lane on a new stream. Blocks.
     pub(crate) fn create(
         engine: &Arc<Engine>,
         name: String,

@@ -75,6 +75,10 @@ impl Rig {
             (builder.simulated(&simulator).await, Some(simulator), None)
         };
         let gpu = gpu.unwrap();
+        if real {
+            // Grows the driver's pool, so that a test can make streams while work is held.
+            drop([(); 32].map(|()| DEVICE.context.new_stream().unwrap()));
+        }
         Self {
             kernels: Kernels::of(gpu.load(PTX).await.unwrap()).unwrap(),
             queue: gpu.queue().await.unwrap(),

@@ -33,7 +33,7 @@ const LONGEST_NAP: Nanos = 2 * MILLISECOND;
 /// The shortest nap while work is not expected to end.
 const SHORTEST_EARLY_NAP: Nanos = 100 * MICROSECOND;
 /// About what it takes to wake a thread that has just gone to sleep, and one in a deep sleep.
-const SHORTEST_LEAD: Nanos = 30 * MICROSECOND;
+const SHORTEST_LEAD: Nanos = 27 * MICROSECOND;
 const LONGEST_LEAD: Nanos = 250 * MICROSECOND;
 
 /// What is known about the oldest work of a queue.
@@ -65,12 +65,12 @@ impl WaitPolicy {
             };
         }
         let Forecast { shortest, usual } = wait.forecast;
-        let lead = (SHORTEST_LEAD + shortest / 25).min(LONGEST_LEAD);
+        let lead = wait.forecast.lead();
         let until_near = shortest.saturating_sub(lead).saturating_sub(wait.running);
         // Naps are a share of the time already waited, so a wrong forecast stays cheap.
         let late_nap = (wait.waited / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
         if until_near > 0 && shortest > lead + SHORTEST_NAP {
-            let early_nap = (wait.waited / 4).clamp(SHORTEST_EARLY_NAP, LONGEST_NAP);
+            let early_nap = (wait.waited / 3).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
             // Stretching one nap a little saves a wake-up just before the last.
             let nap = if until_near < early_nap * 3 / 2 {
                 until_near
@@ -101,6 +101,20 @@ pub(super) struct Forecast {
     usual: Nanos,
 }
 
+impl Forecast {
+    /// How long before the expected end its task is woken.
+    fn lead(self) -> Nanos {
+        (SHORTEST_LEAD + self.shortest / 16).min(LONGEST_LEAD)
+    }
+
+    /// How long work ran that ended between two looks. It errs short, so that a forecast which
+    /// overslept is corrected at once, but a wake-up that was merely late shortens it only a little.
+    pub(super) fn estimate(self, seen_running: Nanos, seen_done: Nanos) -> Nanos {
+        let near = self.shortest.saturating_sub(self.lead());
+        seen_running.max(if seen_done >= near { near } else { 0 })
+    }
+}
+
 /// The last four durations of each of the last few kinds of work on a queue.
 #[derive(Default)]
 pub(super) struct History {
@@ -120,8 +134,6 @@ impl History {
         })
     }
 
-    /// `duration` is the last time that the work was seen running. Erring short means that a
-    /// forecast which overslept is corrected at once.
     pub(super) fn learn(&mut self, signature: u64, duration: Nanos) {
         if let Some((_, recent)) = self
             .kinds
@@ -185,7 +197,7 @@ mod tests {
             let cost = follow(WaitPolicy::Adaptive, &[duration; 4], duration, true);
             assert!(cost.delay <= US && cost.naps <= 25, "{cost:?}");
             assert!(
-                cost.checking > 0 && cost.checking <= 30 * US + duration / 25,
+                cost.checking > 0 && cost.checking <= 28 * US + duration / 16,
                 "{cost:?}"
             );
         }
@@ -208,7 +220,7 @@ mod tests {
         for duration in (1..400).map(|step| step * step * US) {
             let sooner = follow(WaitPolicy::Adaptive, &[1_000_000 * US; 4], duration, true);
             assert!(
-                sooner.delay <= (duration / 4).max(100 * US),
+                sooner.delay <= (duration / 3).max(100 * US),
                 "{duration}: {sooner:?}"
             );
             let later = follow(WaitPolicy::Adaptive, &[US; 4], duration, true);
@@ -239,6 +251,17 @@ mod tests {
             0
         );
         assert_eq!(follow(WaitPolicy::Spin, &erratic, 900 * US, false).naps, 0);
+    }
+
+    #[test]
+    fn a_late_wake_up_shortens_a_forecast_a_little_and_a_surprise_a_lot() {
+        let forecast = Forecast {
+            shortest: 1600 * US,
+            usual: 1600 * US,
+        };
+        assert_eq!(forecast.estimate(1590 * US, 1600 * US), 1590 * US);
+        assert_eq!(forecast.estimate(1100 * US, 1700 * US), 1473 * US);
+        assert_eq!(forecast.estimate(100 * US, 200 * US), 100 * US);
     }
 
     #[test]

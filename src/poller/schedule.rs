@@ -120,6 +120,12 @@ impl Schedule {
         self.state.lock().wakeups
     }
 
+    #[cfg(test)]
+    pub(super) fn clear(&self) {
+        let state = std::mem::take(&mut *self.state.lock());
+        drop(state);
+    }
+
     pub(super) fn exit(&self) {
         self.state.lock().exiting = true;
         self.poller.notify_all();

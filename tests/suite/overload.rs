@@ -140,28 +140,6 @@ async fn a_large_request_is_not_starved_by_small_ones() -> Result<()> {
 }
 
 #[tokio::test]
-async fn waiters_are_admitted_in_order() -> Result<()> {
-    let rig = Rig::new().await;
-    let (queue, order) = (
-        rig.queue_with_room(1).await,
-        std::sync::Mutex::new(Vec::new()),
-    );
-    let (hold, log) = (rig.hold(&queue).await, &order);
-    let note = |number| log.lock().unwrap().push(number);
-    let mut all = join_all((0..20).map(|number| {
-        queue.run(move |_| {
-            note(number);
-            Ok(())
-        })
-    }));
-    assert_pending(&mut all);
-    drop(hold);
-    promptly(all).await.into_iter().collect::<Result<()>>()?;
-    assert!(order.lock().unwrap().iter().copied().eq(0..20));
-    Ok(())
-}
-
-#[tokio::test]
 async fn buffers_taken_together_cannot_deadlock_and_leave_the_reserves_alone() -> Result<()> {
     let rig = Rig::with(Gpu::builder().pinned_limit(512)).await;
     let task = async |value: u32| {

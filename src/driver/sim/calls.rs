@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::device::{Device, State};
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source;
-use super::streams::{Capture, Command, EventState};
+use super::streams::{Capture, Command, EventState, Position};
 use crate::driver::{
     Address, CaptureMode, Context, Driver, Event, Extent, Fill, Function, FunctionInfo, Graph,
     LaunchConfig, Module, Params, SharedStream, Stream, query_outcome,
@@ -28,6 +28,12 @@ impl Simulated {
             state.started = true;
         }
         Ok(Arc::new(Self(Arc::clone(device))))
+    }
+
+    /// A context whose device has no thread, and on which every event reads as complete.
+    #[cfg(test)]
+    pub(crate) fn instant(device: &Arc<Device>) -> Arc<Self> {
+        Arc::new(Self(Arc::clone(device)))
     }
 
     fn id(&self) -> usize {
@@ -248,7 +254,8 @@ impl Driver for Simulated {
                 .rules
                 .violation("a query of a captured event, which breaks the capture"));
         }
-        let done = recorded.is_none_or(|at| state.streams.all[at.stream].done >= at.count);
+        let reached = |at: Position| state.streams.all[at.stream].done >= at.count;
+        let done = !state.started || recorded.is_none_or(reached);
         if done && recorded.is_some() {
             state.streams.observe(&before);
         }

@@ -1,14 +1,14 @@
 //! One stream's work in flight, in order.
 //!
 //! Submissions are numbered from 1. As they finish in order, one number says which are done, and
-//! only the oldest is ever asked about.
+//! while the oldest is pending no other is asked about.
 
 mod serve;
 mod watch;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, atomic};
 use std::task::Waker;
 
 pub(super) use watch::Advice;
@@ -24,7 +24,7 @@ use crate::sync::{AtomicU64, MICROSECOND, Mutex, Nanos};
 
 /// How long the poller stays away from a lane whose task is checking for itself, or that has just
 /// run empty. Coming back unasked spares the next submission the cost of waking it.
-const BACKSTOP: Nanos = 200 * MICROSECOND;
+const BACKSTOP: Nanos = 400 * MICROSECOND;
 
 pub(crate) struct LaneStream {
     pub(crate) shared: SharedStream,
@@ -43,6 +43,8 @@ pub(crate) struct Lane {
     /// The poller looks at this lane by `due`, and from `ripe` on if it is awake anyway.
     due: AtomicU64,
     ripe: AtomicU64,
+    /// How far ahead the poller asks first: what its last visit settled, and at least one.
+    reach: atomic::AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -115,6 +117,7 @@ impl Lane {
             done: AtomicU64::new(0),
             due: AtomicU64::new(0),
             ripe: AtomicU64::new(0),
+            reach: 1.into(),
             state: Mutex::new(State::default()),
         });
         engine.add_listener(Arc::downgrade(&lane) as Weak<dyn Recheck>);
@@ -254,6 +257,7 @@ impl Lane {
         if let Some(due) = due {
             self.engine.schedule.sweep_by(due);
         }
+        self.engine.driver().expect_wake();
         if let Some(followup) = next_turn {
             followup.run();
         }

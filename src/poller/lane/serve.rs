@@ -11,11 +11,17 @@ use crate::poller::record::{Interest, Record};
 use crate::sync::{nanos, wake};
 use crate::{Error, ErrorKind, Result};
 
+/// About the most work that one visit settles.
+const LONGEST_REACH: usize = 64;
+
 impl Lane {
     /// The poller's visit: settles all that has finished, and plans the next visit.
+    ///
+    /// A query that says "done" costs ten times one that says "not yet", and speaks for all earlier
+    /// work too. So on a lane that finishes much between visits, it asks ahead and works back.
     pub(in crate::poller) fn serve(self: &Arc<Self>) {
         let (schedule, driver) = (&self.engine.schedule, self.engine.driver());
-        let mut settled = false;
+        let (mut reach, mut settled) = (self.reach.load(Relaxed), 0);
         loop {
             schedule.beat();
             if let Some(cause) = self.engine.failure() {
@@ -23,16 +29,20 @@ impl Lane {
             }
             let now = self.engine.now();
             let mut state = self.state.lock();
-            let position = state.first();
-            let Some(Record { work, .. }) = state.records.front() else {
-                if state.resting && !settled && std::mem::take(&mut state.scheduled) {
+            if state.records.is_empty() {
+                if state.resting && settled == 0 && std::mem::take(&mut state.scheduled) {
                     schedule.remove_lane(self);
                 }
                 state.resting = true;
                 self.set_nap(now, BACKSTOP);
-                return;
-            };
-            let event = work.recorded.then(|| Arc::clone(&work.event));
+                break;
+            }
+            reach = reach.min(state.records.len());
+            let (first, work) = (state.first(), &state.records[reach - 1].work);
+            let (position, event) = (
+                work.position,
+                work.recorded.then(|| Arc::clone(&work.event)),
+            );
             drop(state);
             let mut finished = false;
             schedule.in_driver(|| {
@@ -43,12 +53,22 @@ impl Lane {
             });
             self.engine.counters.queries.fetch_add(1, Relaxed);
             drop(event);
-            if !finished {
-                return self.plan_visit(position, now);
+            if finished {
+                (first..=position).for_each(|position| self.settle(position, None));
+                settled += reach;
+            } else if reach > 1 {
+                reach /= 2;
+            } else {
+                self.plan_visit(position, now);
+                break;
             }
-            self.settle(position, None);
-            settled = true;
+            if settled >= LONGEST_REACH {
+                // Other lanes and the timers are served before this one goes on.
+                self.set_nap(now, 0);
+                break;
+            }
         }
+        self.reach.store(settled.max(1), Relaxed);
     }
 
     /// Whether the event has happened. After any error nothing can be proved any more.
@@ -119,7 +139,12 @@ impl Lane {
         else {
             return;
         };
-        let (now, ran) = (engine.now(), state.head.seen_running - state.head.started);
+        let (now, head) = (engine.now(), &state.head);
+        let (seen_running, seen_done) = (
+            head.seen_running - head.started,
+            now.saturating_sub(head.started),
+        );
+        let ran = head.forecast.estimate(seen_running, seen_done);
         state.history.learn(work.signature, ran);
         state.spare_events.push_back(work.event);
         state.start_head(now);

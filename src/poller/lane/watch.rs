@@ -62,21 +62,18 @@ impl Lane {
                 spare = Some(waker.clone());
                 continue;
             }
-            if position != state.first() {
-                return Advice::Sleep;
-            }
-            let plan = self.plan(state, now);
+            let (plan, is_head) = (self.plan(state, now), position == state.first());
             let work = &state.records[0].work;
-            if plan.check && work.recorded {
+            if is_head && plan.check && work.recorded {
                 // Had the previous check found it done, there would not be this one.
                 let previous = std::mem::replace(&mut state.head.last_check, now);
                 state.head.seen_running = state.head.seen_running.max(previous);
                 state.head.task_checks = true;
                 return Advice::Check(Arc::clone(&work.event));
             }
-            state.head.task_checks = false;
-            // The poller may be staying away because this task was expected to check.
-            if now + plan.nap < self.due() {
+            state.head.task_checks &= !is_head;
+            // The poller may be staying away because a task was expected to check.
+            if !(state.head.task_checks && plan.check) && now + plan.nap < self.due() {
                 let due = self.set_nap(now, plan.nap);
                 drop(guard);
                 self.engine.schedule.sweep_by(due);

@@ -84,7 +84,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Keeps the context for good, because work may still be running in it.
     fn abandon(&self) {}
 
-    /// *Blocks*, whenever the driver's own pool of streams has to grow.
+    /// *Blocks* now and then, unless it follows `destroy_stream`.
     fn create_stream(&self, high_priority: bool) -> Result<SharedStream>;
     unsafe fn destroy_stream(&self, stream: SharedStream) -> Result<()>;
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
@@ -182,7 +182,7 @@ impl dyn Driver {
         // SAFETY: the caller's promise.
         if unsafe { self.is_capturing(stream) }? {
             return Err(Error::invalid(
-                "the stream is being captured into a graph, so its work is not running; \
+                "the work is being captured into a graph, so it is not running; \
                  end the capture first",
             ));
         }

@@ -13,9 +13,8 @@ use crate::driver::{Context, Driver};
 use crate::poller::{Config, Engine, spawn};
 use crate::{Error, Result, WaitPolicy};
 
-/// With the queues' last closures and `when` on top, this stays under what the driver holds.
+/// With the queues' last closures on top, this stays under what the driver holds.
 const MOST_ROOM: usize = 4096;
-const MOST_WAITS: usize = 2048;
 
 /// Settings for a [`Gpu`], from [`Gpu::builder`].
 ///
@@ -37,7 +36,6 @@ const MOST_WAITS: usize = 2048;
 pub struct Builder {
     pub(crate) config: Config,
     pinned_limit: usize,
-    wait_limit: usize,
 }
 
 impl Default for Builder {
@@ -55,7 +53,6 @@ impl Default for Builder {
                 handler: Arc::new(log),
             },
             pinned_limit: 1 << 30,
-            wait_limit: 1024,
         }
     }
 }
@@ -87,14 +84,6 @@ impl Builder {
     /// limit. Slots and staging have 20 MiB of their own.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.pinned_limit = bytes;
-        self
-    }
-
-    /// Sets how many waits from [`Gpu::when`] may be pending: 1 to 2,048, and by default 1,024.
-    ///
-    /// Each needs a stream, and all are made when the `Gpu` opens. A lower limit opens sooner.
-    pub fn wait_limit(mut self, waits: usize) -> Self {
-        self.wait_limit = waits;
         self
     }
 
@@ -167,9 +156,8 @@ impl Builder {
     /// Blocks.
     pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
         Error::require_at_most("a device's room", self.config.device_room, MOST_ROOM)?;
-        Error::require_at_most("the wait limit", self.wait_limit, MOST_WAITS)?;
         let engine = Engine::start(driver, self.config)?;
-        let open = || Gpu::new(&engine, self.pinned_limit, self.wait_limit);
+        let open = || Gpu::new(&engine, self.pinned_limit);
         engine.driver().in_background(open)
     }
 }
@@ -181,7 +169,6 @@ impl fmt::Debug for Builder {
             .field("wait_policy", &self.config.policy)
             .field("room", &self.config.device_room)
             .field("pinned_limit", &self.pinned_limit)
-            .field("wait_limit", &self.wait_limit)
             .field("warn_after", &self.config.warn_after)
             .finish_non_exhaustive()
     }

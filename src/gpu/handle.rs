@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaFunction};
 
 use super::Builder;
-use super::when::Lookouts;
+use super::lookouts::Lookouts;
 use crate::memory::Pools;
 use crate::poller::{Engine, Thread};
 use crate::queue::QueuePool;
@@ -44,14 +44,10 @@ pub(super) struct Shared {
 
 impl Gpu {
     /// Blocks.
-    pub(super) fn new(
-        engine: &Arc<Engine>,
-        pinned_limit: usize,
-        wait_limit: usize,
-    ) -> Result<Self> {
+    pub(super) fn new(engine: &Arc<Engine>, pinned_limit: usize) -> Result<Self> {
         let pools = Arc::new(Pools::open(engine, pinned_limit)?);
         Ok(Self(Arc::new(Shared {
-            lookouts: Lookouts::open(engine, wait_limit)?,
+            lookouts: Lookouts::open(engine)?,
             queues: QueuePool::open(engine, &pools)?,
             queues_made: 0.into(),
             engine: Arc::clone(engine),

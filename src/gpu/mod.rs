@@ -3,6 +3,8 @@
 mod builder;
 mod handle;
 mod health;
+mod lookouts;
+mod snapshot;
 mod stats;
 mod when;
 

@@ -43,7 +43,7 @@ impl<'a> Loan<'a> {
         slice: &'a impl DevicePtr<T>,
         stream: &'a CudaStream,
     ) -> Result<Self> {
-        Self::open(work, stream, || slice.device_ptr(stream))
+        Self::open(work, stream, || slice.device_ptr(stream))?.joined(work)
     }
 
     pub(crate) fn exclusive<T>(
@@ -51,10 +51,16 @@ impl<'a> Loan<'a> {
         slice: &'a mut impl DevicePtrMut<T>,
         stream: &'a CudaStream,
     ) -> Result<Self> {
-        Self::open(work, stream, || slice.device_ptr_mut(stream))
+        Self::open(work, stream, || slice.device_ptr_mut(stream))?.joined(work)
     }
 
     /// Orders `work` after all that the slice has been used for.
+    fn joined(self, work: &Work) -> Result<Self> {
+        // SAFETY: the stream is borrowed, and of this context.
+        unsafe { work.join(self.raw) }.map(|()| self)
+    }
+
+    /// Orders the slice's stream after all that the slice has been used for.
     fn open(
         work: &Work,
         stream: &'a CudaStream,
@@ -66,8 +72,6 @@ impl<'a> Loan<'a> {
         // SAFETY: the stream is borrowed, and of this context.
         work.call(|driver, _| unsafe { driver.refuse_capturing(raw) })?;
         let (address, tracking) = isolated(stream.context(), pointer)?;
-        // SAFETY: as above.
-        unsafe { work.join(raw) }?;
         Ok(Self {
             address,
             stream,
@@ -112,14 +116,17 @@ impl<T: Pod + Send + Sync> Source for Arc<CudaSlice<T>> {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// Takes over a slice. `work` stands for all that it has been used for.
+    /// Takes over a slice. `work`, which is empty, ends with all that it has been used for.
     pub(crate) fn adopt(
         pool: &Arc<DevicePool>,
         work: &Work,
         mut slice: CudaSlice<T>,
     ) -> Result<Self, Refused<CudaSlice<T>>> {
         let stream = Arc::clone(slice.stream());
-        if let Err(error) = Loan::exclusive(work, &mut slice, &stream).and_then(Loan::end) {
+        let loan = Loan::open(work, &stream, || slice.device_ptr_mut(&stream));
+        // SAFETY: we keep the stream alive.
+        let end_with = |loan: Loan<'_>| unsafe { work.end_on(loan.raw) }.and(loan.end());
+        if let Err(error) = loan.and_then(end_with) {
             return Err(Refused::new(error, slice));
         }
         let (len, bytes) = (slice.len(), slice.num_bytes());

@@ -5,6 +5,7 @@
 
 mod engine;
 mod gate;
+mod history;
 mod lane;
 mod marks;
 #[cfg(test)]

@@ -90,16 +90,15 @@ impl Future for Watcher {
         if let Some(outcome) = point.outcome() {
             return Poll::Ready(outcome);
         }
+        let has_yielded = *id != 0;
         match point.lane.watch(point.position, id, cx.waker()) {
             Advice::Over => {}
             Advice::Sleep => return Poll::Pending,
             Advice::Check(event) => {
-                if !point.lane.query(*event) {
+                if !point.lane.check(point.position, *id, event, has_yielded) {
                     yield_once(cx);
                     return Poll::Pending;
                 }
-                drop(event);
-                point.lane.settle(point.position, Some(*id));
             }
         }
         // Without an outcome, the poller is settling it right now, and has the waker.

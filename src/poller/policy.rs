@@ -1,10 +1,11 @@
 //! When to look at work next: a pure function of times.
 
+use super::history::Forecast;
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How a [`Gpu`](crate::Gpu) trades CPU time against delay while it waits.
 ///
-/// No policy blocks a worker: a task that checks its own work yields between checks.
+/// No policy blocks a worker: a task that checks its own work yields at least every 10 µs.
 ///
 /// # Examples
 ///
@@ -32,9 +33,8 @@ const SHORTEST_NAP: Nanos = 15 * MICROSECOND;
 const LONGEST_NAP: Nanos = 2 * MILLISECOND;
 /// The shortest nap while work is not expected to end.
 const SHORTEST_EARLY_NAP: Nanos = 100 * MICROSECOND;
-/// About what it takes to wake a thread that has just gone to sleep, and one in a deep sleep.
-const SHORTEST_LEAD: Nanos = 27 * MICROSECOND;
-const LONGEST_LEAD: Nanos = 250 * MICROSECOND;
+/// About what a deep sleep and the wake-up from it cost.
+const LONGEST_GLANCE: Nanos = 100 * MICROSECOND;
 
 /// What is known about the oldest work of a queue.
 #[derive(Clone, Copy)]
@@ -64,88 +64,43 @@ impl WaitPolicy {
                 nap: 0,
             };
         }
-        let Forecast { shortest, usual } = wait.forecast;
-        let lead = wait.forecast.lead();
-        let until_near = shortest.saturating_sub(lead).saturating_sub(wait.running);
+        let Forecast {
+            shortest,
+            usual,
+            lead,
+        } = wait.forecast;
+        let may_check = self == Self::Adaptive && wait.alone;
+        // A policy that never spins is chosen to save CPU, and each wake-up costs some.
+        let thrift = if self == Self::Sleep { 2 } else { 1 };
         // Naps are a share of the time already waited, so a wrong forecast stays cheap.
         let late_nap = (wait.waited / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
+
+        let until_near = shortest.saturating_sub(lead).saturating_sub(wait.running);
         if until_near > 0 && shortest > lead + SHORTEST_NAP {
-            let early_nap = (wait.waited / 3).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+            let early_nap = thrift * (wait.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
             // Stretching one nap a little saves a wake-up just before the last.
             let nap = if until_near < early_nap * 3 / 2 {
                 until_near
             } else {
                 early_nap
             };
-            let nap = if wait.alone { nap } else { nap.max(late_nap) };
-            return Plan { check: false, nap };
+            // Long work can afford a glance before the first nap, in case it is short this time.
+            let glance = (shortest / 200).min(LONGEST_GLANCE);
+            return Plan {
+                check: may_check && glance > SHORTEST_NAP && wait.running < glance,
+                nap: if wait.alone { nap } else { nap.max(late_nap) },
+            };
         }
-        let steady = usual - shortest <= 2 * lead;
-        let check_until = match (steady, shortest <= lead) {
-            (true, _) => usual + lead,
-            (false, true) => shortest + lead,
+
+        let slack = wait.forecast.slack();
+        let check_until = match (usual - shortest <= 2 * slack, shortest <= slack) {
+            (true, _) => usual + slack,
+            (false, true) => shortest + slack,
             (false, false) => 0,
         };
         Plan {
-            check: self == Self::Adaptive && wait.alone && wait.running < check_until,
-            nap: late_nap,
-        }
-    }
-}
-
-/// How long work is expected to run. With no history, that is no time at all.
-#[derive(Clone, Copy, Default, Debug, PartialEq)]
-pub(super) struct Forecast {
-    shortest: Nanos,
-    /// The second longest, so that one outlier changes nothing.
-    usual: Nanos,
-}
-
-impl Forecast {
-    /// How long before the expected end its task is woken.
-    fn lead(self) -> Nanos {
-        (SHORTEST_LEAD + self.shortest / 16).min(LONGEST_LEAD)
-    }
-
-    /// How long work ran that ended between two looks. It errs short, so that a forecast which
-    /// overslept is corrected at once, but a wake-up that was merely late shortens it only a little.
-    pub(super) fn estimate(self, seen_running: Nanos, seen_done: Nanos) -> Nanos {
-        let near = self.shortest.saturating_sub(self.lead());
-        seen_running.max(if seen_done >= near { near } else { 0 })
-    }
-}
-
-/// The last four durations of each of the last few kinds of work on a queue.
-#[derive(Default)]
-pub(super) struct History {
-    kinds: [Option<(u64, [Nanos; 4])>; 8],
-    next_evicted: usize,
-}
-
-impl History {
-    pub(super) fn forecast(&self, signature: u64) -> Forecast {
-        let known = self.kinds.iter().flatten().find(|kind| kind.0 == signature);
-        known.map_or_else(Forecast::default, |&(_, mut recent)| {
-            recent.sort_unstable();
-            Forecast {
-                shortest: recent[0],
-                usual: recent[2],
-            }
-        })
-    }
-
-    pub(super) fn learn(&mut self, signature: u64, duration: Nanos) {
-        if let Some((_, recent)) = self
-            .kinds
-            .iter_mut()
-            .flatten()
-            .find(|kind| kind.0 == signature)
-        {
-            recent.rotate_right(1);
-            recent[0] = duration;
-        } else {
-            self.kinds[self.next_evicted] = Some((signature, [duration; 4]));
-            self.next_evicted = (self.next_evicted + 1) % self.kinds.len();
+            check: may_check && wait.running < check_until,
+            nap: thrift * late_nap.max(usual / 100).min(LONGEST_NAP),
         }
     }
 }
@@ -153,6 +108,7 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::poller::history::{History, Seen};
 
     const US: Nanos = MICROSECOND;
 
@@ -168,7 +124,7 @@ mod tests {
         let mut history = History::default();
         earlier
             .iter()
-            .for_each(|&earlier| history.learn(7, earlier));
+            .for_each(|&earlier| history.learn(7, Seen::exactly(earlier)));
         let (mut now, mut naps, mut checking) = (0, 0, 0);
         while now < duration {
             let forecast = history.forecast(7);
@@ -197,7 +153,7 @@ mod tests {
             let cost = follow(WaitPolicy::Adaptive, &[duration; 4], duration, true);
             assert!(cost.delay <= US && cost.naps <= 25, "{cost:?}");
             assert!(
-                cost.checking > 0 && cost.checking <= 28 * US + duration / 16,
+                cost.checking > 0 && cost.checking <= 26 * US + duration / 15,
                 "{cost:?}"
             );
         }
@@ -220,7 +176,7 @@ mod tests {
         for duration in (1..400).map(|step| step * step * US) {
             let sooner = follow(WaitPolicy::Adaptive, &[1_000_000 * US; 4], duration, true);
             assert!(
-                sooner.delay <= (duration / 3).max(100 * US),
+                sooner.delay <= (duration / 2).max(100 * US),
                 "{duration}: {sooner:?}"
             );
             let later = follow(WaitPolicy::Adaptive, &[US; 4], duration, true);
@@ -230,6 +186,12 @@ mod tests {
             );
             assert!(later.checking <= 32 * US);
         }
+    }
+
+    #[test]
+    fn long_work_that_is_short_for_once_is_caught_before_the_first_nap() {
+        let cost = follow(WaitPolicy::Adaptive, &[1_000_000 * US; 4], 90 * US, true);
+        assert_eq!((cost.naps, cost.delay), (0, 0));
     }
 
     #[test]
@@ -251,42 +213,5 @@ mod tests {
             0
         );
         assert_eq!(follow(WaitPolicy::Spin, &erratic, 900 * US, false).naps, 0);
-    }
-
-    #[test]
-    fn a_late_wake_up_shortens_a_forecast_a_little_and_a_surprise_a_lot() {
-        let forecast = Forecast {
-            shortest: 1600 * US,
-            usual: 1600 * US,
-        };
-        assert_eq!(forecast.estimate(1590 * US, 1600 * US), 1590 * US);
-        assert_eq!(forecast.estimate(1100 * US, 1700 * US), 1473 * US);
-        assert_eq!(forecast.estimate(100 * US, 200 * US), 100 * US);
-    }
-
-    #[test]
-    fn history_is_kept_by_kind_and_forgets() {
-        let mut history = History::default();
-        [9, 5, 6, 7, 100]
-            .into_iter()
-            .for_each(|duration| history.learn(1, duration));
-        history.learn(2, 50);
-        assert_eq!(
-            history.forecast(1),
-            Forecast {
-                shortest: 5,
-                usual: 7
-            }
-        );
-        assert_eq!(
-            history.forecast(2),
-            Forecast {
-                shortest: 50,
-                usual: 50
-            }
-        );
-        (3..10).for_each(|signature| history.learn(signature, 1));
-        assert_eq!(history.forecast(1), Forecast::default());
-        assert_eq!(history.forecast(2).shortest, 50);
     }
 }

@@ -206,7 +206,8 @@ impl QueueBuilder {
 
     /// Creates a stream.
     ///
-    /// Now and then the driver waits for the device to be idle first, so make queues at start-up.
+    /// For about one stream in forty, the driver first waits for the device to be idle, and holds
+    /// up other threads' launches meanwhile. So make queues at start-up.
     ///
     /// # Cancel safety
     ///
@@ -251,10 +252,7 @@ impl QueueBuilder {
             };
             stream.cudarc(&foreign).or_else(view)
         };
-        let stream = LaneStream {
-            shared: SharedStream { raw, cudarc },
-            owner: Some(Box::new(stream)),
-        };
+        let stream = LaneStream::Adopted(SharedStream { raw, cudarc }, Box::new(stream));
         let lane = Lane::new(&self.engine, self.name, stream, self.room);
         Ok(Queue::new(lane, self.pools))
     }

@@ -281,12 +281,6 @@ async fn settings_and_closures_past_their_limits() -> Result<()> {
             "1 to 4096",
         );
     }
-    let builder = Gpu::builder().wait_limit(2049);
-    assert_error(
-        builder.simulated(&Default::default()).await,
-        InvalidInput,
-        "1 to 2048",
-    );
     let launches = |count| {
         let kernels = &rig.kernels;
         rig.queue

@@ -11,7 +11,7 @@ use crate::rig::*;
 const UNKNOWN_ERROR: u32 = 999;
 
 fn small() -> cuda_await::Builder {
-    Gpu::builder().room(16).wait_limit(1).on_error(|_| ())
+    Gpu::builder().room(16).on_error(|_| ())
 }
 
 /// Makes every kind of driver call.
@@ -37,6 +37,7 @@ async fn tour(gpu: &Gpu, simulator: &Simulator, drops: &Drops) -> Result<()> {
     assert_eq!((total, &*view), (5, &[2, 3][..]));
     let stream = simulator.stream(gpu)?;
     gpu.when(&stream, ()).await?;
+    gpu.when(&stream.record_event()?, ()).await?;
     second.run(|s| s.join(&stream)).await?;
     gpu.check_health().await?;
     gpu.trim().await

@@ -58,7 +58,7 @@ async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
     let stream = rig.stream();
     let (hold, event) = (stream.hold(), stream.record());
     let pending: Vec<_> = (0..1024).map(|_| event.when(&rig.gpu, ())).collect();
-    for _ in 0..65 {
+    for _ in 0..257 {
         assert_error(
             event.when(&rig.gpu, Owned::new(drops.token())).await,
             Full,
@@ -70,7 +70,7 @@ async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
     assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
     drop(hold);
     promptly(try_join_all(pending)).await?;
-    eventually(64, || drops.count()).await;
+    eventually(256, || drops.count()).await;
     event.when(&rig.gpu, ()).await
 }
 

@@ -162,6 +162,7 @@ impl Driver for Simulated {
     unsafe fn destroy_stream(&self, stream: SharedStream) -> Result<()> {
         self.on_stream("cuStreamDestroy", stream.raw, |state, index| {
             state.streams.all[index].destroyed = true;
+            state.streams.spare += 1;
             Ok(())
         })
     }

@@ -21,8 +21,7 @@ thread_local! {
 }
 
 /// Calls that wait for the device, or take milliseconds.
-const BLOCKING: [&str; 8] = [
-    "cuStreamCreate",
+const BLOCKING: [&str; 7] = [
     "cuMemHostAlloc",
     "cuMemFreeHost",
     "cuMemPoolTrimTo",
@@ -90,7 +89,7 @@ impl State {
         if context.is_some_and(|context| context != CONTEXT.get()) {
             return Err(self.rules.violation(format!("{name} in the wrong context")));
         }
-        if BLOCKING.contains(&name) && !BACKGROUND.get() {
+        if !BACKGROUND.get() && self.blocks(name) {
             return Err(self
                 .rules
                 .violation(format!("{name}, which blocks, on a caller's thread")));
@@ -108,6 +107,15 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    fn blocks(&mut self, name: &str) -> bool {
+        match (name, self.streams.spare) {
+            ("cuStreamCreate", 0) => return true,
+            ("cuStreamCreate", _) => self.streams.spare -= 1,
+            _ => {}
+        }
+        BLOCKING.contains(&name)
     }
 
     /// The index of a live stream, of `context` if there is one.

@@ -146,6 +146,8 @@ pub(super) struct Streams {
     pub(super) events: HashMap<usize, EventState>,
     pub(super) captures: HashMap<usize, Capture>,
     pub(super) places_taken: usize,
+    /// Destroyed streams, whose places new ones can take without blocking.
+    pub(super) spare: usize,
     arrivals: u64,
 }
 
@@ -196,6 +198,9 @@ impl Streams {
         self.places_taken -= usize::from(took_place);
         if stream.enqueued == stream.done {
             self.active.retain(|&other| other != index);
+            if stream.destroyed {
+                stream.pending = VecDeque::new();
+            }
         }
     }
 

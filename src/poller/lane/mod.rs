@@ -14,7 +14,8 @@ use std::task::Waker;
 pub(super) use watch::Advice;
 
 use super::gate::Recheck;
-use super::policy::{Forecast, History, Plan, Wait};
+use super::history::{Forecast, History, Seen};
+use super::policy::{Plan, Wait};
 use super::record::{Draft, Held, Interest, Origin, Record};
 use super::room::end_turn;
 use super::{Engine, Gate, Room, Thread};
@@ -26,10 +27,13 @@ use crate::sync::{AtomicU64, MICROSECOND, Mutex, Nanos};
 /// run empty. Coming back unasked spares the next submission the cost of waking it.
 const BACKSTOP: Nanos = 400 * MICROSECOND;
 
-pub(crate) struct LaneStream {
-    pub(crate) shared: SharedStream,
-    /// What keeps an adopted stream alive. Without it, the stream is ours to destroy.
-    pub(crate) owner: Option<Box<dyn Send + Sync>>,
+pub(crate) enum LaneStream {
+    /// The lane destroys it.
+    Own(SharedStream),
+    /// With the user's value that keeps it alive.
+    Adopted(SharedStream, Box<dyn Send + Sync>),
+    /// That of another lane.
+    Shared(Arc<Lane>),
 }
 
 pub(crate) struct Lane {
@@ -75,8 +79,22 @@ struct Head {
     forecast: Forecast,
     /// Its task has been woken to check for itself.
     task_checks: bool,
-    last_check: Nanos,
+    /// When its task last saw it running, since it started.
+    task_saw_running: Option<Nanos>,
     warned: bool,
+}
+
+impl Head {
+    /// What was seen of it, now that it has ended.
+    fn seen(&self, now: Nanos, meant_to_check: bool) -> Seen {
+        let near = self.forecast.shortest.saturating_sub(self.forecast.lead);
+        let in_time = self.task_saw_running.is_some_and(|seen| seen >= near);
+        Seen {
+            last_running: self.seen_running - self.started,
+            first_done: now.saturating_sub(self.started),
+            in_time: meant_to_check.then_some(in_time),
+        }
+    }
 }
 
 impl State {
@@ -134,15 +152,7 @@ impl Lane {
         let shared = Bound::new(engine.driver())
             .and_then(|_bound| engine.driver().create_stream(high_priority))
             .map_err(|error| engine.observe(error))?;
-        Ok(Self::new(
-            engine,
-            name,
-            LaneStream {
-                shared,
-                owner: None,
-            },
-            room,
-        ))
+        Ok(Self::new(engine, name, LaneStream::Own(shared), room))
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -157,14 +167,12 @@ impl Lane {
         &self.room
     }
 
-    fn owned_stream(&self) -> &LaneStream {
-        self.stream
-            .as_ref()
-            .expect("a lane has its stream until it is dropped")
-    }
-
     pub(crate) fn shared_stream(&self) -> &SharedStream {
-        &self.owned_stream().shared
+        match &self.stream {
+            Some(LaneStream::Own(stream) | LaneStream::Adopted(stream, _)) => stream,
+            Some(LaneStream::Shared(lane)) => lane.shared_stream(),
+            None => unreachable!("a lane has its stream until it is dropped"),
+        }
     }
 
     pub(crate) fn stream(&self) -> Stream {
@@ -189,10 +197,12 @@ impl Lane {
 
     /// Fails if other code is capturing the stream. The context is bound.
     pub(super) fn refuse_captured(&self) -> Result<()> {
-        match self.owned_stream().owner {
+        match &self.stream {
             // SAFETY: the owner keeps the stream alive.
-            Some(_) => unsafe { self.engine.driver().refuse_capturing(self.stream()) },
-            None => Ok(()),
+            Some(LaneStream::Adopted(stream, _)) => unsafe {
+                self.engine.driver().refuse_capturing(stream.raw)
+            },
+            _ => Ok(()),
         }
     }
 
@@ -334,32 +344,28 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        let Some(LaneStream { shared, owner }) = self.stream.take() else {
-            return;
-        };
         let mut state = self.state.lock();
         let mut events = std::mem::take(&mut state.spare_timed_events);
         events.extend(state.spare_events.drain(..).map(|event| *event));
         drop(state);
-        // Dropping an adopted stream runs its owner's code.
-        let thread = if owner.is_some() {
-            Thread::Cleanup
-        } else {
-            Thread::Memory
+        let own = match self.stream.take() {
+            Some(LaneStream::Own(stream)) => Some(stream),
+            Some(LaneStream::Adopted(view, owner)) => {
+                self.engine.defer(Thread::Cleanup, move |_| {
+                    drop((view, owner));
+                    Ok(())
+                });
+                None
+            }
+            Some(LaneStream::Shared(_)) | None => None,
         };
-        self.engine.defer(thread, move |engine| {
+        self.engine.defer(Thread::Memory, move |engine| {
             let driver = engine.driver();
             // SAFETY: only those who hold the lane use its events and its stream.
             unsafe {
-                let mut result = if owner.is_none() {
-                    driver.destroy_stream(shared)
-                } else {
-                    Ok(())
-                };
-                for event in events {
-                    result = result.and(driver.destroy_event(event));
-                }
-                result
+                let stream = own.map_or(Ok(()), |stream| driver.destroy_stream(stream));
+                let events = events.into_iter().map(|event| driver.destroy_event(event));
+                events.fold(stream, Result::and)
             }
         });
     }

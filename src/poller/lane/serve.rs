@@ -9,7 +9,7 @@ use crate::driver::{Bound, Event, Relaxed as RelaxedCapture};
 use crate::poller::gate::Recheck;
 use crate::poller::record::{Interest, Record};
 use crate::sync::{nanos, wake};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, WaitPolicy};
 
 /// About the most work that one visit settles.
 const LONGEST_REACH: usize = 64;
@@ -139,13 +139,12 @@ impl Lane {
         else {
             return;
         };
-        let (now, head) = (engine.now(), &state.head);
-        let (seen_running, seen_done) = (
-            head.seen_running - head.started,
-            now.saturating_sub(head.started),
-        );
-        let ran = head.forecast.estimate(seen_running, seen_done);
-        state.history.learn(work.signature, ran);
+        let now = engine.now();
+        let meant_to_check = engine.config.policy == WaitPolicy::Adaptive
+            && watcher != 0
+            && state.records.is_empty();
+        let seen = state.head.seen(now, meant_to_check);
+        state.history.learn(work.signature, seen);
         state.spare_events.push_back(work.event);
         state.start_head(now);
         let next = by.is_some() && !state.records.is_empty();

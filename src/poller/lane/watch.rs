@@ -7,6 +7,10 @@ use std::task::Waker;
 use super::Lane;
 use crate::driver::Event;
 use crate::poller::record::Interest;
+use crate::sync::{MICROSECOND, Nanos};
+
+/// The longest that one poll goes on asking.
+const BURST: Nanos = 10 * MICROSECOND;
 
 /// What a watcher should do next.
 pub(in crate::poller) enum Advice {
@@ -65,9 +69,6 @@ impl Lane {
             let (plan, is_head) = (self.plan(state, now), position == state.first());
             let work = &state.records[0].work;
             if is_head && plan.check && work.recorded {
-                // Had the previous check found it done, there would not be this one.
-                let previous = std::mem::replace(&mut state.head.last_check, now);
-                state.head.seen_running = state.head.seen_running.max(previous);
                 state.head.task_checks = true;
                 return Advice::Check(Arc::clone(&work.event));
             }
@@ -80,6 +81,43 @@ impl Lane {
             }
             return Advice::Sleep;
         }
+    }
+
+    /// A task's own look at the oldest work. Returns whether it found it done, and settled it.
+    ///
+    /// On Tokio each yield wakes another worker, which costs more than several queries. So a task
+    /// that `has_yielded` once asks for a whole burst.
+    pub(in crate::poller) fn check(
+        &self,
+        position: u64,
+        id: u64,
+        event: Arc<Event>,
+        has_yielded: bool,
+    ) -> bool {
+        let (mut now, mut seen_running) = (self.engine.now(), None);
+        let end = now + if has_yielded { BURST } else { 0 };
+        let finished = loop {
+            if self.query(*event) {
+                break true;
+            }
+            seen_running = Some(std::mem::replace(&mut now, self.engine.now()));
+            if now >= end {
+                break false;
+            }
+        };
+        drop(event);
+        if let Some(seen) = seen_running {
+            let mut state = self.state.lock();
+            if state.first() == position {
+                let head = &mut state.head;
+                head.seen_running = head.seen_running.max(seen);
+                head.task_saw_running = Some(seen.saturating_sub(head.started));
+            }
+        }
+        if finished {
+            self.settle(position, Some(id));
+        }
+        finished
     }
 
     pub(in crate::poller) fn unwatch(&self, position: u64, id: u64) {

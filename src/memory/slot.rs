@@ -66,7 +66,9 @@ impl<T: Pod> Target for Slot<T> {}
 
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
-        self.allocation.take().map(SlotPool::recycle);
+        if let Some(allocation) = self.allocation.take() {
+            SlotPool::recycle(allocation);
+        }
     }
 }
 

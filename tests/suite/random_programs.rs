@@ -33,7 +33,7 @@ enum Step {
     Cancel(usize),
     Forget(usize),
     Hold(usize),
-    StepOnce(usize),
+    LetOneThrough(usize),
     Release(usize),
     Settle,
     Fault,
@@ -50,7 +50,7 @@ fn step() -> impl Strategy<Value = Step> {
         15 => future().prop_map(Step::Cancel),
         2 => future().prop_map(Step::Forget),
         15 => queue().prop_map(Step::Hold),
-        10 => queue().prop_map(Step::StepOnce),
+        10 => queue().prop_map(Step::LetOneThrough),
         10 => queue().prop_map(Step::Release),
         5 => Just(Step::Settle),
         1 => Just(Step::Fault),
@@ -156,7 +156,7 @@ impl World {
                 self.forgotten.extend(future);
             }
             Step::Hold(queue) => self.holds[queue] = Some(self.rig.sim().hold(&self.queues[queue])),
-            Step::StepOnce(queue) => self.holds[queue].iter().for_each(|hold| hold.step()),
+            Step::LetOneThrough(queue) => self.holds[queue].iter().for_each(|hold| hold.step()),
             Step::Release(queue) => self.holds[queue] = None,
             Step::Settle => self.rig.settle().await,
             Step::Fault => {

@@ -1,4 +1,35 @@
 //! Await CUDA work from async Rust.
+//!
+//! Open a [`Gpu`], make a [`Queue`], and give it a closure. The closure enqueues work through its
+//! [`Submission`] and returns a [payload](Deliver), which `.await` hands over once the device is
+//! done. No worker waits for the GPU, and any future may be dropped at any time.
+//!
+//! ```
+//! use cuda_await::{Gpu, sim::Simulator};
+//!
+//! # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+//! let gpu = Gpu::simulated(&Simulator::new()).await?; // Or `Gpu::open(0)`.
+//! let queue = gpu.queue().await?;
+//! let mut x = queue.upload(&[1, 2, 3]).await?;
+//! let mut host = gpu.host_buffer(3).await?;
+//!
+//! let view = queue.run(|s| {
+//!     s.fill(&mut x.slice_mut(..1)?, 9)?;
+//!     s.download(&x, &mut host)
+//! });
+//! assert_eq!(view.await?, [9, 2, 3]);
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | launch a kernel | [`Gpu::load`], [`Gpu::compile`], [`Submission::launch`] |
+//! | await what cudarc, cuBLAS or candle launched | [`Gpu::adopt`], [`Gpu::when`], [`Queue::offload`] |
+//! | order work on the device | [`Submission::chain`], [`Fence`], [`Graph`] |
+//! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
+//! | test without a GPU | [`sim`] |
+//!
+//! The feature `metrics` adds `Gpu::publish_metrics`.
 
 mod driver;
 mod error;
@@ -23,3 +54,16 @@ pub use poller::WaitPolicy;
 pub use queue::{
     DeviceMut, DeviceRef, Graph, Offload, Priority, Queue, QueueBuilder, Run, Submission, Submit,
 };
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/guide.md")]
+    mod guide {}
+    #[doc = include_str!("../docs/interop.md")]
+    mod interop {}
+    #[doc = include_str!("../docs/guarantees.md")]
+    mod guarantees {}
+}

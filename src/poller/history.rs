@@ -26,7 +26,7 @@ fn slack(duration: Nanos) -> Nanos {
 /// Threads wake more slowly from longer sleeps, but checking must stay a small share of the wait.
 fn bound_lead(lead: Nanos, duration: Nanos) -> Nanos {
     let longest = (12 * MICROSECOND + duration / 4).min(100 * MICROSECOND + duration / 20);
-    lead.min(longest).clamp(20 * MICROSECOND, 300 * MICROSECOND)
+    lead.min(longest).clamp(20 * MICROSECOND, 400 * MICROSECOND)
 }
 
 /// What was seen of work that has ended, in times since it could start.

@@ -90,12 +90,11 @@ impl Future for Watcher {
         if let Some(outcome) = point.outcome() {
             return Poll::Ready(outcome);
         }
-        let has_yielded = *id != 0;
         match point.lane.watch(point.position, id, cx.waker()) {
             Advice::Over => {}
             Advice::Sleep => return Poll::Pending,
-            Advice::Check(event) => {
-                if !point.lane.check(point.position, *id, event, has_yielded) {
+            Advice::Check { event, burst } => {
+                if !point.lane.check(point.position, *id, event, burst) {
                     yield_once(cx);
                     return Poll::Pending;
                 }

@@ -5,7 +5,7 @@ use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How a [`Gpu`](crate::Gpu) trades CPU time against delay while it waits.
 ///
-/// No policy blocks a worker: a task that checks its own work yields at least every 10 µs.
+/// No policy blocks a worker: a task checks its own work for at most 10 µs in one poll.
 ///
 /// # Examples
 ///
@@ -32,7 +32,7 @@ const SHORTEST_NAP: Nanos = 15 * MICROSECOND;
 /// Bounds the delay of long work, and of a fault.
 const LONGEST_NAP: Nanos = 2 * MILLISECOND;
 /// The shortest nap while work is not expected to end.
-const SHORTEST_EARLY_NAP: Nanos = 100 * MICROSECOND;
+const SHORTEST_EARLY_NAP: Nanos = 200 * MICROSECOND;
 /// About what a deep sleep and the wake-up from it cost.
 const LONGEST_GLANCE: Nanos = 100 * MICROSECOND;
 
@@ -176,7 +176,7 @@ mod tests {
         for duration in (1..400).map(|step| step * step * US) {
             let sooner = follow(WaitPolicy::Adaptive, &[1_000_000 * US; 4], duration, true);
             assert!(
-                sooner.delay <= (duration / 2).max(100 * US),
+                sooner.delay <= (duration / 2).max(200 * US),
                 "{duration}: {sooner:?}"
             );
             let later = follow(WaitPolicy::Adaptive, &[US; 4], duration, true);

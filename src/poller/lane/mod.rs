@@ -62,6 +62,7 @@ struct State {
     /// Wakers by position and watcher, beyond the one that each record has room for.
     watchers: BTreeMap<(u64, u64), Waker>,
     watchers_seen: u64,
+    yields_to_skip: u8,
     /// The lane is in the schedule.
     scheduled: bool,
     /// The poller found it empty, and nothing was submitted since.

@@ -4,13 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use super::Lane;
+use super::{Lane, State};
 use crate::driver::Event;
 use crate::poller::record::Interest;
 use crate::sync::{MICROSECOND, Nanos};
 
-/// The longest that one poll goes on asking.
+/// The longest that one poll goes on asking. On Tokio each yield wakes another worker, which costs
+/// more than several queries.
 const BURST: Nanos = 10 * MICROSECOND;
+/// A task yields before its first burst, so that it can submit whatever it is joining this with.
+/// Once that has shown that there is nothing else, it may skip that yield this many times.
+const SKIPPED_YIELDS: u8 = 7;
 
 /// What a watcher should do next.
 pub(in crate::poller) enum Advice {
@@ -19,7 +23,7 @@ pub(in crate::poller) enum Advice {
     /// Its waker is stored.
     Sleep,
     /// Its waker is stored, but the end is near: ask about this event, and yield if it is pending.
-    Check(Arc<Event>),
+    Check { event: Arc<Event>, burst: bool },
 }
 
 impl Lane {
@@ -70,7 +74,9 @@ impl Lane {
             let work = &state.records[0].work;
             if is_head && plan.check && work.recorded {
                 state.head.task_checks = true;
-                return Advice::Check(Arc::clone(&work.event));
+                let event = Arc::clone(&work.event);
+                let burst = self.may_burst(state, newcomer);
+                return Advice::Check { event, burst };
             }
             state.head.task_checks &= !is_head;
             // The poller may be staying away because a task was expected to check.
@@ -83,19 +89,31 @@ impl Lane {
         }
     }
 
+    fn may_burst(&self, state: &mut State, first_poll: bool) -> bool {
+        let alone =
+            self.engine.in_flight() == 1 && state.records[0].submitted == state.head.started;
+        match (alone, first_poll, state.yields_to_skip) {
+            (false, ..) => state.yields_to_skip = 0,
+            (true, false, _) => state.yields_to_skip = SKIPPED_YIELDS,
+            (true, true, 1..) if state.head.forecast.usual <= BURST => {
+                state.yields_to_skip -= 1;
+                return true;
+            }
+            (true, true, _) => {}
+        }
+        !first_poll
+    }
+
     /// A task's own look at the oldest work. Returns whether it found it done, and settled it.
-    ///
-    /// On Tokio each yield wakes another worker, which costs more than several queries. So a task
-    /// that `has_yielded` once asks for a whole burst.
     pub(in crate::poller) fn check(
         &self,
         position: u64,
         id: u64,
         event: Arc<Event>,
-        has_yielded: bool,
+        burst: bool,
     ) -> bool {
         let (mut now, mut seen_running) = (self.engine.now(), None);
-        let end = now + if has_yielded { BURST } else { 0 };
+        let end = now + if burst { BURST } else { 0 };
         let finished = loop {
             if self.query(*event) {
                 break true;

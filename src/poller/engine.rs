@@ -139,8 +139,7 @@ impl Engine {
     pub(crate) fn oldest(&self) -> Option<Duration> {
         let submitted = self
             .schedule
-            .lanes()
-            .iter()
+            .lanes(&mut Vec::new())
             .filter_map(|lane| lane.oldest())
             .min()?;
         Some(Duration::from_nanos(self.now().saturating_sub(submitted)))

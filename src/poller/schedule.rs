@@ -4,6 +4,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, atomic};
+use std::vec::Drain;
 
 use super::Lane;
 use crate::sync::{AtomicU64, Clock, Condvar, Mutex, NEVER, Nanos};
@@ -108,8 +109,10 @@ impl Schedule {
         self.sweep_by(due);
     }
 
-    pub(super) fn lanes(&self) -> Vec<Arc<Lane>> {
-        self.state.lock().lanes.clone()
+    /// Adds the lanes that have work, or just had, to `list`, and drains it.
+    pub(super) fn lanes<'a>(&self, list: &'a mut Vec<Arc<Lane>>) -> Drain<'a, Arc<Lane>> {
+        list.extend_from_slice(&self.state.lock().lanes);
+        list.drain(..)
     }
 
     pub(super) fn has_timers(&self) -> bool {

@@ -13,12 +13,13 @@ pub(super) fn start(schedule: &Arc<Schedule>) -> Result<()> {
     start_poller(Arc::clone(schedule))?;
     let schedule = Arc::clone(schedule);
     spawn("watchdog", move || {
+        let mut list = Vec::new();
         while let Some(stuck) = schedule.watch(WATCH_PERIOD) {
             if stuck {
                 // If no thread can be had now, the next round tries again.
                 let _ = start_poller(Arc::clone(&schedule));
             }
-            for lane in schedule.lanes() {
+            for lane in schedule.lanes(&mut list) {
                 contain(|| lane.warn_if_slow());
             }
         }

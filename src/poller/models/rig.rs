@@ -77,7 +77,9 @@ impl Drop for Rig {
 
 /// One sweep, at a time when all is due.
 pub(super) fn sweep(engine: &Engine) {
-    engine.schedule.lanes().iter().for_each(Lane::serve);
+    for lane in engine.schedule.lanes(&mut Vec::new()) {
+        lane.serve();
+    }
     engine.schedule.sweep(&mut Shift::default());
 }
 

@@ -100,7 +100,8 @@ impl RawStream {
     ///
     /// The stream must belong to the context of the `Gpu` that it is used with, and be live
     /// whenever this value is used. An adopted stream must stay live until this crate drops the
-    /// value: after its queue, its futures and all buffers used on it are gone.
+    /// value: after its queue, its futures and all buffers used on it are gone. It must also
+    /// outlive every clone of [`Submission::stream`](crate::Submission::stream).
     pub unsafe fn new(stream: sys::CUstream) -> Self {
         Self(stream as usize)
     }

@@ -60,7 +60,8 @@ impl Gpu {
     /// Turns a cudarc slice into a buffer, with no copy and no wait on the host.
     ///
     /// Work that uses the buffer waits on the device for all that the slice was used for.
-    /// [`DeviceBuffer::into_cudarc`] converts back.
+    /// [`DeviceBuffer::into_cudarc`] converts back. A slice on the per-thread stream must be
+    /// adopted on the thread that last used it.
     ///
     /// # Errors
     ///

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::allocation::{ALIGNMENT, Allocation, Home};
-use super::blocks::{BLOCK_BYTES, Block, Blocks};
+use super::blocks::{BLOCK_BYTES, Block, Blocks, Parts};
 use crate::driver::Address;
 use crate::poller::{Engine, Gate, Place, Recheck, Supply, Thread};
 use crate::{Error, Result};
@@ -74,8 +74,11 @@ impl PinnedPool {
         self.gate.inspect(|pinned| pinned.blocks.used())
     }
 
-    pub(super) fn rounded(&self, bytes: usize) -> usize {
-        bytes.next_multiple_of(self.granule)
+    /// What to ask the gate for.
+    pub(super) fn want<const N: usize>(&self, sizes: [usize; N]) -> Parts<usize> {
+        let mut parts = Parts::default();
+        parts[..N].copy_from_slice(&sizes.map(|bytes| bytes.next_multiple_of(self.granule)));
+        parts
     }
 
     /// Waits until all of `sizes` can be had at once. The memory is zeroed.
@@ -83,8 +86,8 @@ impl PinnedPool {
         self: &Arc<Self>,
         sizes: [usize; N],
     ) -> Result<[Arc<Allocation>; N]> {
-        let rounded = sizes.iter().map(|&bytes| self.rounded(bytes));
-        let total = rounded.fold(0, usize::saturating_add);
+        let want = self.want(sizes);
+        let total = Pinned::size(want);
         if total > self.limit {
             return Err(Error::invalid(format!(
                 "{total} bytes of pinned memory are above the limit of {}; \
@@ -93,16 +96,12 @@ impl PinnedPool {
             )));
         }
         self.engine().admitting()?;
-        let mut next = 0;
+        let mut starts = Parts::default();
         if total > 0 {
             let mut place = Place::new(&self.gate);
-            next = poll_fn(|cx| place.poll_take(total, cx)).await??;
+            starts = poll_fn(|cx| place.poll_take(want, cx)).await??;
         }
-        let allocations = sizes.map(|bytes| {
-            let address = if bytes == 0 { 0 } else { next };
-            next += self.rounded(bytes) as Address;
-            self.wrap(address, bytes)
-        });
+        let allocations = std::array::from_fn(|index| self.wrap(starts[index], sizes[index]));
         for allocation in &allocations {
             // SAFETY: it is pinned, and was made just above.
             unsafe { allocation.zero() }.await;
@@ -117,7 +116,7 @@ impl PinnedPool {
     }
 
     pub(super) fn take_back(&self, address: Address, bytes: usize) {
-        let bytes = self.rounded(bytes);
+        let bytes = bytes.next_multiple_of(self.granule);
         let give_back = |pinned: &mut Pinned| pinned.blocks.give_back(address, bytes);
         self.gate.change(give_back).run();
     }
@@ -156,56 +155,82 @@ fn unpin_empty(gate: &Arc<Gate<Pinned>>) -> Result<()> {
     unpin(gate.engine(), empty)
 }
 
-/// Adds a block, on the memory thread. Blocks that fit nobody are freed only to make way, and as
-/// late as can be if that would stall work.
-fn grow(gate: &Arc<Gate<Pinned>>, bytes: usize) -> Result<()> {
+/// Adds blocks until `want` fits, on the memory thread. Blocks that fit nobody are freed only to
+/// make way, and as late as can be if that would stall work.
+fn grow(gate: &Arc<Gate<Pinned>>, want: Parts<usize>, missing: usize) -> Result<()> {
     let engine = gate.engine();
     let (reserved, limit) = gate.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
+    let block_for = |bytes: usize| bytes.max(BLOCK_BYTES.min(limit));
     let tolerated = limit.saturating_mul(if engine.in_flight() == 0 { 1 } else { 2 });
     let mut freed = Ok(());
-    if reserved + bytes > tolerated {
+    if reserved + block_for(Pinned::size(want)) > tolerated {
         freed = unpin_empty(gate);
     }
-    let start = pin(engine, bytes).map_err(|error| engine.observe(error));
-    let finish = |pinned: &mut Pinned| {
-        let added = start.map(|start| pinned.blocks.add(start, bytes));
-        pinned.growth = added.map_or_else(Growth::Failed, |()| Growth::Idle);
-    };
-    gate.change(finish).run();
+    let mut next = Some(missing);
+    while let Some(bytes) = next.take().map(block_for) {
+        let start = pin(engine, bytes).map_err(|error| engine.observe(error));
+        let add = |pinned: &mut Pinned| match start {
+            Ok(start) => {
+                pinned.blocks.add(start, bytes);
+                next = pinned
+                    .has_spare(Pinned::size(want))
+                    .then(|| pinned.missing(want))
+                    .flatten();
+                pinned.growth = next.map_or(Growth::Idle, |_| Growth::UnderWay);
+            }
+            Err(error) => pinned.growth = Growth::Failed(error),
+        };
+        gate.change(add).run();
+    }
     freed
 }
 
 impl Pinned {
-    fn cut(&mut self, want: usize) -> Option<Address> {
+    fn cut(&mut self, want: Parts<usize>) -> Result<Parts<Address>, usize> {
         // A small buffer must not keep a large block alive.
-        let largest_block = match self.growth {
+        let largest_block = |bytes: usize| match self.growth {
             Growth::Never => usize::MAX,
-            _ => BLOCK_BYTES.max(want.saturating_mul(2)),
+            _ => BLOCK_BYTES.max(bytes.saturating_mul(2)),
         };
-        self.has_spare(want)
-            .then(|| self.blocks.take(want, largest_block))?
+        self.blocks.take_all(want, largest_block)
+    }
+
+    /// The size of a part that no block has a place for.
+    fn missing(&mut self, want: Parts<usize>) -> Option<usize> {
+        let cut = self.cut(want);
+        cut.map(|starts| self.blocks.give_back_all(starts, want))
+            .err()
     }
 }
 
 impl Supply for Pinned {
-    type Grant = Result<Address>;
+    type Want = Parts<usize>;
+    type Grant = Result<Parts<Address>>;
 
-    fn ready(&mut self, want: usize, gate: &Arc<Gate<Self>>) -> bool {
-        if let Some(start) = self.cut(want) {
-            self.blocks.give_back(start, want);
-            return true;
-        }
-        if matches!(self.growth, Growth::Idle) && self.has_spare(want) {
-            self.growth = Growth::UnderWay;
-            let (gate, bytes) = (Arc::clone(gate), want.max(BLOCK_BYTES.min(self.limit)));
-            self.engine
-                .defer(Thread::Memory, move |_| grow(&gate, bytes));
+    fn size(want: Self::Want) -> usize {
+        want.into_iter().fold(0, usize::saturating_add)
+    }
+
+    fn ready(&mut self, want: Self::Want, gate: &Arc<Gate<Self>>) -> bool {
+        if self.has_spare(Self::size(want)) {
+            let Some(missing) = self.missing(want) else {
+                return true;
+            };
+            if matches!(self.growth, Growth::Idle) {
+                self.growth = Growth::UnderWay;
+                let gate = Arc::clone(gate);
+                self.engine
+                    .defer(Thread::Memory, move |_| grow(&gate, want, missing));
+            }
         }
         matches!(self.growth, Growth::Failed(_))
     }
 
-    fn take(&mut self, want: usize, _: &Arc<Gate<Self>>) -> Option<Self::Grant> {
-        self.cut(want).map(Ok).or_else(|| {
+    fn take(&mut self, want: Self::Want, _: &Arc<Gate<Self>>) -> Option<Self::Grant> {
+        let cut = self
+            .has_spare(Self::size(want))
+            .then(|| self.cut(want).ok());
+        cut.flatten().map(Ok).or_else(|| {
             let Growth::Failed(error) = &self.growth else {
                 return None;
             };
@@ -215,8 +240,8 @@ impl Supply for Pinned {
         })
     }
 
-    fn has_spare(&self, want: usize) -> bool {
-        want <= self.limit - self.blocks.used()
+    fn has_spare(&self, size: usize) -> bool {
+        size <= self.limit - self.blocks.used()
     }
 
     fn unwanted(&mut self, _: &Arc<Gate<Self>>) -> Option<Arc<dyn Recheck>> {

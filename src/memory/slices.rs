@@ -1,7 +1,7 @@
 //! cudarc's slices: using them in our work, and converting them.
 //!
 //! cudarc's event tracking may be off, and is separate for each `CudaContext` value. So all order
-//! goes through the slice's own stream, which is right in every case.
+//! goes through the slice's own stream.
 
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -56,8 +56,17 @@ impl<'a> Loan<'a> {
 
     /// Orders `work` after all that the slice has been used for.
     fn joined(self, work: &Work) -> Result<Self> {
+        if self.raw == Stream::PER_THREAD {
+            return Err(Error::invalid(
+                "the slice is on the per-thread stream, which is another stream on each thread; \
+                 convert it with `Gpu::adopt_slice`, on the thread that last used it",
+            ));
+        }
         // SAFETY: the stream is borrowed, and of this context.
-        unsafe { work.join(self.raw) }.map(|()| self)
+        if unsafe { work.join(self.raw) }? {
+            work.count(0)?;
+        }
+        Ok(self)
     }
 
     /// Orders the slice's stream after all that the slice has been used for.
@@ -141,7 +150,8 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// Turns this into a cudarc slice on `stream`, with no copy and no wait on the host.
     ///
-    /// `stream` waits on the device for all work that is using the buffer.
+    /// `stream` waits on the device for all work that is using the buffer. The per-thread stream
+    /// stands for that of the calling thread, so use and drop such a slice on this thread.
     ///
     /// # Errors
     ///

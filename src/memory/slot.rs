@@ -105,9 +105,9 @@ impl SlotPool {
             );
             Error::new(ErrorKind::Full, message)
         };
-        let address = match self.reserve.rounded(bytes) {
-            0 => 0,
-            want => self.reserve.gate.try_take(want)?.ok_or_else(full)??,
+        let address = match self.reserve.want([bytes]) {
+            [0, ..] => 0,
+            want => self.reserve.gate.try_take(want)?.ok_or_else(full)??[0],
         };
         let allocation = Allocation::new(address, bytes, Home::Slot(Arc::clone(self)));
         // SAFETY: the range is pinned, and was granted to us alone.

@@ -46,12 +46,12 @@ impl Staging {
         bytes: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Arc<Allocation>>> {
-        let granted = place.poll_take(self.reserve.rounded(bytes), cx);
+        let granted = place.poll_take(self.reserve.want([bytes]), cx);
         if granted.is_pending() && !std::mem::replace(&mut self.downloads.lock().spilling, true) {
             let timer = Arc::clone(self);
             self.reserve.engine().set_timer(SPILL_PERIOD, timer);
         }
-        granted.map(|address| Ok(self.reserve.wrap(address??, bytes)))
+        granted.map(|starts| Ok(self.reserve.wrap(starts??[0], bytes)))
     }
 
     /// Tracks staging that work has been told to write.

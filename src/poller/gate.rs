@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
+use tokio::task;
+
 use super::{Engine, Timer};
 use crate::Result;
 use crate::sync::{MILLISECOND, Mutex, Nanos, wake};
@@ -21,13 +23,16 @@ const PROBE_TICKS: u8 = 5;
 
 /// What a gate rations. Its methods run under the gate's lock.
 pub(crate) trait Supply: Send + Sized + 'static {
+    type Want: Copy + Send;
     type Grant;
 
+    /// How much of the supply `want` takes in all.
+    fn size(want: Self::Want) -> usize;
     /// Whether `take` would succeed. If not, starts whatever will change that.
-    fn ready(&mut self, want: usize, gate: &Arc<Gate<Self>>) -> bool;
-    fn take(&mut self, want: usize, gate: &Arc<Gate<Self>>) -> Option<Self::Grant>;
-    /// Whether `want` could be had although the first waiter's larger wish cannot.
-    fn has_spare(&self, _want: usize) -> bool {
+    fn ready(&mut self, want: Self::Want, gate: &Arc<Gate<Self>>) -> bool;
+    fn take(&mut self, want: Self::Want, gate: &Arc<Gate<Self>>) -> Option<Self::Grant>;
+    /// Whether `size` could be had although the first waiter's larger wish cannot.
+    fn has_spare(&self, _size: usize) -> bool {
         false
     }
     /// The line is empty. Returns anything that was held up by it.
@@ -41,14 +46,14 @@ pub(crate) trait Recheck: Send + Sync {
     fn recheck(self: Arc<Self>);
 }
 
-pub(crate) struct Gate<S> {
+pub(crate) struct Gate<S: Supply> {
     engine: Arc<Engine>,
     state: Mutex<State<S>>,
 }
 
-struct State<S> {
+struct State<S: Supply> {
     supply: S,
-    line: BTreeMap<u64, Entry>,
+    line: BTreeMap<u64, Entry<S>>,
     offer: Option<Offer>,
     /// How many drop out when the next offer lapses. It doubles, so that a long run of sleeping
     /// futures passes in a few ticks.
@@ -59,9 +64,10 @@ struct State<S> {
     ticks_blocked: u8,
 }
 
-struct Entry {
+struct Entry<S: Supply> {
     waker: Option<Waker>,
-    want: usize,
+    want: S::Want,
+    task: Option<task::Id>,
     /// It has lost an offer, or wants much: nobody may go ahead of it again.
     owed: bool,
     patience: u8,
@@ -75,15 +81,10 @@ struct Offer {
 /// One future's place in one line. Its owner calls [`Gate::leave`] before dropping it.
 #[derive(Default)]
 pub(crate) struct Waiter {
-    /// Zero while it is not waiting.
+    /// Zero until it first waits. One that gives its grant back and asks again keeps its place.
     ticket: u64,
+    waiting: bool,
     patience: u8,
-}
-
-impl Waiter {
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.ticket != 0
-    }
 }
 
 /// A [`Waiter`] that leaves its line when it is dropped.
@@ -100,7 +101,7 @@ impl<'a, S: Supply> Place<'a, S> {
 
     pub(crate) fn poll_take(
         &mut self,
-        want: usize,
+        want: S::Want,
         cx: &mut Context<'_>,
     ) -> Poll<Result<S::Grant>> {
         self.gate.poll_take(&mut self.waiter, want, cx)
@@ -171,11 +172,18 @@ impl<S: Supply> Gate<S> {
     }
 
     /// Takes `want` if that needs no waiting.
-    pub(crate) fn try_take(self: &Arc<Self>, want: usize) -> Result<Option<S::Grant>> {
+    pub(crate) fn try_take(self: &Arc<Self>, want: S::Want) -> Result<Option<S::Grant>> {
+        self.take_if(want, State::may_overtake)
+    }
+
+    fn take_if(
+        self: &Arc<Self>,
+        want: S::Want,
+        allowed: impl FnOnce(&State<S>) -> bool,
+    ) -> Result<Option<S::Grant>> {
         self.engine.admitting()?;
         let mut state = self.state.lock();
-        let grant = state
-            .is_open_to(0)
+        let grant = allowed(&state)
             .then(|| state.supply.take(want, self))
             .flatten();
         let followup = self.review(&mut state);
@@ -187,12 +195,12 @@ impl<S: Supply> Gate<S> {
     pub(crate) fn poll_take(
         self: &Arc<Self>,
         waiter: &mut Waiter,
-        want: usize,
+        want: S::Want,
         cx: &mut Context<'_>,
     ) -> Poll<Result<S::Grant>> {
         // A first try spares the common case the cloning of a waker.
-        if !waiter.is_waiting()
-            && let Some(grant) = self.try_take(want)?
+        if !waiter.waiting
+            && let Some(grant) = self.take_if(want, |state| state.is_open_to(waiter.ticket))?
         {
             return Poll::Ready(Ok(grant));
         }
@@ -219,7 +227,7 @@ impl<S: Supply> Gate<S> {
 
     /// Gives up a place in the line, and any offer with it.
     pub(crate) fn leave(self: &Arc<Self>, waiter: &mut Waiter) {
-        if waiter.is_waiting() {
+        if waiter.waiting {
             let mut state = self.state.lock();
             let (entry, followup) = (self.remove(&mut state, waiter), self.review(&mut state));
             drop(state);
@@ -232,19 +240,18 @@ impl<S: Supply> Gate<S> {
         &self,
         state: &mut State<S>,
         waiter: &mut Waiter,
-        want: usize,
+        want: S::Want,
         waker: Option<Waker>,
-    ) -> Option<Entry> {
+    ) -> Option<Entry<S>> {
         let lost_offer = state
             .offer
             .take_if(|offer| offer.ticket == waiter.ticket)
             .is_some();
-        let mut owed = lost_offer || want > 1;
-        if !waiter.is_waiting() {
-            *waiter = Waiter {
-                ticket: self.engine.ticket(),
-                patience: 1,
-            };
+        let mut owed = lost_offer || S::size(want) > 1;
+        if !std::mem::replace(&mut waiter.waiting, true) {
+            if waiter.ticket == 0 {
+                (waiter.ticket, waiter.patience) = (self.engine.ticket(), 1);
+            }
             self.engine.counters.waiting.fetch_add(1, Relaxed);
         } else if let Some(entry) = state.line.get(&waiter.ticket) {
             owed |= entry.owed;
@@ -253,22 +260,23 @@ impl<S: Supply> Gate<S> {
             waiter.patience = (waiter.patience * 2).min(MAX_PATIENCE);
             owed = true;
         }
-        state.smallest = state.smallest.min(want);
+        state.smallest = state.smallest.min(S::size(want));
         let patience = waiter.patience;
         state.line.insert(
             waiter.ticket,
             Entry {
                 waker,
                 want,
+                task: task::try_id(),
                 owed,
                 patience,
             },
         )
     }
 
-    fn remove(&self, state: &mut State<S>, waiter: &mut Waiter) -> Option<Entry> {
-        let ticket = std::mem::take(&mut waiter.ticket);
-        if ticket != 0 {
+    fn remove(&self, state: &mut State<S>, waiter: &mut Waiter) -> Option<Entry<S>> {
+        let ticket = waiter.ticket;
+        if std::mem::take(&mut waiter.waiting) {
             self.engine.counters.waiting.fetch_sub(1, Relaxed);
         }
         state.offer.take_if(|offer| offer.ticket == ticket);
@@ -308,17 +316,23 @@ impl<S: Supply> Gate<S> {
 }
 
 impl<S: Supply> State<S> {
-    /// Whether the holder of `ticket`, or a newcomer for zero, may take now. Going ahead of a
-    /// waiter that is still waking up keeps the supply busy, and costs that waiter one round.
+    /// Going ahead of a waiter that is still waking up keeps the supply busy, and costs that waiter
+    /// one round.
+    fn may_overtake(&self) -> bool {
+        let first = self.line.first_key_value();
+        first.is_none_or(|(_, first)| self.offer.is_some() && !first.owed)
+    }
+
+    /// Whether the holder of `ticket`, or a newcomer for zero, may take now.
     fn is_open_to(&self, ticket: u64) -> bool {
         let Some((&first_ticket, first)) = self.line.first_key_value() else {
             return true;
         };
+        let offered = |offer: &Offer| offer.ticket == ticket;
         (ticket != 0 && ticket <= first_ticket)
-            || self
-                .offer
-                .as_ref()
-                .is_some_and(|offer| offer.ticket == ticket || !first.owed)
+            || self.offer.as_ref().is_some_and(offered)
+            // A waiter of this very task is not asleep, so overtaking it would gain nothing.
+            || (self.may_overtake() && first.task != task::try_id())
     }
 
     fn offer_to_first(&mut self) -> Option<Waker> {

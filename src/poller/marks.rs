@@ -60,10 +60,13 @@ impl Mark {
     }
 }
 
+/// Work on other lanes that a use must come after, or why nothing can be ordered after it.
+pub(super) type Conflicts = Result<SmallVec<[Point; 2]>>;
+
 pub(super) struct Claim {
     /// The work did not have a mark here yet.
     pub(super) first: bool,
-    pub(super) conflicts: SmallVec<[Point; 2]>,
+    pub(super) conflicts: Conflicts,
 }
 
 impl Marks {
@@ -96,7 +99,10 @@ impl Marks {
             mark.written = position;
         }
         let others = state.lanes.iter().filter(|mark| !ours(mark));
-        let conflicts = others.filter_map(|mark| mark.conflict(access)).collect();
+        let conflicts = match &state.leaked {
+            Some(cause) => Err(cause.clone()),
+            None => Ok(others.filter_map(|mark| mark.conflict(access)).collect()),
+        };
         drop(state);
         Claim { first, conflicts }
     }

@@ -58,13 +58,18 @@ impl Room {
 }
 
 impl Supply for Room {
+    type Want = ();
     type Grant = ();
 
-    fn ready(&mut self, _: usize, gate: &Arc<Gate<Self>>) -> bool {
+    fn size((): ()) -> usize {
+        1
+    }
+
+    fn ready(&mut self, (): (), gate: &Arc<Gate<Self>>) -> bool {
         self.admits(gate, false)
     }
 
-    fn take(&mut self, _: usize, gate: &Arc<Gate<Self>>) -> Option<()> {
+    fn take(&mut self, (): (), gate: &Arc<Gate<Self>>) -> Option<()> {
         self.admits(gate, true).then_some(())
     }
 
@@ -158,7 +163,7 @@ impl Turn {
     pub(crate) fn try_take(lane: &Arc<Lane>) -> Result<Option<Self>> {
         Ok(lane
             .room()
-            .try_take(1)?
+            .try_take(())?
             .map(|()| Self(Some(Arc::clone(lane)))))
     }
 
@@ -167,7 +172,7 @@ impl Turn {
         waiter: &mut Waiter,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Self>> {
-        ready!(lane.room().poll_take(waiter, 1, cx))?;
+        ready!(lane.room().poll_take(waiter, (), cx))?;
         Poll::Ready(Ok(Self(Some(Arc::clone(lane)))))
     }
 

@@ -1,11 +1,12 @@
 //! A submission while it is being enqueued: what it touches, and the event that ends it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use super::marks::Conflicts;
 use super::record::{Draft, Interest};
 use super::{Access, Engine, Lane, Origin, Point, Resource, Turn};
-use crate::driver::{Driver, Graph, Saved, Stream};
+use crate::driver::{Driver, Event, Graph, Saved, Stream};
 use crate::{Error, Result};
 
 /// The most commands in one closure. With a queue's room, it stays under what the driver holds.
@@ -20,6 +21,8 @@ pub(crate) struct Work {
     saved: Saved,
     may_block: bool,
     draft: RefCell<Draft>,
+    /// The lane has detours.
+    detoured: Cell<bool>,
     /// Present while commands go into a graph instead of running.
     captured: Option<RefCell<Captured>>,
 }
@@ -88,6 +91,7 @@ impl Work {
             saved,
             may_block: false,
             draft: RefCell::new(draft),
+            detoured: Cell::new(false),
             captured: None,
         })
     }
@@ -119,9 +123,11 @@ impl Work {
 
     /// Leaks all that the work holds, as something that it does not cover may be using it.
     pub(crate) fn leak_held(&self, cause: &Error) {
-        let held = &self.draft.borrow().held;
-        held.iter()
-            .for_each(|resource| resource.leak(self.engine(), cause));
+        let leak = |resource: &Arc<dyn Resource>| resource.leak(self.engine(), cause);
+        self.draft.borrow().held.iter().for_each(leak);
+        if let Some(captured) = &self.captured {
+            captured.borrow().0.iter().for_each(|used| leak(&used.0));
+        }
     }
 
     /// Fails inside a capture, saying that `what` cannot be part of a graph.
@@ -156,6 +162,7 @@ impl Work {
         call: impl FnOnce(&dyn Driver, Stream) -> Result<T>,
     ) -> Result<T> {
         self.count(kind)?;
+        self.rejoin()?;
         self.call(call)
     }
 
@@ -168,22 +175,22 @@ impl Work {
     /// Keeps `resource` alive until the work is done, and marks it busy, without waiting for its
     /// other users.
     pub(crate) fn hold(&self, resource: Arc<dyn Resource>) {
-        self.claim(resource, Access::Write);
+        _ = self.claim(resource, Access::Write);
     }
 
     /// Holds `resource`, and orders what is enqueued next after the work that `access` conflicts
     /// with on other queues.
     pub(crate) fn touch(&self, resource: Arc<dyn Resource>, access: Access) -> Result<()> {
-        self.claim(resource, access)
+        self.claim(resource, access)?
             .iter()
             .try_for_each(|point| self.after(point))
     }
 
-    fn claim(&self, resource: Arc<dyn Resource>, access: Access) -> smallvec::SmallVec<[Point; 2]> {
+    fn claim(&self, resource: Arc<dyn Resource>, access: Access) -> Conflicts {
         resource.held_by(self.engine());
         if let Some(captured) = &self.captured {
             captured.borrow_mut().add(resource, access);
-            return Default::default();
+            return Ok(Default::default());
         }
         let mut draft = self.draft.borrow_mut();
         let claim = resource
@@ -192,7 +199,7 @@ impl Work {
         if claim.as_ref().is_none_or(|claim| claim.first) {
             draft.held.push(resource);
         }
-        claim.map(|claim| claim.conflicts).unwrap_or_default()
+        claim.map_or_else(|| Ok(Default::default()), |claim| claim.conflicts)
     }
 
     /// Orders what is enqueued next after `point`.
@@ -209,22 +216,22 @@ impl Work {
         Ok(())
     }
 
-    /// Orders what is enqueued next after all that is now on `other`.
+    /// Orders what is enqueued next after all that is now on `other`. Returns whether that took a
+    /// command, which the caller counts.
     ///
     /// # Safety
     ///
     /// `other` is a live stream of this context.
-    pub(crate) unsafe fn join(&self, other: Stream) -> Result<()> {
+    pub(crate) unsafe fn join(&self, other: Stream) -> Result<bool> {
         if other == self.lane.stream() {
-            return Ok(());
+            return Ok(false);
         }
         self.refuse_in_graph("work on another stream")?;
         // SAFETY: the caller's promise.
         self.call(|driver, stream| unsafe {
             driver.refuse_capturing(other)?;
-            driver.order(other, stream)
-        })?;
-        self.count(0)
+            driver.order(other, stream).map(|()| true)
+        })
     }
 
     /// Orders what is enqueued next on `other` after this work so far.
@@ -233,6 +240,7 @@ impl Work {
     ///
     /// `other` is a live stream of this context.
     pub(crate) unsafe fn fork(&self, other: Stream) -> Result<()> {
+        self.rejoin()?;
         if other == self.lane.stream() {
             return Ok(());
         }
@@ -242,6 +250,32 @@ impl Work {
             driver.refuse_capturing(other)?;
             driver.order(stream, other)
         })
+    }
+
+    /// Notes that part of this work runs on another stream, and ends wherever `end` is recorded.
+    ///
+    /// # Safety
+    ///
+    /// The event is live until `end_detours`.
+    pub(crate) unsafe fn add_detour(&self, end: Event) {
+        self.detoured.set(true);
+        self.lane.edit_detours(|detours| detours.push(end));
+    }
+
+    /// Orders what is enqueued next after this work's detours so far.
+    pub(crate) fn rejoin(&self) -> Result<()> {
+        match self.detoured.get() {
+            true => self.call(|_, _| self.lane.rejoin()),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn end_detours(&self) -> Result<()> {
+        let rejoined = self.rejoin();
+        if self.detoured.take() {
+            self.lane.edit_detours(Vec::clear);
+        }
+        rejoined
     }
 
     /// Ends this work where `stream` is now, instead of on the lane's own stream.

@@ -39,7 +39,8 @@ impl Queue {
     ///
     /// A graph can hold launches, copies and fills on device buffers, foreign calls on
     /// [`Submission::stream`], and values given to [`Submission::keep`]. Allocate, wait for other
-    /// work, and copy to or from the host outside it, around [`Submission::replay`].
+    /// work, and copy to or from the host outside it, around [`Submission::replay`]. The graph
+    /// does not keep a foreign call's own operands alive.
     ///
     /// # Cancel safety
     ///
@@ -87,9 +88,9 @@ fn capture(
     }
     let engine = Arc::clone(work.engine());
     let submission = Submission::new(admitted.queue, work);
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
-        closure(&submission).and(submission.excursions.join(&submission.work))
-    }));
+    let outcome = catch_unwind(AssertUnwindSafe(|| closure(&submission)));
+    let covered = submission.excursions.end(&submission.work);
+    let outcome = outcome.map(|result| result.and(covered));
     let ended = submission.work.end_capture();
     if let (Ok((raw, _)), false) = (&ended, matches!(outcome, Ok(Ok(())))) {
         let raw = *raw;
@@ -104,6 +105,9 @@ fn capture(
 
 impl Submission {
     /// Launches a graph, on any queue of its `Gpu`. Its buffers are busy until this work is done.
+    ///
+    /// A graph writes buffers that it does not borrow. If a closure on another thread uses one of
+    /// them at this very moment, the two are not ordered, and the buffer's contents are unspecified.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let (work, raw) = (&self.work, graph.0.raw);
         work.refuse_foreign(&graph.0.engine, "graph")?;

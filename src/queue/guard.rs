@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use cudarc::driver::{
     CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg,
-    SyncOnDrop,
+    SyncOnDrop, result,
 };
 
 use super::Submission;
-use crate::driver::{Address, Event, Signal};
+use crate::driver::{Address, Event, Signal, Stream};
 use crate::memory::Operand;
 use crate::poller::{Access, Work};
 use crate::{Error, ErrorKind, Result, Source, Target};
@@ -40,8 +40,7 @@ impl Submission {
     /// What is enqueued on it inside the closure is part of this work, but does not count against
     /// the queue's room. On the simulator this fails with [`Unavailable`](ErrorKind::Unavailable).
     pub fn stream(&self) -> Result<&Arc<CudaStream>> {
-        let stream = self.work.lane().shared_stream().cudarc.as_ref();
-        stream.ok_or_else(|| {
+        self.work.lane().expose().ok_or_else(|| {
             let message = "the simulator has no cudarc stream; this needs a real GPU";
             Error::new(ErrorKind::Unavailable, message)
         })
@@ -51,6 +50,8 @@ impl Submission {
     ///
     /// A safe cudarc or cuBLAS call on another stream is ordered with this work, before and after.
     /// The launch builder does not say which stream it uses, so launch on [`stream`](Self::stream).
+    /// A use that cannot be ordered, as in another context, fails the closure and leaks all that
+    /// it holds.
     pub fn device_ref<'a, S: Source>(&'a self, source: &'a S) -> Result<DeviceRef<'a, S::Element>> {
         let guard = self.guard(source.operand(), Access::Read)?;
         Ok(DeviceRef(guard, PhantomData))
@@ -84,66 +85,90 @@ impl Guard<'_> {
         let Submission {
             work, excursions, ..
         } = self.submission;
-        if stream.cu_stream() == self.stream.cu_stream()
-            && stream.context() == self.stream.context()
-        {
-            return (self.address, SyncOnDrop::Record(None));
-        }
-        let excursion = excursions.start(work, stream);
-        let end = excursion.map(|excursion| (&excursion.end, &*excursion.stream));
+        let end = excursions.start(work, stream).unwrap_or_else(|error| {
+            excursions.fail(work, error);
+            None
+        });
         (self.address, SyncOnDrop::Record(end))
+    }
+
+    fn argument(&self) -> &Address {
+        let Submission {
+            work, excursions, ..
+        } = self.submission;
+        work.rejoin()
+            .unwrap_or_else(|error| excursions.fail(work, error));
+        &self.address
     }
 }
 
 /// Uses of guards on other streams, which the work must cover.
 #[derive(Default)]
 pub(super) struct Excursions {
-    /// Only ever added to.
+    /// One for each stream. Only ever added to.
     started: RefCell<Vec<Rc<Excursion>>>,
     failure: RefCell<Option<Error>>,
 }
 
-/// cudarc records `end` on `stream` once it has enqueued its call. Both are of a context view that
-/// always tracks events, whatever the program's own setting is.
+/// cudarc records `end` on `stream` each time it has enqueued a call. Both are of a context view
+/// that always tracks events, whatever the program's own setting is.
 struct Excursion {
     stream: Arc<CudaStream>,
     end: CudaEvent,
 }
 
 impl Excursions {
-    /// cudarc's trait cannot fail, so a failure is kept for the end of the closure.
-    fn start(&self, work: &Work, stream: &CudaStream) -> Option<&Excursion> {
-        let start = || -> Result<Rc<Excursion>> {
-            let driver = work.engine().driver();
-            let raw = stream.describe().stream_in(driver)?;
-            let context = driver.real()?.tracking_context();
-            // SAFETY: the stream is of this context. Its view is used only while it is borrowed.
-            let stream = unsafe {
-                work.fork(raw)?;
-                context.wrap_borrowed_stream(stream.cu_stream())
-            };
-            let end = context.new_event(None)?;
-            Ok(Rc::new(Excursion { stream, end }))
+    /// Orders a call on `stream` after the work so far, and returns what cudarc must then record.
+    fn start(&self, work: &Work, stream: &CudaStream) -> Result<Option<(&CudaEvent, &CudaStream)>> {
+        let driver = work.engine().driver();
+        let raw = stream.describe().stream_in(driver)?;
+        let context = driver.real()?.tracking_context();
+        // For a copy between contexts cudarc names our stream, but uses one of the current context.
+        if result::ctx::get_current()? != Some(context.cu_ctx()) {
+            return Err(Error::invalid(
+                "the call is made in another context; copy through the host",
+            ));
+        }
+        // SAFETY: the stream is borrowed, and of this context.
+        unsafe { work.fork(raw) }?;
+        if raw == work.lane().stream() {
+            return Ok(None);
+        }
+        let mut started = self.started.borrow_mut();
+        let is_this = |other: &&Rc<Excursion>| Stream(other.stream.cu_stream() as usize) == raw;
+        let excursion = match started.iter().find(is_this) {
+            Some(known) => Rc::as_ptr(known),
+            None => {
+                let end = context.new_event(None)?;
+                // SAFETY: the event lives until `end`. The view is used only while the stream is
+                // borrowed.
+                let stream = unsafe {
+                    work.add_detour(Event(end.cu_event() as usize));
+                    context.wrap_borrowed_stream(stream.cu_stream())
+                };
+                Rc::as_ptr(started.push_mut(Rc::new(Excursion { stream, end })))
+            }
         };
-        let started = start().map_err(|error| self.failure.replace(Some(error)));
-        let excursion = Rc::as_ptr(self.started.borrow_mut().push_mut(started.ok()?));
         // SAFETY: the list keeps it for as long as `self` lives.
-        Some(unsafe { &*excursion })
+        let Excursion { stream, end } = unsafe { &*excursion };
+        Ok(Some((end, stream)))
     }
 
-    /// Makes `work` wait for them all. If that cannot be done, its memory is leaked.
-    pub(super) fn join(&self, work: &Work) -> Result<()> {
-        let mut result = self.failure.take().map_or(Ok(()), Err);
-        for Excursion { end, .. } in self.started.borrow().iter().map(Rc::as_ref) {
-            let recorded = end.context().check_err().map_err(Error::from);
-            let event = Event(end.cu_event() as usize);
-            // SAFETY: we own the event.
-            let waited = work.call(|driver, stream| unsafe { driver.wait(stream, event) });
-            result = result.and(recorded).and(waited);
+    /// cudarc's traits cannot fail, so its call goes ahead, and the closure fails when it ends.
+    fn fail(&self, work: &Work, error: Error) {
+        let error = error.during("lending a buffer to another stream");
+        work.leak_held(&error);
+        self.failure.borrow_mut().get_or_insert(error);
+    }
+
+    /// Makes `work` wait for them all. Dropping an event binds its context, so `work` is still open.
+    pub(super) fn end(self, work: &Work) -> Result<()> {
+        let mut result = work.end_detours();
+        if let Some(excursion) = self.started.borrow().first() {
+            result = result.and(excursion.end.context().check_err().map_err(Error::from));
         }
-        result
-            .map_err(|error| error.during("lending a buffer to another stream"))
-            .inspect_err(|cause| work.leak_held(cause))
+        result.unwrap_or_else(|error| self.fail(work, error));
+        self.failure.take().map_or(Ok(()), Err)
     }
 }
 
@@ -168,7 +193,7 @@ macro_rules! guards {
         // SAFETY: it pushes a device pointer that outlives the builder.
         unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b $name<'_, T>> for LaunchArgs<'a> {
             fn arg(&mut self, guard: &'b $name<'_, T>) -> &mut Self {
-                self.arg(&guard.0.address)
+                self.arg(guard.0.argument())
             }
         }
 
@@ -190,6 +215,6 @@ impl<T> DevicePtrMut<T> for DeviceMut<'_, T> {
 // SAFETY: it pushes a device pointer that outlives the builder.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, guard: &'b mut DeviceMut<'_, T>) -> &mut Self {
-        self.arg(&guard.0.address)
+        self.arg(guard.0.argument())
     }
 }

@@ -238,21 +238,18 @@ impl QueueBuilder {
             ));
         }
         let _bound = Bound::new(driver)?;
-        // SAFETY: we own what keeps the stream alive, and the lane keeps that as long as the view.
-        let cudarc = unsafe {
-            driver.refuse_capturing(raw)?;
-            let view = || {
-                Some(
-                    driver
-                        .real()
-                        .ok()?
-                        .cudarc()
-                        .wrap_borrowed_stream(raw.0 as _),
-                )
-            };
-            stream.cudarc(&foreign).or_else(view)
+        // SAFETY: we own what keeps the stream alive.
+        unsafe { driver.refuse_capturing(raw) }?;
+        let (cudarc, owner) = match stream.cudarc(&foreign) {
+            Some(shared) => (Some(shared), None),
+            None => {
+                let context = driver.real().ok().map(|real| real.cudarc());
+                // SAFETY: the lane keeps the stream's owner for as long as this view lives.
+                let view = context.map(|it| unsafe { it.wrap_borrowed_stream(raw.0 as _) });
+                (view, Some(Box::new(stream) as _))
+            }
         };
-        let stream = LaneStream::Adopted(SharedStream { raw, cudarc }, Box::new(stream));
+        let stream = LaneStream::Adopted(SharedStream { raw, cudarc }, owner);
         let lane = Lane::new(&self.engine, self.name, stream, self.room);
         Ok(Queue::new(lane, self.pools))
     }

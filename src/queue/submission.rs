@@ -62,7 +62,7 @@ impl Submission {
         if let Ok(Ok(payload)) = &mut outcome {
             Visit::attach(payload, &this.work);
         }
-        let mut ended = this.excursions.join(&this.work);
+        let mut ended = this.excursions.end(&this.work);
         for stopwatch in this.stopwatches.into_inner() {
             ended = ended.and(stopwatch.stop(&this.work));
         }
@@ -216,16 +216,16 @@ impl Submission {
 
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
     ///
-    /// Call it after foreign code has launched there, and before any `?`. If the driver fails
-    /// here, nothing can prove the end of that work, so all that this closure holds is leaked.
+    /// Call it after foreign code has launched there, and before any `?`. If the stream cannot be
+    /// waited for, nothing can prove the end of that work, so all that this closure holds is leaked.
     pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
-        let raw = stream.describe().stream_in(self.work.engine().driver())?;
+        let raw = stream.describe().stream_in(self.work.engine().driver());
         // SAFETY: the stream is borrowed, and of this context.
-        unsafe { self.work.join(raw) }.inspect_err(|error| {
-            if error.driver_code().is_some() {
-                self.work.leak_held(error);
-            }
-        })
+        let joined = raw.and_then(|raw| unsafe { self.work.join(raw) });
+        if joined.inspect_err(|error| self.work.leak_held(error))? {
+            self.work.count(0)?;
+        }
+        Ok(())
     }
 
     /// Starts timing, on the device, what this closure enqueues from here on.

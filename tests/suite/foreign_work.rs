@@ -148,3 +148,35 @@ async fn a_steady_loop_of_waits_creates_nothing_new() -> Result<()> {
     assert!(rig.sim().live_objects() <= before + 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_refused_join_leaks_what_it_could_not_cover() -> Result<()> {
+    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
+    let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
+    let mut x = rig.queue.upload(&[1_u8]).await?;
+    let joined = rig.queue.run(|s| {
+        s.keep(drops.token());
+        s.fill(&mut x, 2)?;
+        s.join(&elsewhere)
+    });
+    assert_error(joined.await, InvalidInput, "another context");
+    assert_error(
+        rig.queue.download(&x).await,
+        InvalidInput,
+        "another context",
+    );
+
+    let stream = rig.stream();
+    let captured = rig.queue.capture(|s| {
+        s.keep(drops.token());
+        stream.join(s)
+    });
+    assert_error(captured.await, InvalidInput, "another stream");
+    rig.settle().await;
+    let stats = rig.gpu.stats();
+    assert_eq!(
+        (drops.count(), stats.leaked_values, stats.leaked_bytes),
+        (0, 2, 1)
+    );
+    Ok(())
+}

@@ -11,6 +11,7 @@ mod failing_calls;
 mod faults;
 mod foreign_work;
 mod graphs;
+mod guards;
 mod guest;
 mod observing;
 mod offloading;

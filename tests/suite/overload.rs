@@ -165,6 +165,22 @@ async fn buffers_taken_together_cannot_deadlock_and_leave_the_reserves_alone() -
 }
 
 #[tokio::test]
+async fn a_small_buffer_taken_with_a_large_one_does_not_keep_its_memory() -> Result<()> {
+    let rig = Rig::with(Gpu::builder().pinned_limit(32 << 20)).await;
+    let (before, mut kept) = (rig.gpu.stats().pinned_reserved_bytes, Vec::new());
+    for _ in 0..4 {
+        let (_, small): (HostBuffer<u8>, HostBuffer<u8>) =
+            rig.gpu.host_buffers((9 << 20, 10)).await?;
+        kept.push(small);
+    }
+    assert_eq!(
+        rig.gpu.stats().pinned_reserved_bytes - before,
+        (9 + 8) << 20
+    );
+    Ok(())
+}
+
+#[tokio::test]
 async fn memory_freed_by_one_size_serves_another() -> Result<()> {
     let rig = Rig::with(Gpu::builder().pinned_limit(1 << 20)).await;
     let mut reserved = None;

@@ -1,73 +1,14 @@
-//! cudarc's slices, streams, launch builder and cuBLAS, with its event tracking on and off.
+//! cudarc's slices, functions and streams, with its event tracking on and off.
 
 use std::sync::Arc;
 
 use cuda_await::ErrorKind::InvalidInput;
 use cuda_await::{Gpu, Owned, RawEvent, RawStream, Result};
-use cudarc::driver::{CudaContext, DevicePtr, PushKernelArg, result, sys};
+use cudarc::driver::{DevicePtr, result, sys};
 
-use crate::rig::device::{DEVICE, ONE};
+use crate::rig::device::{DEVICE, context};
 use crate::rig::kernels::one;
 use crate::rig::*;
-
-/// Another cudarc view of the rig's context, with tracking on or off.
-fn context(tracking: bool) -> Arc<CudaContext> {
-    let context = CudaContext::new(0).unwrap();
-    if !tracking {
-        // SAFETY: these tests order their streams through the crate.
-        unsafe { context.disable_event_tracking() };
-    }
-    context
-}
-
-#[tokio::test]
-#[ignore = "needs a GPU"]
-async fn our_buffers_work_with_the_launch_builder() -> Result<()> {
-    let rig = Rig::real().await;
-    let sum = DEVICE.module.load_function("sum")?;
-    let x = rig.queue.upload(&[1_u32, 2, 3]).await?;
-    let total = rig.queue.run(|s| {
-        let (mut total, part) = (s.slot::<u32>()?, x.slice(1..)?);
-        let (values, mut target) = (s.device_ref(&part)?, s.device_mut(&mut total)?);
-        let mut launch = s.stream()?.launch_builder(&sum);
-        // SAFETY: the arguments are those of kernels.cu.
-        unsafe { launch.arg(&values).arg(&2_u32).arg(&mut target).launch(ONE) }?;
-        Ok(total)
-    });
-    assert_eq!(total.await?, 5);
-    Ok(())
-}
-
-#[tokio::test]
-#[ignore = "needs a GPU"]
-async fn a_guard_given_to_another_stream_is_ordered_both_ways() -> Result<()> {
-    let rig = Rig::real().await;
-    for tracking in [true, false] {
-        let stream = context(tracking).new_stream()?;
-        let (mut x, mut y) = (
-            rig.queue.upload(&[1_u32]).await?,
-            rig.queue.upload(&[0_u32]).await?,
-        );
-        let (ours, theirs) = (rig.hold(&rig.queue).await, DEVICE.hold(&stream));
-        let mut total = rig.queue.try_submit(|s| {
-            rig.kernels.add(s, &mut x, 1, 1)?;
-            Ok(stream.memcpy_dtod(&s.device_ref(&x)?, &mut s.device_mut(&mut y)?)?)
-        })?;
-        // With tracking, free the foreign stream first. Without, free ours first.
-        let (first, second): (Hold, Hold) = if tracking {
-            (Box::new(theirs), ours)
-        } else {
-            (ours, Box::new(theirs))
-        };
-        drop(first);
-        rig.settle().await;
-        assert_pending(&mut total);
-        drop(second);
-        total.await?;
-        assert_eq!(rig.queue.download(&y).await?, [2]);
-    }
-    Ok(())
-}
 
 #[tokio::test]
 #[ignore = "needs a GPU"]
@@ -180,6 +121,12 @@ async fn the_per_thread_stream_is_that_of_the_thread_that_launched() -> Result<(
         InvalidInput,
         "another stream on each thread",
     );
+    let slice = Arc::new(stream.alloc_zeros::<u8>(1)?);
+    assert_error(
+        rig.queue.download(&slice).await,
+        InvalidInput,
+        "adopt_slice",
+    );
     let gpu = rig.gpu.clone();
     let task = tokio::spawn(async move {
         let mut moves = 0;
@@ -259,12 +206,15 @@ async fn the_threads_context_and_capture_mode_are_left_as_found() -> Result<()> 
         result::ctx::set_current(std::ptr::null_mut())?;
         sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()?;
     }
-    let (x, _) = (
+    let (mut x, _) = (
         rig.queue.upload(&[1]).await?,
         rig.kernels.module.kernel("add")?,
     );
     rig.gpu
         .run(|s| Ok((s.time()?, rig.kernels.sum(s, &x, 1)?)))
+        .await?;
+    rig.queue
+        .run(|s| Ok(stream.memset_zeros(&mut s.device_mut(&mut x)?)?))
         .await?;
     rig.gpu.when(&stream, ()).await?;
     rig.queue.fence().order_before(&stream)?;
@@ -272,5 +222,25 @@ async fn the_threads_context_and_capture_mode_are_left_as_found() -> Result<()> 
     // SAFETY: as above.
     unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result()?;
     assert_eq!((result::ctx::get_current()?, mode), (None, LOCAL));
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn an_adopted_stream_outlives_every_view_of_it() -> Result<()> {
+    let rig = Rig::real().await;
+    for keep_view in [false, true] {
+        let context = context(true);
+        let stream = Arc::into_inner(context.new_stream()?).unwrap();
+        let queue = rig.gpu.adopt_stream(stream)?;
+        let view = Some(stream_of(&queue).await).filter(|_| keep_view);
+        drop(queue);
+        rig.settle().await;
+        // A stream holds its context.
+        eventually(1 + usize::from(keep_view), || Arc::strong_count(&context)).await;
+        if let Some(view) = view {
+            assert_eq!(view.clone_dtoh(&view.clone_htod(&[1_u8])?)?, [1]);
+        }
+    }
     Ok(())
 }

@@ -4,104 +4,16 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::device::{Device, State};
+use super::Simulated;
+use super::device::State;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source;
-use super::streams::{Capture, Command, EventState, Position};
+use super::streams::{Command, EventState, Position};
 use crate::driver::{
     Address, CaptureMode, Context, Driver, Event, Extent, Fill, Function, FunctionInfo, Graph,
     LaunchConfig, Module, Params, SharedStream, Stream, query_outcome,
 };
 use crate::{Error, Result};
-
-/// One context on a simulated device. Its address is its handle.
-pub(crate) struct Simulated(Arc<Device>);
-
-impl Simulated {
-    pub(crate) fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let mut state = device.0.lock();
-        state.clock.notice_runtime();
-        if !state.started {
-            let shared = Arc::clone(&device.0);
-            let thread = std::thread::Builder::new().name("gpu-simulator".into());
-            thread.spawn(move || shared.serve()).map_err(Error::other)?;
-            state.started = true;
-        }
-        Ok(Arc::new(Self(Arc::clone(device))))
-    }
-
-    /// A context whose device has no thread, and on which every event reads as complete.
-    #[cfg(test)]
-    pub(crate) fn instant(device: &Arc<Device>) -> Arc<Self> {
-        Arc::new(Self(Arc::clone(device)))
-    }
-
-    fn id(&self) -> usize {
-        std::ptr::from_ref(self) as usize
-    }
-
-    fn call<T>(&self, name: &'static str, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        let mut state = self.0.0.lock();
-        state.enter(name, Some(self.id()))?;
-        call(&mut state)
-    }
-
-    /// A call that gives the device something to do on a stream of this context.
-    fn on_stream<T>(
-        &self,
-        name: &'static str,
-        stream: Stream,
-        call: impl FnOnce(&mut State, usize) -> Result<T>,
-    ) -> Result<T> {
-        let value = self.call(name, |state| {
-            let index = state.stream(stream, Some(self.id()))?;
-            let value = call(state, index);
-            state.clock.notice_runtime();
-            self.0.0.stir(state);
-            value
-        });
-        self.0.0.launched.notify_waiters();
-        value
-    }
-
-    pub(crate) fn submit(
-        &self,
-        name: &'static str,
-        stream: Stream,
-        command: Command,
-    ) -> Result<()> {
-        let takes_place = command.is_launch();
-        self.on_stream(name, stream, |state, index| {
-            state.enqueue(index, command, takes_place)
-        })
-    }
-
-    pub(crate) fn begin_capture_in(&self, stream: Stream, mode: CaptureMode) -> Result<()> {
-        const NAME: &str = "cuStreamBeginCapture";
-        self.on_stream(NAME, stream, |state, index| {
-            if state.streams.all[index].captured_by.is_some() {
-                return Err(Error::driver(NAME, 900));
-            }
-            state.streams.all[index].captured_by = Some(index);
-            let capture = Capture {
-                mode,
-                thread: std::thread::current().id(),
-                commands: Vec::new(),
-                broken: false,
-            };
-            state.streams.captures.insert(index, capture);
-            Ok(())
-        })
-    }
-
-    fn destroy_any_graph(&self, name: &'static str, graph: Graph) -> Result<()> {
-        let commands = self.call(name, |state| {
-            let commands = state.graphs.remove(&graph.0);
-            commands.ok_or_else(|| state.rules.violation("use after free of a graph"))
-        });
-        commands.map(drop)
-    }
-}
 
 impl State {
     fn event(&mut self, event: Event) -> Result<&mut EventState> {

@@ -5,6 +5,7 @@
 
 mod calls;
 mod clock;
+mod context;
 mod device;
 mod memory;
 mod rules;
@@ -13,7 +14,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use calls::Simulated;
 pub(crate) use clock::paused_runtime;
+pub(crate) use context::Simulated;
 pub(crate) use device::{Device, LAUNCH_LOG};
 pub(crate) use streams::Command;

@@ -4,6 +4,7 @@
 //! while the oldest is pending no other is asked about.
 
 mod serve;
+mod stream;
 mod watch;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -11,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Weak, atomic};
 use std::task::Waker;
 
+pub(crate) use stream::LaneStream;
 pub(super) use watch::Advice;
 
 use super::gate::Recheck;
@@ -20,27 +22,20 @@ use super::record::{Draft, Held, Interest, Origin, Record};
 use super::room::end_turn;
 use super::{Engine, Gate, Room, Thread};
 use crate::Result;
-use crate::driver::{Bound, Event, SharedStream, Stream};
+use crate::driver::{Bound, Event};
 use crate::sync::{AtomicU64, MICROSECOND, Mutex, Nanos};
 
 /// How long the poller stays away from a lane whose task is checking for itself, or that has just
 /// run empty. Coming back unasked spares the next submission the cost of waking it.
 const BACKSTOP: Nanos = 400 * MICROSECOND;
 
-pub(crate) enum LaneStream {
-    /// The lane destroys it.
-    Own(SharedStream),
-    /// With the user's value that keeps it alive.
-    Adopted(SharedStream, Box<dyn Send + Sync>),
-    /// That of another lane.
-    Shared(Arc<Lane>),
-}
-
 pub(crate) struct Lane {
     engine: Arc<Engine>,
     name: String,
     /// Taken only by `drop`.
     stream: Option<LaneStream>,
+    /// Other code has the stream, and so could start to capture it.
+    exposed: atomic::AtomicBool,
     room: Arc<Gate<Room>>,
     /// Submissions up to this one are done, and have released their room and resources.
     done: AtomicU64,
@@ -63,6 +58,8 @@ struct State {
     watchers: BTreeMap<(u64, u64), Waker>,
     watchers_seen: u64,
     yields_to_skip: u8,
+    /// The ends of what the open submission runs on other streams.
+    detours: Vec<Event>,
     /// The lane is in the schedule.
     scheduled: bool,
     /// The poller found it empty, and nothing was submitted since.
@@ -131,6 +128,7 @@ impl Lane {
         let lane = Arc::new(Self {
             engine: Arc::clone(engine),
             name,
+            exposed: matches!(stream, LaneStream::Adopted(..)).into(),
             stream: Some(stream),
             room: Gate::new(engine, Room::new(room)),
             done: AtomicU64::new(0),
@@ -168,18 +166,6 @@ impl Lane {
         &self.room
     }
 
-    pub(crate) fn shared_stream(&self) -> &SharedStream {
-        match &self.stream {
-            Some(LaneStream::Own(stream) | LaneStream::Adopted(stream, _)) => stream,
-            Some(LaneStream::Shared(lane)) => lane.shared_stream(),
-            None => unreachable!("a lane has its stream until it is dropped"),
-        }
-    }
-
-    pub(crate) fn stream(&self) -> Stream {
-        self.shared_stream().raw
-    }
-
     pub(super) fn is_done(&self, position: u64) -> bool {
         self.done.load(Acquire) >= position
     }
@@ -194,17 +180,6 @@ impl Lane {
             .records
             .front()
             .map(|record| record.submitted)
-    }
-
-    /// Fails if other code is capturing the stream. The context is bound.
-    pub(super) fn refuse_captured(&self) -> Result<()> {
-        match &self.stream {
-            // SAFETY: the owner keeps the stream alive.
-            Some(LaneStream::Adopted(stream, _)) => unsafe {
-                self.engine.driver().refuse_capturing(stream.raw)
-            },
-            _ => Ok(()),
-        }
     }
 
     /// Starts the next submission. The caller has the lane to itself, has bound the context, and
@@ -274,38 +249,6 @@ impl Lane {
         }
     }
 
-    /// Makes `waiter` wait on the device for the submission at `position`.
-    ///
-    /// # Safety
-    ///
-    /// `waiter` is live, and its context is bound.
-    pub(super) unsafe fn order_before(
-        &self,
-        position: u64,
-        waiter: Stream,
-        its_engine: &Engine,
-    ) -> Result<()> {
-        let mut state = self.state.lock();
-        if position < state.first() {
-            // Its record is gone: it finished, or was given up.
-            return self.engine.failure().cloned().map_or(Ok(()), Err);
-        }
-        if let Some(Record { work, .. }) = state.record(position)
-            && work.recorded
-        {
-            let event = Arc::clone(&work.event);
-            drop(state);
-            // SAFETY: the caller's promise. Our share keeps the event from being recorded again.
-            return unsafe { its_engine.driver().wait(waiter, *event) };
-        }
-        // Its closure is still running, and an event that was never recorded reads as complete.
-        // So mark the stream as it is now. The lock keeps a later capture from starting meanwhile.
-        let _bound = Bound::new(self.engine.driver())?;
-        self.refuse_captured()?;
-        // SAFETY: the caller's promise, and the lane keeps its own stream alive.
-        unsafe { self.engine.driver().order(self.stream(), waiter) }
-    }
-
     /// An event that can be timed. The context is bound.
     pub(crate) fn timed_event(&self) -> Result<Event> {
         let spare = self.state.lock().spare_timed_events.pop();
@@ -349,17 +292,10 @@ impl Drop for Lane {
         let mut events = std::mem::take(&mut state.spare_timed_events);
         events.extend(state.spare_events.drain(..).map(|event| *event));
         drop(state);
-        let own = match self.stream.take() {
-            Some(LaneStream::Own(stream)) => Some(stream),
-            Some(LaneStream::Adopted(view, owner)) => {
-                self.engine.defer(Thread::Cleanup, move |_| {
-                    drop((view, owner));
-                    Ok(())
-                });
-                None
-            }
-            Some(LaneStream::Shared(_)) | None => None,
-        };
+        let own = self
+            .stream
+            .take()
+            .and_then(|stream| stream.release(&self.engine));
         self.engine.defer(Thread::Memory, move |engine| {
             let driver = engine.driver();
             // SAFETY: only those who hold the lane use its events and its stream.

@@ -177,6 +177,26 @@ fn a_waiter_is_overtaken_at_most_once_and_an_unclaimed_offer_passes_on() {
 }
 
 #[test]
+fn a_task_keeps_its_futures_in_order_and_a_waiter_keeps_its_place_between_takes() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let (lane, (_, waker)) = (rig.lane(9), Tally::waker());
+        let poll =
+            |waiter: &mut _| Turn::poll_take(&lane, waiter, &mut Context::from_waker(&waker));
+        let (turn, mut first, mut second) =
+            (take_turn(&lane), Waiter::default(), Waiter::default());
+        assert!(poll(&mut first).is_pending());
+        drop(turn);
+        assert!(poll(&mut second).is_pending());
+        // A transfer that finds no staging gives its turn back, and asks again later.
+        for _ in 0..2 {
+            assert!(matches!(poll(&mut first), Poll::Ready(Ok(_))));
+        }
+        assert_eq!(lane.room().waiting(), 1);
+    });
+}
+
+#[test]
 fn shutdown_against_submission() {
     model(|| {
         let rig = Rig::new(Sleep, 9);

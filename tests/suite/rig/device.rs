@@ -46,6 +46,16 @@ pub struct Device {
     flags_used: AtomicUsize,
 }
 
+/// Another cudarc view of the rig's context, with tracking on or off.
+pub fn context(tracking: bool) -> Arc<CudaContext> {
+    let context = CudaContext::new(0).unwrap();
+    if !tracking {
+        // SAFETY: these tests order their streams through the crate.
+        unsafe { context.disable_event_tracking() };
+    }
+    context
+}
+
 /// Ends a holding kernel when it is dropped.
 pub struct Flag(&'static AtomicU32);
 

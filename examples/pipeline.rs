@@ -29,10 +29,7 @@ impl Pipeline {
     /// Each stage has its own queue. The buffer orders the three on the device, so only the last
     /// is awaited.
     async fn process(&self, mut chunk: HostBuffer<u32>) -> Result<HostBuffer<u32>> {
-        let uploaded = self.up.submit(|s| {
-            let mut values = s.alloc_zeroed(chunk.len())?;
-            s.copy(&chunk, &mut values).map(|()| values)
-        });
+        let uploaded = self.up.submit(|s| s.upload(&chunk));
         let uploaded = uploaded.await?;
         let computed = self.compute.submit(|s| {
             let mut values = s.chain(uploaded)?;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cudarc::driver::DriverError;
+use cudarc::nvrtc::CompileError;
 
 /// A result whose error is [`Error`] unless stated otherwise.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -196,6 +197,19 @@ impl std::error::Error for Error {
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         Self::driver("a cudarc call", error.0 as u32)
+    }
+}
+
+impl From<CompileError> for Error {
+    fn from(error: CompileError) -> Self {
+        let message = match error {
+            CompileError::CompileError { log, .. } => {
+                let log = log.to_string_lossy();
+                format!("CUDA C did not compile:\n{}", log.trim_end())
+            }
+            error => format!("NVRTC failed: {error}"),
+        };
+        Self::new(ErrorKind::Compile, message)
     }
 }
 

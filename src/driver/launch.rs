@@ -45,6 +45,7 @@ impl From<(u32, u32, u32)> for Dim {
 /// let tiles = LaunchConfig::new((64, 48), (16, 16)).with_shared_memory(1024);
 /// assert_eq!(tiles.grid.y, 48);
 /// assert_eq!(LaunchConfig::for_elements(1000), LaunchConfig::new(4, 256));
+/// assert_eq!(LaunchConfig::for_elements_2d(17, 0), LaunchConfig::new((2, 1), (16, 16)));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -69,9 +70,12 @@ impl LaunchConfig {
 
     /// At least one thread for each of `count` elements, in one or more blocks of 256.
     pub fn for_elements(count: usize) -> Self {
-        // A grid too large for `u32` stays too large, and the launch refuses it.
-        let blocks = u32::try_from(count.div_ceil(256)).unwrap_or(u32::MAX);
-        Self::new(blocks.max(1), 256)
+        Self::new(blocks_for(count, 256), 256)
+    }
+
+    /// At least one thread for each cell of `width` by `height`, in blocks of 16 by 16.
+    pub fn for_elements_2d(width: usize, height: usize) -> Self {
+        Self::new((blocks_for(width, 16), blocks_for(height, 16)), (16, 16))
     }
 
     /// Gives each block `bytes` of dynamic shared memory, up to all that the device has.
@@ -80,6 +84,11 @@ impl LaunchConfig {
         self.shared_memory = bytes;
         self
     }
+}
+
+/// A grid too large for `u32` stays too large, and the launch refuses it.
+fn blocks_for(count: usize, threads: usize) -> u32 {
+    u32::try_from(count.div_ceil(threads).max(1)).unwrap_or(u32::MAX)
 }
 
 impl From<cudarc::driver::LaunchConfig> for LaunchConfig {

@@ -14,7 +14,7 @@ use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
 ///
 /// | The payload | `.await` gives | If the future is dropped early |
 /// |---|---|---|
-/// | `()` | `()` | nothing |
+/// | `()`, a number or a `bool` | the same | nothing |
 /// | [`Owned<T>`](crate::Owned) | `T` | it drops once, after the work, off the workers |
 /// | `&T`, `&mut T` | the same | nothing: its owner must not free what the work still uses |
 /// | [`RawRef`](crate::RawRef), [`RawMut`](crate::RawMut) | `&T`, `&mut T` | nothing |
@@ -121,12 +121,31 @@ macro_rules! itself {
     )*};
 }
 itself! {
-    impl[] ();
     impl[T: ?Sized] &T;
     impl[T: ?Sized] &mut T;
     impl[T] DeviceBuffer<T>, holding allocation;
     impl[T] HostBuffer<T>, holding allocation;
 }
+
+macro_rules! plain {
+    ($($type:ty),*) => { itself! { $(impl[] $type;)* } };
+}
+plain!(
+    (),
+    bool,
+    u8,
+    u16,
+    u32,
+    u64,
+    usize,
+    i8,
+    i16,
+    i32,
+    i64,
+    isize,
+    f32,
+    f64
+);
 
 impl<T: Pod> Deliver for Slot<T> {
     type Output = T;

@@ -20,7 +20,7 @@ use crate::{Error, Fence, Result};
 ///
 /// Polling by reference, as in `select!`, loses nothing. Dropping or forgetting it does not stop
 /// the work: all that the work uses is kept until the device is done with it, and an error then
-/// goes to the [handler](crate::Builder::on_error).
+/// goes to the [handler](crate::GpuBuilder::on_error).
 ///
 /// # Panics
 ///

@@ -33,12 +33,12 @@ const MOST_ROOM: usize = 4096;
 /// ```
 #[derive(Clone)]
 #[must_use = "a builder does nothing until it opens a `Gpu`"]
-pub struct Builder {
+pub struct GpuBuilder {
     pub(crate) config: Config,
     pinned_limit: usize,
 }
 
-impl Default for Builder {
+impl Default for GpuBuilder {
     fn default() -> Self {
         let log = |error: Error| {
             let error = error.to_string();
@@ -57,7 +57,7 @@ impl Default for Builder {
     }
 }
 
-impl Builder {
+impl GpuBuilder {
     /// Names the `Gpu` in logs and metrics. By default it has the device's name.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.config.name = Some(name.into());
@@ -162,9 +162,9 @@ impl Builder {
     }
 }
 
-impl fmt::Debug for Builder {
+impl fmt::Debug for GpuBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
+        f.debug_struct("GpuBuilder")
             .field("name", &self.config.name)
             .field("wait_policy", &self.config.policy)
             .field("room", &self.config.device_room)

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaFunction};
 
-use super::Builder;
+use super::GpuBuilder;
 use super::lookouts::Lookouts;
 use crate::memory::Pools;
 use crate::poller::{Engine, Thread};
@@ -60,11 +60,11 @@ impl Gpu {
     }
 
     /// Returns the default settings, to change before opening.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> GpuBuilder {
+        GpuBuilder::default()
     }
 
-    /// [Opens a device](Builder::open) with the default settings.
+    /// [Opens a device](GpuBuilder::open) with the default settings.
     ///
     /// # Cancel safety
     ///
@@ -73,7 +73,7 @@ impl Gpu {
         Self::builder().open(ordinal).await
     }
 
-    /// [Adopts a context](Builder::adopt) with the default settings.
+    /// [Adopts a context](GpuBuilder::adopt) with the default settings.
     ///
     /// # Cancel safety
     ///
@@ -193,7 +193,7 @@ impl Gpu {
     }
 
     /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its
-    /// [limit](Builder::pinned_limit).
+    /// [limit](GpuBuilder::pinned_limit).
     ///
     /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
     /// holds up launches for about half a millisecond a MiB, so take large buffers at start-up.

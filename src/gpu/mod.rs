@@ -8,7 +8,7 @@ mod snapshot;
 mod stats;
 mod when;
 
-pub use builder::Builder;
+pub use builder::GpuBuilder;
 pub use handle::Gpu;
 pub use health::ShutdownReport;
 pub use stats::Stats;

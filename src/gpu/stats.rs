@@ -23,7 +23,7 @@ pub struct Stats {
     pub oldest: Option<Duration>,
     /// Bytes in device buffers.
     pub device_bytes: usize,
-    /// Bytes in host buffers, which the [limit](crate::Builder::pinned_limit) bounds.
+    /// Bytes in host buffers, which the [limit](crate::GpuBuilder::pinned_limit) bounds.
     pub pinned_bytes: usize,
     /// All bytes that are pinned: host buffers, idle blocks, slots and staging.
     pub pinned_reserved_bytes: usize,

@@ -52,6 +52,6 @@ pub(crate) fn require_same_len(source: usize, target: usize) -> Result<()> {
     }
     Err(Error::invalid(format!(
         "the source has {source} elements and the target {target}; \
-         use `slice` or `slice_mut` to copy a part"
+         to copy a part, take a range of the longer one, as with `slice` or `slice_mut`"
     )))
 }

@@ -91,7 +91,7 @@ impl PinnedPool {
         if total > self.limit {
             return Err(Error::invalid(format!(
                 "{total} bytes of pinned memory are above the limit of {}; \
-                 ask for less, or raise `Builder::pinned_limit`",
+                 ask for less, or raise `GpuBuilder::pinned_limit`",
                 self.limit
             )));
         }

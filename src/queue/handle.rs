@@ -18,7 +18,7 @@ const MOST_ROOM: usize = 512;
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
 /// Work in flight is bounded by the queue's [room](QueueBuilder::room) and the
-/// [device's](crate::Builder::room). Cloning is cheap, and dropping never blocks or stops work.
+/// [device's](crate::GpuBuilder::room). Cloning is cheap, and dropping never blocks or stops work.
 ///
 /// | Call | Waits for room | The closure runs | Gives |
 /// |---|---|---|---|
@@ -63,6 +63,9 @@ impl Queue {
     ///
     /// The closure may borrow freely. It has the queue to itself, so it should only enqueue, and
     /// not block. If it fails or panics, what it had enqueued still runs, and is kept safe.
+    ///
+    /// Nothing is submitted before the future is polled, and futures that wait for room together
+    /// may get it in any order. To fix the order, await each [`submit`](Self::submit) in turn.
     ///
     /// # Cancel safety
     ///

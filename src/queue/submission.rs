@@ -103,9 +103,20 @@ impl Submission {
         memory::copy(&self.work, from.operand(), to.operand())
     }
 
+    /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
+    ///
+    /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`].
+    pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
+        let pool = &self.queue.0.pools.device;
+        let mut buffer = DeviceBuffer::uninit(pool, &self.work, from.operand().len)?;
+        self.copy(from, &mut buffer)?;
+        Ok(buffer)
+    }
+
     /// Copies all of `from` to the start of `to`, which may be longer.
     ///
-    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`.
+    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`. For a
+    /// future that borrows nothing, [`copy`](Self::copy) instead, and return the buffer itself.
     pub fn download<'a, T: Pod>(
         &self,
         from: &impl Source<Element = T>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Launch;
 use crate::driver::sim::{Device, Simulated, paused_runtime};
-use crate::{Builder, Gpu, LaunchConfig, Queue, Result, WaitPolicy};
+use crate::{Gpu, GpuBuilder, LaunchConfig, Queue, Result, WaitPolicy};
 
 /// A simulated device, and the controls that a test has over it.
 ///
@@ -205,7 +205,7 @@ impl fmt::Debug for Hold {
     }
 }
 
-impl Builder {
+impl GpuBuilder {
     /// Opens a new context on a simulated device.
     ///
     /// # Cancel safety
@@ -225,7 +225,7 @@ impl Builder {
 }
 
 impl Gpu {
-    /// [Opens a simulated device](Builder::simulated) with the default settings.
+    /// [Opens a simulated device](GpuBuilder::simulated) with the default settings.
     ///
     /// # Cancel safety
     ///

@@ -79,6 +79,8 @@ async fn bad_code() -> Result<()> {
         InvalidInput,
         "NUL",
     );
+    let mangled = gpu.compile("__global__ void k() {}").await?;
+    assert_error(mangled.kernel("k"), InvalidInput, "extern \"C\"");
     assert_error(
         rig.kernels.module.kernel("absent"),
         InvalidInput,

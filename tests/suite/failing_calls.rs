@@ -10,7 +10,7 @@ use crate::rig::*;
 
 const UNKNOWN_ERROR: u32 = 999;
 
-fn small() -> cuda_await::Builder {
+fn small() -> cuda_await::GpuBuilder {
     Gpu::builder().room(16).on_error(|_| ())
 }
 

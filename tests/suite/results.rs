@@ -41,10 +41,10 @@ async fn payloads_keep_their_shape() -> Result<()> {
             vec![echo(s, 3)?],
             Some(echo(s, 4)?),
             nothing,
-            Owned::new("five"),
+            (Owned::new("five"), 6_usize),
         ))
     });
-    assert_eq!(shaped.await?, ([1, 2], vec![3], Some(4), None, "five"));
+    assert_eq!(shaped.await?, ([1, 2], vec![3], Some(4), None, ("five", 6)));
     Ok(())
 }
 
@@ -55,8 +55,7 @@ async fn copies_go_in_every_direction_and_between_views() -> Result<()> {
         rig.gpu.host_buffers((4, 4)).await?;
     first.write().await?.copy_from_slice(&[1, 2, 3, 4]);
     let last = rig.queue.run(|s| {
-        let (mut a, mut b, mut last) = (s.alloc_zeroed(4)?, s.alloc_zeroed(6)?, s.slot()?);
-        s.copy(&first, &mut a)?;
+        let (a, mut b, mut last) = (s.upload(&first)?, s.alloc_zeroed(6)?, s.slot()?);
         s.copy(
             &a.slice(1..)?.slice(..=1)?,
             &mut b.slice_mut(2..)?.slice_mut(1..3)?,

@@ -13,7 +13,7 @@ macro_rules! shareable {
 }
 shareable!(
     Gpu,
-    Builder,
+    GpuBuilder,
     Stats,
     ShutdownReport,
     Queue,

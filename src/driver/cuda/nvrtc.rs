@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use cudarc::driver::{CudaContext, result, sys::CUdevice_attribute as Attribute};
-use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
+use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -34,18 +34,6 @@ pub(super) fn compile(context: &CudaContext, source: &CStr, options: &[String]) 
         options,
         ..CompileOptions::default()
     };
-    match compile_ptx_with_opts(source.to_string_lossy(), options) {
-        Ok(ptx) => Ok(ptx.as_bytes().unwrap_or_default().to_vec()),
-        Err(CompileError::CompileError { log, .. }) => Err(Error::new(
-            ErrorKind::Compile,
-            format!(
-                "CUDA C did not compile:\n{}",
-                log.to_string_lossy().trim_end()
-            ),
-        )),
-        Err(error) => Err(Error::new(
-            ErrorKind::Compile,
-            format!("NVRTC failed: {error}"),
-        )),
-    }
+    let ptx = compile_ptx_with_opts(source.to_string_lossy(), options)?;
+    Ok(ptx.as_bytes().unwrap_or_default().to_vec())
 }

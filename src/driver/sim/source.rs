@@ -74,11 +74,16 @@ fn size_of_param(param: &str) -> Option<usize> {
     }
 }
 
-/// Stands in for NVRTC: an image that names each `__global__` function.
+/// Stands in for NVRTC: an image that names each `__global__` function. Source with no `extern "C"`
+/// has only mangled names, which nobody would ask for.
 pub(super) fn compile(source: &str) -> Result<Vec<u8>> {
     let code = code_of(source, "CUDA C")?;
     let mut image = String::from(".version 7.0\n");
-    for function in code.split("__global__").skip(1) {
+    let unmangled = source
+        .split("extern")
+        .skip(1)
+        .any(|rest| rest.trim_start().starts_with("\"C\""));
+    for function in code.split("__global__").skip(1).filter(|_| unmangled) {
         let mut before_each_list = function.split('(');
         let name = before_each_list.find_map(|before| {
             let name = before.trim_end().rsplit(|c| !is_name(c)).next()?;

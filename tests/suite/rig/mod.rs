@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cuda_await::sim::{self, Simulator};
-use cuda_await::{Builder, Deliver, Error, Fence, Gpu, GpuFuture, Queue};
+use cuda_await::{Deliver, Error, Fence, Gpu, GpuBuilder, GpuFuture, Queue};
 use cudarc::driver::{CudaEvent, CudaStream, sys};
 use tokio::sync::MutexGuard;
 
@@ -45,12 +45,12 @@ impl Rig {
         Self::with(Gpu::builder()).await
     }
 
-    pub async fn with(builder: Builder) -> Self {
+    pub async fn with(builder: GpuBuilder) -> Self {
         Self::open(builder, on_gpu()).await
     }
 
     /// For what only the simulator can stage.
-    pub async fn simulated(builder: Builder) -> Self {
+    pub async fn simulated(builder: GpuBuilder) -> Self {
         Self::open(builder, false).await
     }
 
@@ -59,7 +59,7 @@ impl Rig {
         Self::open(Gpu::builder(), true).await
     }
 
-    async fn open(builder: Builder, real: bool) -> Self {
+    async fn open(builder: GpuBuilder, real: bool) -> Self {
         let errors = Arc::<Mutex<Vec<Error>>>::default();
         let log = Arc::clone(&errors);
         let builder = builder.on_error(move |error| log.lock().unwrap().push(error));

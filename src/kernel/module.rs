@@ -26,6 +26,8 @@ pub struct Module(Arc<Code>);
 #[derive(Clone)]
 pub struct Kernel(pub(super) Arc<Entry>);
 
+/// Every launch counts a reference, so the count gets a cache line of its own.
+#[repr(align(128))]
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) function: Function,

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock, Weak, atomic};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use futures::future::{Either, select};
 use tokio::sync::{Notify, oneshot};
 
@@ -57,23 +58,26 @@ const CLOSED: usize = 1 << (usize::BITS - 1);
 /// Work in flight is given up, and `failure` says why.
 const FAILED: usize = CLOSED >> 1;
 
+/// What each submission writes is padded, so that the rest stays in every core's cache.
 pub(crate) struct Engine {
     /// Dropped before `workers`, so that one of our threads releases the context.
     driver: Arc<dyn Driver>,
     pub(crate) config: Config,
-    pub(crate) counters: Counters,
+    pub(crate) counters: CachePadded<Counters>,
     pub(super) schedule: Arc<Schedule>,
     pub(super) room: Arc<DeviceRoom>,
-    /// The flags above, plus the number of submissions that are open or in flight. They share a
-    /// word so that a submission is either refused or counted by a shutdown.
-    state: AtomicUsize,
+    /// The flags above.
+    flags: AtomicUsize,
+    /// The number of submissions that are open or in flight. `CLOSED` is set here too, after it is
+    /// in `flags`, so that a submission is either refused or counted by a shutdown.
+    count: CachePadded<AtomicUsize>,
     failure: OnceLock<Error>,
     failure_reported: atomic::AtomicBool,
     /// Notified when a flag is set, and when the count reaches zero after that.
     changed: Notify,
     /// Every lane and gate: all that has waiters to tell about a flag.
     listeners: Mutex<Vec<Weak<dyn Recheck>>>,
-    tickets: atomic::AtomicU64,
+    tickets: CachePadded<atomic::AtomicU64>,
     unfinished_jobs: atomic::AtomicUsize,
     workers: [Worker; 3],
 }
@@ -94,16 +98,17 @@ impl Engine {
     ) -> Arc<Self> {
         Arc::new(Self {
             driver,
-            counters: Counters::default(),
+            counters: CachePadded::default(),
             schedule: Arc::new(Schedule::new(Clock::start())),
             room: Arc::new(DeviceRoom::new(config.device_room)),
             config,
-            state: AtomicUsize::new(0),
+            flags: AtomicUsize::new(0),
+            count: AtomicUsize::new(0).into(),
             failure: OnceLock::new(),
             failure_reported: false.into(),
             changed: Notify::new(),
             listeners: Mutex::new(Vec::new()),
-            tickets: 1.into(),
+            tickets: CachePadded::new(1.into()),
             unfinished_jobs: 0.into(),
             workers,
         })
@@ -163,12 +168,12 @@ impl Engine {
 impl Engine {
     /// Why work in flight was given up, if it was.
     pub(crate) fn failure(&self) -> Option<&Error> {
-        (self.state.load(Acquire) & FAILED != 0).then(|| self.failure.get())?
+        (self.flags.load(Acquire) & FAILED != 0).then(|| self.failure.get())?
     }
 
     /// Fails if new work is refused.
     pub(crate) fn admitting(&self) -> Result<()> {
-        if self.state.load(Acquire) & CLOSED == 0 {
+        if self.flags.load(Acquire) & CLOSED == 0 {
             return Ok(());
         }
         Err(self.failure().cloned().unwrap_or_else(|| {
@@ -180,18 +185,18 @@ impl Engine {
     }
 
     pub(crate) fn in_flight(&self) -> usize {
-        self.state.load(Acquire) & !(CLOSED | FAILED)
+        self.count.load(Acquire) & !CLOSED
     }
 
     /// Counts a submission. The caller then checks `admitting`, and in any case calls `retire`.
     pub(super) fn enlist(&self) {
-        self.state.fetch_add(1, AcqRel);
+        self.count.fetch_add(1, AcqRel);
     }
 
     /// Returns whether the caller owes an `announce`.
     #[must_use]
     pub(super) fn retire(&self) -> bool {
-        self.state.fetch_sub(1, AcqRel) & !FAILED == CLOSED | 1
+        self.count.fetch_sub(1, AcqRel) == CLOSED | 1
     }
 
     pub(crate) fn announce(&self) {
@@ -200,14 +205,19 @@ impl Engine {
 
     /// Stops admission.
     pub(crate) fn close(self: &Arc<Self>) {
-        self.state.fetch_or(CLOSED, AcqRel);
-        self.set_timer(0, Arc::new(Aftermath(Arc::clone(self))));
+        self.raise(CLOSED);
     }
 
     /// Stops admission and gives up all work in flight. The first cause is kept.
     pub(crate) fn fail(self: &Arc<Self>, cause: Error) {
         self.failure.get_or_init(|| cause);
-        if self.state.fetch_or(CLOSED | FAILED, AcqRel) & FAILED == 0 {
+        self.raise(CLOSED | FAILED);
+    }
+
+    fn raise(self: &Arc<Self>, flags: usize) {
+        let earlier = self.flags.fetch_or(flags, AcqRel);
+        self.count.fetch_or(CLOSED, AcqRel);
+        if earlier & flags != flags {
             self.set_timer(0, Arc::new(Aftermath(Arc::clone(self))));
         }
     }

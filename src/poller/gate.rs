@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
+use crossbeam_utils::CachePadded;
 use tokio::task;
 
 use super::{Engine, Timer};
@@ -48,7 +49,7 @@ pub(crate) trait Recheck: Send + Sync {
 
 pub(crate) struct Gate<S: Supply> {
     engine: Arc<Engine>,
-    state: Mutex<State<S>>,
+    state: CachePadded<Mutex<State<S>>>,
 }
 
 struct State<S: Supply> {
@@ -145,7 +146,8 @@ impl<S: Supply> Gate<S> {
                 smallest: usize::MAX,
                 ticking: false,
                 ticks_blocked: 0,
-            }),
+            })
+            .into(),
         });
         engine.add_listener(Arc::downgrade(&gate) as Weak<dyn Recheck>);
         gate

@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, atomic};
 use std::vec::Drain;
 
+use crossbeam_utils::CachePadded;
+
 use super::Lane;
 use crate::sync::{AtomicU64, Clock, Condvar, Mutex, NEVER, Nanos};
 
@@ -26,12 +28,12 @@ pub(super) struct Schedule {
     clock: Clock,
     /// When the next sweep must start. A sweep resets it before reading any due time, and whoever
     /// sets a due time lowers it afterwards, so one of the two sees the other.
-    deadline: AtomicU64,
-    state: Mutex<State>,
-    poller: Condvar,
+    deadline: CachePadded<AtomicU64>,
+    state: CachePadded<Mutex<State>>,
+    poller: CachePadded<Condvar>,
     watchdog: Condvar,
     /// Moves whenever the poller does. Odd while it is inside the driver.
-    pulse: atomic::AtomicU64,
+    pulse: CachePadded<atomic::AtomicU64>,
 }
 
 #[derive(Default)]
@@ -61,11 +63,11 @@ impl Schedule {
     pub(super) fn new(clock: Clock) -> Self {
         Self {
             clock,
-            deadline: AtomicU64::new(NEVER),
-            state: Mutex::new(State::default()),
-            poller: Condvar::new(),
+            deadline: AtomicU64::new(NEVER).into(),
+            state: Mutex::new(State::default()).into(),
+            poller: Condvar::new().into(),
             watchdog: Condvar::new(),
-            pulse: 0.into(),
+            pulse: CachePadded::default(),
         }
     }
 

@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Weak, atomic};
 use std::task::Waker;
 
+use crossbeam_utils::CachePadded;
+
 pub(crate) use stream::LaneStream;
 pub(super) use watch::Advice;
 
@@ -38,13 +40,17 @@ pub(crate) struct Lane {
     exposed: atomic::AtomicBool,
     room: Arc<Gate<Room>>,
     /// Submissions up to this one are done, and have released their room and resources.
-    done: AtomicU64,
-    /// The poller looks at this lane by `due`, and from `ripe` on if it is awake anyway.
+    done: CachePadded<AtomicU64>,
+    visits: CachePadded<Visits>,
+    state: CachePadded<Mutex<State>>,
+}
+
+struct Visits {
+    /// The poller looks at the lane by `due`, and from `ripe` on if it is awake anyway.
     due: AtomicU64,
     ripe: AtomicU64,
     /// How far ahead the poller asks first: what its last visit settled, and at least one.
     reach: atomic::AtomicUsize,
-    state: Mutex<State>,
 }
 
 #[derive(Default)]
@@ -131,11 +137,13 @@ impl Lane {
             exposed: matches!(stream, LaneStream::Adopted(..)).into(),
             stream: Some(stream),
             room: Gate::new(engine, Room::new(room)),
-            done: AtomicU64::new(0),
-            due: AtomicU64::new(0),
-            ripe: AtomicU64::new(0),
-            reach: 1.into(),
-            state: Mutex::new(State::default()),
+            done: AtomicU64::new(0).into(),
+            visits: CachePadded::new(Visits {
+                due: AtomicU64::new(0),
+                ripe: AtomicU64::new(0),
+                reach: 1.into(),
+            }),
+            state: Mutex::new(State::default()).into(),
         });
         engine.add_listener(Arc::downgrade(&lane) as Weak<dyn Recheck>);
         lane
@@ -272,17 +280,17 @@ impl Lane {
     /// Sets when the poller looks next, under the lane's lock. Any thread but the poller then
     /// passes the time to `sweep_by`.
     fn set_nap(&self, now: Nanos, nap: Nanos) -> Nanos {
-        self.ripe.store(now + nap / 2, Relaxed);
-        self.due.store(now + nap, Relaxed);
+        self.visits.ripe.store(now + nap / 2, Relaxed);
+        self.visits.due.store(now + nap, Relaxed);
         now + nap
     }
 
     pub(super) fn due(&self) -> Nanos {
-        self.due.load(Relaxed)
+        self.visits.due.load(Relaxed)
     }
 
     pub(super) fn is_ripe(&self, now: Nanos) -> bool {
-        self.ripe.load(Relaxed) <= now
+        self.visits.ripe.load(Relaxed) <= now
     }
 }
 

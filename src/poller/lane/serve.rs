@@ -21,7 +21,7 @@ impl Lane {
     /// work too. So on a lane that finishes much between visits, it asks ahead and works back.
     pub(in crate::poller) fn serve(self: &Arc<Self>) {
         let (schedule, driver) = (&self.engine.schedule, self.engine.driver());
-        let (mut reach, mut settled) = (self.reach.load(Relaxed), 0);
+        let (mut reach, mut settled) = (self.visits.reach.load(Relaxed), 0);
         loop {
             schedule.beat();
             if let Some(cause) = self.engine.failure() {
@@ -68,7 +68,7 @@ impl Lane {
                 break;
             }
         }
-        self.reach.store(settled.max(1), Relaxed);
+        self.visits.reach.store(settled.max(1), Relaxed);
     }
 
     /// Whether the event has happened. After any error nothing can be proved any more.

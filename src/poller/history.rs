@@ -15,12 +15,12 @@ pub(super) struct Forecast {
 impl Forecast {
     /// How far off the expected end a task will check for itself.
     pub(super) fn slack(self) -> Nanos {
-        slack(self.shortest)
+        margin(self.shortest).min(250 * MICROSECOND)
     }
 }
 
-fn slack(duration: Nanos) -> Nanos {
-    (25 * MICROSECOND + duration / 16).min(250 * MICROSECOND)
+fn margin(duration: Nanos) -> Nanos {
+    25 * MICROSECOND + duration / 16
 }
 
 /// Threads wake more slowly from longer sleeps, but checking must stay a small share of the wait.
@@ -98,7 +98,7 @@ impl History {
         self.kinds[self.next_evicted] = Some(Kind {
             signature,
             recent: [seen.last_running; 4],
-            lead: slack(seen.last_running),
+            lead: margin(seen.last_running),
         });
         self.next_evicted = (self.next_evicted + 1) % self.kinds.len();
     }

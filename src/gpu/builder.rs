@@ -81,7 +81,8 @@ impl GpuBuilder {
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
     /// Freeing pinned memory stalls the device, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 20 MiB of their own.
+    /// limit. Slots and staging have 20 MiB of their own. Leaked buffers do not count once they are
+    /// dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.pinned_limit = bytes;
         self

@@ -151,10 +151,13 @@ impl Resource for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes == 0 || self.marks.is_disowned() {
+        if self.bytes == 0 {
             return;
         }
+        let disowned = self.marks.is_disowned();
         match &self.home {
+            Home::Pinned(pool) if disowned => pool.write_off(self.bytes),
+            _ if disowned => {}
             Home::Device(pool) => pool.take_back(self.address, self.bytes),
             Home::Pinned(pool) => pool.take_back(self.address, self.bytes),
             Home::Slot(pool) => pool.take_back(self.address, self.bytes),

@@ -20,7 +20,7 @@ pub(crate) struct PinnedPool {
 pub(crate) struct Pinned {
     engine: Arc<Engine>,
     blocks: Blocks,
-    /// The most bytes that are handed out at once.
+    /// The most bytes that are handed out at once, with those that were leaked.
     limit: usize,
     growth: Growth,
 }
@@ -119,6 +119,13 @@ impl PinnedPool {
         let bytes = bytes.next_multiple_of(self.granule);
         let give_back = |pinned: &mut Pinned| pinned.blocks.give_back(address, bytes);
         self.gate.change(give_back).run();
+    }
+
+    /// Makes up for a leaked range, which those in line would otherwise wait for in vain.
+    pub(super) fn write_off(&self, bytes: usize) {
+        let bytes = bytes.next_multiple_of(self.granule);
+        let raise = |pinned: &mut Pinned| pinned.limit = pinned.limit.saturating_add(bytes);
+        self.gate.change(raise).run();
     }
 
     /// Blocks.

@@ -1,6 +1,6 @@
 //! A submission while it is being enqueued: what it touches, and the event that ends it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 
 use super::marks::Conflicts;
@@ -23,6 +23,8 @@ pub(crate) struct Work {
     draft: RefCell<Draft>,
     /// The lane has detours.
     detoured: Cell<bool>,
+    /// Why something that the work does not cover may be using what it holds.
+    uncovered: OnceCell<Error>,
     /// Present while commands go into a graph instead of running.
     captured: Option<RefCell<Captured>>,
 }
@@ -92,6 +94,7 @@ impl Work {
             may_block: false,
             draft: RefCell::new(draft),
             detoured: Cell::new(false),
+            uncovered: OnceCell::new(),
             captured: None,
         })
     }
@@ -121,8 +124,20 @@ impl Work {
         )))
     }
 
-    /// Leaks all that the work holds, as something that it does not cover may be using it.
-    pub(crate) fn leak_held(&self, cause: &Error) {
+    /// Notes that something that the work does not cover may be using what it holds.
+    pub(crate) fn uncover(&self, cause: Error) {
+        self.leak_held(self.uncovered.get_or_init(|| cause));
+    }
+
+    /// Fails after `uncover`, and leaks what the work has come to hold since.
+    pub(crate) fn check_covered(&self) -> Result<()> {
+        self.uncovered.get().map_or(Ok(()), |cause| {
+            self.leak_held(cause);
+            Err(cause.clone())
+        })
+    }
+
+    fn leak_held(&self, cause: &Error) {
         let leak = |resource: &Arc<dyn Resource>| resource.leak(self.engine(), cause);
         self.draft.borrow().held.iter().for_each(leak);
         if let Some(captured) = &self.captured {

@@ -86,18 +86,16 @@ impl Guard<'_> {
             work, excursions, ..
         } = self.submission;
         let end = excursions.start(work, stream).unwrap_or_else(|error| {
-            excursions.fail(work, error);
+            Excursions::fail(work, error);
             None
         });
         (self.address, SyncOnDrop::Record(end))
     }
 
     fn argument(&self) -> &Address {
-        let Submission {
-            work, excursions, ..
-        } = self.submission;
+        let work = &self.submission.work;
         work.rejoin()
-            .unwrap_or_else(|error| excursions.fail(work, error));
+            .unwrap_or_else(|error| Excursions::fail(work, error));
         &self.address
     }
 }
@@ -107,7 +105,6 @@ impl Guard<'_> {
 pub(super) struct Excursions {
     /// One for each stream. Only ever added to.
     started: RefCell<Vec<Rc<Excursion>>>,
-    failure: RefCell<Option<Error>>,
 }
 
 /// cudarc records `end` on `stream` each time it has enqueued a call. Both are of a context view
@@ -155,10 +152,8 @@ impl Excursions {
     }
 
     /// cudarc's traits cannot fail, so its call goes ahead, and the closure fails when it ends.
-    fn fail(&self, work: &Work, error: Error) {
-        let error = error.during("lending a buffer to another stream");
-        work.leak_held(&error);
-        self.failure.borrow_mut().get_or_insert(error);
+    fn fail(work: &Work, error: Error) {
+        work.uncover(error.during("lending a buffer to another stream"));
     }
 
     /// Makes `work` wait for them all. Dropping an event binds its context, so `work` is still open.
@@ -167,8 +162,8 @@ impl Excursions {
         if let Some(excursion) = self.started.borrow().first() {
             result = result.and(excursion.end.context().check_err().map_err(Error::from));
         }
-        result.unwrap_or_else(|error| self.fail(work, error));
-        self.failure.take().map_or(Ok(()), Err)
+        result.unwrap_or_else(|error| Self::fail(work, error));
+        work.check_covered()
     }
 }
 

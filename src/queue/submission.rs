@@ -228,12 +228,13 @@ impl Submission {
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
     ///
     /// Call it after foreign code has launched there, and before any `?`. If the stream cannot be
-    /// waited for, nothing can prove the end of that work, so all that this closure holds is leaked.
+    /// waited for, nothing can prove the end of that work, so all that this closure holds is leaked,
+    /// and its future fails even if the closure ignores the error.
     pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
         let raw = stream.describe().stream_in(self.work.engine().driver());
         // SAFETY: the stream is borrowed, and of this context.
         let joined = raw.and_then(|raw| unsafe { self.work.join(raw) });
-        if joined.inspect_err(|error| self.work.leak_held(error))? {
+        if joined.inspect_err(|error| self.work.uncover(error.clone()))? {
             self.work.count(0)?;
         }
         Ok(())

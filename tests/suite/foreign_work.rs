@@ -180,3 +180,36 @@ async fn a_refused_join_leaks_what_it_could_not_cover() -> Result<()> {
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn an_ignored_refusal_still_fails_the_work_and_leaks_its_payload() -> Result<()> {
+    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
+    let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
+    let joined = rig.queue.run(|s| {
+        let _ = s.join(&elsewhere);
+        Ok(Owned::new(drops.token()))
+    });
+    assert_error(joined.await, InvalidInput, "another context");
+    rig.settle().await;
+    assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_leaked_host_buffer_does_not_use_up_the_pinned_limit() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder().pinned_limit(1024)).await;
+    let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
+    let mut leaked = rig.gpu.host_buffer::<u8>(1000).await?;
+    let address = leaked.read().await?.as_ptr();
+    let joined = rig.queue.run(|s| {
+        s.fill(&mut leaked, 1)?;
+        s.join(&elsewhere)
+    });
+    assert_error(joined.await, InvalidInput, "another context");
+    drop(leaked);
+
+    let next = promptly(rig.gpu.host_buffer::<u8>(1024)).await?;
+    assert_ne!(next.read().await?.as_ptr(), address);
+    assert_pending(&mut Box::pin(rig.gpu.host_buffer::<u8>(1)));
+    Ok(())
+}

@@ -186,11 +186,9 @@ async fn wrong_lengths_and_sizes() -> Result<()> {
         InvalidInput,
         "overflows",
     );
-    assert_error(
-        gpu.host_buffer::<u8>(usize::MAX).await,
-        InvalidInput,
-        "overflows",
-    );
+    for len in [isize::MAX as usize, usize::MAX] {
+        assert_error(gpu.host_buffer::<u8>(len).await, InvalidInput, "overflows");
+    }
     assert_error(
         queue.run(|s| s.alloc_zeroed::<u8>(1 << 42)).await,
         OutOfMemory,

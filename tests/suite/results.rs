@@ -1,5 +1,6 @@
 //! Kernels, copies and fills give the right numbers.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use cuda_await::{ByValue, Gpu, HostBuffer, LaunchConfig, Owned, Result, WaitPolicy};
@@ -67,6 +68,28 @@ async fn copies_go_in_every_direction_and_between_views() -> Result<()> {
     });
     assert_eq!(last.await?, 4);
     assert_eq!(first.try_read()?, [0, 2, 3, 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_view_may_exclude_its_start() -> Result<()> {
+    let rig = Rig::new().await;
+    let buffer = rig.queue.upload(&[1, 2, 3, 4]).await?;
+    let view = buffer.slice((Bound::Excluded(1), Bound::Unbounded))?;
+    assert_eq!(rig.queue.download(&view).await?, [3, 4]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_element_may_need_the_largest_alignment() -> Result<()> {
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C, align(256))]
+    struct Aligned([u8; 256]);
+
+    let rig = Rig::new().await;
+    let _odd_sized = rig.gpu.host_buffer::<u8>(1).await?;
+    let host = rig.gpu.host_buffer::<Aligned>(2).await?;
+    assert!(host.try_read()?.as_ptr().is_aligned());
     Ok(())
 }
 
@@ -258,5 +281,14 @@ async fn trimming_returns_idle_pinned_blocks() -> Result<()> {
         rig.queue.download(&rig.queue.upload(&[1]).await?).await?,
         [1]
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn trimming_returns_idle_device_memory() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    drop(rig.queue.upload(&[1]).await?);
+    rig.gpu.trim().await?;
+    assert_eq!(rig.sim().calls().get("cuMemPoolTrimTo"), Some(&1));
     Ok(())
 }

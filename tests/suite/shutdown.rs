@@ -80,6 +80,20 @@ async fn at_the_deadline_waiters_fail_and_what_is_in_use_leaks() -> Result<()> {
 }
 
 #[tokio::test]
+async fn device_memory_in_use_at_the_deadline_outlives_its_buffer() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let mut buffer = rig.queue.upload(&[0_u32; 10]).await?;
+    let _hold = rig.hold(&rig.queue).await;
+    drop(rig.queue.try_submit(|s| s.fill(&mut buffer, 1))?);
+    let report = promptly(rig.gpu.shutdown(Duration::from_millis(1))).await;
+    assert_eq!(report.leaked_bytes, 40);
+    drop(buffer);
+    rig.settle().await;
+    assert_eq!(rig.gpu.stats().device_bytes, 40);
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_deadline_holds_if_the_future_is_dropped() -> Result<()> {
     let rig = Rig::new().await;
     let _hold = rig.hold(&rig.queue).await;

@@ -1,6 +1,6 @@
 //! What a queue has learned of how long its work takes, and of how long its task takes to wake.
 
-use crate::sync::{MICROSECOND, Nanos};
+use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How long work is expected to run. With no history, that is no time at all.
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
@@ -17,6 +17,16 @@ impl Forecast {
     pub(super) fn slack(self) -> Nanos {
         margin(self.shortest).min(250 * MICROSECOND)
     }
+
+    /// Whether the end can be foreseen well enough to wake the task for it.
+    pub(super) fn is_steady(self) -> bool {
+        self.usual - self.shortest <= 2 * self.slack()
+    }
+
+    /// When the task is woken, in time since the work could start.
+    pub(super) fn near(self) -> Nanos {
+        self.shortest.saturating_sub(self.lead)
+    }
 }
 
 fn margin(duration: Nanos) -> Nanos {
@@ -26,7 +36,7 @@ fn margin(duration: Nanos) -> Nanos {
 /// Threads wake more slowly from longer sleeps, but checking must stay a small share of the wait.
 fn bound_lead(lead: Nanos, duration: Nanos) -> Nanos {
     let longest = (12 * MICROSECOND + duration / 4).min(100 * MICROSECOND + duration / 20);
-    lead.min(longest).clamp(20 * MICROSECOND, 400 * MICROSECOND)
+    lead.min(longest).clamp(20 * MICROSECOND, MILLISECOND)
 }
 
 /// What was seen of work that has ended, in times since it could start.
@@ -34,8 +44,17 @@ fn bound_lead(lead: Nanos, duration: Nanos) -> Nanos {
 pub(super) struct Seen {
     pub(super) last_running: Nanos,
     pub(super) first_done: Nanos,
-    /// Whether its task was awake before the end, if it was meant to be.
-    pub(super) in_time: Option<bool>,
+    pub(super) task: Task,
+}
+
+/// How the early wake went.
+#[derive(Clone, Copy)]
+pub(super) enum Task {
+    /// No task was meant to check for itself.
+    Absent,
+    /// It was checking from this time on, before the end.
+    Awake(Nanos),
+    Late,
 }
 
 #[derive(Clone, Copy)]
@@ -46,33 +65,37 @@ struct Kind {
 }
 
 impl Kind {
-    fn forecast(mut self) -> Forecast {
-        self.recent.sort_unstable();
+    fn forecast(&self) -> Forecast {
+        let [a, b, c, d] = self.recent;
+        let shortest = a.min(b).min(c.min(d));
         Forecast {
-            shortest: self.recent[0],
-            usual: self.recent[2],
-            lead: bound_lead(self.lead, self.recent[0]),
+            shortest,
+            usual: a.max(b).min(c.max(d)).max(a.min(b).max(c.min(d))),
+            lead: bound_lead(self.lead, shortest),
         }
     }
 
     /// Durations err short, so that a forecast which overslept is corrected at once. But a wake-up
     /// that was merely late shortens it only a little, and makes the next one earlier instead.
     fn learn(&mut self, seen: Seen) {
-        let Forecast { shortest, lead, .. } = self.forecast();
+        let forecast @ Forecast { shortest, lead, .. } = self.forecast();
         let as_expected = seen.first_done + lead >= shortest;
         let at_least = if as_expected {
             shortest.saturating_sub(lead / 4)
         } else {
             0
         };
-        self.recent.rotate_right(1);
-        self.recent[0] = seen.last_running.max(at_least.min(seen.first_done));
-        // These steps balance when about one wake-up in eight is late.
-        match seen.in_time.filter(|_| as_expected) {
-            Some(true) => self.lead = lead - lead / 32,
-            Some(false) => self.lead = lead + lead / 4,
-            None => {}
-        }
+        let [a, b, c, _] = self.recent;
+        let duration = seen.last_running.max(at_least.min(seen.first_done));
+        self.recent = [duration, a, b, c];
+        // One late wake-up corrects the lead in full, and time to spare is given back slowly.
+        let lead = match seen.task {
+            _ if !(as_expected && forecast.is_steady()) => return,
+            Task::Absent => return,
+            Task::Awake(since) => lead - shortest.saturating_sub(since).min(lead) / 8,
+            Task::Late => lead + lead / 4 + seen.first_done.saturating_sub(shortest),
+        };
+        self.lead = bound_lead(lead, shortest);
     }
 }
 
@@ -98,7 +121,7 @@ impl History {
         self.kinds[self.next_evicted] = Some(Kind {
             signature,
             recent: [seen.last_running; 4],
-            lead: margin(seen.last_running),
+            lead: margin(seen.last_running).min(400 * MICROSECOND),
         });
         self.next_evicted = (self.next_evicted + 1) % self.kinds.len();
     }
@@ -110,7 +133,7 @@ impl Seen {
         Self {
             last_running: duration,
             first_done: duration,
-            in_time: None,
+            task: Task::Absent,
         }
     }
 }
@@ -149,37 +172,81 @@ mod tests {
             Seen {
                 last_running: 100 * US,
                 first_done: 200 * US,
-                in_time: Some(false),
+                task: Task::Late,
             },
         );
         assert_eq!(history.forecast(1).shortest, 100 * US);
     }
 
     #[test]
+    fn the_forecast_does_not_depend_on_the_order_of_durations() {
+        for code in 0..256 {
+            let mut durations = [0, 2, 4, 6].map(|shift| code >> shift & 3);
+            let mut history = History::default();
+            for duration in durations {
+                history.learn(1, Seen::exactly(duration));
+            }
+            durations.sort_unstable();
+            let forecast = history.forecast(1);
+            assert_eq!(
+                (forecast.shortest, forecast.usual),
+                (durations[0], durations[2])
+            );
+        }
+    }
+
+    /// Runs one round whose task takes `wake_up` to wake. Returns how long it checked, if at all.
+    fn round(history: &mut History, duration: Nanos, wake_up: Nanos) -> Option<Nanos> {
+        let near = history.forecast(1).near();
+        let awake = near + wake_up;
+        let seen = if awake < duration {
+            Seen {
+                task: Task::Awake(awake),
+                ..Seen::exactly(duration)
+            }
+        } else {
+            Seen {
+                last_running: near.min(duration),
+                first_done: awake,
+                task: Task::Late,
+            }
+        };
+        history.learn(1, seen);
+        (awake < duration).then(|| duration - awake)
+    }
+
+    #[test]
     fn the_lead_follows_how_long_the_task_takes_to_wake() {
         let (duration, mut history) = (2000 * US, History::default());
         history.learn(1, Seen::exactly(duration));
+        let mut rng = fastrand::Rng::with_seed(1);
         for wake_up in [150 * US, 40 * US, 120 * US] {
-            let (mut late, mut checking) = (0, 0);
-            for _ in 0..200 {
-                let Forecast { shortest, lead, .. } = history.forecast(1);
-                let awake = shortest - lead + wake_up;
-                let in_time = awake < duration;
-                late += u32::from(!in_time);
-                checking += duration.saturating_sub(awake);
-                let last_running = if in_time { duration } else { duration * 2 / 3 };
-                history.learn(
-                    1,
-                    Seen {
-                        last_running,
-                        first_done: awake.max(duration),
-                        in_time: Some(in_time),
-                    },
-                );
-            }
+            let wake_ups = (0..200).map(|_| rng.u64(wake_up * 3 / 4..wake_up * 5 / 4));
+            let rounds = wake_ups.filter_map(|wake_up| round(&mut history, duration, wake_up));
+            let checking: Vec<_> = rounds.collect();
+            let (late, mean) = (200 - checking.len(), checking.iter().sum::<Nanos>() / 200);
             assert!(
-                late <= 30 && checking / 200 < 40 * US,
-                "{wake_up}: {late} {checking}"
+                late <= 35 && mean < 10 * US + wake_up / 3,
+                "{wake_up}: {late} {mean}"
+            );
+        }
+    }
+
+    #[test]
+    fn work_that_has_grown_long_is_late_at_most_once() {
+        for wake_up in [130 * US, 700 * US] {
+            let mut history = History::default();
+            history.learn(1, Seen::exactly(100 * US));
+            let unforeseen = Seen {
+                task: Task::Late,
+                ..Seen::exactly(20_000 * US)
+            };
+            (0..4).for_each(|_| history.learn(1, unforeseen));
+            let rounds = (0..10).filter_map(|_| round(&mut history, 20_000 * US, wake_up));
+            let checking: Vec<_> = rounds.collect();
+            assert!(
+                checking.len() == 9 && checking.iter().all(|&time| time < wake_up / 2),
+                "{wake_up}: {checking:?}"
             );
         }
     }

@@ -64,20 +64,22 @@ impl WaitPolicy {
                 nap: 0,
             };
         }
-        let Forecast {
-            shortest,
-            usual,
-            lead,
+        let forecast @ Forecast {
+            shortest, usual, ..
         } = wait.forecast;
         let may_check = self == Self::Adaptive && wait.alone;
         // A policy that never spins is chosen to save CPU, and each wake-up costs some.
         let thrift = if self == Self::Sleep { 2 } else { 1 };
         // Naps are a share of the time already waited, so a wrong forecast stays cheap.
         let late_nap = (wait.waited / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
+        let early_nap = thrift * (wait.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
 
-        let until_near = shortest.saturating_sub(lead).saturating_sub(wait.running);
-        if until_near > 0 && shortest > lead + SHORTEST_NAP {
-            let early_nap = thrift * (wait.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+        // Erratic work ends sooner than any that is remembered one time in five.
+        let steady = forecast.is_steady();
+        let doubt = if steady { 0 } else { (usual - shortest) / 4 };
+        let near = forecast.near().saturating_sub(doubt);
+        let until_near = near.saturating_sub(wait.running);
+        if until_near > 0 && near > SHORTEST_NAP {
             // Stretching one nap a little saves a wake-up just before the last.
             let nap = if until_near < early_nap * 3 / 2 {
                 until_near
@@ -92,15 +94,15 @@ impl WaitPolicy {
             };
         }
 
-        let slack = wait.forecast.slack();
-        let check_until = match (usual - shortest <= 2 * slack, shortest <= slack) {
+        let slack = forecast.slack();
+        let check_until = match (steady, shortest <= slack) {
             (true, _) => usual + slack,
             (false, true) => shortest + slack,
             (false, false) => 0,
         };
         Plan {
             check: may_check && wait.running < check_until,
-            nap: thrift * late_nap.max(usual / 100).min(LONGEST_NAP),
+            nap: (thrift * late_nap.max(usual / 50).min(LONGEST_NAP)).min(early_nap),
         }
     }
 }
@@ -192,6 +194,22 @@ mod tests {
     fn long_work_that_is_short_for_once_is_caught_before_the_first_nap() {
         let cost = follow(WaitPolicy::Adaptive, &[1_000_000 * US; 4], 90 * US, true);
         assert_eq!((cost.naps, cost.delay), (0, 0));
+    }
+
+    #[test]
+    fn erratic_work_is_looked_for_before_the_shortest_that_is_remembered() {
+        let erratic = [2_000 * US, 4_000 * US, 4_000 * US, 3_000 * US];
+        for duration in (1_500..4_000).step_by(70) {
+            let cost = follow(WaitPolicy::Adaptive, &erratic, duration * US, true);
+            assert!(cost.delay <= 80 * US && cost.naps < 40, "{cost:?}");
+        }
+    }
+
+    #[test]
+    fn work_that_is_mostly_long_is_still_looked_at_early() {
+        let mostly_long = [50 * US, 90_000 * US, 90_000 * US, 90_000 * US];
+        let cost = follow(WaitPolicy::Adaptive, &mostly_long, 50 * US, true);
+        assert!(cost.delay <= 200 * US, "{cost:?}");
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub(crate) use stream::LaneStream;
 pub(super) use watch::Advice;
 
 use super::gate::Recheck;
-use super::history::{Forecast, History, Seen};
+use super::history::{Forecast, History, Seen, Task};
 use super::policy::{Plan, Wait};
 use super::record::{Draft, Held, Interest, Origin, Record};
 use super::room::end_turn;
@@ -83,20 +83,30 @@ struct Head {
     forecast: Forecast,
     /// Its task has been woken to check for itself.
     task_checks: bool,
-    /// When its task last saw it running, since it started.
-    task_saw_running: Option<Nanos>,
+    /// When its task began to check near the end, and still saw it running.
+    task_awake: Option<Nanos>,
     warned: bool,
 }
 
 impl Head {
+    /// Its task saw it running from `first` to `last`.
+    fn task_saw_running(&mut self, first: Nanos, last: Nanos) {
+        self.seen_running = self.seen_running.max(last);
+        if last >= self.started + self.forecast.near() {
+            self.task_awake.get_or_insert(first);
+        }
+    }
+
     /// What was seen of it, now that it has ended.
     fn seen(&self, now: Nanos, meant_to_check: bool) -> Seen {
-        let near = self.forecast.shortest.saturating_sub(self.forecast.lead);
-        let in_time = self.task_saw_running.is_some_and(|seen| seen >= near);
         Seen {
             last_running: self.seen_running - self.started,
             first_done: now.saturating_sub(self.started),
-            in_time: meant_to_check.then_some(in_time),
+            task: match self.task_awake {
+                _ if !meant_to_check => Task::Absent,
+                Some(since) => Task::Awake(since.saturating_sub(self.started)),
+                None => Task::Late,
+            },
         }
     }
 }

@@ -112,8 +112,9 @@ impl Lane {
         event: Arc<Event>,
         burst: bool,
     ) -> bool {
-        let (mut now, mut seen_running) = (self.engine.now(), None);
-        let end = now + if burst { BURST } else { 0 };
+        let start = self.engine.now();
+        let (mut now, mut seen_running) = (start, None);
+        let end = start + if burst { BURST } else { 0 };
         let finished = loop {
             if self.query(*event) {
                 break true;
@@ -127,9 +128,7 @@ impl Lane {
         if let Some(seen) = seen_running {
             let mut state = self.state.lock();
             if state.first() == position {
-                let head = &mut state.head;
-                head.seen_running = head.seen_running.max(seen);
-                head.task_saw_running = Some(seen.saturating_sub(head.started));
+                state.head.task_saw_running(start, seen);
             }
         }
         if finished {

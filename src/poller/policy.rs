@@ -71,7 +71,8 @@ impl WaitPolicy {
         // A policy that never spins is chosen to save CPU, and each wake-up costs some.
         let thrift = if self == Self::Sleep { 2 } else { 1 };
         // Naps are a share of the time already waited, so a wrong forecast stays cheap.
-        let late_nap = (wait.waited / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
+        let overdue = wait.waited.saturating_sub(usual);
+        let late_nap = (overdue / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
         let early_nap = thrift * (wait.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
 
         // Erratic work ends sooner than any that is remembered one time in five.
@@ -100,9 +101,10 @@ impl WaitPolicy {
             (false, true) => shortest + slack,
             (false, false) => 0,
         };
+        // Until it is overdue it is as likely to end at one time as another, so naps do not grow.
         Plan {
             check: may_check && wait.running < check_until,
-            nap: (thrift * late_nap.max(usual / 50).min(LONGEST_NAP)).min(early_nap),
+            nap: (thrift * late_nap.max(usual / 64).min(LONGEST_NAP)).min(early_nap),
         }
     }
 }
@@ -201,7 +203,7 @@ mod tests {
         let erratic = [2_000 * US, 4_000 * US, 4_000 * US, 3_000 * US];
         for duration in (1_500..4_000).step_by(70) {
             let cost = follow(WaitPolicy::Adaptive, &erratic, duration * US, true);
-            assert!(cost.delay <= 80 * US && cost.naps < 40, "{cost:?}");
+            assert!(cost.delay <= 64 * US && cost.naps < 50, "{cost:?}");
         }
     }
 

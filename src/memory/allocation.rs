@@ -3,8 +3,8 @@
 use std::any::type_name;
 use std::future::poll_fn;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 
 use super::{DevicePool, PinnedPool, SlotPool};
@@ -32,9 +32,8 @@ pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
 pub(super) enum Home {
     Device(Arc<DevicePool>),
     Pinned(Arc<PinnedPool>),
-    Slot(Arc<SlotPool>),
-    /// A slot's shell, waiting in its pool to be used again.
-    Spare,
+    /// The reserve, and the pool that may keep the allocation for another slot.
+    Slot(Arc<PinnedPool>, Weak<SlotPool>),
 }
 
 pub(crate) struct Allocation {
@@ -71,14 +70,17 @@ impl Allocation {
     pub(super) fn engine(&self) -> &Arc<Engine> {
         match &self.home {
             Home::Device(pool) => pool.engine(),
-            Home::Pinned(pool) => pool.engine(),
-            Home::Slot(pool) => pool.engine(),
-            Home::Spare => unreachable!("nobody holds a spare shell"),
+            Home::Pinned(pool) | Home::Slot(pool, _) => pool.engine(),
         }
     }
 
     pub(super) fn own_marks(&self) -> &Marks {
         &self.marks
+    }
+
+    /// Forgets the work that has used it. Returns `false` if it must never be used again.
+    pub(super) fn renew(&mut self) -> bool {
+        self.marks.clear()
     }
 
     /// The start of pinned memory.
@@ -159,9 +161,7 @@ impl Drop for Allocation {
             Home::Pinned(pool) if disowned => pool.write_off(self.bytes),
             _ if disowned => {}
             Home::Device(pool) => pool.take_back(self.address, self.bytes),
-            Home::Pinned(pool) => pool.take_back(self.address, self.bytes),
-            Home::Slot(pool) => pool.take_back(self.address, self.bytes),
-            Home::Spare => {}
+            Home::Pinned(pool) | Home::Slot(pool, _) => pool.take_back(self.address, self.bytes),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Small results that a kernel writes straight into pinned memory.
 
 use std::any::type_name;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -9,7 +10,6 @@ use bytemuck::Pod;
 
 use super::allocation::{Allocation, Home};
 use super::{Operand, PinnedPool, Source, Target};
-use crate::driver::Address;
 use crate::poller::{Engine, Work};
 use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Result};
@@ -18,6 +18,8 @@ const RESERVE_BYTES: usize = 4 << 20;
 /// A cache line.
 const GRANULE: usize = 64;
 const LARGEST: usize = 4 << 10;
+/// Of each size. One poll may have to free them all.
+const MOST_SPARES: usize = 1024;
 
 /// One zeroed value in pinned memory, from [`Submission::slot`](crate::Submission::slot).
 ///
@@ -80,8 +82,9 @@ impl<T> fmt::Debug for Slot<T> {
 
 pub(crate) struct SlotPool {
     reserve: Arc<PinnedPool>,
-    /// Shells of earlier slots, so that a steady stream of results allocates nothing.
-    spare: Mutex<Vec<Arc<Allocation>>>,
+    /// Earlier slots by their size in bytes, with their memory, so that a steady stream of results
+    /// allocates nothing. Nobody else holds them.
+    spare: Mutex<BTreeMap<usize, Vec<Arc<Allocation>>>>,
 }
 
 impl SlotPool {
@@ -89,15 +92,19 @@ impl SlotPool {
     pub(super) fn open(engine: &Arc<Engine>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             reserve: PinnedPool::reserve(engine, RESERVE_BYTES, GRANULE)?,
-            spare: Mutex::new(Vec::new()),
+            spare: Mutex::new(BTreeMap::new()),
         }))
     }
 
-    pub(super) fn engine(&self) -> &Arc<Engine> {
-        self.reserve.engine()
+    fn take_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<Allocation>> {
+        let spare = self.spare.lock().get_mut(&bytes).and_then(Vec::pop);
+        let allocation = spare.map_or_else(|| self.allocate(bytes), Ok)?;
+        // SAFETY: the range is pinned, and nobody else holds it.
+        unsafe { allocation.host_pointer::<u8>().write_bytes(0, bytes) };
+        Ok(allocation)
     }
 
-    fn take_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<Allocation>> {
+    fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Allocation>> {
         let full = || {
             let message = format!(
                 "unclaimed results fill the {RESERVE_BYTES} bytes kept for slots; \
@@ -105,37 +112,40 @@ impl SlotPool {
             );
             Error::new(ErrorKind::Full, message)
         };
-        let address = match self.reserve.want([bytes]) {
-            [0, ..] => 0,
-            want => self.reserve.gate.try_take(want)?.ok_or_else(full)??[0],
-        };
-        let allocation = Allocation::new(address, bytes, Home::Slot(Arc::clone(self)));
-        // SAFETY: the range is pinned, and was granted to us alone.
-        unsafe { allocation.host_pointer::<u8>().write_bytes(0, bytes) };
-        let Some(mut shell) = self.spare.lock().pop() else {
-            return Ok(Arc::new(allocation));
-        };
-        *Arc::get_mut(&mut shell).expect("a spare shell is not shared") = allocation;
-        Ok(shell)
-    }
-
-    pub(super) fn take_back(&self, address: Address, bytes: usize) {
-        self.reserve.take_back(address, bytes);
-    }
-
-    /// Drops a hold on any allocation, and keeps the shell if it was the last hold on a slot.
-    pub(super) fn recycle(mut shell: Arc<Allocation>) {
-        if let Some(allocation) = Arc::get_mut(&mut shell)
-            && let Home::Slot(pool) = allocation.home()
-        {
-            let pool = Arc::clone(pool);
-            *allocation = Allocation::new(0, 0, Home::Spare);
-            pool.spare.lock().push(shell);
+        let take = || self.reserve.gate.try_take(self.reserve.want([bytes]));
+        let mut granted = take()?;
+        if granted.is_none() {
+            self.drop_spares();
+            granted = take()?;
         }
+        let [address, ..] = granted.ok_or_else(full)??;
+        let home = Home::Slot(Arc::clone(&self.reserve), Arc::downgrade(self));
+        Ok(Arc::new(Allocation::new(address, bytes, home)))
+    }
+
+    /// Drops a hold on any allocation, and keeps it as a spare if that was the last hold on a slot.
+    pub(super) fn recycle(mut hold: Arc<Allocation>) {
+        if let Some(allocation) = Arc::get_mut(&mut hold)
+            && let Home::Slot(_, pool) = allocation.home()
+            && let Some(pool) = pool.upgrade()
+            && allocation.renew()
+        {
+            let mut spare = pool.spare.lock();
+            let of_its_size = spare.entry(hold.bytes()).or_default();
+            if of_its_size.len() < MOST_SPARES {
+                of_its_size.push(hold);
+            }
+        }
+    }
+
+    fn drop_spares(&self) {
+        let spare = std::mem::take(&mut *self.spare.lock());
+        drop(spare);
     }
 
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
+        self.drop_spares();
         self.reserve.trim()
     }
 }

@@ -41,6 +41,12 @@ struct State {
     graphs: usize,
 }
 
+impl State {
+    fn is_ours(&self) -> bool {
+        self.leaked.is_none() && !self.given_away
+    }
+}
+
 struct Mark {
     lane: Arc<Lane>,
     used: u64,
@@ -101,6 +107,7 @@ impl Marks {
         let others = state.lanes.iter().filter(|mark| !ours(mark));
         let conflicts = match &state.leaked {
             Some(cause) => Err(cause.clone()),
+            None if state.lanes.len() == 1 => Ok(SmallVec::new()),
             None => Ok(others.filter_map(|mark| mark.conflict(access)).collect()),
         };
         drop(state);
@@ -126,6 +133,16 @@ impl Marks {
             .collect()
     }
 
+    /// Forgets all uses, unless the resource is no longer ours. Returns whether it did.
+    pub(crate) fn clear(&mut self) -> bool {
+        let state = self.0.get_mut();
+        let ours = state.is_ours();
+        if ours {
+            state.lanes.clear();
+        }
+        ours
+    }
+
     /// Returns `true` the first time.
     pub(crate) fn set_leaked(&self, cause: &Error) -> bool {
         let mut state = self.0.lock();
@@ -141,8 +158,7 @@ impl Marks {
 
     /// Whether the resource is no longer ours to free.
     pub(crate) fn is_disowned(&self) -> bool {
-        let state = self.0.lock();
-        state.leaked.is_some() || state.given_away
+        !self.0.lock().is_ours()
     }
 
     pub(super) fn count_graphs(&self, change: isize) {

@@ -196,6 +196,21 @@ async fn an_ignored_refusal_still_fails_the_work_and_leaks_its_payload() -> Resu
 }
 
 #[tokio::test]
+async fn a_leaked_slot_is_never_used_again() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
+    let joined = rig.queue.run(|s| {
+        rig.kernels.echo(s, 1)?;
+        s.join(&elsewhere)
+    });
+    assert_error(joined.await, InvalidInput, "another context");
+    rig.queue.fence().await?;
+    assert_eq!(rig.gpu.stats().leaked_bytes, 4);
+    assert_eq!(rig.queue.run(|s| rig.kernels.echo(s, 2)).await?, 2);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_leaked_host_buffer_does_not_use_up_the_pinned_limit() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder().pinned_limit(1024)).await;
     let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;

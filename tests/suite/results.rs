@@ -3,7 +3,7 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
-use cuda_await::{ByValue, Gpu, HostBuffer, LaunchConfig, Owned, Result, WaitPolicy};
+use cuda_await::{ByValue, Gpu, HostBuffer, LaunchConfig, Owned, Result, Submission, WaitPolicy};
 
 use crate::rig::kernels::{Line, PTX, one};
 use crate::rig::*;
@@ -264,6 +264,22 @@ async fn pooled_memory_never_shows_earlier_data() -> Result<()> {
 
     rig.queue.run(|s| rig.kernels.echo(s, 77)).await?;
     assert_eq!(rig.queue.run(|s| s.slot::<u32>()).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn earlier_slots_make_way_for_slots_of_another_size() -> Result<()> {
+    async fn take<const BYTES: usize>(rig: &Rig, count: usize) -> Result<usize> {
+        let slots = |s: &Submission| (0..count).map(|_| s.slot::<[u8; BYTES]>()).collect();
+        Ok(rig.queue.run::<_, Vec<_>>(slots).await?.len())
+    }
+
+    let rig = Rig::new().await;
+    // Each fills the reserve.
+    assert_eq!(take::<4096>(&rig, 1024).await?, 1024);
+    assert_eq!(take::<1024>(&rig, 4096).await?, 4096);
+    assert_eq!(take::<4096>(&rig, 1024).await?, 1024);
+    assert_eq!(take::<0>(&rig, 2).await?, 2);
     Ok(())
 }
 

@@ -125,6 +125,17 @@ async fn the_last_handle_may_drop_inside_a_payload() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_spare_slot_does_not_keep_its_queue() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    rig.settle().await;
+    let (before, queue) = (rig.sim().live_objects(), rig.another_queue().await);
+    assert_eq!(queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
+    drop(queue);
+    eventually(before, || rig.sim().live_objects()).await;
+    Ok(())
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn dropping_the_last_handle_leaves_no_thread() -> Result<()> {

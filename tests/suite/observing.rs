@@ -1,7 +1,7 @@
 //! Spans, warnings and statistics.
 
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuda_await::{Error, Gpu, Result};
 use tracing::Instrument;
@@ -43,6 +43,14 @@ fn lines_with(words: &[&str]) -> usize {
         .count()
 }
 
+/// The number after `name`, in the first line with `label`.
+fn field_of(label: &str, name: &str) -> u128 {
+    let log = String::from_utf8(LOG.0.lock().unwrap().clone()).unwrap();
+    let line = log.lines().find(|line| line.contains(label)).unwrap();
+    let value = line.split_once(name).unwrap().1.split(' ').next();
+    value.unwrap().parse().unwrap()
+}
+
 #[tokio::test]
 async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
     if child_role().is_none() {
@@ -77,8 +85,15 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
         r#"label="slow""#,
     ];
     eventually(1, || lines_with(&warning)).await;
+    let (mut patient, start) = (queue.run(|_| Ok(())).label("patient"), Instant::now());
+    assert_pending(&mut patient);
+    let waiting = Instant::now();
+    eventually(true, || waiting.elapsed().as_millis() > 1).await;
+    let at_least = waiting.elapsed().as_micros();
     drop(hold);
-    queue.fence().await?;
+    patient.await?;
+    let waited = field_of("\"patient\"", "waiting_us=");
+    assert!((at_least..=start.elapsed().as_micros()).contains(&waited));
 
     let span = r#"request:submission{label="step" queue="de\ncode" waiting_us="#;
     assert_eq!(

@@ -139,17 +139,30 @@ pub(crate) struct Param {
 }
 
 /// A copy of a launch's arguments.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Params {
     words: SmallVec<[u64; 24]>,
     list: SmallVec<[Param; 16]>,
 }
 
 impl Params {
+    /// Inlined, so that it is built in place: it is large.
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self {
+            words: SmallVec::new(),
+            list: SmallVec::new(),
+        }
+    }
+
+    #[inline]
     pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
         let (first_word, size) = (self.words.len(), bytes.len());
-        self.words.resize(first_word + size.div_ceil(8), 0);
-        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
+        for chunk in bytes.chunks(8) {
+            let mut word = [0; 8];
+            word[..chunk.len()].copy_from_slice(chunk);
+            self.words.push(u64::from_ne_bytes(word));
+        }
         self.list.push(Param {
             first_word,
             size,

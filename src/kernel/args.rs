@@ -53,7 +53,7 @@ impl<F: FnOnce(&mut Binder<'_>) -> Result<()>> Rest for F {}
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Binder<'a> {
     pub(super) work: &'a Work,
-    pub(super) params: Params,
+    pub(super) params: &'a mut Params,
 }
 
 impl Binder<'_> {

@@ -22,26 +22,26 @@ impl Kernel {
         config: &LaunchConfig,
         args: impl Args,
     ) -> Result<()> {
-        let params = Params::default();
         let launch = || {
             work.refuse_foreign(&self.0.code.engine, "kernel")?;
             self.check_shape(config)?;
             // SAFETY: the caller's promise.
             let enqueue = |bound: &mut Binder<'_>| unsafe { self.enqueue(bound, config) };
+            let params = &mut Params::new();
             args.lend(&mut Binder { work, params }, enqueue)
         };
         launch().map_err(|error| error.during(format_args!("launching {:?}", self.0.name)))
     }
 
     unsafe fn enqueue(&self, bound: &Binder<'_>, config: &LaunchConfig) -> Result<()> {
-        self.check_params(&bound.params)?;
+        self.check_params(bound.params)?;
         bound.work.hold(Arc::clone(&self.0) as _);
         let (function, grid) = (self.0.function, config.grid);
         let blocks = u64::from(grid.x) * u64::from(grid.y) * u64::from(grid.z);
         let kind = function.0 as u64 ^ blocks.rotate_left(48);
         // SAFETY: the work holds the code and the buffers. The caller vouches for the kernel.
         bound.work.enqueue(kind, |driver, stream| unsafe {
-            driver.launch(function, config, &bound.params, stream)
+            driver.launch(function, config, bound.params, stream)
         })
     }
 

@@ -322,8 +322,10 @@ impl Driver for Cuda {
         params: &Params,
         stream: Stream,
     ) -> Result<()> {
-        let pointer = |param| params.bytes(param).as_ptr().cast_mut().cast();
-        let mut pointers: SmallVec<[*mut c_void; 16]> = params.list().iter().map(pointer).collect();
+        let mut pointers = SmallVec::<[*mut c_void; 16]>::new();
+        for param in params.list() {
+            pointers.push(params.bytes(param).as_ptr().cast_mut().cast());
+        }
         let (grid, block) = (config.grid, config.block);
         // SAFETY: the trait's contract. The driver only reads the parameters, before it returns.
         unsafe {

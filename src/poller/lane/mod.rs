@@ -88,12 +88,22 @@ struct Head {
     warned: bool,
 }
 
+/// When a task asked about its work, in one poll.
+#[derive(Clone, Copy)]
+pub(super) struct Look {
+    watcher: u64,
+    first: Nanos,
+    last_running: Option<Nanos>,
+    last: Nanos,
+}
+
 impl Head {
-    /// Its task saw it running from `first` to `last`.
-    fn task_saw_running(&mut self, first: Nanos, last: Nanos) {
-        self.seen_running = self.seen_running.max(last);
-        if last >= self.started + self.forecast.near() {
-            self.task_awake.get_or_insert(first);
+    fn note(&mut self, look: &Look) {
+        if let Some(running) = look.last_running {
+            self.seen_running = self.seen_running.max(running);
+            if running >= self.started + self.forecast.near() {
+                self.task_awake.get_or_insert(look.first);
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::Duration;
 
-use super::{BACKSTOP, Lane};
+use super::{BACKSTOP, Lane, Look};
 use crate::driver::{Bound, Event, Relaxed as RelaxedCapture};
 use crate::poller::gate::Recheck;
 use crate::poller::record::{Interest, Record};
@@ -121,8 +121,8 @@ impl Lane {
     }
 
     /// Completes the work at `position`, whose event has happened. The poller and a checking task
-    /// may both call this; the second finds nothing to do. `by` is that task's watcher.
-    pub(in crate::poller) fn settle(&self, position: u64, by: Option<u64>) {
+    /// may both call this; the second finds nothing to do. `by` is what that task saw.
+    pub(in crate::poller) fn settle(&self, position: u64, by: Option<Look>) {
         let engine = &self.engine;
         let mut state = self.state.lock();
         if state.first() != position || engine.failure().is_some() {
@@ -139,7 +139,8 @@ impl Lane {
         else {
             return;
         };
-        let now = engine.now();
+        by.inspect(|look| state.head.note(look));
+        let now = by.map_or_else(|| engine.now(), |look| look.last);
         let meant_to_check = engine.config.policy == WaitPolicy::Adaptive
             && watcher != 0
             && state.records.is_empty();
@@ -169,7 +170,7 @@ impl Lane {
         let others_watch = !state.watchers.is_empty();
         drop(state);
         waker
-            .filter(|_| by != Some(watcher))
+            .filter(|_| by.is_none_or(|look| look.watcher != watcher))
             .into_iter()
             .for_each(wake);
         if others_watch {

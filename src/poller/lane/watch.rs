@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use super::{Lane, State};
+use super::{Lane, Look, State};
 use crate::driver::Event;
 use crate::poller::record::Interest;
 use crate::sync::{MICROSECOND, Nanos};
@@ -14,7 +14,7 @@ use crate::sync::{MICROSECOND, Nanos};
 const BURST: Nanos = 10 * MICROSECOND;
 /// A task yields before its first burst, so that it can submit whatever it is joining this with.
 /// Once that has shown that there is nothing else, it may skip that yield this many times.
-const SKIPPED_YIELDS: u8 = 7;
+const SKIPPED_YIELDS: u8 = 31;
 
 /// What a watcher should do next.
 pub(in crate::poller) enum Advice {
@@ -112,29 +112,27 @@ impl Lane {
         event: Arc<Event>,
         burst: bool,
     ) -> bool {
-        let start = self.engine.now();
-        let (mut now, mut seen_running) = (start, None);
-        let end = start + if burst { BURST } else { 0 };
-        let finished = loop {
-            if self.query(*event) {
-                break true;
-            }
-            seen_running = Some(std::mem::replace(&mut now, self.engine.now()));
-            if now >= end {
-                break false;
-            }
+        let now = self.engine.now();
+        let mut look = Look {
+            watcher: id,
+            first: now,
+            last_running: None,
+            last: now,
         };
-        drop(event);
-        if let Some(seen) = seen_running {
-            let mut state = self.state.lock();
-            if state.first() == position {
-                state.head.task_saw_running(start, seen);
+        let end = now + if burst { BURST } else { 0 };
+        while !self.query(*event) {
+            look.last_running = Some(std::mem::replace(&mut look.last, self.engine.now()));
+            if look.last >= end {
+                let mut state = self.state.lock();
+                if state.first() == position {
+                    state.head.note(&look);
+                }
+                return false;
             }
         }
-        if finished {
-            self.settle(position, Some(id));
-        }
-        finished
+        drop(event);
+        self.settle(position, Some(look));
+        true
     }
 
     pub(in crate::poller) fn unwatch(&self, position: u64, id: u64) {

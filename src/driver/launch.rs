@@ -158,11 +158,8 @@ impl Params {
     #[inline]
     pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
         let (first_word, size) = (self.words.len(), bytes.len());
-        for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.words.push(u64::from_ne_bytes(word));
-        }
+        self.words.resize(first_word + size.div_ceil(8), 0);
+        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
         self.list.push(Param {
             first_word,
             size,

@@ -65,13 +65,12 @@ struct Kind {
 }
 
 impl Kind {
-    fn forecast(&self) -> Forecast {
-        let [a, b, c, d] = self.recent;
-        let shortest = a.min(b).min(c.min(d));
+    fn forecast(mut self) -> Forecast {
+        self.recent.sort_unstable();
         Forecast {
-            shortest,
-            usual: a.max(b).min(c.max(d)).max(a.min(b).max(c.min(d))),
-            lead: bound_lead(self.lead, shortest),
+            shortest: self.recent[0],
+            usual: self.recent[2],
+            lead: bound_lead(self.lead, self.recent[0]),
         }
     }
 
@@ -79,18 +78,19 @@ impl Kind {
     /// that was merely late shortens it only a little, and makes the next one earlier instead.
     fn learn(&mut self, seen: Seen) {
         let forecast @ Forecast { shortest, lead, .. } = self.forecast();
-        let as_expected = seen.first_done + lead >= shortest;
+        let as_expected = seen.first_done >= forecast.near();
         let at_least = if as_expected {
             shortest.saturating_sub(lead / 4)
         } else {
             0
         };
-        let [a, b, c, _] = self.recent;
-        let duration = seen.last_running.max(at_least.min(seen.first_done));
-        self.recent = [duration, a, b, c];
+        self.recent.rotate_right(1);
+        self.recent[0] = seen.last_running.max(at_least.min(seen.first_done));
+        if !as_expected || !forecast.is_steady() {
+            return;
+        }
         // One late wake-up corrects the lead in full, and time to spare is given back slowly.
         let lead = match seen.task {
-            _ if !(as_expected && forecast.is_steady()) => return,
             Task::Absent => return,
             Task::Awake(since) => lead - shortest.saturating_sub(since).min(lead) / 8,
             Task::Late => lead + lead / 4 + seen.first_done.saturating_sub(shortest),
@@ -206,7 +206,7 @@ mod tests {
             }
         } else {
             Seen {
-                last_running: near.min(duration),
+                last_running: near.min(duration * 2 / 3),
                 first_done: awake,
                 task: Task::Late,
             }
@@ -215,16 +215,35 @@ mod tests {
         (awake < duration).then(|| duration - awake)
     }
 
+    /// Runs 200 rounds. Returns how many were late, and the mean time spent checking.
+    fn late_and_checking(
+        history: &mut History,
+        duration: Nanos,
+        mut wake_up: impl FnMut() -> Nanos,
+    ) -> (usize, Nanos) {
+        let rounds = (0..200).filter_map(|_| round(history, duration, wake_up()));
+        let checking: Vec<_> = rounds.collect();
+        (200 - checking.len(), checking.iter().sum::<Nanos>() / 200)
+    }
+
     #[test]
     fn the_lead_follows_how_long_the_task_takes_to_wake() {
         let (duration, mut history) = (2000 * US, History::default());
         history.learn(1, Seen::exactly(duration));
+        for wake_up in [150 * US, 40 * US, 120 * US] {
+            let (late, mean) = late_and_checking(&mut history, duration, || wake_up);
+            assert!(late <= 30 && mean < 40 * US, "{wake_up}: {late} {mean}");
+        }
+    }
+
+    #[test]
+    fn the_lead_covers_wake_ups_that_vary() {
+        let (duration, mut history) = (2000 * US, History::default());
+        history.learn(1, Seen::exactly(duration));
         let mut rng = fastrand::Rng::with_seed(1);
         for wake_up in [150 * US, 40 * US, 120 * US] {
-            let wake_ups = (0..200).map(|_| rng.u64(wake_up * 3 / 4..wake_up * 5 / 4));
-            let rounds = wake_ups.filter_map(|wake_up| round(&mut history, duration, wake_up));
-            let checking: Vec<_> = rounds.collect();
-            let (late, mean) = (200 - checking.len(), checking.iter().sum::<Nanos>() / 200);
+            let varied = || rng.u64(wake_up * 3 / 4..wake_up * 5 / 4);
+            let (late, mean) = late_and_checking(&mut history, duration, varied);
             assert!(
                 late <= 35 && mean < 10 * US + wake_up / 3,
                 "{wake_up}: {late} {mean}"

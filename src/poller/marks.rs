@@ -107,7 +107,6 @@ impl Marks {
         let others = state.lanes.iter().filter(|mark| !ours(mark));
         let conflicts = match &state.leaked {
             Some(cause) => Err(cause.clone()),
-            None if state.lanes.len() == 1 => Ok(SmallVec::new()),
             None => Ok(others.filter_map(|mark| mark.conflict(access)).collect()),
         };
         drop(state);

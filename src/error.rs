@@ -3,9 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::DriverError;
-use cudarc::nvrtc::CompileError;
-
 /// A result whose error is [`Error`] unless stated otherwise.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -171,7 +168,10 @@ fn explain(code: u32) -> (ErrorKind, &'static str) {
             Faulted,
             "a kernel used a misaligned address; restart the process",
         ),
-        226 | 714..=719 | 721 | 810 | 911 => (Faulted, "the device faulted; restart the process"),
+        709 => (Faulted, "the context was destroyed"),
+        214 | 220 | 226 | 714..=719 | 721 | 810 | 911 => {
+            (Faulted, "the device faulted; restart the process")
+        }
         _ => (Driver, "see CUresult in the CUDA driver API"),
     }
 }
@@ -191,25 +191,6 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.0.cause.source()
-    }
-}
-
-impl From<DriverError> for Error {
-    fn from(error: DriverError) -> Self {
-        Self::driver("a cudarc call", error.0 as u32)
-    }
-}
-
-impl From<CompileError> for Error {
-    fn from(error: CompileError) -> Self {
-        let message = match error {
-            CompileError::CompileError { log, .. } => {
-                let log = log.to_string_lossy();
-                format!("CUDA C did not compile:\n{}", log.trim_end())
-            }
-            error => format!("NVRTC failed: {error}"),
-        };
-        Self::new(ErrorKind::Compile, message)
     }
 }
 

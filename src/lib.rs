@@ -31,29 +31,36 @@
 //!
 //! The feature `metrics` adds `Gpu::publish_metrics`.
 
+mod admission;
 mod driver;
+mod encode;
 mod error;
+mod forecast;
 mod future;
 mod gpu;
+mod interop;
 mod kernel;
 mod memory;
-mod poller;
+#[cfg(test)]
+mod models;
 mod queue;
+mod runtime;
 pub mod sim;
 mod sync;
+mod timeline;
+mod track;
 
 pub use {bytemuck, cudarc};
 
-pub use driver::{Dim, ForeignStream, LaunchConfig, RawEvent, RawStream, Signal};
+pub use driver::{Dim, ForeignStream, LaunchConfig, Signal};
 pub use error::{Error, ErrorKind, Refused, Result};
+pub use forecast::WaitPolicy;
 pub use future::{Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, Timing};
 pub use gpu::{Gpu, GpuBuilder, ShutdownReport, Stats};
+pub use interop::{DeviceMut, DeviceRef, RawEvent, RawStream};
 pub use kernel::{Arg, Args, ByValue, Kernel, Module};
 pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, ViewMut};
-pub use poller::WaitPolicy;
-pub use queue::{
-    DeviceMut, DeviceRef, Graph, Offload, Priority, Queue, QueueBuilder, Run, Submission, Submit,
-};
+pub use queue::{Graph, Offload, Priority, Queue, QueueBuilder, Run, Submission, Submit};
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]

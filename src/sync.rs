@@ -1,8 +1,9 @@
-//! Synchronisation and time, from one place, so that unit tests run the same code under loom.
+//! Synchronisation, time and forks, from one place, so that unit tests run the same code under loom.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::sync::PoisonError;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{PoisonError, atomic};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -101,4 +102,28 @@ pub(crate) fn wake(waker: Waker) {
 /// lets the same one run other tasks and I/O first. Elsewhere it is a plain wake.
 pub(crate) fn yield_once(cx: &mut Context<'_>) {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
+}
+
+static FORKS: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
+
+/// A number that differs in the child of a `fork`, where none of our threads exist.
+pub(crate) fn forks() -> usize {
+    #[cfg(unix)]
+    {
+        extern "C" fn count() {
+            FORKS.fetch_add(1, Relaxed);
+        }
+        static COUNTING: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler only adds to an atomic, which is allowed between `fork` and `exec`.
+        COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+    }
+    FORKS.load(Relaxed)
+}
+
+/// Sleeps in a loop that waits for another thread.
+pub(crate) fn sleep(_duration: Duration) {
+    #[cfg(test)]
+    loom::thread::yield_now();
+    #[cfg(not(test))]
+    std::thread::sleep(_duration);
 }

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaEvent, CudaStream, sys};
+use cudarc::driver::CudaStream;
 
-use super::{Context, Driver, Event, Stream};
+use super::{Bound, Context, Driver, EventRef, Stream, StreamRef};
 use crate::{Error, Result};
 
 /// An event or a stream that [`Gpu::when`](crate::Gpu::when) can wait for.
 ///
-/// This trait is sealed. It covers cudarc's `CudaEvent` and `CudaStream`, [`RawEvent`],
-/// [`RawStream`], the simulator's events and streams, and references and `Arc`s of all these.
+/// This trait is sealed. It covers cudarc's `CudaEvent` and `CudaStream`,
+/// [`RawEvent`](crate::RawEvent), [`RawStream`](crate::RawStream), the simulator's events and
+/// streams, and references and `Arc`s of all these.
 pub trait Signal {
     #[doc(hidden)]
-    fn describe(&self) -> Foreign;
+    fn describe(&self) -> Foreign<'_>;
 }
 
 /// A stream that belongs to other code: every [`Signal`] that is not an event.
@@ -21,41 +22,48 @@ pub trait Signal {
 /// This trait is sealed.
 pub trait ForeignStream: Signal {
     #[doc(hidden)]
-    fn cudarc(&self, _: &Foreign) -> Option<Arc<CudaStream>> {
+    fn cudarc(&self, _: &Foreign<'_>) -> Option<Arc<CudaStream>> {
         None
     }
 }
 
-/// What is known of a foreign handle. It is live while what described it is borrowed.
+impl<S: Signal> Signal for &S {
+    fn describe(&self) -> Foreign<'_> {
+        S::describe(self)
+    }
+}
+
+impl<S: Signal> Signal for Arc<S> {
+    fn describe(&self) -> Foreign<'_> {
+        S::describe(self)
+    }
+}
+
+impl<S: ForeignStream> ForeignStream for &S {
+    fn cudarc(&self, seal: &Foreign<'_>) -> Option<Arc<CudaStream>> {
+        S::cudarc(self, seal)
+    }
+}
+
+/// What is known of a foreign stream or event.
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Foreign {
+pub struct Foreign<'a> {
     pub(crate) family: usize,
+    /// Unknown for a raw handle.
     pub(crate) context: Option<Context>,
-    pub(crate) handle: Handle,
+    pub(crate) handle: Handle<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Handle {
-    Stream(Stream),
-    Event(Event),
+pub(crate) enum Handle<'a> {
+    Stream(StreamRef<'a>),
+    Event(EventRef<'a>),
 }
 
-impl Foreign {
-    fn real(context: Option<sys::CUcontext>, handle: Handle) -> Self {
-        Self {
-            family: 0,
-            context: context.map(|context| Context(context as usize)),
-            handle,
-        }
-    }
-
+impl<'a> Foreign<'a> {
     /// The handle, if `driver` can wait for it. An event may be of any context.
-    pub(crate) fn handle_for(&self, driver: &dyn Driver) -> Result<Handle> {
-        if self.family != driver.family() {
-            return Err(Error::invalid(
-                "work cannot be ordered between a simulator and anything outside it",
-            ));
-        }
+    pub(crate) fn handle_for(&self, driver: &dyn Driver) -> Result<Handle<'a>> {
+        driver.require_family(self.family)?;
         let elsewhere = self.context.is_some_and(|its| its != driver.context());
         if elsewhere && matches!(self.handle, Handle::Stream(_)) {
             return Err(Error::invalid(
@@ -66,7 +74,7 @@ impl Foreign {
     }
 
     /// The stream, if it is of `driver`'s context.
-    pub(crate) fn stream_in(&self, driver: &dyn Driver) -> Result<Stream> {
+    pub(crate) fn stream_in(&self, driver: &dyn Driver) -> Result<StreamRef<'a>> {
         match self.handle_for(driver)? {
             Handle::Stream(stream) => Ok(stream),
             Handle::Event(_) => Err(Error::invalid("a stream is needed here, not an event")),
@@ -74,88 +82,31 @@ impl Foreign {
     }
 }
 
-/// A raw `CUevent`, as a [`Signal`].
-#[derive(Debug)]
-pub struct RawEvent(usize);
-
-impl RawEvent {
-    /// Wraps an event, without taking ownership of it.
-    ///
-    /// # Safety
-    ///
-    /// The event must be live whenever this value is used.
-    pub unsafe fn new(event: sys::CUevent) -> Self {
-        Self(event as usize)
-    }
-}
-
-/// A raw `CUstream`, as a [`ForeignStream`]. The legacy and per-thread handles are allowed.
-#[derive(Debug)]
-pub struct RawStream(usize);
-
-impl RawStream {
-    /// Wraps a stream, without taking ownership of it.
-    ///
-    /// # Safety
-    ///
-    /// The stream must belong to the context of the `Gpu` that it is used with, and be live
-    /// whenever this value is used. An adopted stream must stay live until this crate drops the
-    /// value: after its queue, its futures and all buffers used on it are gone. It must also
-    /// outlive every clone of [`Submission::stream`](crate::Submission::stream).
-    pub unsafe fn new(stream: sys::CUstream) -> Self {
-        Self(stream as usize)
-    }
-}
-
-impl Signal for RawEvent {
-    fn describe(&self) -> Foreign {
-        Foreign::real(None, Handle::Event(Event(self.0)))
-    }
-}
-
-impl Signal for RawStream {
-    fn describe(&self) -> Foreign {
-        Foreign::real(None, Handle::Stream(Stream(self.0)))
-    }
-}
-
-impl Signal for CudaEvent {
-    fn describe(&self) -> Foreign {
-        let event = Event(self.cu_event() as usize);
-        Foreign::real(Some(self.context().cu_ctx()), Handle::Event(event))
-    }
-}
-
-impl Signal for CudaStream {
-    fn describe(&self) -> Foreign {
-        let stream = Stream(self.cu_stream() as usize);
-        Foreign::real(Some(self.context().cu_ctx()), Handle::Stream(stream))
-    }
-}
-
-impl<S: Signal> Signal for &S {
-    fn describe(&self) -> Foreign {
-        S::describe(self)
-    }
-}
-
-impl<S: Signal> Signal for Arc<S> {
-    fn describe(&self) -> Foreign {
-        S::describe(self)
-    }
-}
-
-impl ForeignStream for RawStream {}
-impl ForeignStream for CudaStream {}
-
-impl ForeignStream for Arc<CudaStream> {
-    fn cudarc(&self, _: &Foreign) -> Option<Arc<CudaStream>> {
-        Some(Arc::clone(self))
-    }
-}
-
-impl<S: ForeignStream> ForeignStream for &S {
-    fn cudarc(&self, seal: &Foreign) -> Option<Arc<CudaStream>> {
-        S::cudarc(self, seal)
+impl dyn Driver {
+    /// Keeps a stream of this context, and returns it with its id.
+    pub(crate) fn adopt_stream(
+        &self,
+        owner: impl ForeignStream + Send + Sync + 'static,
+    ) -> Result<(Stream, u64)> {
+        let foreign = owner.describe();
+        let stream = foreign.stream_in(self)?;
+        if stream.is_per_thread() {
+            return Err(Error::invalid(
+                "the per-thread stream is another stream on each thread, so it cannot be a queue; \
+                 pass it to `Gpu::when` or `Submission::join` on the thread that launched",
+            ));
+        }
+        let _bound = Bound::new(self)?;
+        self.refuse_capturing(stream)?;
+        let (raw, id) = (stream.raw(), self.stream_id(stream)?);
+        let mut adopted = Stream::created(raw, owner.cudarc(&foreign));
+        adopted.adopted = true;
+        if adopted.cudarc.is_none() {
+            let context = self.real().ok().map(|real| real.cudarc());
+            // SAFETY: `Stream::release` keeps the owner for as long as this view lives.
+            adopted.cudarc = context.map(|it| unsafe { it.wrap_borrowed_stream(raw as _) });
+            adopted.owner = Some(Box::new(owner));
+        }
+        Ok((adopted, id))
     }
 }

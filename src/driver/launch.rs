@@ -91,14 +91,12 @@ fn blocks_for(count: usize, threads: usize) -> u32 {
     u32::try_from(count.div_ceil(threads).max(1)).unwrap_or(u32::MAX)
 }
 
-impl From<cudarc::driver::LaunchConfig> for LaunchConfig {
-    fn from(config: cudarc::driver::LaunchConfig) -> Self {
-        Self::new(config.grid_dim, config.block_dim).with_shared_memory(config.shared_mem_bytes)
-    }
-}
-
-/// What a kernel accepts.
-pub(crate) struct FunctionInfo {
+/// A kernel of a loaded module, and what it accepts.
+#[derive(Clone)]
+pub(crate) struct Function {
+    pub(crate) raw: usize,
+    /// The stack that each of its threads needs.
+    pub(crate) stack_bytes: usize,
     /// The size of each parameter, where the driver can tell.
     pub(crate) param_sizes: Option<Vec<usize>>,
     pub(crate) max_threads: u32,
@@ -127,6 +125,12 @@ pub(crate) struct Extent {
     pub(crate) start: Address,
     pub(crate) bytes: usize,
     pub(crate) write: bool,
+}
+
+impl Extent {
+    pub(crate) fn end(&self) -> Address {
+        self.start + self.bytes as Address
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -166,6 +170,11 @@ impl Params {
             tag,
             memory,
         });
+    }
+
+    /// The size of all arguments, each padded to 8 bytes.
+    pub(crate) fn size(&self) -> usize {
+        self.words.len() * 8
     }
 
     pub(crate) fn list(&self) -> &[Param] {

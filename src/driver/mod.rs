@@ -1,75 +1,49 @@
-//! The thin, unsafe boundary to the device. All policy and checking sits above it.
+//! The boundary to the device: one thin trait, on CUDA and on a simulated device.
+//!
+//! All policy and checking sits above it, so tests on the simulator run the code that ships.
 
+mod binding;
 pub(crate) mod cuda;
 mod foreign;
-mod guard;
+mod handles;
+mod image;
 mod launch;
 pub(crate) mod sim;
 
 use std::any::Any;
 use std::ffi::CStr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::CudaStream;
-
+pub(crate) use binding::{Bound, CaptureMode, Relaxed, Saved};
 pub(crate) use foreign::{Foreign, Handle};
-pub use foreign::{ForeignStream, RawEvent, RawStream, Signal};
-pub(crate) use guard::{Bound, Relaxed, Saved};
+pub use foreign::{ForeignStream, Signal};
+pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
+pub(crate) use image::{Image, source_text};
 pub use launch::{Dim, LaunchConfig};
-pub(crate) use launch::{Extent, FunctionInfo, Params, TypeTag};
+pub(crate) use launch::{Extent, Function, Params, TypeTag};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// An address in the space that the host and the device share.
 pub(crate) type Address = u64;
 
-macro_rules! handles {
-    ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub(crate) struct $name(pub(crate) usize);
-    )*};
-}
-handles!(Context, Event, Function, Graph, Module, Stream);
-
-impl Stream {
-    /// Names another stream on each thread.
-    pub(crate) const PER_THREAD: Self = Self(2);
-}
-
-/// A stream, with cudarc's view of it unless it is simulated.
-#[derive(Clone)]
-pub(crate) struct SharedStream {
-    pub(crate) raw: Stream,
-    pub(crate) cudarc: Option<Arc<CudaStream>>,
-}
-
-/// A `CUstreamCaptureMode`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct CaptureMode(pub(crate) u32);
-
-impl CaptureMode {
-    pub(crate) const GLOBAL: Self = Self(0);
-    pub(crate) const RELAXED: Self = Self(2);
-}
-
-/// Stores `pattern`, of 1, 2 or 4 bytes, at `count` addresses that are `stride` bytes apart.
-#[derive(Clone, Copy)]
-pub(crate) struct Fill<'a> {
-    pub(crate) start: Address,
-    pub(crate) pattern: &'a [u8],
-    pub(crate) stride: usize,
-    pub(crate) count: usize,
-}
+/// The most bytes of an element that one fill command carries.
+pub(crate) const FILL_BYTES: usize = 1024;
 
 /// One context of a device.
 ///
-/// Methods that take a handle or an address are `unsafe`, with one contract: each handle is live,
-/// and all memory named stays valid until the device has finished with it. Calls are made under
-/// [`Bound`], except `query` and `elapsed`, for which [`Relaxed`] is enough. Those marked
-/// *blocks* are made only on our own threads, inside [`Driver::background`].
+/// Calls are made under [`Bound`], except `query` and `probe`, for which [`Relaxed`] is enough.
+/// Those that are `unsafe` have one contract: all memory and code that they name stays valid until
+/// the device has finished with it.
+///
+/// A call marked *blocks* may wait for the device, and is made only on our own threads, inside
+/// [`Driver::background`]. One marked *stalls* also holds the driver's lock meanwhile, which stops
+/// every thread that launches, so admission is paused around it.
 pub(crate) trait Driver: Any + Send + Sync {
     fn name(&self) -> &str;
+    /// The device's number, if it is a real one.
+    #[cfg(feature = "metrics")]
+    fn ordinal(&self) -> Option<usize>;
     fn context(&self) -> Context;
     /// Drivers of one family can wait for each other's events.
     fn family(&self) -> usize;
@@ -79,70 +53,86 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
     /// Runs `calls` for one of our own threads. Never returns once the process is exiting.
     fn background(&self, calls: &mut dyn FnMut());
-    /// Announces that one of our threads is about to wake a task. A virtual clock waits for it.
-    fn expect_wake(&self) {}
+    /// Announces that one of our threads has been given something to do. The simulator keeps a
+    /// paused clock still until it is done.
+    fn handed_off(&self) {}
     /// Keeps the context for good, because work may still be running in it.
     fn abandon(&self) {}
+    /// Fails if the context is dead.
+    fn probe(&self) -> Result<()>;
 
-    /// *Blocks* now and then, unless it follows `destroy_stream`.
-    fn create_stream(&self, high_priority: bool) -> Result<SharedStream>;
-    unsafe fn destroy_stream(&self, stream: SharedStream) -> Result<()>;
-    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
+    /// *Stalls.*
+    fn create_stream(&self, high_priority: bool) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// A number that no other stream ever has. The stream is not being captured.
+    fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64>;
+    fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool>;
+    /// *Blocks.*
+    fn synchronize(&self, stream: StreamRef<'_>) -> Result<()>;
 
     fn create_event(&self, timed: bool) -> Result<Event>;
-    unsafe fn destroy_event(&self, event: Event) -> Result<()>;
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
-    unsafe fn wait(&self, stream: Stream, event: Event) -> Result<()>;
-    unsafe fn query(&self, event: Event) -> Result<bool>;
-    unsafe fn elapsed(&self, start: Event, end: Event) -> Result<Duration>;
+    fn destroy_event(&self, event: Event) -> Result<()>;
+    fn record(&self, event: &Event, stream: StreamRef<'_>) -> Result<()>;
+    fn wait(&self, stream: StreamRef<'_>, event: EventRef<'_>) -> Result<()>;
+    fn query(&self, event: &Event) -> Result<bool>;
+    fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration>;
 
-    unsafe fn allocate(&self, bytes: usize, stream: Stream) -> Result<Address>;
-    unsafe fn free(&self, address: Address, stream: Stream) -> Result<()>;
-    /// Returns cached device memory to the system. *Blocks.*
-    unsafe fn trim(&self, freed_on: Stream) -> Result<()>;
-    /// *Blocks.*
+    /// Makes `allocate` and `free` stream-ordered. Not every device can.
+    fn create_pool(&self) -> Result<()>;
+    /// The most bytes that `allocate` could give: those that are free, or cached in a pool.
+    fn available_memory(&self) -> Result<usize>;
+    fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address>;
+    /// *Stalls* if there is no pool.
+    unsafe fn free(&self, address: Address, stream: StreamRef<'_>) -> Result<()>;
+    /// Returns cached memory to the system, as far as the host has seen its frees end. *Blocks.*
+    fn trim(&self) -> Result<()>;
+    /// *Stalls.*
     fn allocate_pinned(&self, bytes: usize) -> Result<Address>;
-    /// *Blocks.*
+    /// *Stalls.*
     unsafe fn free_pinned(&self, address: Address) -> Result<()>;
-    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()>;
-    unsafe fn fill(&self, fill: Fill<'_>, stream: Stream) -> Result<()>;
 
-    /// Compiles CUDA C to an image for `load`. *Blocks.*
+    /// *Blocks* if both sides are on the host.
+    unsafe fn copy(&self, to: Extent, from: Address, stream: StreamRef<'_>) -> Result<()>;
+    /// Copies with a kernel, which never blocks.
+    unsafe fn copy_by_kernel(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()>;
+    /// Repeats `element` over `to`. That takes a command for each `FILL_BYTES` of the element, and
+    /// one more if those are several.
+    unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()>;
+
+    /// Compiles CUDA C to an image. *Blocks.*
     fn compile(&self, source: &CStr, options: &[String]) -> Result<Vec<u8>>;
-    /// Loads a whole image, or text that ends with a NUL, and warms its kernels. *Blocks.*
-    unsafe fn load(&self, image: &[u8]) -> Result<Module>;
+    /// *Stalls.*
+    fn load(&self, image: &Image) -> Result<Module>;
     /// *Blocks.*
-    unsafe fn unload(&self, module: Module) -> Result<()>;
-    unsafe fn function(&self, module: Module, name: &CStr) -> Result<Function>;
-    unsafe fn describe(&self, function: Function) -> Result<FunctionInfo>;
+    fn unload(&self, module: Module) -> Result<()>;
+    /// Readies and lists a module's kernels, if this driver can tell them. *Stalls.*
+    fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>>;
+    /// Readies one kernel of a module whose kernels cannot be listed.
+    fn function(&self, module: &Module, name: &CStr) -> Result<Function>;
+    /// Gives each thread on the device a stack of at least `bytes`. *Stalls.*
+    fn reserve_stack(&self, bytes: usize) -> Result<()>;
+    /// *Stalls* if the kernel needs more stack than is reserved.
     unsafe fn launch(
         &self,
-        function: Function,
+        function: &Function,
         config: &LaunchConfig,
         params: &Params,
-        stream: Stream,
+        stream: StreamRef<'_>,
     ) -> Result<()>;
 
-    unsafe fn begin_capture(&self, stream: Stream) -> Result<()>;
-    unsafe fn end_capture(&self, stream: Stream) -> Result<Graph>;
-    /// Turns a captured graph into one that can be launched, and destroys it. *Blocks.*
-    unsafe fn instantiate(&self, captured: Graph) -> Result<Graph>;
-    unsafe fn discard_capture(&self, captured: Graph) -> Result<()>;
-    unsafe fn launch_graph(&self, graph: Graph, stream: Stream) -> Result<()>;
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()>;
+    fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()>;
+    fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture>;
+    fn destroy_capture(&self, capture: Capture) -> Result<()>;
+    /// Makes a graph, and sends it to the device so that its first launch need not. *Stalls.*
+    fn instantiate(&self, capture: &Capture) -> Result<Graph>;
+    /// The driver forbids calls on one graph that overlap, hence `&mut`.
+    unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()>;
+    fn destroy_graph(&self, graph: Graph) -> Result<()>;
 }
 
 impl dyn Driver {
     pub(crate) fn downcast<D: Driver>(&self) -> Option<&D> {
         (self as &dyn Any).downcast_ref()
-    }
-
-    /// The real driver, which all that meets cudarc needs.
-    pub(crate) fn real(&self) -> Result<&cuda::Cuda> {
-        self.downcast().ok_or_else(|| {
-            let message = "the simulator has no cudarc context or stream; this needs a real GPU";
-            Error::new(ErrorKind::Unavailable, message)
-        })
     }
 
     /// Runs `calls` on one of our own threads, with the context bound. If binding fails, the
@@ -156,37 +146,33 @@ impl dyn Driver {
         result.expect("the driver runs the calls")
     }
 
-    /// Makes `waiter` wait for all that is now enqueued on `stream`.
-    ///
-    /// # Safety
-    ///
-    /// Both streams are live, and `stream` belongs to this context, which is bound.
-    pub(crate) unsafe fn order(&self, stream: Stream, waiter: Stream) -> Result<()> {
+    /// Makes `waiter` wait for all that is now enqueued on `stream`, which is of this context.
+    pub(crate) fn order(&self, stream: StreamRef<'_>, waiter: StreamRef<'_>) -> Result<()> {
         let event = self.create_event(false)?;
-        // SAFETY: the caller vouches for the streams. The event is ours, and the driver keeps
-        // what the wait needs of it after it is destroyed.
-        unsafe {
-            let ordered = self
-                .record(event, stream)
-                .and_then(|()| self.wait(waiter, event));
-            ordered.and(self.destroy_event(event))
-        }
+        let recorded = self.record(&event, stream);
+        let ordered = recorded.and_then(|()| self.wait(waiter, event.borrow()));
+        // The driver keeps what the wait needs of the event.
+        ordered.and(self.destroy_event(event))
     }
 
     /// Fails if `stream` is being captured, as anything recorded on it would join the graph.
-    ///
-    /// # Safety
-    ///
-    /// The stream is live.
-    pub(crate) unsafe fn refuse_capturing(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        if unsafe { self.is_capturing(stream) }? {
+    pub(crate) fn refuse_capturing(&self, stream: StreamRef<'_>) -> Result<()> {
+        if self.is_capturing(stream)? {
             return Err(Error::invalid(
                 "the work is being captured into a graph, so it is not running; \
                  end the capture first",
             ));
         }
         Ok(())
+    }
+
+    /// Fails unless this driver can wait for the events of `family`.
+    pub(crate) fn require_family(&self, family: usize) -> Result<()> {
+        if family == self.family() {
+            return Ok(());
+        }
+        let message = "work cannot be ordered between a simulator and anything outside it";
+        Err(Error::invalid(message))
     }
 }
 

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use smallvec::SmallVec;
 
-use crate::poller::{Access, Engine, Point, Resource, Work};
+use crate::encode::Encoder;
+use crate::runtime::Engine;
+use crate::timeline::{Access, Point};
+use crate::track::{Marks, Tracked};
 use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
 
 /// A payload: what a closure returns, or [`Gpu::when`](crate::Gpu::when) is given.
@@ -49,22 +51,15 @@ pub struct Done(pub(super) ());
 pub struct Visit<'a>(Purpose<'a>);
 
 enum Purpose<'a> {
-    Attach(&'a Work),
+    Attach(&'a Encoder),
     FindBlocker(&'a mut Result<Option<Point>>),
     Leak(&'a Engine, &'a Error),
 }
 
-/// The work that a payload with no resource was given to.
-#[derive(Default)]
-pub(super) struct Points {
-    unfinished: SmallVec<[Point; 1]>,
-    leaked: Option<Error>,
-}
-
 impl Visit<'_> {
-    /// Has `work` hold all of `payload`.
-    pub(crate) fn attach(payload: &mut impl Deliver, work: &Work) {
-        payload.visit(&mut Visit(Purpose::Attach(work)));
+    /// Has the submission hold all of `payload`.
+    pub(crate) fn attach(payload: &mut impl Deliver, encoder: &Encoder) {
+        payload.visit(&mut Visit(Purpose::Attach(encoder)));
     }
 
     /// Keeps `payload` for good, as work that cannot be tracked may be using it.
@@ -79,27 +74,21 @@ impl Visit<'_> {
         found
     }
 
-    pub(super) fn resource(&mut self, resource: &Arc<impl Resource + 'static>) {
-        match (&mut self.0, resource.marks()) {
-            (Purpose::Attach(work), _) => work.hold(Arc::clone(resource) as _),
-            (Purpose::FindBlocker(found @ Ok(None)), Some(marks)) => {
-                **found = marks.blocker(Access::Write);
-            }
-            (Purpose::FindBlocker(_), _) => {}
-            (Purpose::Leak(engine, cause), _) => resource.leak(engine, cause),
+    pub(super) fn resource(&mut self, resource: &Arc<impl Tracked + 'static>) {
+        match self.0 {
+            Purpose::Attach(encoder) => encoder.mark(Arc::clone(resource) as _),
+            Purpose::Leak(engine, cause) => resource.leak(engine, cause, Access::Write),
+            Purpose::FindBlocker(_) => self.marks(resource.marks()),
         }
     }
 
-    pub(super) fn points(&mut self, points: &mut Points) {
-        let Points { unfinished, leaked } = points;
-        unfinished.retain(|point| !matches!(point.outcome(), Some(Ok(()))));
+    /// Visits a part that has marks, but nothing to keep alive.
+    pub(super) fn marks(&mut self, marks: &Marks) {
         match &mut self.0 {
-            Purpose::Attach(work) => unfinished.push(work.point()),
-            Purpose::FindBlocker(found @ Ok(None)) => {
-                **found = leaked.clone().map_or(Ok(unfinished.first().cloned()), Err);
-            }
+            Purpose::Attach(encoder) => _ = encoder.put_mark(marks, Access::Write),
+            Purpose::Leak(_, cause) => _ = marks.set_leaked(cause, Access::Write),
+            Purpose::FindBlocker(found @ Ok(None)) => **found = marks.blocker(Access::Write),
             Purpose::FindBlocker(_) => {}
-            Purpose::Leak(_, cause) => *leaked = Some(Error::clone(cause)),
         }
     }
 }
@@ -123,8 +112,8 @@ macro_rules! itself {
 itself! {
     impl[T: ?Sized] &T;
     impl[T: ?Sized] &mut T;
-    impl[T] DeviceBuffer<T>, holding allocation;
-    impl[T] HostBuffer<T>, holding allocation;
+    impl[T] DeviceBuffer<T>, holding region;
+    impl[T] HostBuffer<T>, holding region;
 }
 
 macro_rules! plain {
@@ -151,12 +140,13 @@ impl<T: Pod> Deliver for Slot<T> {
     type Output = T;
 
     fn visit(&mut self, visit: &mut Visit<'_>) {
-        visit.resource(self.allocation());
+        visit.resource(self.region());
     }
 
     fn deliver(self, _: &Done) -> Result<T> {
-        // SAFETY: the slot is aligned and was zeroed, and no work is using it.
-        Ok(unsafe { self.allocation().host_pointer::<T>().read() })
+        let value = self.region().host_pointer::<T>(Access::Read)?;
+        // SAFETY: the slot is aligned and was zeroed, and no work is writing it.
+        Ok(unsafe { value.read() })
     }
 }
 

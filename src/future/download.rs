@@ -18,7 +18,7 @@ impl<'a, T: Pod> Deliver for Download<'a, T> {
     type Output = &'a mut [T];
 
     fn visit(&mut self, visit: &mut Visit<'_>) {
-        visit.resource(&self.host.allocation);
+        visit.resource(&self.host.region);
     }
 
     fn deliver(self, _: &Done) -> Result<&'a mut [T]> {

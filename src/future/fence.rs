@@ -4,8 +4,8 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::driver::{Bound, Stream};
-use crate::poller::{Point, Watcher};
+use crate::driver::{Bound, Handle};
+use crate::timeline::{Point, Watcher};
 use crate::{Error, ForeignStream, Result};
 
 /// A point in a queue, from [`GpuFuture::fence`](crate::GpuFuture::fence) or
@@ -55,19 +55,16 @@ impl Fence {
     /// Fails if the stream is being captured, or is the default stream of another context.
     pub fn order_before(&self, stream: &impl ForeignStream) -> Result<()> {
         let point = self.point()?;
-        let (engine, mut foreign) = (point.lane().engine(), stream.describe());
-        // Only the default streams' handles depend on the current context.
-        if matches!(foreign.handle, crate::driver::Handle::Stream(raw) if raw > Stream::PER_THREAD)
-        {
+        let (engine, mut foreign) = (point.timeline.engine(), stream.describe());
+        if matches!(foreign.handle, Handle::Stream(stream) if !stream.is_default()) {
+            // Any other stream is the same in whichever context is current.
             foreign.context = None;
         }
-        let raw = foreign.stream_in(engine.driver())?;
-        let _bound = Bound::new(engine.driver())?;
-        // SAFETY: the stream is borrowed, and the context is bound.
-        unsafe {
-            engine.driver().refuse_capturing(raw)?;
-            point.order_before(raw, engine).map(drop)
-        }
+        let driver = &**engine.driver();
+        let (stream, _bound) = (foreign.stream_in(driver)?, Bound::new(driver)?);
+        let free = driver.refuse_capturing(stream);
+        free.map_err(|error| engine.observe(error))?;
+        point.order_before(stream, engine).map(drop)
     }
 }
 

@@ -9,7 +9,9 @@ use futures::future::FusedFuture;
 use pin_project::{pin_project, pinned_drop};
 
 use super::deliver::{Deliver, Done, Visit};
-use crate::poller::{Engine, Point, Watcher, Work};
+use crate::encode::Encoder;
+use crate::runtime::Engine;
+use crate::timeline::{Point, Watcher};
 use crate::{Error, Fence, Result};
 
 /// Work that is already on the device. Awaiting it gives what its payload `D` [delivers](Deliver).
@@ -86,10 +88,10 @@ impl<D> GpuFuture<D> {
         self.payload.take().expect("it has not resolved")
     }
 
-    /// Orders `work` after this, and takes the payload.
-    pub(crate) fn chain(mut self, work: &Work) -> Result<D> {
+    /// Orders the open submission after this, and takes the payload.
+    pub(crate) fn chain(mut self, encoder: &Encoder) -> Result<D> {
         match &mut self.state {
-            State::InFlight { own, .. } => work.after(own.point())?,
+            State::InFlight { own, .. } => encoder.after(own.point())?,
             State::Refused(error, unseen) => {
                 *unseen = None;
                 return Err(error.clone());

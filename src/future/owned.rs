@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::deliver::{Deliver, Done, Visit};
 use crate::Result;
-use crate::memory::Kept;
+use crate::track::Kept;
 
 /// A value that is out of reach while work may be using it.
 ///

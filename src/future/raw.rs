@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use super::deliver::{Deliver, Done, Points, Visit};
+use super::deliver::{Deliver, Done, Visit};
+use crate::track::Marks;
 use crate::{Owned, Result};
 
 /// A pointer that calls its deleter when it is dropped. [`Owned::from_raw`] delivers it.
@@ -82,7 +83,7 @@ macro_rules! raw_reference {
         /// It allocates nothing, and never frees what it points to.
         pub struct $name<'a, T: ?Sized> {
             pointer: NonNull<T>,
-            points: Points,
+            marks: Marks,
             reference: PhantomData<$reference>,
         }
 
@@ -101,7 +102,7 @@ macro_rules! raw_reference {
             pub unsafe fn new(pointer: NonNull<T>) -> Self {
                 Self {
                     pointer,
-                    points: Points::default(),
+                    marks: Marks::new(),
                     reference: PhantomData,
                 }
             }
@@ -111,7 +112,7 @@ macro_rules! raw_reference {
             type Output = $reference;
 
             fn visit(&mut self, visit: &mut Visit<'_>) {
-                visit.points(&mut self.points);
+                visit.marks(&self.marks);
             }
 
             fn deliver(self, _: &Done) -> Result<$reference> {

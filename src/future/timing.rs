@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::deliver::{Deliver, Done, Visit};
 use crate::driver::{Bound, Event};
-use crate::poller::{Lane, Marks, Resource, Work};
+use crate::encode::{Cost, Encoder};
+use crate::timeline::{Resource, Timeline};
+use crate::track::{Marks, Tracked};
 use crate::{Error, Result};
 
 /// A measurement under way, from [`Submission::time`](crate::Submission::time).
@@ -16,50 +18,54 @@ use crate::{Error, Result};
 pub struct Timing(pub(crate) Arc<Stopwatch>);
 
 pub(crate) struct Stopwatch {
-    lane: Arc<Lane>,
-    start: Event,
-    end: OnceLock<Event>,
+    timeline: Arc<Timeline>,
+    /// The events at its start and its end, each once it is recorded.
+    events: [OnceLock<Event>; 2],
     marks: Marks,
 }
 
-fn record(work: &Work) -> Result<Event> {
-    let event = work.call(|_, _| work.lane().timed_event())?;
-    // SAFETY: the event is the lane's, and nobody else has it.
-    let recorded = work.call(|driver, stream| unsafe { driver.record(event, stream) });
-    recorded.inspect_err(|_| work.lane().recycle_timed_event(event))?;
-    Ok(event)
-}
-
 impl Stopwatch {
-    pub(crate) fn start(work: &Work) -> Result<Arc<Self>> {
-        work.refuse_in_graph("a timing")?;
-        work.count(0).and_then(|()| work.count(0))?;
+    pub(crate) fn start(encoder: &Encoder) -> Result<Arc<Self>> {
+        encoder.refuse_in_graph("a timing")?;
+        (0..2).try_for_each(|_| encoder.count(Cost::plain(0)))?;
         let stopwatch = Arc::new(Self {
-            start: record(work)?,
-            lane: Arc::clone(work.lane()),
-            end: OnceLock::new(),
+            timeline: Arc::clone(encoder.timeline()),
+            events: Default::default(),
             marks: Marks::new(),
         });
-        work.hold(Arc::clone(&stopwatch) as _);
-        Ok(stopwatch)
+        encoder.mark(Arc::clone(&stopwatch) as _);
+        stopwatch.record(0, encoder).map(|()| stopwatch)
     }
 
-    /// Called once, by the work that started it.
-    pub(crate) fn stop(&self, work: &Work) -> Result<()> {
-        record(work).map(|event| _ = self.end.set(event))
+    /// Called once, by the submission that started it.
+    pub(crate) fn stop(&self, encoder: &Encoder) -> Result<()> {
+        encoder.join_side_streams()?;
+        self.record(1, encoder)
+    }
+
+    fn record(&self, index: usize, encoder: &Encoder) -> Result<()> {
+        let event = encoder.call(|_, _| self.timeline.timed_event())?;
+        let recorded = encoder.call(|driver, stream| driver.record(&event, stream));
+        match recorded {
+            Ok(()) => _ = self.events[index].set(event),
+            Err(_) => self.timeline.recycle_timed_event(event),
+        }
+        recorded
     }
 }
 
-impl Resource for Stopwatch {
-    fn marks(&self) -> Option<&Marks> {
-        Some(&self.marks)
+impl Resource for Stopwatch {}
+
+impl Tracked for Stopwatch {
+    fn marks(&self) -> &Marks {
+        &self.marks
     }
 }
 
 impl Drop for Stopwatch {
     fn drop(&mut self) {
-        let events = [Some(self.start), self.end.take()].into_iter().flatten();
-        events.for_each(|event| self.lane.recycle_timed_event(event));
+        let events = self.events.iter_mut().filter_map(OnceLock::take);
+        events.for_each(|event| self.timeline.recycle_timed_event(event));
     }
 }
 
@@ -71,15 +77,12 @@ impl Deliver for Timing {
     }
 
     fn deliver(self, _: &Done) -> Result<Duration> {
-        let unfinished = || Error::invalid("the submission that was being timed failed");
-        let (engine, end) = (
-            self.0.lane.engine(),
-            self.0.end.get().ok_or_else(unfinished)?,
-        );
-        let _bound = Bound::new(engine.driver())?;
-        // SAFETY: we keep both events, which have happened.
-        unsafe { engine.driver().elapsed(self.0.start, *end) }
-            .map_err(|error| engine.observe(error))
+        let [Some(start), Some(end)] = self.0.events.each_ref().map(OnceLock::get) else {
+            return Err(Error::invalid("the submission that was being timed failed"));
+        };
+        let (engine, driver) = (self.0.timeline.engine(), self.0.timeline.engine().driver());
+        let elapsed = Bound::new(&**driver).and_then(|_bound| driver.elapsed(start, end));
+        elapsed.map_err(|error| engine.observe(error))
     }
 }
 

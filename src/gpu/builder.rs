@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::{CudaContext, sys};
-use tokio::sync::oneshot;
+use futures::channel::oneshot;
 
 use super::Gpu;
-use crate::driver::cuda::{Cuda, Target};
-use crate::driver::{Context, Driver};
-use crate::poller::{Config, Engine, spawn};
+use crate::admission::DeviceRoom;
+use crate::driver::Driver;
+use crate::driver::cuda::{ContextSource, Cuda};
+use crate::runtime::{Config, Engine, spawn};
 use crate::{Error, Result, WaitPolicy};
 
 /// With the queues' last closures on top, this stays under what the driver holds.
@@ -35,6 +35,7 @@ const MOST_ROOM: usize = 4096;
 #[must_use = "a builder does nothing until it opens a `Gpu`"]
 pub struct GpuBuilder {
     pub(crate) config: Config,
+    room: usize,
     pinned_limit: usize,
 }
 
@@ -48,10 +49,10 @@ impl Default for GpuBuilder {
             config: Config {
                 name: None,
                 policy: WaitPolicy::default(),
-                device_room: 2048,
                 warn_after: Duration::from_secs(30),
                 handler: Arc::new(log),
             },
+            room: 2048,
             pinned_limit: 1 << 30,
         }
     }
@@ -73,15 +74,15 @@ impl GpuBuilder {
     /// Sets how many driver commands may be in flight on all queues together before submitters
     /// wait: 1 to 4,096, and by default 2,048.
     pub fn room(mut self, commands: usize) -> Self {
-        self.config.device_room = commands;
+        self.room = commands;
         self
     }
 
     /// Sets how many bytes [`HostBuffer`](crate::HostBuffer)s may take at once before requests
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
-    /// Freeing pinned memory stalls the device, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 20 MiB of their own. Leaked buffers do not count once they are
+    /// Freeing pinned memory waits for the device, so a busy pool keeps idle blocks up to twice the
+    /// limit. Slots and staging have 20 MiB or more of their own. Leaked buffers do not count once they are
     /// dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.pinned_limit = bytes;
@@ -114,40 +115,14 @@ impl GpuBuilder {
     ///
     /// If the future is dropped, the device is closed again.
     pub async fn open(self, ordinal: usize) -> Result<Gpu> {
-        self.open_real(Target::Ordinal(ordinal)).await
-    }
-
-    /// Works in a context that the program already has, and changes none of its settings.
-    ///
-    /// # Cancel safety
-    ///
-    /// As for [`open`](Self::open).
-    pub async fn adopt(self, context: Arc<CudaContext>) -> Result<Gpu> {
-        self.open_real(Target::Cudarc(context)).await
-    }
-
-    /// Like [`adopt`](Self::adopt), for a raw `CUcontext`. It is never destroyed by this crate.
-    ///
-    /// # Safety
-    ///
-    /// The context must stay live for as long as the `Gpu`, or anything made from it, is in use or
-    /// being cleaned up in the background.
-    ///
-    /// # Cancel safety
-    ///
-    /// As for [`open`](Self::open).
-    pub unsafe fn adopt_raw(
-        self,
-        context: sys::CUcontext,
-    ) -> impl Future<Output = Result<Gpu>> + Send + use<> {
-        self.open_real(Target::Raw(Context(context as usize)))
+        self.open_real(ContextSource::Ordinal(ordinal)).await
     }
 
     /// Starting the driver takes about a second, and binds the thread: it gets one of its own.
-    async fn open_real(self, target: Target) -> Result<Gpu> {
+    pub(crate) async fn open_real(self, source: ContextSource) -> Result<Gpu> {
         let (sender, opened) = oneshot::channel();
         spawn("open", move || {
-            let gpu = Cuda::open(target).and_then(|cuda| self.start(Arc::new(cuda)));
+            let gpu = Cuda::open(source).and_then(|cuda| self.start(Arc::new(cuda)));
             let _ = sender.send(gpu);
         })?;
         let panicked = |_| Error::other("opening the device panicked");
@@ -156,9 +131,9 @@ impl GpuBuilder {
 
     /// Blocks.
     pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
-        Error::require_at_most("a device's room", self.config.device_room, MOST_ROOM)?;
+        Error::require_at_most("a device's room", self.room, MOST_ROOM)?;
         let engine = Engine::start(driver, self.config)?;
-        let open = || Gpu::new(&engine, self.pinned_limit);
+        let open = || Gpu::new(DeviceRoom::new(&engine, self.room), self.pinned_limit);
         engine.driver().in_background(open)
     }
 }
@@ -168,7 +143,7 @@ impl fmt::Debug for GpuBuilder {
         f.debug_struct("GpuBuilder")
             .field("name", &self.config.name)
             .field("wait_policy", &self.config.policy)
-            .field("room", &self.config.device_room)
+            .field("room", &self.room)
             .field("pinned_limit", &self.pinned_limit)
             .field("warn_after", &self.config.warn_after)
             .finish_non_exhaustive()

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaFunction};
 
 use super::GpuBuilder;
-use super::lookouts::Lookouts;
+use super::foreign::ForeignWaits;
+use crate::admission::DeviceRoom;
 use crate::memory::Pools;
-use crate::poller::{Engine, Thread};
-use crate::queue::QueuePool;
+use crate::queue::SharedQueues;
+use crate::runtime::{Engine, Role};
+use crate::timeline::Timelines;
 use crate::{
-    Deliver, ForeignStream, HostBuffer, Kernel, Lengths, Module, Queue, QueueBuilder, Result, Run,
+    Deliver, ForeignStream, HostBuffer, Lengths, Module, Queue, QueueBuilder, Result, Run,
     Submission, Submit,
 };
 
@@ -32,31 +33,32 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Gpu(pub(super) Arc<Shared>);
+pub struct Gpu(pub(crate) Arc<Inner>);
 
-pub(super) struct Shared {
-    pub(super) engine: Arc<Engine>,
-    pub(super) pools: Arc<Pools>,
-    pub(super) queues: Arc<QueuePool>,
-    pub(super) lookouts: Arc<Lookouts>,
+pub(crate) struct Inner {
+    pub(crate) timelines: Arc<Timelines>,
+    pub(crate) pools: Arc<Pools>,
+    pub(super) queues: Arc<SharedQueues>,
+    pub(crate) foreign: ForeignWaits,
     queues_made: AtomicUsize,
 }
 
 impl Gpu {
     /// Blocks.
-    pub(super) fn new(engine: &Arc<Engine>, pinned_limit: usize) -> Result<Self> {
-        let pools = Arc::new(Pools::open(engine, pinned_limit)?);
-        Ok(Self(Arc::new(Shared {
-            lookouts: Lookouts::open(engine)?,
-            queues: QueuePool::open(engine, &pools)?,
+    pub(super) fn new(room: Arc<DeviceRoom>, pinned_limit: usize) -> Result<Self> {
+        let timelines = Timelines::new(room);
+        let pools = Arc::new(Pools::open(&timelines, pinned_limit)?);
+        Ok(Self(Arc::new(Inner {
+            queues: SharedQueues::open(&timelines, &pools)?,
+            foreign: ForeignWaits::open(&timelines)?,
             queues_made: 0.into(),
-            engine: Arc::clone(engine),
+            timelines,
             pools,
         })))
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.0.engine
+        self.0.timelines.engine()
     }
 
     /// Returns the default settings, to change before opening.
@@ -73,23 +75,9 @@ impl Gpu {
         Self::builder().open(ordinal).await
     }
 
-    /// [Adopts a context](GpuBuilder::adopt) with the default settings.
-    ///
-    /// # Cancel safety
-    ///
-    /// As for [`open`](Self::open).
-    pub async fn adopt(context: Arc<CudaContext>) -> Result<Self> {
-        Self::builder().adopt(context).await
-    }
-
     /// Returns the name from the builder, or else the device's.
     pub fn name(&self) -> &str {
-        self.0.engine.name()
-    }
-
-    /// Returns the context, for cudarc's calls. The simulator has none.
-    pub fn context(&self) -> Result<&Arc<CudaContext>> {
-        Ok(self.0.engine.driver().real()?.cudarc())
+        self.engine().name()
     }
 
     /// [Creates a queue](QueueBuilder::create) with the default settings.
@@ -112,7 +100,7 @@ impl Gpu {
     /// Returns the default settings for a queue, to change before making it.
     pub fn queue_builder(&self) -> QueueBuilder {
         let name = format!("queue-{}", self.0.queues_made.fetch_add(1, Relaxed));
-        QueueBuilder::new(&self.0.engine, &self.0.pools, name)
+        QueueBuilder::new(&self.0.timelines, &self.0.pools, name)
     }
 
     /// [`Queue::run`] on the least loaded of four shared queues.
@@ -145,8 +133,8 @@ impl Gpu {
 
     /// Loads PTX, a cubin or a fatbin, and readies all its kernels.
     ///
-    /// The driver waits for the device to be idle, and holds up other threads' launches meanwhile.
-    /// So load at start-up.
+    /// The driver waits for the device to be idle. Other tasks' submissions wait meanwhile, as
+    /// futures, so load at start-up.
     ///
     /// # Errors
     ///
@@ -156,7 +144,7 @@ impl Gpu {
     ///
     /// If the future is dropped, the module is unloaded again.
     pub async fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        Module::load(&self.0.engine, image.as_ref().to_vec()).await
+        Module::load(self.0.timelines.room(), image.as_ref().to_vec()).await
     }
 
     /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
@@ -180,23 +168,14 @@ impl Gpu {
     /// As for [`load`](Self::load).
     pub async fn compile_with(&self, source: impl AsRef<[u8]>, options: &[&str]) -> Result<Module> {
         let options = options.iter().map(|&option| option.into()).collect();
-        Module::compile(&self.0.engine, source.as_ref().to_vec(), options).await
-    }
-
-    /// Makes a kernel of a function that cudarc loaded in this context.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future drops the function.
-    pub async fn adopt_function(&self, function: CudaFunction) -> Result<Kernel> {
-        Kernel::adopt(&self.0.engine, function).await
+        Module::compile(self.0.timelines.room(), source.as_ref().to_vec(), options).await
     }
 
     /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its
     /// [limit](GpuBuilder::pinned_limit).
     ///
     /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
-    /// holds up launches for about half a millisecond a MiB, so take large buffers at start-up.
+    /// makes submissions wait for about half a millisecond a MiB, so take large buffers at start-up.
     ///
     /// # Errors
     ///
@@ -231,14 +210,14 @@ impl Gpu {
 
     /// Returns the pools' unused device and pinned memory to the system.
     ///
-    /// Like [`load`](Self::load), it waits for the device and holds up launches meanwhile.
+    /// Like [`load`](Self::load), it waits for the device, and submissions wait meanwhile.
     ///
     /// # Cancel safety
     ///
     /// Once polled, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
         let pools = Arc::clone(&self.0.pools);
-        let trimmed = self.0.engine.call(Thread::Memory, move |_| pools.trim());
+        let trimmed = self.engine().call(Role::Memory, move |_| pools.trim());
         trimmed.await
     }
 }

@@ -1,23 +1,24 @@
 //! Faults, and shutting down.
 
 use std::pin::pin;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use futures::future::select;
 
 use super::Gpu;
-use crate::poller::{Engine, Thread, Timer, Watcher};
-use crate::sync::{MILLISECOND, Nanos, nanos};
+use crate::forecast::tuning::{SHUTDOWN_STEP, TRANSFER_PATIENCE};
+use crate::runtime::{Budget, Engine, Phase, Role};
+use crate::sync::{Nanos, nanos};
 use crate::{Error, ErrorKind, Result};
 
 /// What [`Gpu::shutdown`] left behind.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ShutdownReport {
-    /// Submissions that did not finish during the shutdown. Their waiters got an error.
+    /// Submissions and transfers that did not finish during the shutdown. Their waiters got an error.
     pub unfinished: usize,
     /// Bytes of buffers that can never be freed, since the `Gpu` was opened.
     pub leaked_bytes: usize,
@@ -36,8 +37,8 @@ impl Gpu {
     ///
     /// Dropping the future has no effect.
     pub async fn faulted(&self) -> Error {
-        let engine = self.engine();
-        engine.until(|| engine.admitting().err()).await
+        let health = &self.engine().health;
+        health.until(|| health.admitting().err()).await
     }
 
     /// Asks the device whether the context still works, without waiting for any queue.
@@ -49,8 +50,9 @@ impl Gpu {
     ///
     /// Dropping the future has no effect.
     pub async fn check_health(&self) -> Result<()> {
-        self.engine().admitting()?;
-        Watcher::new(self.0.lookouts.probe()?).await
+        Budget::proceed().await;
+        self.engine().health.admitting()?;
+        self.engine().probe()
     }
 
     /// Stops admission, waits up to `deadline` for work in flight, and frees the pools.
@@ -58,6 +60,9 @@ impl Gpu {
     /// Those waiting for room or memory get [`Shutdown`](ErrorKind::Shutdown) at once. Those whose
     /// work is still running at the deadline get it then, and what that work uses is leaked. The
     /// deadline is in real time, also under a paused Tokio clock.
+    ///
+    /// An upload or download that has begun goes on to its end, unless its future is not polled
+    /// for a second.
     ///
     /// # Cancel safety
     ///
@@ -73,24 +78,26 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub async fn shutdown(&self, deadline: Duration) -> ShutdownReport {
-        let engine = self.engine();
+        let (engine, health) = (self.engine(), &self.engine().health);
         let failed_before = engine.counters.failed.load(Relaxed);
-        engine.close();
+        engine.close(Phase::Draining);
         let deadline = Deadline::set(engine, deadline);
-        let passed = || deadline.over.load(Acquire);
-        engine
-            .until(|| (engine.in_flight() == 0 || passed()).then_some(()))
-            .await;
+        let passed = || deadline.over.load(Acquire) || engine.health.is_forked();
+        let closed = || health.require_before(Phase::Closed).is_err();
+        let transfers_over = || (health.transfers() == 0 || closed()).then(|| health.transfers());
+        let abandoned = health.until(transfers_over).await;
+        engine.close(Phase::Closed);
+        let drained = || (health.in_flight() == 0 || passed()).then_some(());
+        health.until(drained).await;
         self.0.queues.clear();
-        self.0.lookouts.clear();
-        if engine.failure().is_none() {
+        if health.failure().is_none() {
             let freed = pin!(self.free_all());
-            select(freed, pin!(engine.until(|| passed().then_some(())))).await;
+            select(freed, pin!(health.until(|| passed().then_some(())))).await;
         }
         deadline.over.store(true, Release);
         let stats = self.stats();
         ShutdownReport {
-            unfinished: stats.in_flight + (stats.failed - failed_before) as usize,
+            unfinished: abandoned.max(stats.in_flight + (stats.failed - failed_before) as usize),
             leaked_bytes: stats.leaked_bytes,
             leaked_values: stats.leaked_values,
         }
@@ -99,7 +106,7 @@ impl Gpu {
     /// Users' values go first, as they may hold buffers.
     async fn free_all(&self) {
         let engine = self.engine();
-        let destructors = engine.call(Thread::Cleanup, |_| Ok(())).await;
+        let destructors = engine.call(Role::Cleanup, |_| Ok(())).await;
         if let Err(error) = destructors.and(self.trim().await) {
             engine.report(error);
         }
@@ -107,40 +114,49 @@ impl Gpu {
 }
 
 struct Deadline {
-    engine: Weak<Engine>,
     due: Nanos,
     /// It has passed, or no longer matters.
     over: AtomicBool,
+    /// How many submissions were completed at the last look, and when something last moved.
+    completed: AtomicU64,
+    moved: AtomicU64,
 }
 
 impl Deadline {
-    /// Short steps let the timer end soon after the shutdown does.
-    const STEP: Nanos = 10 * MILLISECOND;
-
     fn set(engine: &Arc<Engine>, after: Duration) -> Arc<Self> {
         let deadline = Arc::new(Self {
-            engine: Arc::downgrade(engine),
             due: engine.now() + nanos(after),
             over: false.into(),
+            completed: 0.into(),
+            moved: engine.now().into(),
         });
-        engine.set_timer(0, Arc::clone(&deadline) as _);
+        let (timer, weak) = (Arc::clone(&deadline), Arc::downgrade(engine));
+        engine.repeat(0, move || timer.tick(&weak.upgrade()?));
         deadline
     }
-}
 
-impl Timer for Deadline {
-    fn tick(self: Arc<Self>) -> Option<Nanos> {
-        let engine = self.engine.upgrade().filter(|_| !self.over.load(Acquire))?;
-        if let left @ 1.. = self.due.saturating_sub(engine.now()) {
-            return Some(left.min(Self::STEP));
+    fn tick(&self, engine: &Arc<Engine>) -> Option<Nanos> {
+        if self.over.load(Acquire) {
+            return None;
         }
-        if engine.in_flight() > 0 {
+        let (now, health) = (engine.now(), &engine.health);
+        let completed = engine.counters.completed.load(Relaxed);
+        if self.completed.swap(completed, Relaxed) != completed || health.in_flight() > 0 {
+            self.moved.store(now, Relaxed);
+        }
+        if now >= self.due.min(self.moved.load(Relaxed) + TRANSFER_PATIENCE) {
+            engine.close(Phase::Closed);
+        }
+        if now < self.due {
+            return Some(SHUTDOWN_STEP.min(self.due - now));
+        }
+        if health.in_flight() > 0 {
             let message = "the Gpu was shut down before this work finished";
             engine.fail(Error::new(ErrorKind::Shutdown, message));
-            engine.tell_listeners();
+            health.tell_listeners();
         }
         self.over.store(true, Release);
-        engine.announce();
+        health.announce();
         None
     }
 }

@@ -1,10 +1,9 @@
 //! The handle to one context, and all that is done with it as a whole.
 
 mod builder;
+mod foreign;
 mod handle;
 mod health;
-mod lookouts;
-mod snapshot;
 mod stats;
 mod when;
 

@@ -19,6 +19,9 @@ pub struct Stats {
     pub cancelled: u64,
     /// Submissions that were given up after a fault, or at a shutdown's deadline.
     pub failed: u64,
+    /// Closures that held their worker for 10 ms or more. Each is also logged, with its queue and
+    /// label. Either it blocked, or other code made the driver wait, as cuBLAS does to load a kernel.
+    pub stalls: u64,
     /// How long the oldest work in flight has been so.
     pub oldest: Option<Duration>,
     /// Bytes in device buffers.
@@ -52,31 +55,40 @@ impl Gpu {
     /// ```
     pub fn stats(&self) -> Stats {
         let (engine, counters) = (self.engine(), &self.engine().counters);
+        let age = |since| Duration::from_nanos(engine.now().saturating_sub(since));
         Stats {
-            in_flight: engine.in_flight(),
+            in_flight: engine.health.in_flight(),
             waiting: counters.waiting.load(Relaxed),
             completed: counters.completed.load(Relaxed),
             cancelled: counters.cancelled.load(Relaxed),
             failed: counters.failed.load(Relaxed),
-            oldest: engine.oldest(),
+            stalls: counters.stalls.load(Relaxed),
+            oldest: self.0.timelines.oldest().map(age),
             device_bytes: counters.device_bytes.load(Relaxed),
             pinned_bytes: self.0.pools.pinned.used(),
             pinned_reserved_bytes: counters.pinned_reserved_bytes.load(Relaxed),
             leaked_bytes: counters.leaked_bytes.load(Relaxed),
             leaked_values: counters.leaked_values.load(Relaxed),
             queries: counters.queries.load(Relaxed),
-            wakeups: engine.wakeups(),
+            wakeups: engine.schedule.wakeups(),
         }
     }
 
     /// Sends a [snapshot](Self::stats) to the `metrics` crate's recorder.
     ///
     /// Call it before each scrape, so that an idle `Gpu` costs nothing. Each field becomes
-    /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Counters end in `_total`,
-    /// and `oldest` is `cuda_await_oldest_seconds`.
+    /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Devices of one model
+    /// have one name, so unless the builder gave it a name, a real device also gets its ordinal as
+    /// the label `device`. Counters end in `_total`, and `oldest` is `cuda_await_oldest_seconds`.
     #[cfg(feature = "metrics")]
     pub fn publish_metrics(&self) {
-        let (stats, labels) = (self.stats(), [("gpu", self.name().to_owned())]);
+        let (stats, engine) = (self.stats(), self.engine());
+        let mut labels = vec![("gpu", self.name().to_owned())];
+        let ordinal = engine
+            .driver()
+            .ordinal()
+            .filter(|_| engine.config.name.is_none());
+        labels.extend(ordinal.map(|ordinal| ("device", ordinal.to_string())));
         macro_rules! publish {
             (gauges: $($gauge:ident)*; counters: $($counter:ident)*) => {
                 $(metrics::gauge!(concat!("cuda_await_", stringify!($gauge)), &labels)
@@ -88,7 +100,7 @@ impl Gpu {
         publish! {
             gauges: in_flight waiting device_bytes pinned_bytes pinned_reserved_bytes leaked_bytes
                 leaked_values;
-            counters: completed cancelled failed queries wakeups
+            counters: completed cancelled failed stalls queries wakeups
         }
         metrics::gauge!("cuda_await_oldest_seconds", &labels).set(stats.oldest.unwrap_or_default());
     }

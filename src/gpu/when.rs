@@ -1,11 +1,8 @@
 //! Awaiting work that other code launched.
 
-use bytemuck::Pod;
-use cudarc::driver::CudaSlice;
-
 use super::Gpu;
 use crate::future::Visit;
-use crate::{Deliver, DeviceBuffer, GpuFuture, Refused, Signal};
+use crate::{Deliver, GpuFuture, Signal};
 
 impl Gpu {
     /// Returns a future for all the work that an event or a stream stands for right now.
@@ -13,6 +10,12 @@ impl Gpu {
     /// It takes the place of `synchronize`. The event may be destroyed or recorded again as soon as
     /// this returns. A per-thread stream means this thread's, so put no `.await` between the launch
     /// and this call. Any [payload](Deliver) may be given.
+    ///
+    /// Waits for different streams never delay each other, nor do those for up to 28 pending events.
+    /// Past that, a wait for an event may also wait for one that was given earlier.
+    ///
+    /// This is a plain call into the driver, so like a launch through cudarc it waits while a module
+    /// loads.
     ///
     /// # Errors
     ///
@@ -41,46 +44,17 @@ impl Gpu {
     /// ```
     pub fn when<D: Deliver>(&self, signal: &impl Signal, mut payload: D) -> GpuFuture<D> {
         let engine = self.engine();
-        let watch = match self.0.lookouts.follow(signal) {
-            Ok(watch) => watch,
-            Err(error) => {
-                Visit::leak(payload, engine, &error);
-                return GpuFuture::refused(error, engine);
+        let followed = self.0.foreign.follow(signal, "when", |encoder, refusal| {
+            Visit::attach(&mut payload, &encoder);
+            refusal.map_or_else(|| encoder.commit(), Err)
+        });
+        match followed {
+            Ok(Ok(point)) => GpuFuture::new(point, payload),
+            Ok(Err(refusal)) => GpuFuture::refused(refusal, engine),
+            Err(untracked) => {
+                Visit::leak(payload, engine, &untracked);
+                GpuFuture::refused(untracked, engine)
             }
-        };
-        Visit::attach(&mut payload, &watch.work);
-        let admitted = watch.refusal.clone().map_or(Ok(()), Err);
-        let point = watch.commit("when", admitted.is_ok());
-        match admitted.and(point) {
-            Ok(point) => GpuFuture::new(point, payload),
-            Err(error) => GpuFuture::refused(error, engine),
         }
-    }
-
-    /// Turns a cudarc slice into a buffer, with no copy and no wait on the host.
-    ///
-    /// Work that uses the buffer waits on the device for all that the slice was used for.
-    /// [`DeviceBuffer::into_cudarc`] converts back. A slice on the per-thread stream must be
-    /// adopted on the thread that last used it.
-    ///
-    /// # Errors
-    ///
-    /// Gives the slice back if it is of another context, or its stream is being captured.
-    pub fn adopt_slice<T: Pod>(
-        &self,
-        slice: CudaSlice<T>,
-    ) -> Result<DeviceBuffer<T>, Refused<CudaSlice<T>>> {
-        let pool = &self.0.pools.device;
-        let watch = match self.0.lookouts.watch() {
-            Ok(watch) => watch,
-            Err(error) => return Err(Refused::new(error, slice)),
-        };
-        let adopted = DeviceBuffer::adopt(pool, &watch.work, slice);
-        match adopted {
-            // Its event is already recorded, so this cannot fail.
-            Ok(_) => _ = watch.commit("adopt_slice", true),
-            Err(_) => watch.discard(),
-        }
-        adopted
     }
 }

@@ -1,11 +1,10 @@
 //! What can be passed to a kernel.
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceSlice};
 
-use crate::driver::{Extent, Params, TypeTag};
-use crate::memory::{Loan, Operand};
-use crate::poller::{Access, Work};
+use crate::driver::{Params, TypeTag};
+use crate::encode::{Encoder, Operand};
+use crate::timeline::Access;
 use crate::{Result, Source, Target, View, ViewMut};
 
 /// One argument of a kernel.
@@ -28,7 +27,7 @@ use crate::{Result, Source, Target, View, ViewMut};
 pub trait Arg {
     /// Adds this argument, and runs `rest` while it is lent.
     #[doc(hidden)]
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()>;
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()>;
 }
 
 /// A tuple of up to 32 [`Arg`]s. One argument is written `(x,)`.
@@ -40,44 +39,34 @@ pub trait Arg {
 )]
 pub trait Args {
     #[doc(hidden)]
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()>;
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()>;
 }
 
 /// Passes a struct or an array to a kernel by value. Its layout must match the kernel's.
 #[derive(Clone, Copy, Debug)]
 pub struct ByValue<T>(pub T);
 
-pub trait Rest: FnOnce(&mut Binder<'_>) -> Result<()> {}
-impl<F: FnOnce(&mut Binder<'_>) -> Result<()>> Rest for F {}
+/// What remains of a launch: the other arguments, and then enqueueing it.
+pub trait Rest: FnOnce(&mut ArgList<'_>) -> Result<()> {}
+impl<F: FnOnce(&mut ArgList<'_>) -> Result<()>> Rest for F {}
 
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Binder<'a> {
-    pub(super) work: &'a Work,
+pub struct ArgList<'a> {
+    pub(crate) encoder: &'a Encoder,
     pub(super) params: &'a mut Params,
 }
 
-impl Binder<'_> {
+impl ArgList<'_> {
     fn memory<T: 'static>(&mut self, operand: Operand<'_>, access: Access) -> Result<()> {
-        let start = operand.bind(self.work, access)?;
-        let extent = Extent {
-            start,
-            bytes: operand.bytes,
-            write: access == Access::Write,
-        };
-        let (address, tag) = (start.to_ne_bytes(), TypeTag::of::<T>());
+        let extent = self.encoder.claim(operand, access)?;
+        let (address, tag) = (extent.start.to_ne_bytes(), TypeTag::of::<T>());
         self.params.push(&address, tag, Some(extent));
         Ok(())
-    }
-
-    fn loan(&mut self, loan: Loan<'_>, rest: impl Rest) -> Result<()> {
-        let (work, address) = (self.work, loan.address);
-        let launched = address.lend(self, rest);
-        launched.and(loan.close(work))
     }
 }
 
 impl<T: Pod> Arg for ByValue<T> {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         let bytes = bytemuck::bytes_of(&self.0);
         to.params.push(bytes, TypeTag::of::<T>(), None);
         rest(to)
@@ -87,7 +76,7 @@ impl<T: Pod> Arg for ByValue<T> {
 macro_rules! scalars {
     ($($type:ty),*) => {$(
         impl Arg for $type {
-            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+            fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
                 ByValue(self).lend(to, rest)
             }
         }
@@ -96,57 +85,40 @@ macro_rules! scalars {
 scalars!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
 
 impl Arg for bool {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         to.params.push(&[self.into()], TypeTag::of::<Self>(), None);
         rest(to)
     }
 }
 
 impl<S: Source> Arg for &S {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         to.memory::<S::Element>(self.operand(), Access::Read)?;
         rest(to)
     }
 }
 
 impl<S: Target> Arg for &mut S {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         to.memory::<S::Element>(self.operand(), Access::Write)?;
         rest(to)
     }
 }
 
 impl<T: Pod> Arg for View<'_, T> {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         (&self).lend(to, rest)
     }
 }
 
 impl<T: Pod> Arg for ViewMut<'_, T> {
-    fn lend(mut self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(mut self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         (&mut self).lend(to, rest)
     }
 }
 
-macro_rules! cudarc_slices {
-    ($($type:ty => $loan:ident),*) => {$(
-        impl<T> Arg for $type {
-            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
-                let stream = DeviceSlice::stream(&*self).clone();
-                to.loan(Loan::$loan(to.work, self, &stream)?, rest)
-            }
-        }
-    )*};
-}
-cudarc_slices!(
-    &CudaSlice<T> => shared,
-    &CudaView<'_, T> => shared,
-    &mut CudaSlice<T> => exclusive,
-    &mut CudaViewMut<'_, T> => exclusive
-);
-
 impl Args for () {
-    fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+    fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         rest(to)
     }
 }
@@ -156,9 +128,9 @@ macro_rules! tuples {
     ($first:ident $($others:ident)*) => {
         impl<$first: Arg, $($others: Arg),*> Args for ($first, $($others,)*) {
             #[allow(non_snake_case)]
-            fn lend(self, to: &mut Binder<'_>, rest: impl Rest) -> Result<()> {
+            fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
                 let ($first, $($others,)*) = self;
-                $first.lend(to, |to: &mut Binder<'_>| ($($others,)*).lend(to, rest))
+                $first.lend(to, |to: &mut ArgList<'_>| ($($others,)*).lend(to, rest))
             }
         }
         tuples!($($others)*);

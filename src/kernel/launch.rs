@@ -1,11 +1,9 @@
 //! Checks a launch, and enqueues it.
 
-use std::sync::Arc;
-
-use super::args::Binder;
+use super::args::ArgList;
 use super::{Args, Kernel};
 use crate::driver::Params;
-use crate::poller::Work;
+use crate::encode::Encoder;
 use crate::{Dim, Error, LaunchConfig, Result};
 
 /// The same on every device that CUDA 12 supports.
@@ -18,31 +16,23 @@ impl Kernel {
     /// See `Submission::launch`.
     pub(crate) unsafe fn launch(
         &self,
-        work: &Work,
+        encoder: &Encoder,
         config: &LaunchConfig,
         args: impl Args,
     ) -> Result<()> {
         let launch = || {
-            work.refuse_foreign(&self.0.code.engine, "kernel")?;
+            encoder.refuse_foreign(&self.0.code.engine, "kernel")?;
             self.check_shape(config)?;
-            // SAFETY: the caller's promise.
-            let enqueue = |bound: &mut Binder<'_>| unsafe { self.enqueue(bound, config) };
             let params = &mut Params::new();
-            args.lend(&mut Binder { work, params }, enqueue)
+            args.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
+                self.check_params(all.params)?;
+                encoder.hold(&self.0);
+                // SAFETY: the submission holds the code and the buffers. The caller vouches for the
+                // kernel.
+                unsafe { encoder.launch(&self.0.function, config, all.params) }
+            })
         };
         launch().map_err(|error| error.during(format_args!("launching {:?}", self.0.name)))
-    }
-
-    unsafe fn enqueue(&self, bound: &Binder<'_>, config: &LaunchConfig) -> Result<()> {
-        self.check_params(bound.params)?;
-        bound.work.hold(Arc::clone(&self.0) as _);
-        let (function, grid) = (self.0.function, config.grid);
-        let blocks = u64::from(grid.x) * u64::from(grid.y) * u64::from(grid.z);
-        let kind = function.0 as u64 ^ blocks.rotate_left(48);
-        // SAFETY: the work holds the code and the buffers. The caller vouches for the kernel.
-        bound.work.enqueue(kind, |driver, stream| unsafe {
-            driver.launch(function, config, bound.params, stream)
-        })
     }
 
     fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
@@ -57,7 +47,7 @@ impl Kernel {
         };
         check("grid", config.grid, LARGEST_GRID)?;
         check("block", config.block, LARGEST_BLOCK)?;
-        let (info, block) = (&self.0.info, config.block);
+        let (info, block) = (&self.0.function, config.block);
         let threads = block.x * block.y * block.z;
         if threads > info.max_threads {
             return Err(Error::invalid(format!(
@@ -75,7 +65,7 @@ impl Kernel {
     }
 
     fn check_params(&self, params: &Params) -> Result<()> {
-        let (Some(sizes), given) = (&self.0.info.param_sizes, params.list()) else {
+        let (Some(sizes), given) = (&self.0.function.param_sizes, params.list()) else {
             return Ok(());
         };
         if sizes.len() != given.len() {

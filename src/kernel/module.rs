@@ -1,14 +1,14 @@
 //! Loaded code, and the kernels in it.
 
+use std::collections::HashMap;
 use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::CudaFunction;
-
-use super::image;
-use crate::driver::{self, Bound, Function, FunctionInfo};
-use crate::poller::{Engine, Resource, Thread};
+use crate::admission::DeviceRoom;
+use crate::driver::{self, Bound, Function, Image, source_text};
+use crate::runtime::{Engine, Role};
+use crate::timeline::Resource;
 use crate::{Error, Result};
 
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
@@ -31,7 +31,6 @@ pub struct Kernel(pub(super) Arc<Entry>);
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) function: Function,
-    pub(super) info: FunctionInfo,
     pub(super) code: Arc<Code>,
 }
 
@@ -40,47 +39,48 @@ impl Resource for Entry {}
 pub(super) struct Code {
     pub(super) engine: Arc<Engine>,
     /// Taken only by `drop`.
-    origin: Option<Origin>,
+    owner: Option<Owner>,
+    /// Found while loading, because asking the driver later would wait for any other load. Absent
+    /// if the driver cannot list them.
+    functions: Option<HashMap<String, Function>>,
 }
 
-enum Origin {
+enum Owner {
     Ours(driver::Module),
-    /// It keeps its module loaded.
-    Cudarc(CudaFunction),
+    /// Other code's value, which keeps the module loaded.
+    Foreign(Arc<dyn Send + Sync>),
 }
 
 impl Code {
-    fn new(engine: &Arc<Engine>, origin: Origin) -> Arc<Self> {
-        Arc::new(Self {
+    fn new(engine: &Arc<Engine>, owner: Owner) -> Self {
+        Self {
             engine: Arc::clone(engine),
-            origin: Some(origin),
-        })
+            owner: Some(owner),
+            functions: None,
+        }
     }
 
-    /// The context is bound, and `function` is part of this code.
-    unsafe fn kernel(self: &Arc<Self>, name: &str, function: Function) -> Result<Kernel> {
-        Ok(Kernel(Arc::new(Entry {
-            name: name.into(),
+    fn kernel(self: &Arc<Self>, name: &str, function: Function) -> Kernel {
+        let (name, code) = (name.into(), Arc::clone(self));
+        Kernel(Arc::new(Entry {
+            name,
             function,
-            // SAFETY: the caller's promise.
-            info: unsafe { self.engine.driver().describe(function) }?,
-            code: Arc::clone(self),
-        })))
+            code,
+        }))
     }
 }
 
 impl Drop for Code {
     fn drop(&mut self) {
-        let origin = self.origin.take();
-        if self.engine.failure().is_some() {
+        let owner = self.owner.take();
+        if self.engine.health.failure().is_some() {
             // Work that was given up may still be running it.
-            return std::mem::forget(origin);
+            return std::mem::forget(owner);
         }
-        self.engine.defer(Thread::Loader, |engine| match origin {
-            // SAFETY: every kernel and every work that launched one held this.
-            Some(Origin::Ours(module)) => unsafe { engine.driver().unload(module) },
-            Some(Origin::Cudarc(function)) => {
-                drop(function);
+        self.engine.defer(Role::Loader, |engine| match owner {
+            Some(Owner::Ours(module)) => engine.driver().unload(module),
+            Some(Owner::Foreign(value)) => {
+                drop(value);
                 Ok(())
             }
             None => Ok(()),
@@ -89,73 +89,92 @@ impl Drop for Code {
 }
 
 impl Module {
-    pub(crate) async fn load(engine: &Arc<Engine>, image: Vec<u8>) -> Result<Self> {
-        engine.admitting()?;
-        let load = |engine: &Arc<Engine>| Self::load_here(engine, image);
-        engine.call(Thread::Loader, load).await
+    pub(crate) async fn load(room: &Arc<DeviceRoom>, image: Vec<u8>) -> Result<Self> {
+        Self::load_with(room, |_| Ok(image)).await
     }
 
     pub(crate) async fn compile(
-        engine: &Arc<Engine>,
+        room: &Arc<DeviceRoom>,
         source: Vec<u8>,
         options: Vec<String>,
     ) -> Result<Self> {
-        engine.admitting()?;
         if let Some(option) = options.iter().find(|option| option.contains('\0')) {
             return Err(Error::invalid(format!("the option {option:?} has a NUL")));
         }
-        let compile = move |engine: &Arc<Engine>| {
-            let source = image::text(&source, "CUDA C")?;
-            Self::load_here(engine, engine.driver().compile(&source, &options)?)
+        let compile = move |engine: &Engine| {
+            engine
+                .driver()
+                .compile(&source_text(&source, "CUDA C")?, &options)
         };
-        engine.call(Thread::Loader, compile).await
+        Self::load_with(room, compile).await
     }
 
-    /// Blocks.
-    fn load_here(engine: &Arc<Engine>, image: Vec<u8>) -> Result<Self> {
-        let image = image::prepare(image)?;
-        // SAFETY: the image was checked to be whole.
-        let module = unsafe { engine.driver().load(&image) };
-        let module = module.map_err(|error| error.during("loading a module"))?;
-        Ok(Self(Code::new(engine, Origin::Ours(module))))
+    async fn load_with(
+        room: &Arc<DeviceRoom>,
+        image: impl FnOnce(&Engine) -> Result<Vec<u8>> + Send + 'static,
+    ) -> Result<Self> {
+        let (engine, room) = (room.engine(), Arc::clone(room));
+        engine.health.admitting()?;
+        let load = move |engine: &Arc<Engine>| {
+            let image = Image::check(image(engine)?)?;
+            let loaded = room.paused(|| Self::load_here(engine, &image));
+            loaded.map_err(|error| error.during("loading a module"))
+        };
+        engine.call(Role::Loader, load).await
+    }
+
+    /// Does all that a kernel's first launch would otherwise wait for the device to do.
+    fn load_here(engine: &Arc<Engine>, image: &Image) -> Result<Self> {
+        let (driver, module) = (engine.driver(), engine.driver().load(image)?);
+        let functions = driver.functions(&module);
+        let mut code = Code::new(engine, Owner::Ours(module));
+        code.functions = functions?.map(HashMap::from_iter);
+        let all = code.functions.iter().flat_map(HashMap::values);
+        driver.reserve_stack(all.map(|it| it.stack_bytes).max().unwrap_or(0))?;
+        Ok(Self(Arc::new(code)))
     }
 
     /// Finds a kernel by name. One written in CUDA C must be declared `extern "C"`.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const NOT_FOUND: u32 = 500;
-        let unknown = || {
+        let (engine, driver) = (&self.0.engine, self.0.engine.driver());
+        let function = match (&self.0.functions, &self.0.owner, CString::new(name)) {
+            (Some(functions), ..) => functions.get(name).cloned(),
+            (None, Some(Owner::Ours(module)), Ok(symbol)) => {
+                match Bound::new(&**driver).and_then(|_bound| driver.function(module, &symbol)) {
+                    Err(error) if error.driver_code() == Some(NOT_FOUND) => None,
+                    found => Some(found.map_err(|error| engine.observe(error))?),
+                }
+            }
+            _ => None,
+        };
+        let kernel = function.map(|function| self.0.kernel(name, function));
+        kernel.ok_or_else(|| {
             Error::invalid(format!(
                 "the module has no kernel {name:?}; in CUDA C, declare it extern \"C\" __global__"
             ))
-        };
-        let (Some(Origin::Ours(module)), Ok(symbol)) = (&self.0.origin, CString::new(name)) else {
-            return Err(unknown());
-        };
-        let (engine, driver) = (&self.0.engine, self.0.engine.driver());
-        let find = || {
-            let _bound = Bound::new(driver)?;
-            // SAFETY: we keep the module loaded, and the function is part of it.
-            unsafe { self.0.kernel(name, driver.function(*module, &symbol)?) }
-        };
-        find().map_err(|error| match error.driver_code() {
-            Some(NOT_FOUND) => unknown(),
-            _ => engine.observe(error),
         })
     }
 }
 
 impl Kernel {
-    pub(crate) async fn adopt(engine: &Arc<Engine>, function: CudaFunction) -> Result<Self> {
-        let raw = Function(function.cu_function() as usize);
-        let code = Code::new(engine, Origin::Cudarc(function));
+    /// Makes a kernel of other code's function, which `owner` keeps loaded and `ready` describes.
+    pub(crate) async fn adopt<F: Send + Sync + 'static>(
+        room: &Arc<DeviceRoom>,
+        name: &'static str,
+        owner: F,
+        ready: fn(&Engine, &F) -> Result<Function>,
+    ) -> Result<Self> {
+        let (engine, room, owner) = (room.engine(), Arc::clone(room), Arc::new(owner));
         let adopt = move |engine: &Arc<Engine>| {
-            // SAFETY: `code` keeps the function loaded, and the loader thread is bound.
-            unsafe {
-                engine.driver().real()?.load_function(raw)?;
-                code.kernel("a cudarc function", raw)
-            }
+            let code = Arc::new(Code::new(engine, Owner::Foreign(Arc::clone(&owner) as _)));
+            room.paused(|| {
+                let function = ready(engine, &owner)?;
+                engine.driver().reserve_stack(function.stack_bytes)?;
+                Ok(code.kernel(name, function))
+            })
         };
-        engine.call(Thread::Loader, adopt).await
+        engine.call(Role::Loader, adopt).await
     }
 }
 

@@ -1,24 +1,22 @@
 //! Blocks of pinned memory, and the ranges cut from them. It is bookkeeping, with no driver calls.
+//!
+//! A range comes from the smallest hole that fits it, which leaves large blocks to large requests.
+//! Taking and giving back are logarithmic in the number of holes.
 
-use range_alloc::RangeAllocator;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::driver::Address;
-
-/// Pinning stalls every launch for about half a millisecond a MiB, so pools grow in small steps.
-pub(super) const BLOCK_BYTES: usize = 8 << 20;
 
 /// The sizes of ranges that are taken together, or their addresses. Zero stands for none.
 pub(super) type Parts<T> = [T; 4];
 
-pub(super) struct Block {
-    pub(super) start: Address,
-    pub(super) bytes: usize,
-    ranges: RangeAllocator<Address>,
-}
-
 #[derive(Default)]
 pub(super) struct Blocks {
-    blocks: Vec<Block>,
+    /// The size of each block, by its start.
+    blocks: BTreeMap<Address, usize>,
+    /// The size of each hole, by its start. No hole spans two blocks.
+    holes: BTreeMap<Address, usize>,
+    holes_by_size: BTreeSet<(usize, Address)>,
     /// Bytes in ranges that were handed out.
     used: usize,
 }
@@ -29,30 +27,25 @@ impl Blocks {
     }
 
     pub(super) fn reserved(&self) -> usize {
-        self.blocks.iter().map(|block| block.bytes).sum()
+        self.blocks.values().sum()
     }
 
     pub(super) fn add(&mut self, start: Address, bytes: usize) {
-        let ranges = RangeAllocator::new(start..start + bytes as Address);
-        self.blocks.push(Block {
-            start,
-            bytes,
-            ranges,
-        });
+        self.blocks.insert(start, bytes);
+        self.add_hole(start, bytes);
     }
 
     /// Cuts all the ranges, or else none and returns the size of one that does not fit.
-    pub(super) fn take_all(
-        &mut self,
-        sizes: Parts<usize>,
-        largest_block: impl Fn(usize) -> usize,
-    ) -> Result<Parts<Address>, usize> {
+    pub(super) fn take_all(&mut self, sizes: Parts<usize>) -> Result<Parts<Address>, usize> {
         let mut starts = Parts::default();
         for (index, bytes) in sizes.into_iter().enumerate().filter(|part| part.1 > 0) {
-            let Some(start) = self.take(bytes, largest_block(bytes)) else {
+            let Some(&(size, start)) = self.holes_by_size.range((bytes, 0)..).next() else {
                 self.give_back_all(starts, sizes);
                 return Err(bytes);
             };
+            self.remove_hole(start);
+            self.add_hole(start + bytes as Address, size - bytes);
+            self.used += bytes;
             starts[index] = start;
         }
         Ok(starts)
@@ -63,24 +56,46 @@ impl Blocks {
         taken.for_each(|(start, bytes)| self.give_back(start, bytes));
     }
 
-    fn take(&mut self, bytes: usize, largest_block: usize) -> Option<Address> {
-        let suitable = |block: &&mut Block| block.bytes <= largest_block;
-        let cut = |block: &mut Block| block.ranges.allocate_range(bytes as Address).ok();
-        let range = self.blocks.iter_mut().filter(suitable).find_map(cut)?;
-        self.used += bytes;
-        Some(range.start)
-    }
-
-    pub(super) fn give_back(&mut self, start: Address, bytes: usize) {
-        let holds = |block: &&mut Block| block.ranges.initial_range().contains(&start);
-        let block = self.blocks.iter_mut().find(holds);
-        let block = block.expect("a block stays while any of it is handed out");
-        block.ranges.free_range(start..start + bytes as Address);
+    pub(super) fn give_back(&mut self, mut start: Address, mut bytes: usize) {
         self.used -= bytes;
+        let end = start + bytes as Address;
+        if !self.blocks.contains_key(&end) {
+            bytes += self.remove_hole(end);
+        }
+        if let Some((&before, &size)) = self.holes.range(..start).next_back()
+            && before + size as Address == start
+            && !self.blocks.contains_key(&start)
+        {
+            (start, bytes) = (before, bytes + self.remove_hole(before));
+        }
+        self.add_hole(start, bytes);
     }
 
-    pub(super) fn remove_empty(&mut self) -> Vec<Block> {
-        let empty = |block: &mut Block| block.ranges.is_empty();
-        self.blocks.extract_if(.., empty).collect()
+    /// Removes and returns the blocks of which nothing is handed out, but for the one at `keep`.
+    pub(super) fn remove_empty(&mut self, keep: Option<Address>) -> Vec<(Address, usize)> {
+        let blocks = self.blocks.iter().map(|(&start, &bytes)| (start, bytes));
+        let is_empty = |(start, bytes): &(Address, usize)| self.holes.get(start) == Some(bytes);
+        let empty: Vec<_> = blocks
+            .filter(|it| is_empty(it) && keep != Some(it.0))
+            .collect();
+        for (start, _) in &empty {
+            self.blocks.remove(start);
+            self.remove_hole(*start);
+        }
+        empty
+    }
+
+    fn add_hole(&mut self, start: Address, bytes: usize) {
+        if bytes > 0 {
+            self.holes.insert(start, bytes);
+            self.holes_by_size.insert((bytes, start));
+        }
+    }
+
+    /// Returns the hole's size, or zero if none starts there.
+    fn remove_hole(&mut self, start: Address) -> usize {
+        let bytes = self.holes.remove(&start).unwrap_or(0);
+        self.holes_by_size.remove(&(bytes, start));
+        bytes
     }
 }

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::view::writable;
-use super::{Allocation, DevicePool, Operand, Source, Target, byte_size};
+use super::{DevicePool, Source, Target};
 use crate::Result;
-use crate::poller::Work;
+use crate::encode::{Encoder, Operand};
+use crate::track::{Region, byte_size};
 
 /// An array in device memory.
 ///
 /// It comes from [`Queue::upload`](crate::Queue::upload),
+/// [`Queue::alloc_zeroed`](crate::Queue::alloc_zeroed),
 /// [`Submission::alloc_zeroed`](crate::Submission::alloc_zeroed) or
 /// [`Gpu::adopt_slice`](crate::Gpu::adopt_slice).
 ///
@@ -32,19 +34,27 @@ use crate::poller::Work;
 /// # Ok(()) }
 /// ```
 pub struct DeviceBuffer<T> {
-    pub(crate) allocation: Arc<Allocation>,
-    pub(super) len: usize,
-    pub(super) element: PhantomData<T>,
+    pub(crate) region: Arc<Region>,
+    len: usize,
+    element: PhantomData<T>,
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// The caller writes all of it before a user sees it.
-    pub(crate) fn uninit(pool: &Arc<DevicePool>, work: &Work, len: usize) -> Result<Self> {
-        Ok(Self {
-            allocation: pool.allocate(work, byte_size::<T>(len)?)?,
+    /// The region holds `len` elements, which are written before a user sees them.
+    pub(crate) fn new(region: Arc<Region>, len: usize) -> Self {
+        let element = PhantomData;
+        Self {
+            region,
             len,
-            element: PhantomData,
-        })
+            element,
+        }
+    }
+
+    pub(crate) fn uninit(pool: &Arc<DevicePool>, encoder: &Encoder, len: usize) -> Result<Self> {
+        Ok(Self::new(
+            pool.allocate(encoder, byte_size::<T>(len)?)?,
+            len,
+        ))
     }
 }
 
@@ -54,7 +64,7 @@ impl<T: Pod> Source for DeviceBuffer<T> {
     type Element = T;
 
     fn operand(&self) -> Operand<'_> {
-        Operand::whole(&self.allocation, self.len)
+        Operand::whole(&self.region, self.len)
     }
 }
 

@@ -1,20 +1,25 @@
-//! Stream-ordered device memory.
+//! Device memory, allocated in stream order.
 //!
-//! Memory comes back only when no work holds it, so it can be freed on any stream. That is done on
-//! the memory thread, as the last holder may be the poller or a destructor on a worker.
+//! Memory comes back only when no submission holds it, so it can be freed on any stream. That is
+//! done on the memory thread, as the last holder may be the poller or a destructor on a worker.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::allocation::{Allocation, Home};
-use crate::driver::Address;
-use crate::poller::{Engine, Lane, Thread, Work};
+use crate::driver::{Address, Driver, StreamRef};
+use crate::encode::{Cost, Encoder};
+use crate::forecast::tuning::CHECKED_ALLOCATION;
+use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
-use crate::{ErrorKind, Result};
+use crate::timeline::{Timeline, Timelines};
+use crate::track::{Region, Storage};
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct DevicePool {
     /// Its stream carries only frees.
-    service: Arc<Lane>,
+    service: Arc<Timeline>,
+    /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
+    stream_ordered: bool,
     returned: Mutex<Vec<Address>>,
     /// Locked while freeing, so that whoever is short of memory can wait for the frees under way.
     freeing: Mutex<Vec<Address>>,
@@ -22,85 +27,129 @@ pub(crate) struct DevicePool {
 
 impl DevicePool {
     /// Blocks: a pool's first allocation takes milliseconds.
-    pub(super) fn open(engine: &Arc<Engine>) -> Result<Arc<Self>> {
-        let service = Lane::create(engine, "memory".into(), false, 1)?;
-        let (driver, stream) = (engine.driver(), service.stream());
-        // SAFETY: the stream is live, and nothing uses the memory.
-        unsafe { driver.free(driver.allocate(1, stream)?, stream) }?;
-        Ok(Arc::new(Self {
-            service,
+    pub(super) fn open(timelines: &Timelines) -> Result<Arc<Self>> {
+        const NOT_SUPPORTED: u32 = 801;
+        let driver = timelines.engine().driver();
+        let pool = Self {
+            service: timelines.create("memory".into(), false, 1)?,
+            stream_ordered: match driver.create_pool() {
+                Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
+                created => created.map(|()| true)?,
+            },
             returned: Mutex::new(Vec::new()),
             freeing: Mutex::new(Vec::new()),
-        }))
+        };
+        let first = driver.allocate(1, pool.service.stream())?;
+        pool.returned.lock().push(first);
+        pool.free_returned().map(|()| Arc::new(pool))
     }
 
-    pub(super) fn engine(&self) -> &Arc<Engine> {
-        self.service.engine()
+    /// Uninitialised memory, which exists from this point of the submission on.
+    pub(super) fn allocate(
+        self: &Arc<Self>,
+        encoder: &Encoder,
+        bytes: usize,
+    ) -> Result<Arc<Region>> {
+        encoder.refuse_in_graph("an allocation")?;
+        let allocate =
+            |driver: &dyn Driver, stream: StreamRef<'_>| self.find(driver, bytes, stream);
+        let address = match bytes {
+            0 => Ok(0),
+            _ => encoder.enqueue(Cost::plain(1), allocate),
+        };
+        let during =
+            |error: Error| error.during(format_args!("allocating {bytes} bytes on the device"));
+        // SAFETY: the driver has just allocated it.
+        let region = unsafe { self.adopt(address.map_err(during)?, bytes) };
+        encoder.mark(Arc::clone(&region) as _);
+        Ok(region)
     }
 
-    /// Uninitialised memory, which exists from this point of `work` on.
-    pub(super) fn allocate(self: &Arc<Self>, work: &Work, bytes: usize) -> Result<Arc<Allocation>> {
-        work.refuse_in_graph("an allocation")?;
-        if bytes == 0 {
-            return Ok(self.adopt(0, 0));
+    /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
+    /// refuse a large allocation, so that is asked for at most once, and only if it should fit.
+    fn find(&self, driver: &dyn Driver, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
+        let catch_up = || {
+            self.stream_ordered
+                .then(|| self.free_returned())
+                .transpose()
+        };
+        if bytes < CHECKED_ALLOCATION {
+            return driver
+                .allocate(bytes, stream)
+                .or_else(|error| match error.kind() {
+                    ErrorKind::OutOfMemory => {
+                        catch_up().and_then(|_| driver.allocate(bytes, stream))
+                    }
+                    _ => Err(error),
+                });
         }
-        let address = work.enqueue(1, |driver, stream| {
-            // SAFETY: the stream is live.
-            let allocate = || unsafe { driver.allocate(bytes, stream) };
-            allocate().or_else(|error| match error.kind() {
-                ErrorKind::OutOfMemory => self.free_returned().and_then(|()| allocate()),
-                _ => Err(error),
-            })
-        });
-        let address = address.map_err(|error| {
-            error.during(format_args!("allocating {bytes} bytes on the device"))
-        })?;
-        let allocation = self.adopt(address, bytes);
-        work.hold(Arc::clone(&allocation) as _);
-        Ok(allocation)
+        let available = catch_up().and_then(|_| driver.available_memory())?;
+        if available < bytes {
+            const OUT_OF_MEMORY: u32 = 2;
+            let detail = format_args!("only {available} bytes are free");
+            return Err(Error::driver("the allocation", OUT_OF_MEMORY).with_detail(detail));
+        }
+        driver.allocate(bytes, stream)
     }
 
     /// Takes on the duty to free device memory.
-    pub(super) fn adopt(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Allocation> {
-        let counters = &self.engine().counters;
-        counters.device_bytes.fetch_add(bytes, Relaxed);
-        let home = Home::Device(Arc::clone(self));
-        Arc::new(Allocation::new(address, bytes, home))
+    ///
+    /// # Safety
+    ///
+    /// The driver allocated the memory, and nothing else will free it.
+    pub(crate) unsafe fn adopt(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
+        self.engine()
+            .counters
+            .device_bytes
+            .fetch_add(bytes, Relaxed);
+        // SAFETY: the caller's promise.
+        Arc::new(unsafe { Region::new(address, bytes, Arc::clone(self) as _) })
     }
 
-    /// Stops counting memory that is no longer in a buffer.
-    pub(super) fn forget(&self, bytes: usize) {
-        let counters = &self.engine().counters;
-        counters.device_bytes.fetch_sub(bytes, Relaxed);
-    }
-
-    pub(super) fn take_back(self: &Arc<Self>, address: Address, bytes: usize) {
-        self.forget(bytes);
-        let mut returned = self.returned.lock();
-        returned.push(address);
-        let first = returned.len() == 1;
-        drop(returned);
-        if first {
-            let pool = Arc::clone(self);
-            self.engine()
-                .defer(Thread::Memory, move |_| pool.free_returned());
-        }
-    }
-
-    /// The context is bound.
+    /// The context is bound. Without stream order, this is one of our threads.
     fn free_returned(&self) -> Result<()> {
         let mut freeing = self.freeing.lock();
         std::mem::swap(&mut *freeing, &mut *self.returned.lock());
         let (driver, stream) = (self.engine().driver(), self.service.stream());
-        // SAFETY: no work holds memory that was returned.
+        // SAFETY: no submission holds memory that was returned.
         let free = |address| unsafe { driver.free(address, stream) };
-        freeing.drain(..).map(free).fold(Ok(()), Result::and)
+        let mut free_all = || freeing.drain(..).map(free).fold(Ok(()), Result::and);
+        match self.stream_ordered {
+            true => free_all(),
+            false => self.service.room().device().paused(free_all),
+        }
     }
 
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
         self.free_returned()?;
-        // SAFETY: the stream is live.
-        unsafe { self.engine().driver().trim(self.service.stream()) }
+        let driver = self.engine().driver();
+        driver.synchronize(self.service.stream())?;
+        driver.trim()
+    }
+}
+
+impl Storage for DevicePool {
+    fn engine(&self) -> &Arc<Engine> {
+        self.service.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        false
+    }
+
+    fn take_back(self: Arc<Self>, region: &Region) {
+        let engine = Arc::clone(self.engine());
+        engine
+            .counters
+            .device_bytes
+            .fetch_sub(region.bytes(), Relaxed);
+        let mut returned = self.returned.lock();
+        returned.push(region.address());
+        let first = returned.len() == 1;
+        drop(returned);
+        if first {
+            engine.defer(Role::Memory, move |_| self.free_returned());
+        }
     }
 }

@@ -7,9 +7,11 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::view::writable;
-use super::{Allocation, Operand, PinnedPool, Source, Target, byte_size};
+use super::{PinnedPool, Source, Target};
 use crate::Result;
-use crate::poller::Access;
+use crate::encode::Operand;
+use crate::timeline::Access;
+use crate::track::{Region, byte_size};
 
 /// An array in pooled, pinned host memory, from [`Gpu::host_buffer`](crate::Gpu::host_buffer).
 ///
@@ -36,15 +38,15 @@ use crate::poller::Access;
 /// # Ok(()) }
 /// ```
 pub struct HostBuffer<T> {
-    pub(crate) allocation: Arc<Allocation>,
+    pub(crate) region: Arc<Region>,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> HostBuffer<T> {
-    fn new(allocation: Arc<Allocation>, len: usize) -> Self {
+    fn new(region: Arc<Region>, len: usize) -> Self {
         Self {
-            allocation,
+            region,
             len,
             element: PhantomData,
         }
@@ -56,7 +58,7 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// Dropping the future has no effect.
     pub async fn read(&self) -> Result<&[T]> {
-        self.allocation.free_for(Access::Read).await?;
+        self.region.free_for(Access::Read).await?;
         self.try_read()
     }
 
@@ -66,22 +68,22 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// Dropping the future has no effect.
     pub async fn write(&mut self) -> Result<&mut [T]> {
-        self.allocation.free_for(Access::Write).await?;
+        self.region.free_for(Access::Write).await?;
         self.try_write()
     }
 
     /// Returns the contents, or [`Busy`](crate::ErrorKind::Busy) if work is writing them.
     pub fn try_read(&self) -> Result<&[T]> {
-        self.allocation.try_free_for(Access::Read)?;
+        let start = self.region.host_pointer(Access::Read)?;
         // SAFETY: the memory was zeroed, no work writes it, and new work would need `&mut self`.
-        Ok(unsafe { slice::from_raw_parts(self.allocation.host_pointer(), self.len) })
+        Ok(unsafe { slice::from_raw_parts(start, self.len) })
     }
 
     /// Returns the contents to change, or [`Busy`](crate::ErrorKind::Busy) if work is using them.
     pub fn try_write(&mut self) -> Result<&mut [T]> {
-        self.allocation.try_free_for(Access::Write)?;
+        let start = self.region.host_pointer(Access::Write)?;
         // SAFETY: the memory was zeroed, no work uses it, and new work would need to borrow `self`.
-        Ok(unsafe { slice::from_raw_parts_mut(self.allocation.host_pointer(), self.len) })
+        Ok(unsafe { slice::from_raw_parts_mut(start, self.len) })
     }
 }
 
@@ -91,7 +93,7 @@ impl<T: Pod> Source for HostBuffer<T> {
     type Element = T;
 
     fn operand(&self) -> Operand<'_> {
-        Operand::whole(&self.allocation, self.len)
+        Operand::whole(&self.region, self.len)
     }
 }
 
@@ -116,8 +118,8 @@ pub struct Pool<'a>(&'a Arc<PinnedPool>);
 
 impl PinnedPool {
     pub(crate) async fn buffer<T: Pod>(self: &Arc<Self>, len: usize) -> Result<HostBuffer<T>> {
-        let [allocation] = self.take_zeroed([byte_size::<T>(len)?]).await?;
-        Ok(HostBuffer::new(allocation, len))
+        let [region] = self.take_zeroed([byte_size::<T>(len)?]).await?;
+        Ok(HostBuffer::new(region, len))
     }
 
     pub(crate) async fn buffers<B>(self: &Arc<Self>, lengths: impl Lengths<B>) -> Result<B> {

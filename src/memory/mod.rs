@@ -1,69 +1,60 @@
-//! Device memory, pinned memory, and values that work in flight keeps alive.
-//!
-//! The device is never lent memory that the caller owns outright. An allocation is shared between
-//! its buffer and the record of each work that uses it, and goes home when the last lets go.
+//! Buffers, and the pools of device and pinned memory that they come from.
 
-mod allocation;
 mod blocks;
-mod commands;
 mod device;
 mod device_pool;
 mod host;
-mod kept;
 mod operand;
 mod pinned;
-mod slices;
 mod slot;
 mod staging;
 mod view;
 
 use std::sync::Arc;
 
-pub(crate) use allocation::{Allocation, byte_size};
-pub(crate) use commands::{copy, fill, require_same_len};
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, Lengths};
-pub(crate) use kept::Kept;
-pub(crate) use operand::Operand;
 pub use operand::{Source, Target};
-pub(crate) use slices::Loan;
 pub use slot::Slot;
-pub(crate) use staging::{PIECE_BYTES, Piece};
+pub(crate) use staging::{Piece, Staging, StagingWaiter};
 pub use view::{View, ViewMut};
 
 use crate::Result;
-use crate::poller::Engine;
+use crate::timeline::Timelines;
 use device_pool::DevicePool;
 use pinned::PinnedPool;
 use slot::SlotPool;
-use staging::Staging;
+use staging::StagingPool;
 
-/// All the memory of one `Gpu`. Slots and staging have reserves of their own, so that users'
+/// All the memory of one `Gpu`. Slots and staging have pinned memory of their own, so that users'
 /// buffers cannot starve them.
 pub(crate) struct Pools {
     pub(crate) device: Arc<DevicePool>,
     pub(crate) pinned: Arc<PinnedPool>,
     pub(crate) slots: Arc<SlotPool>,
-    pub(crate) staging: Arc<Staging>,
+    pub(crate) staging: Arc<StagingPool>,
 }
 
 impl Pools {
     /// Blocks.
-    pub(crate) fn open(engine: &Arc<Engine>, pinned_limit: usize) -> Result<Self> {
+    pub(crate) fn open(timelines: &Timelines, pinned_limit: usize) -> Result<Self> {
+        let room = timelines.room();
         Ok(Self {
-            device: DevicePool::open(engine)?,
-            pinned: PinnedPool::growing(engine, pinned_limit),
-            slots: SlotPool::open(engine)?,
-            staging: Staging::open(engine)?,
+            device: DevicePool::open(timelines)?,
+            pinned: PinnedPool::open(room, pinned_limit, 0, crate::track::ALIGNMENT)?,
+            slots: SlotPool::open(room)?,
+            staging: StagingPool::open(room)?,
         })
     }
 
-    /// Returns unused memory to the system, and the reserves too after a shutdown. Blocks.
+    /// Returns unused memory to the system. Blocks.
     pub(crate) fn trim(&self) -> Result<()> {
-        let mut result = self.device.trim().and(self.pinned.trim());
-        if self.pinned.engine().admitting().is_err() {
-            result = result.and(self.slots.trim()).and(self.staging.trim());
-        }
-        result
+        let trimmed = [
+            self.device.trim(),
+            self.pinned.trim(),
+            self.slots.trim(),
+            self.staging.trim(),
+        ];
+        trimmed.into_iter().collect()
     }
 }

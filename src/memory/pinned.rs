@@ -3,31 +3,35 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 
-use super::allocation::{ALIGNMENT, Allocation, Home};
-use super::blocks::{BLOCK_BYTES, Block, Blocks, Parts};
+use super::blocks::{Blocks, Parts};
+use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::poller::{Engine, Gate, Place, Recheck, Supply, Thread};
+use crate::forecast::tuning::{BLOCK_BYTES, PIECE_BYTES};
+use crate::runtime::{Budget, Engine, Phase, Recheck, Role};
+use crate::track::{Region, Storage};
 use crate::{Error, Result};
 
 pub(crate) struct PinnedPool {
-    pub(super) gate: Arc<Gate<Pinned>>,
+    line: Arc<Line<Pinned>>,
     limit: usize,
     /// Ranges are multiples of this.
     granule: usize,
 }
 
+/// The supply of a pool's line.
 pub(crate) struct Pinned {
-    engine: Arc<Engine>,
+    room: Arc<DeviceRoom>,
     blocks: Blocks,
+    /// The block that was pinned at the start, which is kept until a shutdown.
+    reserve: Option<Address>,
     /// The most bytes that are handed out at once, with those that were leaked.
     limit: usize,
     growth: Growth,
 }
 
 enum Growth {
-    /// A reserve: one block, for good.
-    Never,
     Idle,
     UnderWay,
     /// The next waiter that does not fit is told.
@@ -35,47 +39,38 @@ enum Growth {
 }
 
 impl PinnedPool {
-    fn new(engine: &Arc<Engine>, blocks: Blocks, limit: usize, granule: usize) -> Arc<Self> {
-        let growth = match blocks.reserved() {
-            0 => Growth::Idle,
-            _ => Growth::Never,
-        };
-        let pinned = Pinned {
-            engine: Arc::clone(engine),
-            blocks,
+    /// Blocks, to pin `reserved` bytes.
+    pub(super) fn open(
+        room: &Arc<DeviceRoom>,
+        limit: usize,
+        reserved: usize,
+        granule: usize,
+    ) -> Result<Arc<Self>> {
+        let limit = limit.min(isize::MAX as usize).next_multiple_of(granule);
+        let mut pinned = Pinned {
+            room: Arc::clone(room),
+            blocks: Blocks::default(),
+            reserve: (reserved > 0).then(|| pin(room, reserved)).transpose()?,
             limit,
-            growth,
+            growth: Growth::Idle,
         };
-        Arc::new(Self {
-            gate: Gate::new(engine, pinned),
+        if let Some(start) = pinned.reserve {
+            pinned.blocks.add(start, reserved);
+        }
+        let line = Line::new(room.engine(), pinned);
+        Ok(Arc::new(Self {
+            line,
             limit,
             granule,
-        })
-    }
-
-    pub(super) fn growing(engine: &Arc<Engine>, limit: usize) -> Arc<Self> {
-        let limit = limit.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
-        Self::new(engine, Blocks::default(), limit, ALIGNMENT)
-    }
-
-    /// Blocks.
-    pub(super) fn reserve(engine: &Arc<Engine>, bytes: usize, granule: usize) -> Result<Arc<Self>> {
-        let mut blocks = Blocks::default();
-        blocks.add(pin(engine, bytes)?, bytes);
-        Ok(Self::new(engine, blocks, bytes, granule))
-    }
-
-    pub(super) fn engine(&self) -> &Arc<Engine> {
-        self.gate.engine()
+        }))
     }
 
     /// Bytes that are handed out.
     pub(crate) fn used(&self) -> usize {
-        self.gate.inspect(|pinned| pinned.blocks.used())
+        self.line.inspect(|pinned| pinned.blocks.used())
     }
 
-    /// What to ask the gate for.
-    pub(super) fn want<const N: usize>(&self, sizes: [usize; N]) -> Parts<usize> {
+    fn want<const N: usize>(&self, sizes: [usize; N]) -> Parts<usize> {
         let mut parts = Parts::default();
         parts[..N].copy_from_slice(&sizes.map(|bytes| bytes.next_multiple_of(self.granule)));
         parts
@@ -85,9 +80,8 @@ impl PinnedPool {
     pub(super) async fn take_zeroed<const N: usize>(
         self: &Arc<Self>,
         sizes: [usize; N],
-    ) -> Result<[Arc<Allocation>; N]> {
-        let want = self.want(sizes);
-        let total = Pinned::size(want);
+    ) -> Result<[Arc<Region>; N]> {
+        let total = Pinned::size(self.want(sizes));
         if total > self.limit {
             return Err(Error::invalid(format!(
                 "{total} bytes of pinned memory are above the limit of {}; \
@@ -95,117 +89,158 @@ impl PinnedPool {
                 self.limit
             )));
         }
-        self.engine().admitting()?;
-        let mut starts = Parts::default();
-        if total > 0 {
-            let mut place = Place::new(&self.gate);
-            starts = poll_fn(|cx| place.poll_take(want, cx)).await??;
+        Budget::proceed().await;
+        let mut waiter = Waiter::until(Phase::Draining);
+        let mut regions = poll_fn(|cx| self.poll_take(&mut waiter, sizes, self, cx)).await?;
+        for region in &mut regions {
+            for piece in region.host_bytes()?.chunks_mut(PIECE_BYTES) {
+                piece.fill(0);
+                self.engine().pace(piece.len()).await;
+            }
         }
-        let allocations = std::array::from_fn(|index| self.wrap(starts[index], sizes[index]));
-        for allocation in &allocations {
-            // SAFETY: it is pinned, and was made just above.
-            unsafe { allocation.zero() }.await;
-        }
-        Ok(allocations)
+        Ok(regions.map(Arc::new))
     }
 
-    /// Takes on the duty to return a range that the gate granted.
-    pub(super) fn wrap(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Allocation> {
-        let home = Home::Pinned(Arc::clone(self));
-        Arc::new(Allocation::new(address, bytes, home))
+    /// Takes ranges, which still hold what their last user left. `storage` must pass them back.
+    pub(super) fn poll_take<const N: usize>(
+        &self,
+        waiter: &mut Waiter<Pinned>,
+        sizes: [usize; N],
+        storage: &Arc<impl Storage + 'static>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<[Region; N]>> {
+        let starts = match self.want(sizes) {
+            [0, 0, 0, 0] => self
+                .engine()
+                .health
+                .admitting()
+                .map(|()| Parts::default())?,
+            want => ready!(self.line.poll_take(waiter, want, cx))??,
+        };
+        let region = |index| granted(starts[index], sizes[index], storage);
+        Poll::Ready(Ok(std::array::from_fn(region)))
     }
 
-    pub(super) fn take_back(&self, address: Address, bytes: usize) {
-        let bytes = bytes.next_multiple_of(self.granule);
-        let give_back = |pinned: &mut Pinned| pinned.blocks.give_back(address, bytes);
-        self.gate.change(give_back).run();
+    /// Like `poll_take`, if that needs no waiting.
+    pub(super) fn try_take(
+        &self,
+        bytes: usize,
+        storage: &Arc<impl Storage + 'static>,
+    ) -> Result<Option<Region>> {
+        let starts = self.line.try_take(self.want([bytes]))?.transpose()?;
+        Ok(starts.map(|[start, ..]| granted(start, bytes, storage)))
     }
 
-    /// Makes up for a leaked range, which those in line would otherwise wait for in vain.
-    pub(super) fn write_off(&self, bytes: usize) {
-        let bytes = bytes.next_multiple_of(self.granule);
-        let raise = |pinned: &mut Pinned| pinned.limit = pinned.limit.saturating_add(bytes);
-        self.gate.change(raise).run();
+    pub(super) fn give_back(&self, region: &Region) {
+        let bytes = region.bytes().next_multiple_of(self.granule);
+        self.line
+            .change(|it| it.blocks.give_back(region.address(), bytes));
     }
 
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
-        unpin_empty(&self.gate)
+        unpin_empty(&self.line)
     }
 }
 
-fn pin(engine: &Engine, bytes: usize) -> Result<Address> {
-    let start = engine.driver().allocate_pinned(bytes);
+fn granted(start: Address, bytes: usize, storage: &Arc<impl Storage + 'static>) -> Region {
+    // SAFETY: the line has just handed out this range of a pinned block.
+    unsafe { Region::new(start, bytes, Arc::clone(storage) as _) }
+}
+
+impl Storage for PinnedPool {
+    fn engine(&self) -> &Arc<Engine> {
+        self.line.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        true
+    }
+
+    fn take_back(self: Arc<Self>, region: &Region) {
+        self.give_back(region);
+    }
+
+    /// Makes up for a leaked range, which those in line would otherwise wait for in vain.
+    fn write_off(&self, region: &Region) {
+        let bytes = region.bytes().next_multiple_of(self.granule);
+        self.line
+            .change(|it| it.limit = it.limit.saturating_add(bytes));
+    }
+}
+
+fn pin(room: &DeviceRoom, bytes: usize) -> Result<Address> {
+    let engine = room.engine();
+    let start = room.paused(|| engine.driver().allocate_pinned(bytes));
     let start = start.map_err(|error| error.during(format_args!("pinning {bytes} bytes")))?;
-    let counters = &engine.counters;
-    counters.pinned_reserved_bytes.fetch_add(bytes, Relaxed);
+    engine
+        .counters
+        .pinned_reserved_bytes
+        .fetch_add(bytes, Relaxed);
     Ok(start)
 }
 
-/// Waits for all work on the device, and stalls every launch meanwhile.
-fn unpin(engine: &Engine, blocks: Vec<Block>) -> Result<()> {
-    let free = |block: Block| {
-        let counters = &engine.counters;
-        counters
+/// Waits for all work on the device.
+fn unpin(room: &DeviceRoom, blocks: Vec<(Address, usize)>) -> Result<()> {
+    let free = |(start, bytes)| {
+        let engine = room.engine();
+        engine
+            .counters
             .pinned_reserved_bytes
-            .fetch_sub(block.bytes, Relaxed);
+            .fetch_sub(bytes, Relaxed);
         // SAFETY: none of the block is handed out.
-        unsafe { engine.driver().free_pinned(block.start) }
+        room.paused(|| unsafe { engine.driver().free_pinned(start) })
     };
     blocks.into_iter().map(free).fold(Ok(()), Result::and)
 }
 
-fn unpin_empty(gate: &Arc<Gate<Pinned>>) -> Result<()> {
-    let mut empty = Vec::new();
-    gate.change(|pinned| empty = pinned.blocks.remove_empty())
-        .run();
-    unpin(gate.engine(), empty)
+fn unpin_empty(line: &Arc<Line<Pinned>>) -> Result<()> {
+    let open = line.engine().health.admitting().is_ok();
+    let (room, empty) = line.change(|pinned| {
+        let keep = pinned.reserve.filter(|_| open);
+        (Arc::clone(&pinned.room), pinned.blocks.remove_empty(keep))
+    });
+    unpin(&room, empty)
 }
 
 /// Adds blocks until `want` fits, on the memory thread. Blocks that fit nobody are freed only to
-/// make way, and as late as can be if that would stall work.
-fn grow(gate: &Arc<Gate<Pinned>>, want: Parts<usize>, missing: usize) -> Result<()> {
-    let engine = gate.engine();
-    let (reserved, limit) = gate.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
+/// make way, and as late as can be if that would pause work.
+fn grow(
+    line: &Arc<Line<Pinned>>,
+    room: &DeviceRoom,
+    want: Parts<usize>,
+    missing: usize,
+) -> Result<()> {
+    let engine = line.engine();
+    let (reserved, limit) = line.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
     let block_for = |bytes: usize| bytes.max(BLOCK_BYTES.min(limit));
-    let tolerated = limit.saturating_mul(if engine.in_flight() == 0 { 1 } else { 2 });
+    let tolerated = limit.saturating_mul(if engine.health.in_flight() == 0 { 1 } else { 2 });
     let mut freed = Ok(());
     if reserved + block_for(Pinned::size(want)) > tolerated {
-        freed = unpin_empty(gate);
+        freed = unpin_empty(line);
     }
     let mut next = Some(missing);
     while let Some(bytes) = next.take().map(block_for) {
-        let start = pin(engine, bytes).map_err(|error| engine.observe(error));
-        let add = |pinned: &mut Pinned| match start {
+        let start = pin(room, bytes).map_err(|error| engine.observe(error));
+        line.change(|pinned| match start {
             Ok(start) => {
                 pinned.blocks.add(start, bytes);
-                next = pinned
-                    .has_spare(Pinned::size(want))
-                    .then(|| pinned.missing(want))
-                    .flatten();
+                let within_limit = pinned.has_spare(Pinned::size(want));
+                next = within_limit.then(|| pinned.missing(want)).flatten();
                 pinned.growth = next.map_or(Growth::Idle, |_| Growth::UnderWay);
             }
             Err(error) => pinned.growth = Growth::Failed(error),
-        };
-        gate.change(add).run();
+        });
     }
     freed
 }
 
 impl Pinned {
-    fn cut(&mut self, want: Parts<usize>) -> Result<Parts<Address>, usize> {
-        // A small buffer must not keep a large block alive.
-        let largest_block = |bytes: usize| match self.growth {
-            Growth::Never => usize::MAX,
-            _ => BLOCK_BYTES.max(bytes.saturating_mul(2)),
-        };
-        self.blocks.take_all(want, largest_block)
-    }
-
-    /// The size of a part that no block has a place for.
+    /// The size of a part that no block has a hole for.
     fn missing(&mut self, want: Parts<usize>) -> Option<usize> {
-        let cut = self.cut(want);
-        cut.map(|starts| self.blocks.give_back_all(starts, want))
+        let taken = self.blocks.take_all(want);
+        taken
+            .map(|starts| self.blocks.give_back_all(starts, want))
             .err()
     }
 }
@@ -218,40 +253,40 @@ impl Supply for Pinned {
         want.into_iter().fold(0, usize::saturating_add)
     }
 
-    fn ready(&mut self, want: Self::Want, gate: &Arc<Gate<Self>>) -> bool {
+    fn ready(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> bool {
         if self.has_spare(Self::size(want)) {
             let Some(missing) = self.missing(want) else {
                 return true;
             };
             if matches!(self.growth, Growth::Idle) {
                 self.growth = Growth::UnderWay;
-                let gate = Arc::clone(gate);
-                self.engine
-                    .defer(Thread::Memory, move |_| grow(&gate, want, missing));
+                let (line, room) = (Arc::clone(line), Arc::clone(&self.room));
+                let grow = move |_: &_| grow(&line, &room, want, missing);
+                self.room.engine().defer(Role::Memory, grow);
             }
         }
         matches!(self.growth, Growth::Failed(_))
     }
 
-    fn take(&mut self, want: Self::Want, _: &Arc<Gate<Self>>) -> Option<Self::Grant> {
-        let cut = self
-            .has_spare(Self::size(want))
-            .then(|| self.cut(want).ok());
-        cut.flatten().map(Ok).or_else(|| {
-            let Growth::Failed(error) = &self.growth else {
-                return None;
-            };
-            let error = error.clone();
-            self.growth = Growth::Idle;
-            Some(Err(error))
-        })
+    fn take(&mut self, want: Self::Want, _: &Arc<Line<Self>>) -> Option<Self::Grant> {
+        if self.has_spare(Self::size(want))
+            && let Ok(starts) = self.blocks.take_all(want)
+        {
+            return Some(Ok(starts));
+        }
+        let Growth::Failed(error) = &self.growth else {
+            return None;
+        };
+        let error = error.clone();
+        self.growth = Growth::Idle;
+        Some(Err(error))
     }
 
     fn has_spare(&self, size: usize) -> bool {
         size <= self.limit - self.blocks.used()
     }
 
-    fn unwanted(&mut self, _: &Arc<Gate<Self>>) -> Option<Arc<dyn Recheck>> {
+    fn unwanted(&mut self, _: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
         if matches!(self.growth, Growth::Failed(_)) {
             self.growth = Growth::Idle;
         }
@@ -261,11 +296,11 @@ impl Supply for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        let (room, engine) = (Arc::clone(&self.room), self.room.engine());
         // Freeing would wait for work that was given up, and that may never end.
-        if self.engine.failure().is_none() {
-            let empty = self.blocks.remove_empty();
-            self.engine
-                .defer(Thread::Memory, |engine| unpin(engine, empty));
+        if engine.health.failure().is_none() {
+            let empty = self.blocks.remove_empty(None);
+            engine.defer(Role::Memory, move |_| unpin(&room, empty));
         }
     }
 }

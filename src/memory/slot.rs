@@ -4,22 +4,24 @@ use std::any::type_name;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 
-use super::allocation::{Allocation, Home};
-use super::{Operand, PinnedPool, Source, Target};
-use crate::poller::{Engine, Work};
+use super::{PinnedPool, Source, Target};
+use crate::admission::DeviceRoom;
+use crate::encode::{Encoder, Operand};
+use crate::forecast::tuning::SPARE_SLOTS;
+use crate::runtime::Engine;
 use crate::sync::Mutex;
+use crate::timeline::Resource;
+use crate::track::{Recycler, Region, Storage};
 use crate::{Error, ErrorKind, Result};
 
 const RESERVE_BYTES: usize = 4 << 20;
 /// A cache line.
 const GRANULE: usize = 64;
 const LARGEST: usize = 4 << 10;
-/// Of each size. One poll may have to free them all.
-const MOST_SPARES: usize = 1024;
 
 /// One zeroed value in pinned memory, from [`Submission::slot`](crate::Submission::slot).
 ///
@@ -28,13 +30,13 @@ const MOST_SPARES: usize = 1024;
 /// write it once: accumulate in a [`DeviceBuffer`](crate::DeviceBuffer), and copy that here.
 pub struct Slot<T> {
     /// Taken only by `drop`.
-    allocation: Option<Arc<Allocation>>,
+    region: Option<Arc<Region>>,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Slot<T> {
-    pub(crate) fn new(pool: &Arc<SlotPool>, work: &Work) -> Result<Self> {
-        work.refuse_in_graph("a result slot")?;
+    pub(crate) fn new(pool: &Arc<SlotPool>, encoder: &Encoder) -> Result<Self> {
+        encoder.refuse_in_graph("a result slot")?;
         if size_of::<T>() > LARGEST || align_of::<T>() > GRANULE {
             return Err(Error::invalid(format!(
                 "a slot holds at most {LARGEST} bytes, aligned to at most {GRANULE}; \
@@ -43,16 +45,16 @@ impl<T: Pod> Slot<T> {
             )));
         }
         Ok(Self {
-            allocation: Some(pool.take_zeroed(size_of::<T>())?),
+            region: Some(pool.take_zeroed(size_of::<T>())?),
             element: PhantomData,
         })
     }
 }
 
 impl<T> Slot<T> {
-    pub(crate) fn allocation(&self) -> &Arc<Allocation> {
-        let allocation = self.allocation.as_ref();
-        allocation.expect("a slot has its memory until it is dropped")
+    pub(crate) fn region(&self) -> &Arc<Region> {
+        let region = self.region.as_ref();
+        region.expect("a slot has its memory until it is dropped")
     }
 }
 
@@ -60,7 +62,7 @@ impl<T: Pod> Source for Slot<T> {
     type Element = T;
 
     fn operand(&self) -> Operand<'_> {
-        Operand::whole(self.allocation(), 1)
+        Operand::whole(self.region(), 1)
     }
 }
 
@@ -68,8 +70,8 @@ impl<T: Pod> Target for Slot<T> {}
 
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
-        if let Some(allocation) = self.allocation.take() {
-            SlotPool::recycle(allocation);
+        if let Some(region) = self.region.take() {
+            region.release();
         }
     }
 }
@@ -81,61 +83,47 @@ impl<T> fmt::Debug for Slot<T> {
 }
 
 pub(crate) struct SlotPool {
-    reserve: Arc<PinnedPool>,
+    reserve: Arc<Reserve>,
     /// Earlier slots by their size in bytes, with their memory, so that a steady stream of results
     /// allocates nothing. Nobody else holds them.
-    spare: Mutex<BTreeMap<usize, Vec<Arc<Allocation>>>>,
+    spare: Mutex<BTreeMap<usize, Vec<Arc<Region>>>>,
 }
+
+/// The storage of slots. It does not keep the pool, whose spare slots keep it.
+struct Reserve(Arc<PinnedPool>, Weak<SlotPool>);
 
 impl SlotPool {
     /// Blocks.
-    pub(super) fn open(engine: &Arc<Engine>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            reserve: PinnedPool::reserve(engine, RESERVE_BYTES, GRANULE)?,
+    pub(super) fn open(room: &Arc<DeviceRoom>) -> Result<Arc<Self>> {
+        let pinned = PinnedPool::open(room, RESERVE_BYTES, RESERVE_BYTES, GRANULE)?;
+        Ok(Arc::new_cyclic(|pool| Self {
+            reserve: Arc::new(Reserve(pinned, pool.clone())),
             spare: Mutex::new(BTreeMap::new()),
         }))
     }
 
-    fn take_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<Allocation>> {
+    fn take_zeroed(&self, bytes: usize) -> Result<Arc<Region>> {
         let spare = self.spare.lock().get_mut(&bytes).and_then(Vec::pop);
-        let allocation = spare.map_or_else(|| self.allocate(bytes), Ok)?;
-        // SAFETY: the range is pinned, and nobody else holds it.
-        unsafe { allocation.host_pointer::<u8>().write_bytes(0, bytes) };
-        Ok(allocation)
+        let mut region = spare.map_or_else(|| self.allocate(bytes), Ok)?;
+        let unshared = Arc::get_mut(&mut region).expect("nobody else holds it");
+        unshared.host_bytes()?.fill(0);
+        Ok(region)
     }
 
-    fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Allocation>> {
-        let full = || {
-            let message = format!(
-                "unclaimed results fill the {RESERVE_BYTES} bytes kept for slots; \
-                 await or drop earlier futures"
-            );
-            Error::new(ErrorKind::Full, message)
-        };
-        let take = || self.reserve.gate.try_take(self.reserve.want([bytes]));
+    fn allocate(&self, bytes: usize) -> Result<Arc<Region>> {
+        let take = || self.reserve.0.try_take(bytes, &self.reserve);
         let mut granted = take()?;
         if granted.is_none() {
             self.drop_spares();
             granted = take()?;
         }
-        let [address, ..] = granted.ok_or_else(full)??;
-        let home = Home::Slot(Arc::clone(&self.reserve), Arc::downgrade(self));
-        Ok(Arc::new(Allocation::new(address, bytes, home)))
-    }
-
-    /// Drops a hold on any allocation, and keeps it as a spare if that was the last hold on a slot.
-    pub(super) fn recycle(mut hold: Arc<Allocation>) {
-        if let Some(allocation) = Arc::get_mut(&mut hold)
-            && let Home::Slot(_, pool) = allocation.home()
-            && let Some(pool) = pool.upgrade()
-            && allocation.renew()
-        {
-            let mut spare = pool.spare.lock();
-            let of_its_size = spare.entry(hold.bytes()).or_default();
-            if of_its_size.len() < MOST_SPARES {
-                of_its_size.push(hold);
-            }
-        }
+        granted.map(Arc::new).ok_or_else(|| {
+            let message = format!(
+                "unclaimed results fill the {RESERVE_BYTES} bytes kept for slots; \
+                 await or drop earlier futures"
+            );
+            Error::new(ErrorKind::Full, message)
+        })
     }
 
     fn drop_spares(&self) {
@@ -146,6 +134,34 @@ impl SlotPool {
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
         self.drop_spares();
-        self.reserve.trim()
+        self.reserve.0.trim()
+    }
+}
+
+impl Storage for Reserve {
+    fn engine(&self) -> &Arc<Engine> {
+        self.0.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        true
+    }
+
+    fn take_back(self: Arc<Self>, region: &Region) {
+        self.0.give_back(region);
+    }
+
+    fn recycler(&self) -> Option<Arc<dyn Recycler>> {
+        Some(self.1.upgrade()?)
+    }
+}
+
+impl Recycler for SlotPool {
+    fn recycle(&self, region: Arc<Region>) {
+        let mut spare = self.spare.lock();
+        let of_its_size = spare.entry(region.bytes()).or_default();
+        if of_its_size.len() < SPARE_SLOTS {
+            of_its_size.push(region);
+        }
     }
 }

@@ -1,89 +1,198 @@
-//! The pinned reserve through which plain slices are copied, a piece at a time.
+//! The pinned memory through which plain slices are copied, a piece at a time.
+//!
+//! All queues share `STAGING_BYTES`, but a queue that holds none may always take one piece, for
+//! which the pool grows. So transfers behind a stuck queue stop no other queue's. Each queue has its
+//! own line, and a waiter in it is sure to be woken, because its queue holds a piece that will come
+//! back.
+//!
+//! A download's piece comes back when its future collects it. If that future is not being polled,
+//! and others are short of staging, the piece is spilled to the heap instead.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
-use super::pinned::Pinned;
-use super::{Allocation, Operand, PinnedPool};
+use super::pinned::{Pinned, PinnedPool};
 use crate::Result;
-use crate::poller::{Access, Engine, Place, Thread, Timer};
-use crate::sync::{MILLISECOND, Mutex, Nanos};
+use crate::admission::{DeviceRoom, Line, Supply, Waiter};
+use crate::forecast::tuning::{SPILL_PERIOD, STAGING_BYTES};
+use crate::runtime::{Engine, Phase, Role};
+use crate::sync::{Mutex, Nanos};
+use crate::timeline::Access;
+use crate::track::{ALIGNMENT, Region, Storage};
 
-/// Copying this much keeps a worker for a fraction of a millisecond.
-pub(crate) const PIECE_BYTES: usize = 1 << 20;
-const RESERVE_BYTES: usize = 16 * PIECE_BYTES;
-const SPILL_PERIOD: Nanos = 5 * MILLISECOND;
-
-pub(crate) struct Staging {
-    reserve: Arc<PinnedPool>,
+pub(crate) struct StagingPool {
+    pinned: Arc<PinnedPool>,
+    /// Bytes that all queues hold.
+    used: AtomicUsize,
     downloads: Mutex<Downloads>,
 }
 
 #[derive(Default)]
 struct Downloads {
-    pieces: Vec<Weak<Piece>>,
-    /// A transfer is short of staging, and the timer is set.
+    /// Each with its memory, until the submission that writes that has been seen done.
+    pieces: Vec<(Weak<Piece>, Option<Weak<Region>>)>,
+    /// The timer that spills is set.
     spilling: bool,
 }
 
-impl Staging {
+impl StagingPool {
     /// Blocks.
-    pub(super) fn open(engine: &Arc<Engine>) -> Result<Arc<Self>> {
+    pub(super) fn open(room: &Arc<DeviceRoom>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            reserve: PinnedPool::reserve(engine, RESERVE_BYTES, 256)?,
+            pinned: PinnedPool::open(room, usize::MAX, STAGING_BYTES, ALIGNMENT)?,
+            used: 0.into(),
             downloads: Mutex::new(Downloads::default()),
         }))
     }
 
-    pub(crate) fn place(&self) -> Place<'_, Pinned> {
-        Place::new(&self.reserve.gate)
-    }
-
-    /// Takes between 1 and `PIECE_BYTES` bytes, which still hold what an earlier transfer left.
-    pub(crate) fn poll_take(
-        self: &Arc<Self>,
-        place: &mut Place<'_, Pinned>,
-        bytes: usize,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Arc<Allocation>>> {
-        let granted = place.poll_take(self.reserve.want([bytes]), cx);
-        if granted.is_pending() && !std::mem::replace(&mut self.downloads.lock().spilling, true) {
-            let timer = Arc::clone(self);
-            self.reserve.engine().set_timer(SPILL_PERIOD, timer);
-        }
-        granted.map(|starts| Ok(self.reserve.wrap(starts??[0], bytes)))
-    }
-
-    /// Tracks staging that work has been told to write.
-    pub(crate) fn expect(&self, allocation: Arc<Allocation>) -> Arc<Piece> {
-        let piece = Arc::new(Piece(Mutex::new(Contents::Staged(allocation))));
-        let pieces = &mut self.downloads.lock().pieces;
-        if pieces.len() == pieces.capacity() {
-            pieces.retain(|piece| piece.strong_count() > 0);
-        }
-        pieces.push(Arc::downgrade(&piece));
-        piece
-    }
-
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
-        self.reserve.trim()
+        self.pinned.trim()
+    }
+
+    fn start_spilling(self: &Arc<Self>) {
+        if !std::mem::replace(&mut self.downloads.lock().spilling, true) {
+            let pool = Arc::clone(self);
+            self.pinned
+                .engine()
+                .repeat(SPILL_PERIOD, move || pool.spill());
+        }
+    }
+
+    /// Spills the pieces that were already done at the last call.
+    fn spill(&self) -> Option<Nanos> {
+        let (engine, mut downloads) = (self.pinned.engine(), self.downloads.lock());
+        let stale = downloads
+            .pieces
+            .extract_if(.., |(_, region)| region.is_none());
+        let stale: Vec<_> = stale.map(|(piece, _)| piece).collect();
+        // Dropped after the lock, as returning a region wakes a task.
+        let mut seen = Vec::new();
+        let mut again = engine.counters.waiting.load(Relaxed) > 0;
+        for (_, unseen) in &mut downloads.pieces {
+            let region = unseen.as_ref().and_then(Weak::upgrade);
+            let is_done = |it: &Arc<Region>| it.host_pointer::<u8>(Access::Read).is_ok();
+            again |= unseen
+                .take_if(|_| region.as_ref().is_some_and(is_done))
+                .is_some();
+            seen.push(region);
+        }
+        downloads.spilling = again;
+        drop((downloads, seen));
+        if stale.iter().any(|piece| piece.strong_count() > 0) {
+            engine.defer(Role::Memory, move |_| {
+                stale
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .for_each(|it| it.spill());
+                Ok(())
+            });
+        }
+        again.then_some(SPILL_PERIOD)
     }
 }
 
-/// While transfers wait, downloads that nobody collects move to the heap and make way.
-impl Timer for Staging {
-    fn tick(self: Arc<Self>) -> Option<Nanos> {
-        let mut downloads = self.downloads.lock();
-        downloads.spilling = self.reserve.gate.waiting() > 0;
-        let pieces = downloads.spilling.then(|| downloads.pieces.clone())?;
-        drop(downloads);
-        self.reserve.engine().defer(Thread::Memory, move |_| {
-            let live = pieces.iter().filter_map(Weak::upgrade);
-            live.for_each(|piece| piece.spill());
-            Ok(())
-        });
-        Some(SPILL_PERIOD)
+/// One queue's use of the staging.
+pub(crate) struct Staging {
+    pool: Arc<StagingPool>,
+    line: Arc<Line<Share>>,
+}
+
+/// The supply of a queue's line for staging.
+struct Share {
+    pool: Arc<StagingPool>,
+    held: usize,
+}
+
+impl Supply for Share {
+    type Want = usize;
+    type Grant = ();
+
+    fn ready(&mut self, bytes: usize, _: &Arc<Line<Self>>) -> bool {
+        self.held == 0 || self.pool.used.load(Relaxed) + bytes <= STAGING_BYTES
+    }
+
+    fn take(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> Option<()> {
+        self.ready(bytes, line).then(|| {
+            self.held += bytes;
+            self.pool.used.fetch_add(bytes, Relaxed);
+        })
+    }
+}
+
+/// A transfer's places in line for its queue's share, and for memory while the pool grows.
+pub(crate) struct StagingWaiter(Waiter<Share>, Waiter<Pinned>);
+
+impl StagingWaiter {
+    pub(crate) fn new() -> Self {
+        Self(Waiter::until(Phase::Closed), Waiter::until(Phase::Closed))
+    }
+}
+
+impl Staging {
+    pub(crate) fn new(pool: &Arc<StagingPool>) -> Arc<Self> {
+        let share = Share {
+            pool: Arc::clone(pool),
+            held: 0,
+        };
+        Arc::new(Self {
+            line: Line::new(pool.pinned.engine(), share),
+            pool: Arc::clone(pool),
+        })
+    }
+
+    /// Takes from 1 to `PIECE_BYTES` bytes, which still hold what an earlier transfer left.
+    pub(crate) fn poll_take(
+        self: &Arc<Self>,
+        waiter: &mut StagingWaiter,
+        bytes: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Region>> {
+        if self.line.poll_take(&mut waiter.0, bytes, cx)?.is_pending() {
+            self.pool.start_spilling();
+            return Poll::Pending;
+        }
+        let taken = self.pool.pinned.poll_take(&mut waiter.1, [bytes], self, cx);
+        if !matches!(taken, Poll::Ready(Ok(_))) {
+            self.return_share(bytes);
+        }
+        taken.map_ok(|[region]| region)
+    }
+
+    fn return_share(&self, bytes: usize) {
+        self.pool.used.fetch_sub(bytes, Relaxed);
+        self.line.change(|share| share.held -= bytes);
+    }
+
+    /// Makes a piece of staging that a submission has been told to write.
+    pub(crate) fn piece(&self, region: Arc<Region>) -> Arc<Piece> {
+        let unseen = Some(Arc::downgrade(&region));
+        let piece = Arc::new(Piece(Mutex::new(Contents::Staged(region))));
+        let pieces = &mut self.pool.downloads.lock().pieces;
+        pieces.retain(|(piece, _)| piece.strong_count() > 0);
+        pieces.push((Arc::downgrade(&piece), unseen));
+        piece
+    }
+}
+
+impl Storage for Staging {
+    fn engine(&self) -> &Arc<Engine> {
+        self.line.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        true
+    }
+
+    fn take_back(self: Arc<Self>, region: &Region) {
+        self.pool.pinned.give_back(region);
+        self.return_share(region.bytes());
+    }
+
+    fn write_off(&self, region: &Region) {
+        self.return_share(region.bytes());
     }
 }
 
@@ -91,18 +200,18 @@ impl Timer for Staging {
 pub(crate) struct Piece(Mutex<Contents>);
 
 enum Contents {
-    Staged(Arc<Allocation>),
+    Staged(Arc<Region>),
     Spilled(Vec<u8>),
 }
 
 impl Contents {
-    /// Fails unless the work that writes the bytes has finished.
+    /// Fails unless the submission that writes the bytes has finished.
     fn bytes(&self) -> Result<&[u8]> {
         match self {
-            Self::Staged(staged) => {
-                staged.try_free_for(Access::Read)?;
-                // SAFETY: one work writes a piece, and it is done.
-                Ok(unsafe { std::slice::from_raw_parts(staged.host_pointer(), staged.bytes()) })
+            Self::Staged(region) => {
+                let start = region.host_pointer(Access::Read)?;
+                // SAFETY: one submission writes a piece, and it is done.
+                Ok(unsafe { std::slice::from_raw_parts(start, region.bytes()) })
             }
             Self::Spilled(bytes) => Ok(bytes),
         }
@@ -110,18 +219,6 @@ impl Contents {
 }
 
 impl Piece {
-    /// Copies `bytes` into fresh staging of the same size, and describes it.
-    pub(crate) fn stage<'a>(staged: &'a mut Arc<Allocation>, bytes: &[u8]) -> Operand<'a> {
-        assert!(Arc::get_mut(staged).is_some() && staged.bytes() == bytes.len());
-        // SAFETY: the sizes match, and as it is not shared, no work is using it.
-        unsafe {
-            bytes
-                .as_ptr()
-                .copy_to_nonoverlapping(staged.host_pointer(), bytes.len())
-        };
-        Operand::whole(staged, bytes.len())
-    }
-
     pub(crate) fn copy_to(&self, target: &mut [u8]) -> Result<()> {
         target.copy_from_slice(self.0.lock().bytes()?);
         Ok(())
@@ -129,12 +226,10 @@ impl Piece {
 
     fn spill(&self) {
         let mut contents = self.0.lock();
-        if let (Contents::Staged(_), Ok(bytes)) = (&*contents, contents.bytes()) {
-            let spilled = Contents::Spilled(bytes.to_vec());
-            let staged = std::mem::replace(&mut *contents, spilled);
-            // Returning the staging wakes a task.
-            drop(contents);
-            drop(staged);
+        if let Ok(bytes) = contents.bytes().map(<[u8]>::to_vec) {
+            let staged = std::mem::replace(&mut *contents, Contents::Spilled(bytes));
+            // Returning the staging wakes a task, so the lock goes first.
+            drop((contents, staged));
         }
     }
 }

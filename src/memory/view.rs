@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::{Operand, Source, Target};
+use super::{Source, Target};
+use crate::encode::Operand;
 
 /// Part of a buffer, for the device to read. It comes from `slice`.
 ///

@@ -3,71 +3,69 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use tokio::task::coop;
-
-use super::{Queue, QueuePool};
+use super::{Queue, SharedQueues};
 use crate::Result;
-use crate::poller::{Origin, Turn, Waiter};
+use crate::admission::{Turn, Turns, Waiter};
+use crate::runtime::{Budget, Phase};
+use crate::timeline::Trace;
 
 pub(super) enum Destination {
     Queue(Queue),
     /// A queue is chosen at the first poll, when the loads are current.
-    Pool(Arc<QueuePool>),
+    Shared(Arc<SharedQueues>),
     Reached,
 }
 
 pub(super) struct Admission {
     pub(super) label: &'static str,
     destination: Destination,
-    waiter: Waiter,
+    budget: Budget,
+    waiter: Waiter<Turns>,
     /// Present while it waits.
-    origin: Option<Origin>,
+    trace: Option<Trace>,
 }
 
+/// A submission that may be opened.
 pub(super) struct Admitted {
     pub(super) queue: Queue,
     pub(super) turn: Turn,
-    pub(super) origin: Origin,
+    pub(super) trace: Trace,
 }
 
 impl Admission {
-    pub(super) fn new(destination: Destination) -> Self {
+    pub(super) fn new(destination: Destination, refused_from: Phase) -> Self {
         Self {
             label: "",
             destination,
-            waiter: Waiter::default(),
-            origin: None,
+            budget: Budget::default(),
+            waiter: Waiter::until(refused_from),
+            trace: None,
         }
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Admitted>> {
         // A task that always finds room must still let its worker's other tasks run.
-        let budget = ready!(coop::poll_proceed(cx));
+        ready!(self.budget.poll(cx));
         let queue = match std::mem::replace(&mut self.destination, Destination::Reached) {
             Destination::Queue(queue) => queue,
-            Destination::Pool(pool) => pool.least_loaded()?,
+            Destination::Shared(queues) => queues.least_loaded()?,
             Destination::Reached => panic!("a submission was polled after completion"),
         };
-        let lane = queue.lane();
-        let origin = self.origin.take();
-        let origin = origin.unwrap_or_else(|| Origin::new(lane, self.label));
-        let Poll::Ready(turn) = Turn::poll_take(lane, &mut self.waiter, cx) else {
-            (self.destination, self.origin) = (Destination::Queue(queue), Some(origin));
+        let trace = self.trace.take();
+        let mut trace =
+            trace.unwrap_or_else(|| Trace::new(queue.engine(), queue.name(), self.label));
+        let Poll::Ready(turn) = queue.timeline().room().poll_turn(&mut self.waiter, cx) else {
+            (self.destination, self.trace) = (Destination::Queue(queue), Some(trace));
             return Poll::Pending;
         };
-        budget.made_progress();
-        origin.admitted(lane);
-        Poll::Ready(match turn {
-            Ok(turn) => Ok(Admitted {
-                queue,
-                turn,
-                origin,
-            }),
-            Err(error) => {
-                origin.finish("rejected", 0);
-                Err(error)
-            }
-        })
+        trace.waited(queue.engine());
+        let turn = turn.inspect_err(|_| trace.finish("rejected", 0))?;
+        Poll::Ready(Ok(Admitted { queue, turn, trace }))
+    }
+
+    /// Gives the turn back, to ask for it again with the same place in line.
+    pub(super) fn retry(&mut self, admitted: Admitted) {
+        (self.destination, self.trace) = (Destination::Queue(admitted.queue), Some(admitted.trace));
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -77,10 +75,8 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        if let (Destination::Queue(queue), Some(origin)) = (&self.destination, self.origin.take()) {
-            queue.lane().room().leave(&mut self.waiter);
-            origin.admitted(queue.lane());
-            origin.finish("withdrawn", 0);
+        if let (Destination::Queue(queue), Some(trace)) = (&self.destination, &self.trace) {
+            trace.waited(queue.engine());
         }
     }
 }

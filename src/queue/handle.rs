@@ -1,19 +1,15 @@
-//! The handle to a queue, and making one.
+//! The handle to a queue.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::admission::{Admission, Destination};
+use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
-use crate::driver::{Bound, SharedStream, Stream};
-use crate::memory::Pools;
-use crate::poller::{Engine, Lane, LaneStream, Origin, Point, Thread, Turn, Worker};
+use crate::memory::{Pools, Staging};
+use crate::runtime::{Engine, JobThread, Phase};
 use crate::sync::Mutex;
-use crate::{Deliver, Error, ErrorKind, Fence, ForeignStream, GpuFuture, Result};
-
-pub(super) const DEFAULT_ROOM: usize = 128;
-/// With one closure's commands on top, this stays under what the driver holds for a stream.
-const MOST_ROOM: usize = 512;
+use crate::timeline::{Point, SharedStream, Timeline, Trace};
+use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Result};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
@@ -27,36 +23,52 @@ const MOST_ROOM: usize = 512;
 /// | [`try_submit`](Self::try_submit) | no | at once | a [`GpuFuture`] |
 /// | [`offload`](Self::offload) | yes | on the queue's own thread | the result |
 #[derive(Clone)]
-pub struct Queue(pub(super) Arc<Shared>);
+pub struct Queue(pub(crate) Arc<Inner>);
 
-pub(super) struct Shared {
-    pub(super) lane: Arc<Lane>,
+pub(crate) struct Inner {
+    name: String,
+    /// Queues that adopted one stream share it.
+    timeline: Arc<Timeline>,
+    /// The timeline's stream, as this queue was given it.
+    pub(crate) stream: Arc<SharedStream>,
     pub(super) pools: Arc<Pools>,
+    pub(super) staging: Arc<Staging>,
     /// Started by the first `offload`.
-    pub(super) worker: Mutex<Option<Arc<Worker>>>,
+    pub(super) thread: Mutex<Option<Arc<JobThread>>>,
 }
 
 impl Queue {
-    pub(super) fn new(lane: Arc<Lane>, pools: Arc<Pools>) -> Self {
-        let worker = Mutex::new(None);
-        Self(Arc::new(Shared {
-            lane,
+    pub(super) fn new(
+        name: String,
+        timeline: Arc<Timeline>,
+        adopted: Option<Arc<SharedStream>>,
+        pools: Arc<Pools>,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            name,
+            stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
+            timeline,
+            staging: Staging::new(&pools.staging),
             pools,
-            worker,
+            thread: Mutex::new(None),
         }))
     }
 
-    pub(crate) fn lane(&self) -> &Arc<Lane> {
-        &self.0.lane
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.timeline
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        self.0.timeline.engine()
     }
 
     pub(super) fn admission(&self) -> Admission {
-        Admission::new(Destination::Queue(self.clone()))
+        Admission::new(Destination::Queue(self.clone()), Phase::Draining)
     }
 
     /// Returns the name that logs and errors use.
     pub fn name(&self) -> &str {
-        self.0.lane.name()
+        &self.0.name
     }
 
     /// Waits for room, runs `work` on this task, and waits for what it enqueued.
@@ -108,8 +120,8 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room or
-    /// another closure has the queue just now.
+    /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room,
+    /// another closure has the queue just now, or admission is paused, as it is while a module loads.
     pub fn try_submit<F, D>(&self, work: F) -> Result<GpuFuture<D>>
     where
         F: FnOnce(&Submission) -> Result<D>,
@@ -119,156 +131,22 @@ impl Queue {
             let message = format!("queue {:?} has no room just now", self.name());
             Error::new(ErrorKind::Full, message)
         };
-        let turn = Turn::try_take(self.lane())?.ok_or_else(full)?;
-        let origin = Origin::new(self.lane(), "");
-        origin.admitted(self.lane());
-        Submission::run(self.clone(), turn, origin, false, work)
+        let turn = self.timeline().room().try_turn()?.ok_or_else(full)?;
+        let (queue, trace) = (self.clone(), Trace::new(self.engine(), self.name(), ""));
+        trace.waited(self.engine());
+        Admitted { queue, turn, trace }.run(work)
     }
 
     /// Returns a fence for the end of all work that has been submitted to this queue.
     ///
     /// For what other code launched on an adopted stream, use [`Gpu::when`](crate::Gpu::when).
     pub fn fence(&self) -> Fence {
-        Fence::new(Ok(Point::end_of(self.lane())))
+        Fence::new(Ok(Point::end_of(self.timeline())))
     }
 }
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Queue").field(&self.name()).finish()
-    }
-}
-
-/// Which queue's kernels the device starts first. A block that is running is not interrupted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Priority {
-    /// That of an ordinary CUDA stream.
-    #[default]
-    Normal,
-    /// The device's highest.
-    High,
-}
-
-/// Settings for a [`Queue`], from [`Gpu::queue_builder`](crate::Gpu::queue_builder).
-///
-/// # Examples
-///
-/// ```
-/// use cuda_await::Priority;
-///
-/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
-/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-/// let builder = gpu.queue_builder().name("decode").priority(Priority::High);
-/// let queue = builder.room(16).create().await?;
-/// assert_eq!(queue.name(), "decode");
-/// # Ok(()) }
-/// ```
-#[derive(Clone)]
-#[must_use = "a builder does nothing until `create` or `adopt` is called"]
-pub struct QueueBuilder {
-    engine: Arc<Engine>,
-    pools: Arc<Pools>,
-    name: String,
-    priority: Priority,
-    room: usize,
-}
-
-impl QueueBuilder {
-    pub(crate) fn new(engine: &Arc<Engine>, pools: &Arc<Pools>, name: String) -> Self {
-        Self {
-            engine: Arc::clone(engine),
-            pools: Arc::clone(pools),
-            name,
-            priority: Priority::Normal,
-            room: DEFAULT_ROOM,
-        }
-    }
-
-    /// Names the queue in logs and errors.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = name.into();
-        self
-    }
-
-    /// Sets the priority of a new stream. An adopted stream keeps its own.
-    pub fn priority(mut self, priority: Priority) -> Self {
-        self.priority = priority;
-        self
-    }
-
-    /// Sets how many driver commands may be in flight before submitters wait: 1 to 512, and by
-    /// default 128.
-    ///
-    /// A launch, copy, fill or allocation is one command. A closure is admitted while there is any
-    /// room, and may then go over.
-    pub fn room(mut self, commands: usize) -> Self {
-        self.room = commands;
-        self
-    }
-
-    /// Creates a stream.
-    ///
-    /// For about one stream in forty, the driver first waits for the device to be idle, and holds
-    /// up other threads' launches meanwhile. So make queues at start-up.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the stream is destroyed.
-    pub async fn create(self) -> Result<Queue> {
-        self.check()?;
-        let high = self.priority == Priority::High;
-        let create = move |engine: &Arc<Engine>| Lane::create(engine, self.name, high, self.room);
-        let lane = self.engine.call(Thread::Loader, create).await?;
-        Ok(Queue::new(lane, self.pools))
-    }
-
-    /// Makes a queue of a stream that other code created, and may go on using.
-    ///
-    /// Only work that is submitted through the queue counts against its room.
-    ///
-    /// # Errors
-    ///
-    /// Refuses a stream of another context, one that is being captured, and the per-thread stream.
-    pub fn adopt(self, stream: impl ForeignStream + Send + Sync + 'static) -> Result<Queue> {
-        self.check()?;
-        let (driver, foreign) = (self.engine.driver(), stream.describe());
-        let raw = foreign.stream_in(driver)?;
-        if raw == Stream::PER_THREAD {
-            return Err(Error::invalid(
-                "the per-thread stream is another stream on each thread, so it cannot be a queue; \
-                 pass it to `Gpu::when` or `Submission::join` on the thread that launched",
-            ));
-        }
-        let _bound = Bound::new(driver)?;
-        // SAFETY: we own what keeps the stream alive.
-        unsafe { driver.refuse_capturing(raw) }?;
-        let (cudarc, owner) = match stream.cudarc(&foreign) {
-            Some(shared) => (Some(shared), None),
-            None => {
-                let context = driver.real().ok().map(|real| real.cudarc());
-                // SAFETY: the lane keeps the stream's owner for as long as this view lives.
-                let view = context.map(|it| unsafe { it.wrap_borrowed_stream(raw.0 as _) });
-                (view, Some(Box::new(stream) as _))
-            }
-        };
-        let stream = LaneStream::Adopted(SharedStream { raw, cudarc }, owner);
-        let lane = Lane::new(&self.engine, self.name, stream, self.room);
-        Ok(Queue::new(lane, self.pools))
-    }
-
-    fn check(&self) -> Result<()> {
-        Error::require_at_most("a queue's room", self.room, MOST_ROOM)?;
-        self.engine.admitting()
-    }
-}
-
-impl fmt::Debug for QueueBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("QueueBuilder")
-            .field("name", &self.name)
-            .field("priority", &self.priority)
-            .field("room", &self.room)
-            .finish_non_exhaustive()
     }
 }

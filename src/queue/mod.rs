@@ -1,19 +1,19 @@
 //! Queues, and the ways to put work on one.
 
 mod admission;
+mod builder;
 mod graph;
-mod guard;
 mod handle;
 mod offload;
-mod pool;
 mod run;
+mod shared;
 mod submission;
 mod transfer;
 
+pub use builder::{Priority, QueueBuilder};
 pub use graph::Graph;
-pub use guard::{DeviceMut, DeviceRef};
-pub use handle::{Priority, Queue, QueueBuilder};
+pub use handle::Queue;
 pub use offload::Offload;
-pub(crate) use pool::QueuePool;
 pub use run::{Run, Submit};
+pub(crate) use shared::SharedQueues;
 pub use submission::Submission;

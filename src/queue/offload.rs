@@ -6,15 +6,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytemuck::Pod;
 use futures::FutureExt;
+use futures::channel::oneshot;
 use futures::future::{BoxFuture, FusedFuture};
 use pin_project::pin_project;
-use tokio::sync::oneshot;
 
 use super::admission::{Admission, Admitted};
 use super::{Queue, Submission};
-use crate::poller::Worker;
-use crate::{Deliver, GpuFuture, Result};
+use crate::runtime::JobThread;
+use crate::track::byte_size;
+use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 
 /// The future of [`Queue::offload`]. It is `Unpin`, and borrows no queue.
 ///
@@ -73,16 +75,39 @@ impl Queue {
         }
     }
 
-    fn worker(&self) -> Result<Arc<Worker>> {
-        let mut slot = self.0.worker.lock();
-        let worker = match slot.take() {
-            Some(worker) => worker,
-            None => Arc::new(Worker::start(
-                "offload",
-                self.lane().engine().shared_driver(),
-            )?),
-        };
-        Ok(Arc::clone(slot.insert(worker)))
+    /// Allocates `len` zeroed elements on the device, off the workers.
+    ///
+    /// Growing device memory takes about a millisecond a GiB. For small buffers,
+    /// [`Submission::alloc_zeroed`] is quicker.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future frees the buffer.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let cache = queue.alloc_zeroed::<u16>(1 << 20).await?;
+    /// assert_eq!(queue.download(&cache.slice(..2)?).await?, [0, 0]);
+    /// # Ok(()) }
+    /// ```
+    pub async fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let bytes = byte_size::<T>(len)?;
+        let zeroed = self.offload(move |s| s.alloc_zeroed::<u8>(bytes));
+        Ok(DeviceBuffer::new(
+            zeroed.label("alloc_zeroed").await?.region,
+            len,
+        ))
+    }
+
+    fn thread(&self) -> Result<Arc<JobThread>> {
+        let mut thread = self.0.thread.lock();
+        let start = || JobThread::start("offload", Arc::clone(self.engine().driver()));
+        let started = thread.take().map_or_else(|| start().map(Arc::new), Ok)?;
+        Ok(Arc::clone(thread.insert(started)))
     }
 }
 
@@ -94,28 +119,29 @@ impl<D> Offload<D> {
     }
 }
 
-fn start<D: Deliver + Send + 'static>(admitted: Admitted, work: Closure<D>) -> Result<Stage<D>> {
-    let Admitted {
-        queue,
-        turn,
-        origin,
-    } = admitted;
-    let (engine, worker) = (Arc::clone(queue.lane().engine()), queue.worker()?);
-    let (sender, answer) = oneshot::channel();
-    engine.send(&worker, move |engine| {
-        if sender.is_closed() {
-            return origin.finish("withdrawn", 0);
-        }
-        let run = || Submission::run(queue, turn, origin, true, work);
-        if let Err(Ok(Err(unawaited))) = sender.send(catch_unwind(AssertUnwindSafe(run))) {
-            engine.report(unawaited);
-        }
-    });
-    let submitted = async move {
-        let outcome = engine.receive(answer).await?;
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
-    };
-    Ok(Stage::OnThread(submitted.boxed()))
+impl Admitted {
+    /// Like `run`, on the queue's own thread.
+    pub(super) fn offload<D: Deliver + Send + 'static>(
+        mut self,
+        work: Closure<D>,
+    ) -> Result<BoxFuture<'static, Result<GpuFuture<D>>>> {
+        let (engine, thread) = (Arc::clone(self.queue.engine()), self.queue.thread()?);
+        let (sender, answer) = oneshot::channel();
+        self.turn.offload();
+        engine.send(&thread, move |engine| {
+            let run = || catch_unwind(AssertUnwindSafe(|| self.run(work)));
+            if !sender.is_canceled()
+                && let Err(Ok(Err(unawaited))) = sender.send(run())
+            {
+                engine.report(unawaited);
+            }
+        });
+        let submitted = async move {
+            let outcome = engine.receive(answer).await?;
+            outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        };
+        Ok(submitted.boxed())
+    }
 }
 
 impl<D: Deliver + Send + 'static> Future for Offload<D> {
@@ -128,7 +154,7 @@ impl<D: Deliver + Send + 'static> Future for Offload<D> {
                 Stage::Waiting(_) => {
                     let admitted = ready!(this.admission.poll(cx));
                     if let Stage::Waiting(work) = std::mem::replace(this.stage, Stage::Failed) {
-                        *this.stage = start(admitted?, work)?;
+                        *this.stage = Stage::OnThread(admitted?.offload(work)?);
                     }
                 }
                 Stage::OnThread(submitted) => {

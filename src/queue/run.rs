@@ -8,7 +8,7 @@ use futures::future::FusedFuture;
 use pin_project::pin_project;
 
 use super::Submission;
-use super::admission::{Admission, Admitted};
+use super::admission::Admission;
 use crate::{Deliver, GpuFuture, Result};
 
 /// The future of [`Queue::submit`](crate::Queue::submit). It is `Unpin`, and borrows no queue.
@@ -53,13 +53,7 @@ impl<F, D: Deliver> Future for Submit<F, D> {
         let this = self.project();
         let admitted = ready!(this.admission.poll(cx));
         let work = this.work.take().expect("admission resolves once");
-        let Admitted {
-            queue,
-            turn,
-            origin,
-        } = admitted?;
-        let work = |submission: &Submission| (this.call)(work, submission);
-        Poll::Ready(Submission::run(queue, turn, origin, false, work))
+        Poll::Ready(admitted?.run(|submission| (this.call)(work, submission)))
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::Queue;
-use super::guard::Excursions;
+use super::admission::Admitted;
+use crate::encode::Encoder;
 use crate::future::{Stopwatch, Visit};
-use crate::memory::{self, Kept};
-use crate::poller::{Access, Origin, Resource, Turn, Work};
+use crate::timeline::{Access, Resource};
+use crate::track::Kept;
 use crate::{
     Args, Deliver, DeviceBuffer, Download, Error, Fence, ForeignStream, GpuFuture, HostBuffer,
     Kernel, LaunchConfig, Owned, Result, Slot, Source, Target, Timing,
@@ -27,49 +27,37 @@ use crate::{
 /// A closure may enqueue at most 256 commands. Beyond that, use [`Queue::offload`] or a
 /// [`Graph`](crate::Graph).
 pub struct Submission {
-    pub(super) work: Work,
-    pub(super) queue: Queue,
-    pub(super) excursions: Excursions,
+    pub(crate) encoder: Encoder,
+    pub(crate) queue: Queue,
     stopwatches: RefCell<SmallVec<[Arc<Stopwatch>; 1]>>,
 }
 
+impl Admitted {
+    /// Runs a closure and puts its work in flight. If the closure fails or panics, dropping the
+    /// encoder does the latter.
+    pub(super) fn run<D: Deliver>(
+        self,
+        closure: impl FnOnce(&Submission) -> Result<D>,
+    ) -> Result<GpuFuture<D>> {
+        let encoder = Encoder::live(self.queue.timeline(), self.turn, self.trace)?;
+        let submission = Submission::new(self.queue, encoder);
+        let mut payload = closure(&submission)?;
+        let encoder = submission.encoder;
+        Visit::attach(&mut payload, &encoder);
+        for stopwatch in submission.stopwatches.into_inner() {
+            stopwatch.stop(&encoder)?;
+        }
+        Ok(GpuFuture::new(encoder.commit()?, payload))
+    }
+}
+
 impl Submission {
-    pub(super) fn new(queue: Queue, work: Work) -> Self {
+    pub(super) fn new(queue: Queue, encoder: Encoder) -> Self {
         Self {
-            work,
+            encoder,
             queue,
-            excursions: Excursions::default(),
             stopwatches: RefCell::default(),
         }
-    }
-
-    /// Runs a closure and puts its work in flight, however it ends.
-    pub(super) fn run<D: Deliver>(
-        queue: Queue,
-        turn: Turn,
-        origin: Origin,
-        may_block: bool,
-        closure: impl FnOnce(&Self) -> Result<D>,
-    ) -> Result<GpuFuture<D>> {
-        let this = match Work::open(turn, may_block) {
-            Ok(work) => Self::new(queue, work),
-            Err(error) => {
-                origin.finish("rejected", 0);
-                return Err(error);
-            }
-        };
-        let mut outcome = catch_unwind(AssertUnwindSafe(|| closure(&this)));
-        if let Ok(Ok(payload)) = &mut outcome {
-            Visit::attach(payload, &this.work);
-        }
-        let mut ended = this.excursions.end(&this.work);
-        for stopwatch in this.stopwatches.into_inner() {
-            ended = ended.and(stopwatch.stop(&this.work));
-        }
-        let wanted = matches!(outcome, Ok(Ok(_))) && ended.is_ok();
-        let point = this.work.commit(origin, wanted);
-        let payload = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        Ok(GpuFuture::new(ended.and(point)?, payload))
     }
 
     /// Launches a kernel with a tuple of [arguments](crate::Arg), which are copied at once.
@@ -91,7 +79,7 @@ impl Submission {
         args: impl Args,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(&self.work, &config.into(), args) }
+        unsafe { kernel.launch(&self.encoder, &config.into(), args) }
     }
 
     /// Copies between buffers, views or slots of equal length, in any direction.
@@ -100,7 +88,7 @@ impl Submission {
         from: &impl Source<Element = T>,
         to: &mut impl Target<Element = T>,
     ) -> Result<()> {
-        memory::copy(&self.work, from.operand(), to.operand())
+        self.encoder.copy(from.operand(), to.operand())
     }
 
     /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
@@ -108,7 +96,7 @@ impl Submission {
     /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`].
     pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
         let pool = &self.queue.0.pools.device;
-        let mut buffer = DeviceBuffer::uninit(pool, &self.work, from.operand().len)?;
+        let mut buffer = DeviceBuffer::uninit(pool, &self.encoder, from.operand().len)?;
         self.copy(from, &mut buffer)?;
         Ok(buffer)
     }
@@ -135,15 +123,18 @@ impl Submission {
 
     /// Sets every element to `value`.
     pub fn fill<T: Pod>(&self, target: &mut impl Target<Element = T>, value: T) -> Result<()> {
-        memory::fill(&self.work, target.operand(), bytemuck::bytes_of(&value))
+        self.encoder
+            .fill(target.operand(), bytemuck::bytes_of(&value))
     }
 
     /// Allocates `len` zeroed elements on the device.
     ///
-    /// If the closure drops the buffer it is scratch: it is freed when the work is done.
+    /// If the closure drops the buffer it is scratch: it is freed when the work is done. Growing
+    /// device memory takes about a millisecond a GiB, so for large buffers use
+    /// [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let buffer = DeviceBuffer::uninit(&self.queue.0.pools.device, &self.work, len)?;
-        memory::fill(&self.work, buffer.operand(), &[0])?;
+        let buffer = DeviceBuffer::uninit(&self.queue.0.pools.device, &self.encoder, len)?;
+        self.encoder.fill(buffer.operand(), &[0])?;
         Ok(buffer)
     }
 
@@ -154,7 +145,7 @@ impl Submission {
     /// Fails with [`Full`](crate::ErrorKind::Full) once live slots take 4 MiB, at 64 bytes or more
     /// each.
     pub fn slot<T: Pod>(&self) -> Result<Slot<T>> {
-        Slot::new(&self.queue.0.pools.slots, &self.work)
+        Slot::new(&self.queue.0.pools.slots, &self.encoder)
     }
 
     /// Holds `value` until the work is done, and then drops it off the workers.
@@ -163,7 +154,7 @@ impl Submission {
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn keep<T: Send + 'static>(&self, value: T) -> &mut T {
         let (kept, mut address) = Kept::new(value);
-        self.work.hold(kept);
+        self.encoder.mark(kept);
         // SAFETY: the work outlives `self`, and nothing else reaches the value until it drops it.
         unsafe { address.as_mut() }
     }
@@ -174,10 +165,12 @@ impl Submission {
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn own<T: Send + 'static>(&self, value: T) -> (&mut T, Owned<T>) {
         let owned = Owned::new(value);
-        self.work.hold(Arc::clone(&owned.kept) as _);
-        if let Err(refused) = self.work.refuse_in_graph("a payload") {
+        self.encoder.mark(Arc::clone(&owned.kept) as _);
+        if let Err(refused) = self.encoder.refuse_in_graph("a payload") {
             // A capture leaves no mark, so nothing else would stop its delivery.
-            owned.kept.leak(self.work.engine(), &refused);
+            owned
+                .kept
+                .leak(self.encoder.engine(), &refused, Access::Write);
         }
         // SAFETY: the work outlives `self`, and the payload is not delivered before the work ends.
         (unsafe { { owned.value }.as_mut() }, owned)
@@ -192,16 +185,16 @@ impl Submission {
     /// Earlier work may still be running, so the host must not read, write or free memory that it
     /// uses. No reference from [`own`](Self::own) to the same value may be in use.
     pub unsafe fn get_mut<'a, T>(&self, owned: &'a mut Owned<T>) -> Result<&'a mut T> {
-        self.work.refuse_in_graph("a payload")?;
-        self.work
-            .touch(Arc::clone(&owned.kept) as _, Access::Write)?;
+        self.encoder.refuse_in_graph("a payload")?;
+        self.encoder
+            .track(Arc::clone(&owned.kept) as _, Access::Write)?;
         // SAFETY: the payload keeps the value alive. The rest is the caller's promise.
         Ok(unsafe { owned.value.as_mut() })
     }
 
     /// Makes what follows wait, on the device, for a fence of any queue or `Gpu`.
     pub fn after(&self, fence: &Fence) -> Result<()> {
-        self.work.after(fence.point()?)
+        self.encoder.after(fence.point()?)
     }
 
     /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
@@ -222,7 +215,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn chain<D>(&self, future: GpuFuture<D>) -> Result<D> {
-        future.chain(&self.work)
+        future.chain(&self.encoder)
     }
 
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
@@ -231,13 +224,11 @@ impl Submission {
     /// waited for, nothing can prove the end of that work, so all that this closure holds is leaked,
     /// and its future fails even if the closure ignores the error.
     pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
-        let raw = stream.describe().stream_in(self.work.engine().driver());
-        // SAFETY: the stream is borrowed, and of this context.
-        let joined = raw.and_then(|raw| unsafe { self.work.join(raw) });
-        if joined.inspect_err(|error| self.work.uncover(error.clone()))? {
-            self.work.count(0)?;
-        }
-        Ok(())
+        let stream = stream
+            .describe()
+            .stream_in(&**self.encoder.engine().driver());
+        let joined = stream.and_then(|stream| self.encoder.join(stream));
+        joined.inspect_err(|error| self.encoder.uncover(error.clone()))
     }
 
     /// Starts timing, on the device, what this closure enqueues from here on.
@@ -253,7 +244,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn time(&self) -> Result<Timing> {
-        let stopwatch = Stopwatch::start(&self.work)?;
+        let stopwatch = Stopwatch::start(&self.encoder)?;
         self.stopwatches.borrow_mut().push(Arc::clone(&stopwatch));
         Ok(Timing(stopwatch))
     }

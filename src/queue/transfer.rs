@@ -1,6 +1,10 @@
 //! Copying plain slices through pinned staging, a piece at a time.
 //!
-//! The device never sees the caller's slice, so cancelling cannot leave it in use.
+//! The device never sees the caller's slice, so cancelling cannot leave it in use. A shutdown
+//! lets a transfer that has begun submit the rest of its pieces.
+//!
+//! A graph uses buffers that it does not borrow, so it could be replayed between two pieces. A
+//! transfer of such a buffer goes through a temporary one on the device, in one copy.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,15 +13,16 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use bytemuck::Pod;
-use tokio::task::yield_now;
 
+use super::admission::{Admission, Admitted, Destination};
 use super::{Queue, Submission};
-use crate::memory::{self, Allocation, Operand, PIECE_BYTES, Piece, require_same_len};
-use crate::poller::{Origin, Place, Turn};
+use crate::encode::{Operand, require_same_len};
+use crate::forecast::tuning::{OFFLOADED_ALLOCATION, PIECE_BYTES, WINDOW};
+use crate::memory::{Piece, StagingWaiter};
+use crate::runtime::Phase;
+use crate::timeline::Access;
+use crate::track::{Region, Tracked, byte_size};
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Result, Source, Target};
-
-/// The pieces that one transfer keeps in flight.
-const WINDOW: usize = 4;
 
 fn pieces(bytes: usize) -> impl Iterator<Item = Range<usize>> {
     let piece = move |start: usize| start..bytes.min(start + PIECE_BYTES);
@@ -34,11 +39,11 @@ impl Queue {
     ///
     /// Dropping the future frees the new buffer.
     pub async fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
-        let allocate =
-            |s: &Submission| DeviceBuffer::uninit(&self.0.pools.device, &s.work, from.len());
-        let mut buffer = self.submit(allocate).label("upload").await?.into_payload();
-        self.upload_into(from, &mut buffer).await?;
-        Ok(buffer)
+        let _transfer = self.engine().health.begin_transfer()?;
+        let buffer = self.allocate("upload", byte_size::<T>(from.len())?).await?;
+        self.upload_pieces(bytemuck::cast_slice(from), buffer.operand())
+            .await?;
+        Ok(DeviceBuffer::new(buffer.region, from.len()))
     }
 
     /// Copies a slice into a buffer or view of the same length.
@@ -53,25 +58,18 @@ impl Queue {
     ) -> Result<()> {
         let to = to.operand();
         require_same_len(from.len(), to.len)?;
-        let from: &[u8] = bytemuck::cast_slice(from);
-        let mut in_flight = VecDeque::<GpuFuture<()>>::new();
-        for range in pieces(from.len()) {
-            if let Some(oldest) = in_flight.pop_front_if(|_| range.start >= WINDOW * PIECE_BYTES) {
-                oldest.await?;
-            }
-            let (bytes, to) = (&from[range.clone()], to.as_bytes().slice::<u8>(range)?);
-            let copy = |s: &Submission, mut staged| {
-                memory::copy(&s.work, Piece::stage(&mut staged, bytes), to)
-            };
-            in_flight.push_back(self.submit_piece("upload", bytes.len(), copy).await?.1);
-            if bytes.len() == PIECE_BYTES {
-                yield_now().await;
-            }
-        }
-        for piece in in_flight {
-            piece.await?;
-        }
-        Ok(())
+        let (from, to) = (bytemuck::cast_slice(from), to.as_bytes());
+        let _transfer = self.engine().health.begin_transfer()?;
+        let replays = replays(to, Access::Write);
+        let Some(temporary) = self.temporary("upload", to, replays).await? else {
+            self.upload_pieces(from, to).await?;
+            return require_no_replay(to, replays);
+        };
+        self.upload_pieces(from, temporary.operand()).await?;
+        let admitted = self.admit("upload").await?;
+        admitted
+            .run(|s| s.encoder.copy(temporary.operand(), to))?
+            .await
     }
 
     /// Copies a buffer or view into a new `Vec`.
@@ -105,49 +103,150 @@ impl Queue {
     ) -> Result<()> {
         let from = from.operand();
         require_same_len(from.len, to.len())?;
-        let to: &mut [u8] = bytemuck::cast_slice_mut(to);
-        let (mut to_submit, mut in_flight) = (pieces(to.len()), VecDeque::new());
+        let (from, to) = (from.as_bytes(), bytemuck::cast_slice_mut(to));
+        let _transfer = self.engine().health.begin_transfer()?;
+        let replays = replays(from, Access::Read);
+        let Some(temporary) = self.temporary("download", from, replays).await? else {
+            self.download_pieces(from, to).await?;
+            return require_no_replay(from, replays);
+        };
+        let admitted = self.admit("download").await?;
+        admitted
+            .run(|s| s.encoder.copy(from, temporary.operand()))?
+            .into_payload();
+        self.download_pieces(temporary.operand(), to).await
+    }
+
+    async fn upload_pieces(&self, from: &[u8], to: Operand<'_>) -> Result<()> {
+        let mut in_flight = VecDeque::<GpuFuture<()>>::new();
+        for range in pieces(from.len()) {
+            if let Some(oldest) = in_flight.pop_front_if(|_| range.start >= WINDOW * PIECE_BYTES) {
+                oldest.await?;
+            }
+            let (bytes, to) = (&from[range.clone()], to.slice::<u8>(range)?);
+            let staged = self.admit_piece("upload", bytes.len(), true).await?;
+            let (admitted, mut staged) = staged.expect("it waited");
+            staged.host_bytes()?.copy_from_slice(bytes);
+            let staged = Arc::new(staged);
+            let from = Operand::whole(&staged, bytes.len());
+            in_flight.push_back(admitted.run(|s| s.encoder.copy(from, to))?);
+            drop(staged);
+            self.engine().pace(bytes.len()).await;
+        }
+        for piece in in_flight {
+            piece.await?;
+        }
+        Ok(())
+    }
+
+    async fn download_pieces(&self, from: Operand<'_>, to: &mut [u8]) -> Result<()> {
+        let mut to_submit = pieces(to.len()).peekable();
+        let mut in_flight = VecDeque::<(Arc<Piece>, GpuFuture<()>)>::new();
         for target in to.chunks_mut(PIECE_BYTES) {
-            for range in to_submit.by_ref().take(WINDOW - in_flight.len()) {
-                let from = from.as_bytes().slice::<u8>(range)?;
-                let copy = |s: &Submission, staged| {
-                    memory::copy(&s.work, from, Operand::whole(&staged, from.len))?;
-                    Ok(self.0.pools.staging.expect(staged))
-                };
-                in_flight.push_back(self.submit_piece("download", from.len, copy).await?);
+            // One that holds staging never waits for more, or many could each wait for the others.
+            while let Some(range) = to_submit
+                .peek()
+                .filter(|_| in_flight.len() < WINDOW)
+                .cloned()
+                && let Some((admitted, staged)) = self
+                    .admit_piece("download", range.len(), in_flight.is_empty())
+                    .await?
+            {
+                let (from, staged) = (from.slice::<u8>(range)?, Arc::new(staged));
+                let to = Operand::whole(&staged, from.len);
+                let copied = admitted.run(|s| s.encoder.copy(from, to))?;
+                in_flight.push_back((self.0.staging.piece(staged), copied));
+                to_submit.next();
             }
             let (piece, copied) = in_flight.pop_front().expect("each chunk has its piece");
             copied.await?;
             piece.copy_to(target)?;
             drop(piece);
-            if target.len() == PIECE_BYTES {
-                yield_now().await;
-            }
+            self.engine().pace(target.len()).await;
         }
         Ok(())
     }
 
-    /// Runs `copy` once it has both the turn and staging. It holds neither while it waits for the
-    /// other, as this future may never be polled again.
-    async fn submit_piece<T>(
+    fn transfer_admission(&self, label: &'static str) -> Admission {
+        let mut admission = Admission::new(Destination::Queue(self.clone()), Phase::Closed);
+        admission.label = label;
+        admission
+    }
+
+    async fn admit(&self, label: &'static str) -> Result<Admitted> {
+        let mut admission = self.transfer_admission(label);
+        poll_fn(|cx| admission.poll(cx)).await
+    }
+
+    /// Takes the turn and staging together. It holds neither while it waits for the other, as this
+    /// future may never be polled again. Gives nothing if there is no staging and it may not `wait`.
+    async fn admit_piece(
         &self,
         label: &'static str,
         bytes: usize,
-        copy: impl FnOnce(&Submission, Arc<Allocation>) -> Result<T>,
-    ) -> Result<(T, GpuFuture<()>)> {
-        let (lane, staging) = (self.lane(), &self.0.pools.staging);
-        let origin = Origin::new(lane, label);
-        let (mut for_room, mut for_staging) = (Place::new(lane.room()), staging.place());
-        let both = poll_fn(|cx| {
-            let turn = ready!(Turn::poll_take(lane, &mut for_room.waiter, cx))?;
-            let staged = ready!(staging.poll_take(&mut for_staging, bytes, cx))?;
-            Poll::Ready(Ok::<_, Error>((turn, staged)))
-        });
-        let (turn, staged) = both.await?;
-        origin.admitted(lane);
-        let mut value = None;
-        let copy = |s: &Submission| copy(s, staged).map(|made| value = Some(made));
-        let copied = Submission::run(self.clone(), turn, origin, false, copy)?;
-        Ok((value.expect("the closure succeeded"), copied))
+        wait: bool,
+    ) -> Result<Option<(Admitted, Region)>> {
+        let (mut admission, mut waiter) = (self.transfer_admission(label), StagingWaiter::new());
+        poll_fn(|cx| {
+            let admitted = ready!(admission.poll(cx))?;
+            match self.0.staging.poll_take(&mut waiter, bytes, cx)? {
+                Poll::Ready(staged) => Poll::Ready(Ok(Some((admitted, staged)))),
+                Poll::Pending if !wait => Poll::Ready(Ok(None)),
+                Poll::Pending => {
+                    admission.retry(admitted);
+                    Poll::Pending
+                }
+            }
+        })
+        .await
     }
+
+    /// Allocates uninitialised memory, without waiting for the queue to reach the allocation.
+    async fn allocate(&self, label: &'static str, bytes: usize) -> Result<DeviceBuffer<u8>> {
+        let allocate =
+            move |s: &Submission| DeviceBuffer::uninit(&s.queue.0.pools.device, &s.encoder, bytes);
+        let admitted = self.admit(label).await?;
+        let allocated = match bytes < OFFLOADED_ALLOCATION {
+            true => admitted.run(allocate)?,
+            false => admitted.offload(Box::new(allocate))?.await?,
+        };
+        Ok(allocated.into_payload())
+    }
+
+    /// A buffer to go through, if `replays` could come between the pieces of `operand` and the
+    /// device has the memory.
+    async fn temporary(
+        &self,
+        label: &'static str,
+        operand: Operand<'_>,
+        replays: Option<u64>,
+    ) -> Result<Option<DeviceBuffer<u8>>> {
+        if replays.is_none() {
+            return Ok(None);
+        }
+        match self.allocate(label, operand.bytes).await {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            allocated => allocated.map(Some),
+        }
+    }
+}
+
+/// How often `operand` has been replayed, if it has several pieces and a replay would conflict.
+fn replays(operand: Operand<'_>, access: Access) -> Option<u64> {
+    let region = operand.region().filter(|_| operand.bytes > PIECE_BYTES)?;
+    region
+        .marks()
+        .graph_conflicts(access)
+        .then(|| region.marks().replayed())
+}
+
+fn require_no_replay(operand: Operand<'_>, before: Option<u64>) -> Result<()> {
+    if before.is_none() || before == operand.region().map(|it| it.marks().replayed()) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Busy,
+        "a graph that uses the buffer was replayed during the transfer, and the device had no \
+         memory for a temporary copy; transfer it between replays, or in smaller parts",
+    ))
 }

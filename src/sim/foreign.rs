@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUstreamCaptureMode;
 
 use super::{Hold, Simulator};
 use crate::driver::sim::{Command, Device, Simulated};
-use crate::driver::{self, Bound, CaptureMode, Driver, Foreign, Handle, SharedStream};
+use crate::driver::{self, Bound, CaptureMode, Driver, Foreign, Handle, StreamRef};
 use crate::{ForeignStream, Gpu, Result, Signal};
 
 /// A stream that stands in for one of cudarc's, from [`Simulator::stream`].
@@ -19,13 +19,15 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     device: Arc<Device>,
     driver: Arc<dyn Driver>,
-    raw: driver::Stream,
+    /// Taken only by `drop`.
+    raw: Option<driver::Stream>,
 }
 
 /// An event that stands in for one of cudarc's, from [`Stream::record_event`].
 pub struct Event {
     driver: Arc<dyn Driver>,
-    raw: driver::Event,
+    /// Taken only by `drop`.
+    raw: Option<driver::Event>,
 }
 
 impl Simulator {
@@ -35,9 +37,9 @@ impl Simulator {
     ///
     /// Panics if `gpu` is not of this simulator.
     pub fn stream(&self, gpu: &Gpu) -> Result<Stream> {
-        let driver = gpu.engine().shared_driver();
+        let driver = Arc::clone(gpu.engine().driver());
         self.require_own(driver.family());
-        let raw = driver.in_background(|| driver.create_stream(false))?.raw;
+        let raw = Some(driver.in_background(|| driver.create_stream(false))?);
         let device = Arc::clone(self.device());
         Ok(Stream(Arc::new(Inner {
             device,
@@ -48,17 +50,21 @@ impl Simulator {
 }
 
 impl Stream {
-    fn call<T>(&self, call: impl FnOnce(&Simulated, driver::Stream) -> Result<T>) -> Result<T> {
+    fn raw(&self) -> StreamRef<'_> {
+        self.0.raw.as_ref().expect("it is not dropped").borrow()
+    }
+
+    fn call<T>(&self, call: impl FnOnce(&Simulated, StreamRef<'_>) -> Result<T>) -> Result<T> {
         let _bound = Bound::new(&*self.0.driver)?;
         call(
             self.0.driver.downcast().expect("it is simulated"),
-            self.0.raw,
+            self.raw(),
         )
     }
 
     /// Stops this stream.
     pub fn hold(&self) -> Hold {
-        Hold::new(&self.0.device, Some(self.0.raw))
+        Hold::new(&self.0.device, Some(self.raw()))
     }
 
     /// Enqueues `work`, which stands in for a kernel and runs on the simulator's thread.
@@ -74,7 +80,7 @@ impl Stream {
     /// Records a new event after all that is now on this stream.
     pub fn record_event(&self) -> Result<Event> {
         let event = Event {
-            raw: self.call(|driver, _| driver.create_event(false))?,
+            raw: Some(self.call(|driver, _| driver.create_event(false))?),
             driver: Arc::clone(&self.0.driver),
         };
         event.record(self).map(|()| event)
@@ -87,41 +93,43 @@ impl Stream {
 
     /// Ends the capture and launches its graph. Fails if anything broke the capture.
     pub fn end_capture_and_replay(&self) -> Result<()> {
-        // SAFETY: the simulator checks its handles, and this graph names no memory.
-        self.call(|driver, raw| unsafe {
-            let graph = driver.end_capture(raw)?;
-            driver
-                .launch_graph(graph, raw)
-                .and(driver.discard_capture(graph))
+        self.call(|driver, raw| {
+            let capture = driver.end_capture(raw)?;
+            let graph = self.0.driver.in_background(|| driver.instantiate(&capture));
+            let mut graph = driver.destroy_capture(capture).and(graph)?;
+            // SAFETY: the simulator checks all memory that a graph names.
+            unsafe { driver.launch_graph(&mut graph, raw) }.and(driver.destroy_graph(graph))
         })
     }
 }
 
 impl Event {
+    fn raw(&self) -> &driver::Event {
+        self.raw.as_ref().expect("it is not dropped")
+    }
+
     /// Records this event again, on a stream of the same `Gpu`.
     pub fn record(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: the simulator checks its handles.
-        stream.call(|driver, raw| unsafe { driver.record(self.raw, raw) })
+        stream.call(|driver, raw| driver.record(self.raw(), raw))
     }
 }
 
+/// As with cudarc's streams and events, a failure in `drop` has nobody to go to.
 impl Drop for Inner {
     fn drop(&mut self) {
-        let (raw, cudarc, _bound) = (self.raw, None, Bound::new(&*self.driver));
-        // SAFETY: this was its last handle. As with cudarc's, a failure here has nobody to go to.
-        let _ = unsafe { self.driver.destroy_stream(SharedStream { raw, cudarc }) };
+        let _bound = Bound::new(&*self.driver);
+        let _ = self.raw.take().map(|raw| self.driver.destroy_stream(raw));
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         let _bound = Bound::new(&*self.driver);
-        // SAFETY: this was its only handle.
-        let _ = unsafe { self.driver.destroy_event(self.raw) };
+        let _ = self.raw.take().map(|raw| self.driver.destroy_event(raw));
     }
 }
 
-fn describe(driver: &dyn Driver, handle: Handle) -> Foreign {
+fn describe<'a>(driver: &dyn Driver, handle: Handle<'a>) -> Foreign<'a> {
     Foreign {
         family: driver.family(),
         context: Some(driver.context()),
@@ -130,16 +138,16 @@ fn describe(driver: &dyn Driver, handle: Handle) -> Foreign {
 }
 
 impl Signal for Stream {
-    fn describe(&self) -> Foreign {
-        describe(&*self.0.driver, Handle::Stream(self.0.raw))
+    fn describe(&self) -> Foreign<'_> {
+        describe(&*self.0.driver, Handle::Stream(self.raw()))
     }
 }
 
 impl ForeignStream for Stream {}
 
 impl Signal for Event {
-    fn describe(&self) -> Foreign {
-        describe(&*self.driver, Handle::Event(self.raw))
+    fn describe(&self) -> Foreign<'_> {
+        describe(&*self.driver, Handle::Event(self.raw().borrow()))
     }
 }
 

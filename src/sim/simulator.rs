@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Launch;
+use crate::driver::StreamRef;
 use crate::driver::sim::{Device, Simulated, paused_runtime};
 use crate::{Gpu, GpuBuilder, LaunchConfig, Queue, Result, WaitPolicy};
 
@@ -82,8 +83,8 @@ impl Simulator {
     ///
     /// Panics if the queue is not of this simulator.
     pub fn hold(&self, queue: &Queue) -> Hold {
-        self.require_own(queue.lane().engine().driver().family());
-        Hold::new(self.device(), Some(queue.lane().stream()))
+        self.require_own(queue.timeline().engine().driver().family());
+        Hold::new(self.device(), Some(queue.timeline().stream()))
     }
 
     /// Stops every queue and stream, also those that are made later.
@@ -107,7 +108,15 @@ impl Simulator {
     ///
     /// The names are those in [`calls`](Self::calls), such as `cuLaunchKernel`. Which calls the
     /// crate makes is not part of its stable interface.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `code` is 0, which means success.
     pub fn fail_call(&self, name: &str, skip: u64, code: u32) {
+        assert!(
+            code != 0,
+            "a call cannot fail with code 0, which means success"
+        );
         self.device().fail_call(name, skip, code);
     }
 
@@ -177,7 +186,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub(super) fn new(device: &Arc<Device>, stream: Option<crate::driver::Stream>) -> Self {
+    pub(super) fn new(device: &Arc<Device>, stream: Option<StreamRef<'_>>) -> Self {
         Self {
             id: device.hold(stream),
             device: Arc::clone(device),
@@ -219,7 +228,7 @@ impl GpuBuilder {
         let gpu = self.start(Simulated::open(simulator.device())?)?;
         let engine = Arc::downgrade(gpu.engine());
         let catch_up = move || _ = engine.upgrade().inspect(|engine| engine.catch_up());
-        simulator.device().add_host(catch_up);
+        simulator.device().add_catch_up(catch_up);
         Ok(gpu)
     }
 }

@@ -50,7 +50,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Returns the elements of a buffer, view or slot that was passed as `&mut`. Ask only once.
-    #[allow(clippy::mut_from_ref, reason = "loans are checked at run time")]
+    #[allow(clippy::mut_from_ref, reason = "borrows are checked at run time")]
     pub fn slice_mut<T: Pod>(&self, index: usize) -> Result<&mut [T]> {
         let (start, len) = self.lend::<T>(index, true)?;
         // SAFETY: the memory is allocated and busy while the launch runs, and is not lent.
@@ -85,9 +85,8 @@ impl<'a> Launch<'a> {
             let message = format!("argument {index} was passed as `&`, so it must not be written");
             return Err(Error::invalid(message));
         }
-        let end = |extent: &Extent| extent.start + extent.bytes as u64;
         let clashes = |other: &Extent| {
-            (write || other.write) && other.start < end(&extent) && extent.start < end(other)
+            (write || other.write) && other.start < extent.end() && extent.start < other.end()
         };
         let mut lent = self.lent.borrow_mut();
         if lent.iter().any(clashes) {

@@ -1,48 +1,103 @@
-//! Keeps our threads out of the driver while the process exits and the driver tears itself down.
+//! Keeps our threads out of NVIDIA's libraries while the process exits and they tear themselves
+//! down.
 //!
-//! This is the crate's only global state.
+//! An exit handler stops new calls, and waits for those under way. Handlers run in reverse order of
+//! registration, so ours must have been registered after the libraries' own. They register theirs
+//! at any time while they start, compile or load, so ours is registered again and again while such
+//! a call runs, and once more when it ends.
 
-use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering::AcqRel, Ordering::Acquire};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// `EXITING`, plus the number of our threads that are inside the driver.
-static STATE: AtomicUsize = AtomicUsize::new(0);
-const EXITING: usize = 1 << (usize::BITS - 1);
+use crate::sync::forks;
 
-/// A thread may be stuck behind a kernel that never ends, and must not hold up the exit.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// What a thread is doing, which decides how long an exit waits for it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Call {
+    /// It is quick, unless it is stuck behind a kernel that never ends.
+    Plain,
+    /// It may compile PTX, and may also be stuck behind a kernel.
+    Load,
+    /// It may take long, but waits for no kernel.
+    Finite,
+}
 
-/// Called after the driver has started, so that our exit handler runs before its own.
-pub(super) fn install() {
-    static INSTALL: Once = Once::new();
+/// For each kind of `Call`.
+const PATIENCE: [Duration; 3] = [
+    Duration::from_secs(1),
+    Duration::from_secs(5),
+    Duration::MAX,
+];
+static UNDER_WAY: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+/// A registration takes 32 bytes for good, so the repeats stop at 2 MiB. By then the libraries have
+/// had half a minute of calls in which to register theirs.
+const MOST_REGISTRATIONS: usize = 1 << 16;
+const REGISTRATION_PERIOD: Duration = Duration::from_micros(500);
+static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
+
+/// The process's count of forks at the last registration.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether this is the child of a fork, which has our counts and handles but none of our threads.
+pub(super) fn is_forked() -> bool {
+    FORKS.load(SeqCst) != forks()
+}
+
+fn register() -> bool {
+    FORKS.store(forks(), SeqCst);
     // SAFETY: the handler is a plain function that does not unwind.
-    INSTALL.call_once(|| _ = unsafe { libc::atexit(on_exit) });
+    REGISTRATIONS.fetch_add(1, SeqCst) < MOST_REGISTRATIONS && unsafe { libc::atexit(on_exit) } == 0
 }
 
 extern "C" fn on_exit() {
-    STATE.fetch_or(EXITING, AcqRel);
-    let start = Instant::now();
-    while STATE.load(Acquire) != EXITING && start.elapsed() < PATIENCE {
-        thread::sleep(Duration::from_micros(100));
+    if EXITING.swap(true, SeqCst) || is_forked() {
+        return;
+    }
+    // The longer calls are made inside plain ones, so they end first.
+    for (count, patience) in UNDER_WAY.iter().zip(PATIENCE).rev() {
+        let start = Instant::now();
+        while count.load(SeqCst) > 0 && start.elapsed() < patience {
+            thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 
-pub(super) fn unless_exiting(calls: &mut dyn FnMut()) {
-    struct Inside;
-    impl Drop for Inside {
+/// Runs `calls`, or parks this thread for good if the process is exiting.
+pub(super) fn during<T>(kind: Call, calls: impl FnOnce() -> T) -> T {
+    struct UnderWay(&'static AtomicUsize);
+    impl Drop for UnderWay {
         fn drop(&mut self) {
-            STATE.fetch_sub(1, AcqRel);
+            self.0.fetch_sub(1, SeqCst);
         }
     }
 
-    let (state, inside) = (STATE.fetch_add(1, AcqRel), Inside);
-    if state & EXITING == 0 {
+    let under_way = UnderWay(&UNDER_WAY[kind as usize]);
+    under_way.0.fetch_add(1, SeqCst);
+    if EXITING.load(SeqCst) {
+        drop(under_way);
+        loop {
+            thread::park();
+        }
+    }
+    if kind == Call::Plain {
         return calls();
     }
-    drop(inside);
-    loop {
-        thread::park();
-    }
+    register();
+    let (_running, ended) = channel::<()>();
+    let repeat = move || {
+        while ended.recv_timeout(REGISTRATION_PERIOD) == Err(RecvTimeoutError::Timeout) {
+            if EXITING.load(SeqCst) || !register() {
+                break;
+            }
+        }
+    };
+    // Without this thread, only an exit in the middle of the call is at risk.
+    let _ = thread::Builder::new().name("gpu-exit".into()).spawn(repeat);
+    let result = calls();
+    register();
+    result
 }

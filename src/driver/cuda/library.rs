@@ -1,6 +1,6 @@
 //! Finds the driver, and those of its functions that not every driver has.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUmodule};
@@ -58,6 +58,7 @@ pub(super) struct Optional {
     pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
     pub(super) count: Option<unsafe extern "C" fn(*mut u32, CUmodule) -> u32>,
     pub(super) enumerate: Option<unsafe extern "C" fn(*mut CUfunction, u32, CUmodule) -> u32>,
+    pub(super) name: Option<unsafe extern "C" fn(*mut *const c_char, CUfunction) -> u32>,
     pub(super) load: Option<unsafe extern "C" fn(CUfunction) -> u32>,
     pub(super) param:
         Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32>,
@@ -72,6 +73,7 @@ impl Optional {
                 elapsed: find(c"cuEventElapsedTime", version),
                 count: find(c"cuModuleGetFunctionCount", version),
                 enumerate: find(c"cuModuleEnumerateFunctions", version),
+                name: find(c"cuFuncGetName", version),
                 load: find(c"cuFuncLoad", version),
                 param: find(c"cuFuncGetParamInfo", version),
             }

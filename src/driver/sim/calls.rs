@@ -1,39 +1,29 @@
 //! The driver trait, on the simulated device.
 
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Simulated;
-use super::device::State;
+use super::code::GraphState;
+use super::command::Command;
+use super::context::Simulated;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
-use super::source;
-use super::streams::{Command, EventState, Position};
+use super::source::{self, Declaration};
+use super::streams::{EventState, Position};
 use crate::driver::{
-    Address, CaptureMode, Context, Driver, Event, Extent, Fill, Function, FunctionInfo, Graph,
-    LaunchConfig, Module, Params, SharedStream, Stream, query_outcome,
+    Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
+    Image, LaunchConfig, Module, Params, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
-
-impl State {
-    fn event(&mut self, event: Event) -> Result<&mut EventState> {
-        let state = self.streams.events.get_mut(&event.0);
-        state.ok_or_else(|| self.rules.violation("use after free of an event"))
-    }
-
-    fn function(&mut self, function: Function) -> Result<(Arc<str>, &Option<Vec<usize>>)> {
-        match self.functions.get(function.0) {
-            Some((module, name, sizes)) if self.modules.contains_key(module) => {
-                Ok((Arc::clone(name), sizes))
-            }
-            _ => Err(self.rules.violation("use after free of a module")),
-        }
-    }
-}
 
 impl Driver for Simulated {
     fn name(&self) -> &str {
         "simulator"
+    }
+
+    #[cfg(feature = "metrics")]
+    fn ordinal(&self) -> Option<usize> {
+        None
     }
 
     fn context(&self) -> Context {
@@ -41,10 +31,14 @@ impl Driver for Simulated {
     }
 
     fn family(&self) -> usize {
-        self.0.family()
+        self.device.family()
     }
 
     fn swap_context(&self, context: Context) -> Result<Context> {
+        // A submission unbinds its thread last, when it has given the poller something to do.
+        if context != self.context() && !BACKGROUND.get() {
+            self.handed_off();
+        }
         Ok(Context(CONTEXT.replace(context.0)))
     }
 
@@ -58,28 +52,39 @@ impl Driver for Simulated {
         BACKGROUND.set(before);
     }
 
-    fn expect_wake(&self) {
-        let mut state = self.0.0.lock();
+    fn handed_off(&self) {
+        let mut state = self.device.0.lock();
         state.clock.notice_runtime();
-        self.0.0.pause_time(&mut state);
+        self.device.0.pause_time(&mut state);
     }
 
-    fn create_stream(&self, _high_priority: bool) -> Result<SharedStream> {
-        let raw = self.call("cuStreamCreate", |state| {
-            Ok(state.streams.create(self.id()))
-        })?;
-        Ok(SharedStream { raw, cudarc: None })
+    fn probe(&self) -> Result<()> {
+        self.device.0.lock().enter("cuEventQuery", None)
     }
 
-    unsafe fn destroy_stream(&self, stream: SharedStream) -> Result<()> {
-        self.on_stream("cuStreamDestroy", stream.raw, |state, index| {
+    fn create_stream(&self, _high_priority: bool) -> Result<Stream> {
+        self.call("cuStreamCreate", |state| {
+            Ok(Stream::created(state.streams.create(self.id()), None))
+        })
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        self.on_stream("cuStreamDestroy", stream.borrow(), |state, index| {
             state.streams.all[index].destroyed = true;
-            state.streams.spare += 1;
             Ok(())
         })
     }
 
-    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+    fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64> {
+        self.call("cuStreamGetId", |_| Ok(stream.0 as u64))
+    }
+
+    /// It does not wait, as no launch by one of our threads ever does here.
+    fn synchronize(&self, _stream: StreamRef<'_>) -> Result<()> {
+        self.call("cuStreamSynchronize", |_| Ok(()))
+    }
+
+    fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool> {
         self.call("cuStreamIsCapturing", |state| {
             let index = state.stream(stream, None)?;
             Ok(state.streams.all[index].captured_by.is_some())
@@ -99,17 +104,17 @@ impl Driver for Simulated {
         })
     }
 
-    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+    fn destroy_event(&self, event: Event) -> Result<()> {
         self.call("cuEventDestroy", |state| {
-            state.event(event)?;
+            state.event(event.0)?;
             state.streams.events.remove(&event.0);
             Ok(())
         })
     }
 
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+    fn record(&self, event: &Event, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuEventRecord", stream, |state, index| {
-            let &mut EventState { context, timed, .. } = state.event(event)?;
+            let &mut EventState { context, timed, .. } = state.event(event.0)?;
             if context != self.id() {
                 return Err(state.rules.violation("an event of another context"));
             }
@@ -119,44 +124,42 @@ impl Driver for Simulated {
             );
             if captured_by.is_none() {
                 let command = if timed {
-                    Command::Stamp(event)
+                    Command::Stamp(event.0)
                 } else {
-                    Command::Mark
+                    Command::Record
                 };
-                state.enqueue(index, command, false)?;
+                state.enqueue(index, command, usize::from(timed))?;
             }
             let before = state.streams.clock(index);
-            let event = state.event(event)?;
+            let event = state.event(event.0)?;
             event.recorded = captured_by.is_none().then_some(at);
             (event.before, event.captured_by) = (before, captured_by);
             Ok(())
         })
     }
 
-    unsafe fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+    fn wait(&self, stream: StreamRef<'_>, event: EventRef<'_>) -> Result<()> {
         self.call("cuStreamWaitEvent", |state| {
-            let (index, event) = (state.stream(stream, None)?, state.event(event)?);
+            let (index, event) = (state.stream(stream, None)?, state.event(event.0)?);
             let (recorded, before) = (event.recorded, event.before.clone());
             if let Some(origin) = event.captured_by {
                 state.streams.all[index].captured_by = Some(origin);
             } else if let Some(at) = recorded {
-                let (stream, count) = (at.stream, at.count);
-                state.streams.merge(index, &before);
-                state.enqueue(index, Command::Wait { stream, count }, false)?;
-                self.0.0.stir(state);
+                state.streams.wait(index, at, &before);
+                self.device.0.stir(state);
             }
             Ok(())
         })
     }
 
-    unsafe fn query(&self, event: Event) -> Result<bool> {
-        let mut state = self.0.0.lock();
+    fn query(&self, event: &Event) -> Result<bool> {
+        let mut state = self.device.0.lock();
         if let Err(error) = state.enter("cuEventQuery", None) {
             // An injected code is read as the real driver's would be.
             let code = error.driver_code();
             return code.and_then(|code| query_outcome(code).ok()).ok_or(error);
         }
-        let event = state.event(event)?;
+        let event = state.event(event.0)?;
         let (recorded, before, captured_by) =
             (event.recorded, event.before.clone(), event.captured_by);
         if let Some(capture) =
@@ -175,42 +178,59 @@ impl Driver for Simulated {
         Ok(done)
     }
 
-    unsafe fn elapsed(&self, start: Event, end: Event) -> Result<Duration> {
+    fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {
         self.call("cuEventElapsedTime", |state| {
-            let stamps = state.event(start)?.stamp.zip(state.event(end)?.stamp);
+            let stamps = state.event(start.0)?.stamp.zip(state.event(end.0)?.stamp);
             let (start, end) = stamps.ok_or_else(|| Error::driver("cuEventElapsedTime", 600))?;
             Ok(end.saturating_duration_since(start))
         })
     }
 
-    unsafe fn allocate(&self, bytes: usize, stream: Stream) -> Result<Address> {
-        const NAME: &str = "cuMemAllocFromPoolAsync";
-        self.on_stream(NAME, stream, |state, index| {
+    fn create_pool(&self) -> Result<()> {
+        self.call("cuMemPoolCreate", |_| Ok(()))?;
+        self.has_pool.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn available_memory(&self) -> Result<usize> {
+        self.call("cuMemGetInfo", |state| Ok(state.memory.available()))
+    }
+
+    fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
+        let name = match self.has_pool.load(Relaxed) {
+            true => "cuMemAllocFromPoolAsync",
+            false => "cuMemAlloc",
+        };
+        self.on_stream(name, stream, |state, index| {
             let start = state.memory.allocate(bytes, false);
-            let (start, write) = (start.ok_or_else(|| Error::driver(NAME, 2))?, true);
-            // The memory exists only from this point of the stream on.
-            let extent = Extent {
-                start,
-                bytes,
-                write,
-            };
-            let checked = state.memory.access(extent, index, &state.streams);
-            checked.map_err(|what| state.rules.violation(what))?;
-            state
-                .enqueue(index, Command::Allocate, false)
-                .map(|()| start)
+            let (start, write) = (start.ok_or_else(|| Error::driver(name, 2))?, true);
+            if self.has_pool.load(Relaxed) {
+                // The memory exists only from this point of the stream on.
+                let extent = Extent {
+                    start,
+                    bytes,
+                    write,
+                };
+                let checked = state.memory.access(extent, index, &state.streams);
+                checked.map_err(|what| state.rules.violation(what))?;
+                state.enqueue(index, Command::Allocate, 0)?;
+            }
+            Ok(start)
         })
     }
 
-    unsafe fn free(&self, address: Address, stream: Stream) -> Result<()> {
+    unsafe fn free(&self, address: Address, stream: StreamRef<'_>) -> Result<()> {
+        if !self.has_pool.load(Relaxed) {
+            return self.free_now("cuMemFree", address);
+        }
         self.on_stream("cuMemFreeAsync", stream, |state, index| {
             let freed = state.memory.free(address, Some(index), &state.streams);
             freed.map_err(|what| state.rules.violation(what))?;
-            state.enqueue(index, Command::Free(address), false)
+            state.enqueue(index, Command::Free(address), 0)
         })
     }
 
-    unsafe fn trim(&self, _freed_on: Stream) -> Result<()> {
+    fn trim(&self) -> Result<()> {
         self.call("cuMemPoolTrimTo", |_| Ok(()))
     }
 
@@ -222,24 +242,24 @@ impl Driver for Simulated {
     }
 
     unsafe fn free_pinned(&self, address: Address) -> Result<()> {
-        self.call("cuMemFreeHost", |state| {
-            let freed = state.memory.free(address, None, &state.streams);
-            freed.map_err(|what| state.rules.violation(what))
+        self.free_now("cuMemFreeHost", address)
+    }
+
+    unsafe fn copy(&self, to: Extent, from: Address, stream: StreamRef<'_>) -> Result<()> {
+        self.on_stream("cuMemcpyAsync", stream, |state, index| {
+            if state.memory.is_pinned(to.start) && state.memory.is_pinned(from) {
+                state.rules.blocks("a copy from host to host")?;
+            }
+            state.enqueue(index, Command::Copy(to, from), 1)
         })
     }
 
-    unsafe fn copy(&self, to: Address, from: Address, bytes: usize, stream: Stream) -> Result<()> {
-        self.submit("cuMemcpyAsync", stream, Command::Copy { to, from, bytes })
+    unsafe fn copy_by_kernel(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()> {
+        self.submit("cuMemcpyAsync", on, Command::Copy(to, from))
     }
 
-    unsafe fn fill(&self, fill: Fill<'_>, stream: Stream) -> Result<()> {
-        let command = Command::Fill {
-            start: fill.start,
-            pattern: fill.pattern.into(),
-            stride: fill.stride,
-            count: fill.count,
-        };
-        self.submit("cuMemsetAsync", stream, command)
+    unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {
+        self.submit("cuMemsetAsync", stream, Command::Fill(to, element.into()))
     }
 
     fn compile(&self, source: &CStr, _options: &[String]) -> Result<Vec<u8>> {
@@ -248,79 +268,81 @@ impl Driver for Simulated {
         })
     }
 
-    unsafe fn load(&self, image: &[u8]) -> Result<Module> {
+    fn load(&self, image: &Image) -> Result<Module> {
         self.call("cuModuleLoadDataEx", |state| {
             let handle = state.new_handle();
-            state.modules.insert(handle, source::declarations(image)?);
+            let declare = |kernel| state.code.declare(handle, kernel);
+            let kernels = source::declarations(&image.0)?;
+            let kernels = kernels.map(|kernels| kernels.into_iter().map(declare).collect());
+            state.code.modules.insert(handle, kernels);
             Ok(Module(handle))
         })
     }
 
-    unsafe fn unload(&self, module: Module) -> Result<()> {
+    fn unload(&self, module: Module) -> Result<()> {
         self.call("cuModuleUnload", |state| {
-            let unloaded = state.modules.remove(&module.0).map(drop);
-            unloaded.ok_or_else(|| state.rules.violation("use after free of a module"))
+            state.code.modules.remove(&module.0);
+            Ok(())
         })
     }
 
-    unsafe fn function(&self, module: Module, name: &CStr) -> Result<Function> {
+    fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
+        self.call("cuModuleEnumerateFunctions", |state| {
+            Ok(state.code.modules[&module.0].clone())
+        })
+    }
+
+    /// A binary image is taken to have every kernel.
+    fn function(&self, module: &Module, name: &CStr) -> Result<Function> {
+        let kernel = Declaration {
+            name: name.to_string_lossy().into(),
+            param_sizes: None,
+            stack_bytes: 0,
+        };
         self.call("cuModuleGetFunction", |state| {
-            let name = name.to_string_lossy();
-            let known =
-                |(its, known, _): &(usize, Arc<str>, _)| *its == module.0 && **known == *name;
-            if let Some(index) = state.functions.iter().position(known) {
-                return Ok(Function(index));
-            }
-            let sizes = match state.modules.get(&module.0) {
-                Some(Some(kernels)) => kernels
-                    .iter()
-                    .find(|kernel| kernel.0 == name)
-                    .map(|kernel| kernel.1.clone()),
-                Some(None) => Some(None),
-                None => return Err(state.rules.violation("use after free of a module")),
-            };
-            let sizes = sizes.ok_or_else(|| Error::driver("cuModuleGetFunction", 500))?;
-            state.functions.push((module.0, name.into(), sizes));
-            Ok(Function(state.functions.len() - 1))
+            Ok(state.code.declare(module.0, kernel).1)
         })
     }
 
-    unsafe fn describe(&self, function: Function) -> Result<FunctionInfo> {
-        self.call("cuFuncGetAttribute", |state| {
-            Ok(FunctionInfo {
-                param_sizes: state.function(function)?.1.clone(),
-                max_threads: 1024,
-                max_shared_memory: 227 << 10,
-            })
+    fn reserve_stack(&self, bytes: usize) -> Result<()> {
+        self.call("cuCtxSetLimit", |state| {
+            state.code.reserved_stack = state.code.reserved_stack.max(bytes);
+            Ok(())
         })
     }
 
     unsafe fn launch(
         &self,
-        function: Function,
+        function: &Function,
         config: &LaunchConfig,
         params: &Params,
-        stream: Stream,
+        stream: StreamRef<'_>,
     ) -> Result<()> {
         self.on_stream("cuLaunchKernel", stream, |state, index| {
-            let name = state.function(function)?.0;
+            let name = state.code.name(function);
+            let name = name.ok_or_else(|| state.rules.violation("use after free of a module"))?;
             if !state.twins.contains_key(&*name) {
                 return Err(Error::invalid(format!(
                     "the simulator has no host twin of {name:?}; add one with `Simulator::kernel`"
                 )));
             }
-            state.enqueue(index, Command::Launch(name, *config, params.clone()), true)
+            if !state.code.has_stack_for(function) {
+                state.rules.blocks("a launch that grows the stack")?;
+            }
+            let launch = Command::Launch(name, *config, params.clone());
+            let places = launch.places();
+            state.enqueue(index, launch, places)
         })
     }
 
-    unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {
+    fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()> {
         self.begin_capture_in(stream, CaptureMode::RELAXED)
     }
 
-    unsafe fn end_capture(&self, stream: Stream) -> Result<Graph> {
+    fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture> {
         const NAME: &str = "cuStreamEndCapture";
         // The capture ends even if the call fails.
-        let mut state = self.0.0.lock();
+        let mut state = self.device.0.lock();
         let index = state.stream(stream, Some(self.id()))?;
         let streams = &mut state.streams;
         let members = streams.all.iter_mut().map(|stream| &mut stream.captured_by);
@@ -340,30 +362,52 @@ impl Driver for Simulated {
             capture.ok_or_else(|| Error::driver(NAME, 901))?,
             state.new_handle(),
         );
-        state.graphs.insert(handle, capture.commands);
-        Ok(Graph(handle))
+        let (commands, last) = (capture.commands.into(), None);
+        let graph = GraphState { commands, last };
+        state.code.graphs.insert(handle, graph);
+        Ok(Capture(handle))
     }
 
-    unsafe fn instantiate(&self, captured: Graph) -> Result<Graph> {
-        let made = self.call("cuGraphInstantiateWithFlags", |_| Ok(captured));
-        made.inspect_err(|_| _ = self.destroy_any_graph("cuGraphDestroy", captured))
+    fn destroy_capture(&self, capture: Capture) -> Result<()> {
+        self.destroy_any_graph("cuGraphDestroy", capture.0)
     }
 
-    unsafe fn discard_capture(&self, captured: Graph) -> Result<()> {
-        self.destroy_any_graph("cuGraphDestroy", captured)
-    }
-
-    unsafe fn launch_graph(&self, graph: Graph, stream: Stream) -> Result<()> {
-        self.on_stream("cuGraphLaunch", stream, |state, index| {
-            let commands = state.graphs.get(&graph.0).cloned();
-            let commands =
-                commands.ok_or_else(|| state.rules.violation("use after free of a graph"))?;
-            let mut numbered = commands.into_iter().enumerate();
-            numbered.try_for_each(|(number, command)| state.enqueue(index, command, number == 0))
+    fn instantiate(&self, capture: &Capture) -> Result<Graph> {
+        self.call("cuGraphInstantiateWithFlags", |state| {
+            let (commands, last) = (state.code.graphs[&capture.0].commands.clone(), None);
+            let copies = commands.iter().filter(|it| matches!(it, Command::Copy(..)));
+            let (raw, nodes) = (state.new_handle(), commands.len());
+            let kernels = nodes - copies.count();
+            state.code.graphs.insert(raw, GraphState { commands, last });
+            Ok(Graph {
+                raw,
+                nodes,
+                kernels,
+            })
         })
     }
 
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        self.destroy_any_graph("cuGraphExecDestroy", graph)
+    /// A launch takes one place, and another for every 4,000 nodes. It comes after the graph's last
+    /// launch, on whatever stream.
+    unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
+        self.on_stream("cuGraphLaunch", stream, |state, index| {
+            let GraphState { commands, last } = &state.code.graphs[&graph.raw];
+            let commands = commands.clone();
+            if let Some((at, before)) = last.as_ref().filter(|last| last.0.stream != index) {
+                state.streams.wait(index, *at, before);
+            }
+            for (number, command) in commands.iter().enumerate() {
+                state.enqueue(index, command.clone(), usize::from(number % 4000 == 0))?;
+            }
+            let before = state.streams.clock(index);
+            let last = before.last().copied().map(|at| (at, before));
+            let graph = state.code.graphs.entry(graph.raw);
+            graph.and_modify(|graph| graph.last = last);
+            Ok(())
+        })
+    }
+
+    fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        self.destroy_any_graph("cuGraphExecDestroy", graph.raw)
     }
 }

@@ -1,14 +1,20 @@
 //! A context on the simulated device, and how its calls reach the device.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use super::device::{Device, State};
-use super::streams::{Capture, Command};
-use crate::driver::{CaptureMode, Graph, Stream};
+use super::command::Command;
+use super::device::Device;
+use super::state::State;
+use super::streams::Capture;
+use crate::driver::{Address, CaptureMode, StreamRef};
 use crate::{Error, Result};
 
 /// One context on a simulated device. Its address is its handle.
-pub(crate) struct Simulated(pub(super) Arc<Device>);
+pub(crate) struct Simulated {
+    pub(super) device: Arc<Device>,
+    pub(super) has_pool: AtomicBool,
+}
 
 impl Simulated {
     pub(crate) fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
@@ -20,13 +26,15 @@ impl Simulated {
             thread.spawn(move || shared.serve()).map_err(Error::other)?;
             state.started = true;
         }
-        Ok(Arc::new(Self(Arc::clone(device))))
+        Ok(Self::new(device))
     }
 
-    /// A context whose device has no thread, and on which every event reads as complete.
-    #[cfg(test)]
-    pub(crate) fn instant(device: &Arc<Device>) -> Arc<Self> {
-        Arc::new(Self(Arc::clone(device)))
+    /// Until `open` has started the device's thread, every event reads as complete.
+    pub(crate) fn new(device: &Arc<Device>) -> Arc<Self> {
+        Arc::new(Self {
+            device: Arc::clone(device),
+            has_pool: false.into(),
+        })
     }
 
     pub(super) fn id(&self) -> usize {
@@ -38,7 +46,7 @@ impl Simulated {
         name: &'static str,
         call: impl FnOnce(&mut State) -> Result<T>,
     ) -> Result<T> {
-        let mut state = self.0.0.lock();
+        let mut state = self.device.0.lock();
         state.enter(name, Some(self.id()))?;
         call(&mut state)
     }
@@ -47,33 +55,33 @@ impl Simulated {
     pub(super) fn on_stream<T>(
         &self,
         name: &'static str,
-        stream: Stream,
+        stream: StreamRef<'_>,
         call: impl FnOnce(&mut State, usize) -> Result<T>,
     ) -> Result<T> {
         let value = self.call(name, |state| {
             let index = state.stream(stream, Some(self.id()))?;
             let value = call(state, index);
             state.clock.notice_runtime();
-            self.0.0.stir(state);
+            self.device.0.stir(state);
             value
         });
-        self.0.0.launched.notify_waiters();
+        self.device.0.launched.notify_waiters();
         value
     }
 
     pub(crate) fn submit(
         &self,
         name: &'static str,
-        stream: Stream,
+        stream: StreamRef<'_>,
         command: Command,
     ) -> Result<()> {
-        let takes_place = command.is_launch();
+        let places = command.places();
         self.on_stream(name, stream, |state, index| {
-            state.enqueue(index, command, takes_place)
+            state.enqueue(index, command, places)
         })
     }
 
-    pub(crate) fn begin_capture_in(&self, stream: Stream, mode: CaptureMode) -> Result<()> {
+    pub(crate) fn begin_capture_in(&self, stream: StreamRef<'_>, mode: CaptureMode) -> Result<()> {
         const NAME: &str = "cuStreamBeginCapture";
         self.on_stream(NAME, stream, |state, index| {
             if state.streams.all[index].captured_by.is_some() {
@@ -91,9 +99,16 @@ impl Simulated {
         })
     }
 
-    pub(super) fn destroy_any_graph(&self, name: &'static str, graph: Graph) -> Result<()> {
+    pub(super) fn free_now(&self, name: &'static str, address: Address) -> Result<()> {
+        self.call(name, |state| {
+            let freed = state.memory.free(address, None, &state.streams);
+            freed.map_err(|what| state.rules.violation(what))
+        })
+    }
+
+    pub(super) fn destroy_any_graph(&self, name: &'static str, handle: usize) -> Result<()> {
         let commands = self.call(name, |state| {
-            let commands = state.graphs.remove(&graph.0);
+            let commands = state.code.graphs.remove(&handle);
             commands.ok_or_else(|| state.rules.violation("use after free of a graph"))
         });
         commands.map(drop)

@@ -78,8 +78,17 @@ impl Memory {
         self.blocks.values().filter(|block| !block.freed).count()
     }
 
+    pub(super) fn available(&self) -> usize {
+        self.capacity.saturating_sub(self.used)
+    }
+
+    pub(super) fn is_pinned(&self, address: Address) -> bool {
+        let block = self.blocks.range(..=address).next_back();
+        block.is_some_and(|(_, block)| block.pinned)
+    }
+
     pub(super) fn allocate(&mut self, bytes: usize, pinned: bool) -> Option<Address> {
-        if !pinned && bytes > self.capacity.saturating_sub(self.used) {
+        if !pinned && bytes > self.available() {
             return None;
         }
         let kept = self
@@ -122,7 +131,7 @@ impl Memory {
         if extent.bytes == 0 {
             return Ok(());
         }
-        let range = extent.start..extent.start + extent.bytes as Address;
+        let range = extent.start..extent.end();
         let block = self.blocks.range_mut(..=range.start).next_back();
         let Some((_, block)) = block
             .filter(|(start, block)| !block.freed && range.end <= **start + block.bytes as Address)
@@ -155,7 +164,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Ends a block's life, in the order of `stream`, or at once for pinned memory.
+    /// Ends a block's life, in the order of `stream`, or at once if there is none.
     pub(super) fn free(
         &mut self,
         start: Address,
@@ -163,8 +172,7 @@ impl Memory {
         streams: &Streams,
     ) -> Result<(), String> {
         let block = self.blocks.get_mut(&start);
-        let Some(block) = block.filter(|block| !block.freed && block.pinned == stream.is_none())
-        else {
+        let Some(block) = block.filter(|block| !block.freed) else {
             return Err(format!(
                 "use after free: {start:#x} is freed but not allocated"
             ));
@@ -179,9 +187,9 @@ impl Memory {
             ));
         }
         block.freed = true;
-        match stream {
-            Some(_) => self.used -= block.bytes,
-            None => _ = self.blocks.remove(&start),
+        self.used -= if block.pinned { 0 } else { block.bytes };
+        if stream.is_none() {
+            self.blocks.remove(&start);
         }
         Ok(())
     }

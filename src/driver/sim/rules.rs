@@ -3,14 +3,12 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use super::device::State;
-use super::streams::Command;
-use crate::driver::{CaptureMode, Stream};
+use crate::driver::CaptureMode;
 use crate::{Error, ErrorKind, Result};
 
-/// The launches that a real driver holds for a stream, and for all streams, before it blocks.
-const STREAM_PLACES: usize = 1021;
-const DEVICE_PLACES: usize = 8168;
+/// The places that a real driver has for a stream, and for all streams, before a launch blocks.
+pub(super) const STREAM_PLACES: usize = 1021;
+pub(super) const DEVICE_PLACES: usize = 8168;
 
 thread_local! {
     /// A real driver keeps these two for each thread too.
@@ -21,7 +19,11 @@ thread_local! {
 }
 
 /// Calls that wait for the device, or take milliseconds.
-const BLOCKING: [&str; 7] = [
+pub(super) const BLOCKING: &[&str] = &[
+    "cuCtxSetLimit",
+    "cuStreamCreate",
+    "cuStreamSynchronize",
+    "cuMemFree",
     "cuMemHostAlloc",
     "cuMemFreeHost",
     "cuMemPoolTrimTo",
@@ -32,7 +34,9 @@ const BLOCKING: [&str; 7] = [
 ];
 
 /// Calls that destroy another thread's capture, unless this thread is in relaxed mode.
-const UNSAFE_IN_CAPTURE: [&str; 5] = [
+pub(super) const UNSAFE_IN_CAPTURE: &[&str] = &[
+    "cuMemAlloc",
+    "cuMemFree",
     "cuEventQuery",
     "cuMemAllocFromPoolAsync",
     "cuMemFreeAsync",
@@ -80,86 +84,12 @@ impl Rules {
         let what = &self.violations[self.violations.len() - 1];
         Error::new(ErrorKind::Driver, format!("the simulator found {what}"))
     }
-}
 
-impl State {
-    /// Starts a call that needs `context` to be current, if there is one.
-    pub(super) fn enter(&mut self, name: &'static str, context: Option<usize>) -> Result<()> {
-        self.rules.count(name)?;
-        if context.is_some_and(|context| context != CONTEXT.get()) {
-            return Err(self.rules.violation(format!("{name} in the wrong context")));
-        }
-        if !BACKGROUND.get() && self.blocks(name) {
-            return Err(self
-                .rules
-                .violation(format!("{name}, which blocks, on a caller's thread")));
-        }
-        if UNSAFE_IN_CAPTURE.contains(&name) && MODE.get() != CaptureMode::RELAXED {
-            let mut exposed = self.streams.captures.values_mut().filter(|capture| {
-                let own = capture.thread == std::thread::current().id();
-                capture.mode == CaptureMode::GLOBAL || (own && capture.mode != CaptureMode::RELAXED)
-            });
-            if let Some(capture) = exposed.next() {
-                capture.broken = true;
-                return Err(self
-                    .rules
-                    .violation(format!("{name}, which breaks a graph capture")));
-            }
-        }
-        Ok(())
-    }
-
-    fn blocks(&mut self, name: &str) -> bool {
-        match (name, self.streams.spare) {
-            ("cuStreamCreate", 0) => return true,
-            ("cuStreamCreate", _) => self.streams.spare -= 1,
-            _ => {}
-        }
-        BLOCKING.contains(&name)
-    }
-
-    /// The index of a live stream, of `context` if there is one.
-    pub(super) fn stream(&mut self, stream: Stream, context: Option<usize>) -> Result<usize> {
-        let index = self.streams.index(stream);
-        let index = index.ok_or_else(|| self.rules.violation("use after free of a stream"))?;
-        if context.is_some_and(|context| context != self.streams.all[index].context) {
-            return Err(self.rules.violation("a stream of another context"));
-        }
-        Ok(index)
-    }
-
-    /// Checks a command and adds it to a stream, or to the capture that the stream is in.
-    pub(super) fn enqueue(
-        &mut self,
-        index: usize,
-        command: Command,
-        takes_place: bool,
-    ) -> Result<()> {
-        let (streams, stream) = (&self.streams, &self.streams.all[index]);
-        if let Some(origin) = stream.captured_by {
-            let capture = self.streams.captures.get_mut(&origin);
-            capture
-                .into_iter()
-                .for_each(|capture| capture.commands.push(command.clone()));
+    /// Notes a violation unless this thread may block.
+    pub(super) fn blocks(&mut self, what: &str) -> Result<()> {
+        if BACKGROUND.get() {
             return Ok(());
         }
-        let full = stream.places_taken >= STREAM_PLACES || streams.places_taken >= DEVICE_PLACES;
-        if takes_place && full && !BACKGROUND.get() {
-            let what = "a launch into a full queue, which blocks, on a caller's thread";
-            return Err(self.rules.violation(what));
-        }
-        for extent in command.extents() {
-            let checked = self.memory.access(extent, index, streams);
-            checked.map_err(|what| self.rules.violation(what))?;
-        }
-        if let Command::Launch(name, config, _) = &command {
-            if self.log.len() == super::LAUNCH_LOG {
-                self.log.pop_front();
-            }
-            self.log.push_back((name.clone(), *config));
-            self.launches += 1;
-        }
-        self.streams.push(index, command, takes_place);
-        Ok(())
+        Err(self.violation(format!("{what}, which blocks, on a caller's thread")))
     }
 }

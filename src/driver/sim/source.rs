@@ -2,8 +2,11 @@
 
 use crate::{Error, ErrorKind, Result};
 
-/// A kernel's name, and the sizes of its parameters if they are known.
-pub(super) type Declaration = (String, Option<Vec<usize>>);
+pub(super) struct Declaration {
+    pub(super) name: String,
+    pub(super) param_sizes: Option<Vec<usize>>,
+    pub(super) stack_bytes: usize,
+}
 
 fn refuse(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Compile, message)
@@ -57,7 +60,17 @@ fn declaration(entry: &str) -> Result<Declaration> {
             Some(sizes.collect::<Option<_>>().ok_or_else(unreadable)?)
         }
     };
-    Ok((name.into(), sizes))
+    // A kernel's local arrays are declared like parameters, as `.local .align 4 .b8 x[2048];`.
+    let body = rest.split(".func").next().unwrap_or_default();
+    let locals = body
+        .split(';')
+        .filter_map(|line| line.split_once(".local "));
+    let locals = locals.filter(|(before, _)| !before.ends_with(is_name));
+    Ok(Declaration {
+        name: name.into(),
+        param_sizes: sizes,
+        stack_bytes: locals.filter_map(|(_, it)| size_of_param(it)).sum(),
+    })
 }
 
 /// Reads `.param .u64 x` or `.param .align 4 .b8 x[12]`.

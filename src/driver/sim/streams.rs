@@ -1,12 +1,12 @@
 //! Streams, events, and the order that they put commands in.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use crate::driver::{Address, CaptureMode, Event, Extent, LaunchConfig, Params, Stream};
+use super::command::Command;
+use crate::driver::{CaptureMode, StreamRef};
 
 /// A stream's `count`th command, and so all before it.
 #[derive(Clone, Copy)]
@@ -18,78 +18,12 @@ pub(super) struct Position {
 /// A vector clock: commands that are known to come first.
 pub(super) type Before = SmallVec<[Position; 4]>;
 
-#[derive(Clone)]
-#[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
-pub(crate) enum Command {
-    Launch(Arc<str>, LaunchConfig, Params),
-    Copy {
-        to: Address,
-        from: Address,
-        bytes: usize,
-    },
-    Fill {
-        start: Address,
-        pattern: SmallVec<[u8; 4]>,
-        stride: usize,
-        count: usize,
-    },
-    Call(Arc<dyn Fn() + Send + Sync>),
-    Allocate,
-    Free(Address),
-    /// The end of a submission.
-    Mark,
-    Stamp(Event),
-    Wait {
-        stream: usize,
-        count: u64,
-    },
-}
-
-impl Command {
-    pub(super) fn extents(&self) -> SmallVec<[Extent; 16]> {
-        let extent = |start, bytes, write| Extent {
-            start,
-            bytes,
-            write,
-        };
-        match *self {
-            Self::Launch(_, _, ref params) => params
-                .list()
-                .iter()
-                .filter_map(|param| param.memory)
-                .collect(),
-            Self::Copy { to, from, bytes } => {
-                SmallVec::from_slice(&[extent(from, bytes, false), extent(to, bytes, true)])
-            }
-            Self::Fill {
-                start,
-                ref pattern,
-                stride,
-                count,
-            } => SmallVec::from_slice(&[extent(start, (count - 1) * stride + pattern.len(), true)]),
-            _ => SmallVec::new(),
-        }
-    }
-
-    /// Whether it is only the driver's bookkeeping, which no hold stops.
-    pub(super) fn is_bookkeeping(&self) -> bool {
-        matches!(self, Self::Allocate | Self::Free(_))
-    }
-
-    /// Whether it takes a place in the driver's launch queue.
-    pub(super) fn is_launch(&self) -> bool {
-        matches!(
-            self,
-            Self::Launch(..) | Self::Copy { .. } | Self::Fill { .. }
-        )
-    }
-}
-
 pub(super) struct Pending {
     pub(super) command: Command,
     /// The order of arrival among all streams.
     pub(super) arrival: u64,
-    pub(super) takes_place: bool,
+    /// What it takes of the driver's launch queue.
+    pub(super) places: usize,
 }
 
 /// How far the first pending command is with its duration.
@@ -146,8 +80,6 @@ pub(super) struct Streams {
     pub(super) events: HashMap<usize, EventState>,
     pub(super) captures: HashMap<usize, Capture>,
     pub(super) places_taken: usize,
-    /// Destroyed streams, whose places new ones can take without blocking.
-    pub(super) spare: usize,
     arrivals: u64,
 }
 
@@ -155,15 +87,15 @@ pub(super) struct Streams {
 const FIRST_HANDLE: usize = 16;
 
 impl Streams {
-    pub(super) fn create(&mut self, context: usize) -> Stream {
+    pub(super) fn create(&mut self, context: usize) -> usize {
         self.all.push(StreamState {
             context,
             ..StreamState::default()
         });
-        Stream(self.all.len() - 1 + FIRST_HANDLE)
+        self.all.len() - 1 + FIRST_HANDLE
     }
 
-    pub(super) fn index(&self, stream: Stream) -> Option<usize> {
+    pub(super) fn index(&self, stream: StreamRef<'_>) -> Option<usize> {
         let index = stream.0.checked_sub(FIRST_HANDLE)?;
         (!self.all.get(index)?.destroyed).then_some(index)
     }
@@ -174,28 +106,28 @@ impl Streams {
         Position { stream, count }
     }
 
-    pub(super) fn push(&mut self, index: usize, command: Command, takes_place: bool) {
+    pub(super) fn push(&mut self, index: usize, command: Command, places: usize) {
         let stream = &mut self.all[index];
         if stream.enqueued == stream.done {
             self.active.push(index);
         }
         self.arrivals += 1;
         stream.enqueued += 1;
-        stream.places_taken += usize::from(takes_place);
-        self.places_taken += usize::from(takes_place);
+        stream.places_taken += places;
+        self.places_taken += places;
         stream.pending.push_back(Pending {
             command,
             arrival: self.arrivals,
-            takes_place,
+            places,
         });
     }
 
-    pub(super) fn finish(&mut self, index: usize, took_place: bool) {
+    pub(super) fn finish(&mut self, index: usize, places: usize) {
         let stream = &mut self.all[index];
         stream.done += 1;
         stream.progress = Progress::NotStarted;
-        stream.places_taken -= usize::from(took_place);
-        self.places_taken -= usize::from(took_place);
+        stream.places_taken -= places;
+        self.places_taken -= places;
         if stream.enqueued == stream.done {
             self.active.retain(|&other| other != index);
             if stream.destroyed {
@@ -217,6 +149,12 @@ impl Streams {
             || self.all[stream].before.iter().any(covers)
     }
 
+    /// Makes the next command of `stream` wait for `at`, which comes after all of `before`.
+    pub(super) fn wait(&mut self, stream: usize, at: Position, before: &Before) {
+        self.merge(stream, before);
+        self.push(stream, Command::Wait(at.stream, at.count), 0);
+    }
+
     /// All that ends before the next command of `stream` starts.
     pub(super) fn clock(&self, stream: usize) -> Before {
         let count = self.all[stream].enqueued;
@@ -225,7 +163,7 @@ impl Streams {
         clock
     }
 
-    pub(super) fn merge(&mut self, stream: usize, more: &Before) {
+    fn merge(&mut self, stream: usize, more: &Before) {
         let mut before = std::mem::take(&mut self.all[stream].before);
         for position in more.iter().filter(|position| position.stream != stream) {
             match before

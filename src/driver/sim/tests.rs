@@ -9,13 +9,14 @@
 use std::sync::Arc;
 
 use super::{Device, Simulated};
-use crate::Result;
-use crate::driver::{Address, Bound, CaptureMode, Driver, Fill, Stream};
+use crate::driver::{Address, Bound, CaptureMode, Driver, Extent, Image, StreamRef};
+use crate::driver::{Params, TypeTag};
+use crate::{LaunchConfig, Result};
 
 struct Bench {
     device: Arc<Device>,
     driver: Arc<dyn Driver>,
-    streams: [Stream; 2],
+    streams: [StreamRef<'static>; 2],
     block: Address,
 }
 
@@ -25,14 +26,10 @@ fn with_bench(test: impl FnOnce(&Bench)) {
     let driver: Arc<dyn Driver> = Simulated::open(&device).unwrap();
     let _bound = Bound::new(&*driver).unwrap();
     device.hold(None);
-    let streams = [(); 2].map(|()| {
-        driver
-            .in_background(|| driver.create_stream(false))
-            .unwrap()
-            .raw
-    });
-    let block = unsafe { driver.allocate(8, streams[0]) }.unwrap();
-    unsafe { driver.order(streams[0], streams[1]) }.unwrap();
+    let streams = [(); 2].map(|()| new_stream(&*driver));
+    driver.create_pool().unwrap();
+    let block = driver.allocate(8, streams[0]).unwrap();
+    driver.order(streams[0], streams[1]).unwrap();
     let driver = Arc::clone(&driver);
     let bench = Bench {
         device,
@@ -44,20 +41,24 @@ fn with_bench(test: impl FnOnce(&Bench)) {
     assert_eq!(bench.device.take_violations(), [""; 0]);
 }
 
+fn new_stream(driver: &dyn Driver) -> StreamRef<'static> {
+    let stream = driver.in_background(|| driver.create_stream(false));
+    unsafe { StreamRef::new(stream.unwrap().raw) }
+}
+
+fn target(start: Address, bytes: usize) -> Extent {
+    let write = true;
+    Extent {
+        start,
+        bytes,
+        write,
+    }
+}
+
 impl Bench {
-    fn write(&self, stream: Stream, offset: Address, count: usize) -> Result<()> {
-        let (start, pattern, stride) = (self.block + offset, &[1][..], 1);
-        unsafe {
-            self.driver.fill(
-                Fill {
-                    start,
-                    pattern,
-                    stride,
-                    count,
-                },
-                stream,
-            )
-        }
+    fn write(&self, stream: StreamRef<'_>, offset: Address, count: usize) -> Result<()> {
+        let to = target(self.block + offset, count);
+        unsafe { self.driver.fill(to, &[1], stream) }
     }
 
     #[track_caller]
@@ -80,8 +81,8 @@ fn use_after_free() {
         bench.caught(driver.free(bench.block, b), "not allocated");
 
         let event = driver.create_event(false).unwrap();
-        driver.destroy_event(event).unwrap();
-        bench.caught(driver.query(event), "use after free of an event");
+        driver.destroy_event(super::super::Event(event.0)).unwrap();
+        bench.caught(driver.query(&event), "use after free of an event");
     });
 }
 
@@ -91,7 +92,7 @@ fn freeing_pinned_memory_that_is_in_use() {
         let driver = &bench.driver;
         let pinned = driver.in_background(|| driver.allocate_pinned(8)).unwrap();
         driver
-            .copy(pinned, bench.block, 8, bench.streams[0])
+            .copy(target(pinned, 8), bench.block, bench.streams[0])
             .unwrap();
         bench.caught(
             driver.in_background(|| driver.free_pinned(pinned)),
@@ -105,8 +106,8 @@ fn conflicting_accesses() {
     with_bench(|bench| unsafe {
         let ([a, b], block) = (bench.streams, bench.block);
         // Reads of one range, and writes of different ones, do not conflict.
-        bench.driver.copy(block + 2, block, 2, a).unwrap();
-        bench.driver.copy(block + 4, block, 2, b).unwrap();
+        bench.driver.copy(target(block + 2, 2), block, a).unwrap();
+        bench.driver.copy(target(block + 4, 2), block, b).unwrap();
         bench.caught(bench.write(b, 3, 1), "conflicting");
         bench.caught(bench.write(b, 1, 1), "conflicting");
         bench.driver.order(a, b).unwrap();
@@ -119,10 +120,25 @@ fn a_blocking_call_on_a_callers_thread() {
     with_bench(|bench| {
         bench.caught(bench.driver.allocate_pinned(8), "which blocks");
         bench.caught(bench.driver.create_stream(false), "which blocks");
-        bench.caught(
-            unsafe { bench.driver.load(b".version 7.0\0") },
-            "which blocks",
-        );
+        let (driver, [stream, _]) = (&bench.driver, bench.streams);
+        let ptx = ".version 7.0 .entry deep(.param .b8 x[4096]) { .local .b8 stack[2048]; }";
+        let image = Image::check(ptx.into()).unwrap();
+        bench.caught(driver.load(&image), "which blocks");
+
+        let pinned = driver.in_background(|| driver.allocate_pinned(8)).unwrap();
+        let copied = unsafe { driver.copy(target(pinned, 4), pinned + 4, stream) };
+        bench.caught(copied, "from host to host");
+
+        let module = driver.in_background(|| driver.load(&image)).unwrap();
+        let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
+        bench.device.set_twin("deep", Arc::new(|_, _| Ok(())));
+        let (config, mut params) = (LaunchConfig::new(1, 1), Params::new());
+        params.push(&[0; 4096], TypeTag::of::<u8>(), None);
+        let launch = |_| unsafe { driver.launch(&deep, &config, &params, stream) };
+        bench.caught(launch(0), "grows the stack");
+        driver.in_background(|| driver.reserve_stack(2048)).unwrap();
+        // Arguments of this size take two places.
+        bench.caught((0..511).try_for_each(launch), "full queue");
     });
 }
 
@@ -132,16 +148,11 @@ fn a_full_launch_queue() {
         let (driver, [first, _]) = (&bench.driver, bench.streams);
         let fill = |stream| unsafe {
             let start = driver.allocate(1, stream)?;
-            (0..1021).try_for_each(|_| driver.copy(start, start, 1, stream))
+            (0..1021).try_for_each(|_| driver.copy(target(start, 1), start, stream))
         };
         fill(first).unwrap();
         bench.caught(bench.write(first, 0, 1), "full queue");
-        let another = || {
-            driver
-                .in_background(|| driver.create_stream(false))
-                .unwrap()
-                .raw
-        };
+        let another = || new_stream(&**driver);
         (1..8).for_each(|_| fill(another()).unwrap());
         bench.caught(fill(another()), "full queue");
         driver.in_background(|| bench.write(first, 0, 1)).unwrap();
@@ -150,24 +161,24 @@ fn a_full_launch_queue() {
 
 #[test]
 fn a_call_that_breaks_another_threads_capture() {
-    with_bench(|bench| unsafe {
+    with_bench(|bench| {
         let (driver, [captured, _]) = (&bench.driver, bench.streams);
         let event = driver.create_event(false).unwrap();
         let simulated: &Simulated = driver.downcast().unwrap();
         simulated
             .begin_capture_in(captured, CaptureMode::GLOBAL)
             .unwrap();
-        driver.query(event).unwrap();
-        let unrelaxed = std::thread::scope(|scope| scope.spawn(|| driver.query(event)).join());
+        driver.query(&event).unwrap();
+        let unrelaxed = std::thread::scope(|scope| scope.spawn(|| driver.query(&event)).join());
         bench.caught(unrelaxed.unwrap(), "breaks a graph capture");
         assert_eq!(
-            driver.end_capture(captured).unwrap_err().driver_code(),
+            driver.end_capture(captured).err().unwrap().driver_code(),
             Some(901)
         );
 
         driver.begin_capture(captured).unwrap();
-        driver.record(event, captured).unwrap();
-        bench.caught(driver.query(event), "captured event");
+        driver.record(&event, captured).unwrap();
+        bench.caught(driver.query(&event), "captured event");
     });
 }
 
@@ -178,7 +189,7 @@ fn a_call_in_the_wrong_context() {
         bench.caught(other.create_event(false), "wrong context");
         let stream = bench.streams[0];
         bench.caught(
-            other.in_background(|| unsafe { other.allocate(1, stream) }),
+            other.in_background(|| other.allocate(1, stream)),
             "another context",
         );
     });

@@ -1,0 +1,376 @@
+//! A fair line of waiters for something scarce, which no sleeping future can hold up.
+//!
+//! Nothing is handed to a waiter, because a future may never be polled again: it may sit in
+//! `buffered`, or be forgotten. Instead the first in line is woken with an *offer*, and takes what
+//! it wants inside its own `poll`.
+//!
+//! A waiter is outside the line, in it, or lapsed. It enters when it cannot take at once, and gets
+//! a ticket that orders it. It leaves when it takes, or is dropped. The poller lapses it if its
+//! offer stands unclaimed for longer than its patience, and the offer passes on. A lapsed waiter
+//! that is polled enters again with its old ticket and more patience, so a slow one is served in
+//! the end.
+//!
+//! The invariant, which `review` restores after every change: if the first waiter could be served,
+//! an offer is out.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+
+use crossbeam_utils::CachePadded;
+use tokio::task;
+
+use crate::Result;
+use crate::forecast::tuning::{LINE_TICK, MOST_PATIENCE, PATIENCE_GROWTH, PROBE_TICKS};
+use crate::runtime::{Engine, Phase, Recheck};
+use crate::sync::{Mutex, MutexGuard, Nanos, wake};
+
+/// What a line rations. Its methods run under the line's lock.
+pub(crate) trait Supply: Send + Sized + 'static {
+    type Want: Copy + Send;
+    type Grant;
+
+    /// How much of the supply `want` takes in all.
+    fn size(_want: Self::Want) -> usize {
+        1
+    }
+    /// Whether `take` would succeed. If not, starts whatever will change that.
+    fn ready(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> bool;
+    fn take(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> Option<Self::Grant>;
+    /// Whether `size` could be had although the first waiter's larger wish cannot.
+    fn has_spare(&self, _size: usize) -> bool {
+        false
+    }
+    /// The line is empty. Returns anything that was held up by it.
+    fn unwanted(&mut self, _line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
+        None
+    }
+}
+
+pub(crate) struct Line<S: Supply> {
+    engine: Arc<Engine>,
+    state: CachePadded<Mutex<State<S>>>,
+}
+
+struct State<S: Supply> {
+    supply: S,
+    /// By ticket.
+    entries: BTreeMap<u64, Entry<S>>,
+    last_ticket: u64,
+    offer: Option<Offer>,
+    /// How many waiters lapse with the next offer that is not claimed. It doubles, so that a long
+    /// run of sleeping futures passes in a few offers.
+    lapse: usize,
+    /// The smallest wish since the line was last empty.
+    smallest: usize,
+    ticking: bool,
+    ticks_blocked: u8,
+}
+
+struct Entry<S: Supply> {
+    waker: Option<Waker>,
+    want: S::Want,
+    task: Option<task::Id>,
+    /// It has lost an offer, or wants much: nobody may go ahead of it again.
+    owed: bool,
+    patience: u16,
+}
+
+struct Offer {
+    ticket: u64,
+    ticks_left: u16,
+}
+
+/// One future's place in one line. Dropping it gives up the place, and any offer with it.
+pub(crate) struct Waiter<S: Supply> {
+    /// Present from entering the line until taking.
+    line: Option<Arc<Line<S>>>,
+    /// Zero until it first waits. One that gives its grant back and asks again keeps its place.
+    ticket: u64,
+    /// How many ticks an offer to it stands.
+    patience: u16,
+    refused_from: Phase,
+}
+
+impl<S: Supply> Waiter<S> {
+    /// A waiter that gets an error once the `Gpu` has reached this phase.
+    pub(crate) fn until(refused_from: Phase) -> Self {
+        Self {
+            line: None,
+            ticket: 0,
+            patience: 1,
+            refused_from,
+        }
+    }
+
+    pub(super) fn refused_from(&self) -> Phase {
+        self.refused_from
+    }
+}
+
+impl<S: Supply> Drop for Waiter<S> {
+    fn drop(&mut self) {
+        if let Some(line) = self.line.clone() {
+            let mut state = line.state.lock();
+            let entry = line.remove(&mut state, self);
+            line.review(state);
+            drop(entry);
+        }
+    }
+}
+
+impl<S: Supply> Line<S> {
+    pub(crate) fn new(engine: &Arc<Engine>, supply: S) -> Arc<Self> {
+        let state = State {
+            supply,
+            entries: BTreeMap::new(),
+            last_ticket: 0,
+            offer: None,
+            lapse: 1,
+            smallest: usize::MAX,
+            ticking: false,
+            ticks_blocked: 0,
+        };
+        let line = Arc::new(Self {
+            engine: Arc::clone(engine),
+            state: Mutex::new(state).into(),
+        });
+        let listener = Arc::downgrade(&line) as Weak<dyn Recheck>;
+        engine.health.add_listener(listener);
+        line
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&S) -> T) -> T {
+        look(&self.state.lock().supply)
+    }
+
+    /// The length of the line.
+    pub(crate) fn waiting(&self) -> usize {
+        self.state.lock().entries.len()
+    }
+
+    /// Changes the supply, and makes an offer if it now allows one.
+    pub(crate) fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut S) -> T) -> T {
+        let mut state = self.state.lock();
+        let value = change(&mut state.supply);
+        self.review(state);
+        value
+    }
+
+    /// Takes `want` if that needs no waiting.
+    pub(crate) fn try_take(self: &Arc<Self>, want: S::Want) -> Result<Option<S::Grant>> {
+        self.engine.health.admitting()?;
+        Ok(self.take_if(want, State::may_overtake))
+    }
+
+    fn take_if(
+        self: &Arc<Self>,
+        want: S::Want,
+        allowed: impl FnOnce(&State<S>) -> bool,
+    ) -> Option<S::Grant> {
+        let mut state = self.state.lock();
+        let grant = allowed(&state).then(|| state.supply.take(want, self));
+        self.review(state);
+        grant.flatten()
+    }
+
+    pub(crate) fn poll_take(
+        self: &Arc<Self>,
+        waiter: &mut Waiter<S>,
+        want: S::Want,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<S::Grant>> {
+        let health = &self.engine.health;
+        // A first try spares the common case the cloning of a waker.
+        if waiter.line.is_none() {
+            health.require_before(waiter.refused_from)?;
+            if let Some(grant) = self.take_if(want, |state| state.is_open_to(waiter.ticket)) {
+                return Poll::Ready(Ok(grant));
+            }
+        }
+        let mut waker = Some(cx.waker().clone());
+        let mut state = self.state.lock();
+        // Checked under the lock, which `recheck` takes after the phase is set.
+        let outcome = match health.require_before(waiter.refused_from) {
+            Ok(()) if !state.is_open_to(waiter.ticket) => None,
+            Ok(()) => state.supply.take(want, self).map(Ok),
+            Err(error) => Some(Err(error)),
+        };
+        let replaced = if outcome.is_some() {
+            state.lapse = 1;
+            self.remove(&mut state, waiter)
+        } else {
+            self.enter(&mut state, waiter, want, waker.take())
+        };
+        self.review(state);
+        drop((waker, replaced));
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn enter(
+        self: &Arc<Self>,
+        state: &mut State<S>,
+        waiter: &mut Waiter<S>,
+        want: S::Want,
+        waker: Option<Waker>,
+    ) -> Option<Entry<S>> {
+        let lost = state.offer.take_if(|offer| offer.ticket == waiter.ticket);
+        let mut owed = lost.is_some() || S::size(want) > 1;
+        if waiter.line.is_none() {
+            waiter.line = Some(Arc::clone(self));
+            self.engine.counters.waiting.fetch_add(1, Relaxed);
+            if waiter.ticket == 0 {
+                state.last_ticket += 1;
+                waiter.ticket = state.last_ticket;
+            }
+        } else if let Some(entry) = state.entries.get(&waiter.ticket) {
+            owed |= entry.owed;
+        } else {
+            // It lapsed, yet here it is: its task is slow, not asleep.
+            waiter.patience = (waiter.patience * PATIENCE_GROWTH).min(MOST_PATIENCE);
+            owed = true;
+        }
+        state.smallest = state.smallest.min(S::size(want));
+        let entry = Entry {
+            waker,
+            want,
+            task: task::try_id(),
+            owed,
+            patience: waiter.patience,
+        };
+        state.entries.insert(waiter.ticket, entry)
+    }
+
+    fn remove(&self, state: &mut State<S>, waiter: &mut Waiter<S>) -> Option<Entry<S>> {
+        if waiter.line.take().is_some() {
+            self.engine.counters.waiting.fetch_sub(1, Relaxed);
+        }
+        state.offer.take_if(|offer| offer.ticket == waiter.ticket);
+        state.entries.remove(&waiter.ticket)
+    }
+
+    /// Ends every change. It unlocks, and then wakes whoever the change concerns.
+    fn review(self: &Arc<Self>, mut guard: MutexGuard<'_, State<S>>) {
+        let state = &mut *guard;
+        let Some((_, first)) = state.entries.first_key_value() else {
+            state.smallest = usize::MAX;
+            let unblocked = state.supply.unwanted(self);
+            drop(guard);
+            return unblocked.into_iter().for_each(Recheck::recheck);
+        };
+        let can_offer = state.offer.is_none() && state.supply.ready(first.want, self);
+        let waker = can_offer.then(|| state.offer_to_first()).flatten();
+        if !state.ticking && state.needs_ticks() {
+            state.ticking = true;
+            let line = Arc::clone(self);
+            self.engine.repeat(LINE_TICK, move || line.tick());
+        }
+        drop(guard);
+        waker.into_iter().for_each(wake);
+    }
+
+    /// Lapses and wakes the waiter whose ticket `choose` gives, and returns whether it gave one.
+    fn lapse(&self, choose: impl FnOnce(&State<S>) -> Option<u64>) -> bool {
+        let mut state = self.state.lock();
+        let Some(ticket) = choose(&state) else {
+            return false;
+        };
+        let entry = state.entries.remove(&ticket);
+        state.offer.take_if(|offer| offer.ticket == ticket);
+        drop(state);
+        entry
+            .and_then(|entry| entry.waker)
+            .into_iter()
+            .for_each(wake);
+        true
+    }
+
+    /// The poller's look at an offer, or at a first waiter that blocks smaller ones. The latter
+    /// gets an offer that it cannot use, only to learn whether it is still polled.
+    pub(crate) fn tick(self: &Arc<Self>) -> Option<Nanos> {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if !state.needs_ticks() {
+            state.ticking = false;
+            return None;
+        }
+        match &mut state.offer {
+            Some(offer) if offer.ticks_left > 0 => offer.ticks_left -= 1,
+            Some(offer) => {
+                let (lapsed, others) = (state.entries.remove(&offer.ticket), state.lapse - 1);
+                state.offer = None;
+                state.lapse = (state.lapse * 2).min(state.entries.len().max(1));
+                drop(guard);
+                let patience = lapsed.map_or(1, |entry| entry.patience);
+                // A waiter that has earned more patience gets an offer of its own.
+                let first = |state: &State<S>| {
+                    let (ticket, entry) = state.entries.first_key_value()?;
+                    (entry.patience <= patience).then_some(*ticket)
+                };
+                (0..others).all(|_| self.lapse(first));
+                self.change(|_| ());
+            }
+            None if state.ticks_blocked < PROBE_TICKS => state.ticks_blocked += 1,
+            None => {
+                let probed = state.offer_to_first();
+                drop(guard);
+                probed.into_iter().for_each(wake);
+            }
+        }
+        Some(LINE_TICK)
+    }
+}
+
+impl<S: Supply> State<S> {
+    /// Going ahead of a waiter that is still waking up keeps the supply busy, and costs that waiter
+    /// one round.
+    fn may_overtake(&self) -> bool {
+        let first = self.entries.first_key_value();
+        first.is_none_or(|(_, first)| self.offer.is_some() && !first.owed)
+    }
+
+    /// Whether the holder of `ticket`, or a newcomer for zero, may take now.
+    fn is_open_to(&self, ticket: u64) -> bool {
+        let Some((&first_ticket, first)) = self.entries.first_key_value() else {
+            return true;
+        };
+        let offered = |offer: &Offer| offer.ticket == ticket;
+        (ticket != 0 && ticket <= first_ticket)
+            || self.offer.as_ref().is_some_and(offered)
+            // A waiter of this very task is not asleep, so overtaking it would gain nothing.
+            || (self.may_overtake() && first.task != task::try_id())
+    }
+
+    fn offer_to_first(&mut self) -> Option<Waker> {
+        let mut first = self.entries.first_entry()?;
+        self.ticks_blocked = 0;
+        self.offer = Some(Offer {
+            ticket: *first.key(),
+            ticks_left: first.get().patience,
+        });
+        first.get_mut().waker.take()
+    }
+
+    fn needs_ticks(&self) -> bool {
+        self.offer.is_some() || (self.entries.len() > 1 && self.supply.has_spare(self.smallest))
+    }
+}
+
+impl<S: Supply> Recheck for Line<S> {
+    fn recheck(self: Arc<Self>) {
+        if self.engine.health.admitting().is_err() {
+            // One at a time, so that a waker that blocks leaves the rest to the next poller. Those
+            // that the phase does not refuse enter again, so this goes by tickets.
+            let tickets: Vec<_> = self.state.lock().entries.keys().copied().collect();
+            for ticket in tickets {
+                self.lapse(|_| Some(ticket));
+            }
+        }
+        self.change(|_| ());
+    }
+}

@@ -1,0 +1,210 @@
+//! A queue's turn, and its room.
+//!
+//! The driver's launch queue has about 1,000 places, and a launch blocks when they are taken.
+//! Threads that meet inside the driver on one stream also slow each other down. So a task waits
+//! here instead, as a future, until nobody else has the queue's *turn* and there is *room*: fewer
+//! places in use than the limit, on the queue and on the device.
+//!
+//! A turn takes one place. A closure may then use more, and the submission keeps its [`Charge`]
+//! until the device has finished it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::task::{Context, Poll, ready};
+
+use super::device::DeviceRoom;
+use super::line::{Line, Supply, Waiter};
+use crate::Result;
+use crate::forecast::tuning::OFFLOAD_SHARE;
+use crate::runtime::{Phase, Recheck};
+use crate::sync::AtomicUsize;
+
+pub(crate) struct Room {
+    line: Arc<Line<Turns>>,
+    level: Arc<Level>,
+}
+
+/// What can be given back without the line's lock.
+struct Level {
+    used: AtomicUsize,
+    limit: usize,
+    device: Arc<DeviceRoom>,
+}
+
+/// The supply of a queue's line.
+pub(crate) struct Turns {
+    level: Arc<Level>,
+    taken: bool,
+    /// This queue is among those that wait for the device's room.
+    blocked: bool,
+}
+
+impl Turns {
+    fn admits(&mut self, line: &Arc<Line<Self>>, take: bool) -> bool {
+        let Level {
+            used,
+            limit,
+            device,
+        } = &*self.level;
+        !self.taken && used.load(Acquire) < *limit && device.admits(line, &mut self.blocked, take)
+    }
+}
+
+impl Supply for Turns {
+    type Want = ();
+    type Grant = ();
+
+    fn ready(&mut self, (): (), line: &Arc<Line<Self>>) -> bool {
+        self.admits(line, false)
+    }
+
+    fn take(&mut self, (): (), line: &Arc<Line<Self>>) -> Option<()> {
+        self.admits(line, true).then(|| {
+            self.taken = true;
+            self.level.used.fetch_add(1, AcqRel);
+        })
+    }
+
+    fn unwanted(&mut self, line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
+        std::mem::take(&mut self.blocked).then(|| {
+            self.level.device.withdraw(line);
+            Arc::clone(&self.level.device) as _
+        })
+    }
+}
+
+/// The places that a submission has in use, on its queue and on the device.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Charge {
+    queue: usize,
+    device: usize,
+}
+
+impl Room {
+    pub(crate) fn new(device: &Arc<DeviceRoom>, limit: usize) -> Arc<Self> {
+        let level = Arc::new(Level {
+            used: AtomicUsize::new(0),
+            limit,
+            device: Arc::clone(device),
+        });
+        let turns = Turns {
+            level: Arc::clone(&level),
+            taken: false,
+            blocked: false,
+        };
+        let line = Line::new(device.engine(), turns);
+        Arc::new(Self { line, level })
+    }
+
+    pub(crate) fn device(&self) -> &Arc<DeviceRoom> {
+        &self.level.device
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.level.limit
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.level.used.load(Acquire)
+    }
+
+    pub(crate) fn line(&self) -> &Arc<Line<Turns>> {
+        &self.line
+    }
+
+    pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
+        let granted = self.line.try_take(())?;
+        Ok(granted.map(|()| self.turn(Phase::Draining)))
+    }
+
+    pub(crate) fn poll_turn(
+        self: &Arc<Self>,
+        waiter: &mut Waiter<Turns>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Turn>> {
+        ready!(self.line.poll_take(waiter, (), cx))?;
+        Poll::Ready(Ok(self.turn(waiter.refused_from())))
+    }
+
+    fn turn(self: &Arc<Self>, refused_from: Phase) -> Turn {
+        Turn {
+            room: Arc::clone(self),
+            refused_from,
+            offloaded: false,
+            charged: false,
+        }
+    }
+
+    /// Returns whether anyone may have been waiting for it. If so, the caller must `wake_waiters`.
+    #[must_use]
+    pub(crate) fn give_back(&self, charge: Charge) -> bool {
+        let Level {
+            used,
+            limit,
+            device,
+        } = &*self.level;
+        charge.queue > 0
+            && (used.fetch_sub(charge.queue, AcqRel) >= *limit) | device.give_back(charge.device)
+    }
+
+    pub(crate) fn wake_waiters(&self) {
+        self.level.device.wake_blocked();
+        self.line.change(|_| ());
+    }
+}
+
+/// The right to enqueue on a queue. Dropping it lets the next waiter in.
+pub(crate) struct Turn {
+    room: Arc<Room>,
+    /// The phase from which the submission is refused after all.
+    pub(crate) refused_from: Phase,
+    offloaded: bool,
+    /// A submission has taken over the turn's own place.
+    charged: bool,
+}
+
+impl Turn {
+    /// Notes that the closure will run on a thread of ours, so that a pause need not wait for it.
+    pub(crate) fn offload(&mut self) {
+        if !std::mem::replace(&mut self.offloaded, true) {
+            self.room.device().end_closure();
+        }
+    }
+
+    pub(crate) fn is_offloaded(&self) -> bool {
+        self.offloaded
+    }
+
+    /// Takes the places of a submission, which gives them back when it is done.
+    pub(crate) fn charge(&mut self, places: usize) -> Charge {
+        let (level, queue) = (&self.room.level, places.max(1));
+        let device = match self.offloaded {
+            true => queue.min(level.device.limit().div_ceil(OFFLOAD_SHARE)),
+            false => queue,
+        };
+        if queue > 1 {
+            level.used.fetch_add(queue - 1, AcqRel);
+            level.device.overdraw(device - 1);
+        }
+        self.charged = true;
+        Charge { queue, device }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let room = &self.room;
+        if !self.offloaded {
+            room.device().end_closure();
+        }
+        if !self.charged
+            && room.give_back(Charge {
+                queue: 1,
+                device: 1,
+            })
+        {
+            room.device().wake_blocked();
+        }
+        room.line.change(|turns| turns.taken = false);
+    }
+}

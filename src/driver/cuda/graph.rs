@@ -1,0 +1,54 @@
+//! Making a graph of a capture.
+
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUgraphNodeType as NodeType};
+
+use super::call;
+use crate::Result;
+use crate::driver::{Capture, Graph, StreamRef};
+
+/// Uploads the graph through `stream`. The first launch of a large graph would otherwise do that,
+/// and wait for the work before it.
+pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Graph> {
+    let (mut raw, captured, stream) = (ptr::null_mut(), capture.0 as _, stream.0 as _);
+    // SAFETY: the capture and the stream are live.
+    unsafe {
+        let (nodes, kernels) = count_nodes(captured)?;
+        call!(cuGraphInstantiateWithFlags(&mut raw, captured, 0))?;
+        call!(cuGraphUpload(raw, stream))
+            .and_then(|()| call!(cuStreamSynchronize(stream)))
+            .inspect_err(|_| _ = sys::cuGraphExecDestroy(raw))?;
+        let raw = raw as usize;
+        Ok(Graph {
+            raw,
+            nodes,
+            kernels,
+        })
+    }
+}
+
+/// Counts all nodes, and those that are kernels, through child graphs too.
+unsafe fn count_nodes(graph: sys::CUgraph) -> Result<(usize, usize)> {
+    let (mut count, mut kernels) = (0, 0);
+    // SAFETY: the graph is live, and the list has room for `count` nodes. The type is read as a
+    // number, because the driver may know more types than the bindings.
+    unsafe {
+        call!(cuGraphGetNodes(graph, ptr::null_mut(), &mut count))?;
+        let mut nodes = vec![ptr::null_mut(); count];
+        if count > 0 {
+            call!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
+        }
+        for node in nodes {
+            let (mut kind, mut child) = (0_u32, ptr::null_mut());
+            call!(cuGraphNodeGetType(node, (&raw mut kind).cast()))?;
+            kernels += usize::from(kind == NodeType::CU_GRAPH_NODE_TYPE_KERNEL as u32);
+            if kind == NodeType::CU_GRAPH_NODE_TYPE_GRAPH as u32 {
+                call!(cuGraphChildGraphNodeGetGraph(node, &mut child))?;
+                let inner = count_nodes(child)?;
+                (count, kernels) = (count + inner.0, kernels + inner.1);
+            }
+        }
+    }
+    Ok((count, kernels))
+}

@@ -1,0 +1,124 @@
+//! Loading modules, and readying their kernels so that a first launch has nothing left to do.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUfunction, CUfunction_attribute as Attribute};
+
+use super::exit::{self, Call};
+use super::library::Optional;
+use super::{call, check};
+use crate::Result;
+use crate::driver::{Function, Image, Module};
+
+pub(super) fn load(image: &Image) -> Result<Module> {
+    let mut module = ptr::null_mut();
+    let mut log = vec![0_u8; 16 << 10];
+    let mut options = [
+        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    ];
+    let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), (log.len() - 1) as _];
+    let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+    let image = image.0.as_ptr().cast();
+    // SAFETY: the image was checked to be whole, and the log has the size given.
+    let load = || unsafe { call!(cuModuleLoadDataEx(&mut module, image, 2, options, values)) };
+    let loaded = exit::during(Call::Load, load).map(|()| Module(module as usize));
+    loaded.map_err(|error| match CStr::from_bytes_until_nul(&log) {
+        Ok(log) if !log.is_empty() => error.with_detail(log.to_string_lossy().trim_end()),
+        _ => error,
+    })
+}
+
+pub(super) fn find(module: &Module, name: &CStr) -> Result<CUfunction> {
+    let (mut function, module) = (ptr::null_mut(), module.0 as _);
+    // SAFETY: the module is live.
+    unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+    Ok(function)
+}
+
+/// Drivers before CUDA 12.4 cannot list a module's kernels.
+pub(super) fn list(
+    optional: &Optional,
+    module: &Module,
+) -> Result<Option<Vec<(String, Function)>>> {
+    let (Some(count), Some(enumerate), Some(name_of)) =
+        (optional.count, optional.enumerate, optional.name)
+    else {
+        return Ok(None);
+    };
+    let (mut length, module) = (0, module.0 as _);
+    // SAFETY: the module is live, the list has room for `length` handles, and a name lives as long
+    // as its module.
+    unsafe {
+        check("cuModuleGetFunctionCount", count(&mut length, module))?;
+        let mut functions = vec![ptr::null_mut(); length as usize];
+        if length > 0 {
+            let code = enumerate(functions.as_mut_ptr(), length, module);
+            check("cuModuleEnumerateFunctions", code)?;
+        }
+        let named = |function| {
+            let (mut name, ready) = (ptr::null(), prepare(optional, function)?);
+            check("cuFuncGetName", name_of(&mut name, function))?;
+            Ok((CStr::from_ptr(name).to_string_lossy().into(), ready))
+        };
+        functions
+            .into_iter()
+            .map(named)
+            .collect::<Result<_>>()
+            .map(Some)
+    }
+}
+
+/// Describes a kernel of ours, after letting it use all shared memory.
+///
+/// # Safety
+///
+/// The function is live.
+pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Function> {
+    let limit = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+    let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    let (mut device, mut all) = (0, 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut function = describe(optional, raw)?;
+        call!(cuCtxGetDevice(&mut device))?;
+        call!(cuDeviceGetAttribute(&mut all, limit, device))?;
+        let left = all as u32 - attribute(raw, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        call!(cuFuncSetAttribute(raw, dynamic, left as i32))?;
+        function.max_shared_memory = left;
+        Ok(function)
+    }
+}
+
+/// Finishes loading a kernel, which its first launch would otherwise do, and describes it.
+///
+/// # Safety
+///
+/// The function is live.
+pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Function> {
+    // SAFETY: the caller's promise. Asking past the last parameter is a plain error.
+    unsafe {
+        check("cuFuncLoad", optional.load.map_or(0, |load| load(raw)))?;
+        let param_sizes = optional.param.map(|param| {
+            let (mut offset, mut size) = (0, 0);
+            let size_of = |index| (param(raw, index, &mut offset, &mut size) == 0).then_some(size);
+            (0..).map_while(size_of).collect()
+        });
+        let get = |name| attribute(raw, name);
+        Ok(Function {
+            raw: raw as usize,
+            stack_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize,
+            param_sizes,
+            max_threads: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            max_shared_memory: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?,
+        })
+    }
+}
+
+unsafe fn attribute(function: CUfunction, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the function is live.
+    unsafe { call!(cuFuncGetAttribute(&mut value, attribute, function)) }?;
+    Ok(value as u32)
+}

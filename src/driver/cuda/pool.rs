@@ -1,0 +1,52 @@
+//! The driver's pool of stream-ordered device memory.
+
+use std::{mem, ptr};
+
+use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+
+use super::call;
+use crate::Result;
+
+/// Freed device memory that the pool keeps even when the program synchronizes.
+const KEPT_BYTES: u64 = 1 << 30;
+
+pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
+    let (mut pool, mut kept) = (ptr::null_mut(), KEPT_BYTES);
+    let threshold = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: zero is the default of every property. The location's fields are named differently
+    // across cudarc's bindings, but always begin with a type and a device, of 32 bits each.
+    unsafe {
+        let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+        let (properties, kept) = (properties.as_mut_ptr(), (&raw mut kept).cast());
+        let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+        let location = (&raw mut (*properties).location).cast::<[i32; 2]>();
+        location.write([on_device, device]);
+        (*properties).allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        call!(cuMemPoolCreate(&mut pool, properties))?;
+        call!(cuMemPoolSetAttribute(pool, threshold, kept))?;
+    }
+    Ok(pool)
+}
+
+/// Bytes that `ours` and the device's default pool hold, and that nobody uses. The driver takes
+/// them back when memory runs short.
+///
+/// # Safety
+///
+/// The pool is live.
+pub(super) unsafe fn cached(ours: sys::CUmemoryPool, device: sys::CUdevice) -> Result<usize> {
+    let (mut default, mut cached) = (ptr::null_mut(), 0);
+    // SAFETY: the caller's promise. Both attributes have 64 bits.
+    unsafe {
+        call!(cuDeviceGetDefaultMemPool(&mut default, device))?;
+        for pool in [ours, default] {
+            let get = |name| {
+                let mut bytes = 0_u64;
+                call!(cuMemPoolGetAttribute(pool, name, (&raw mut bytes).cast())).map(|()| bytes)
+            };
+            let reserved = get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+            cached += reserved.saturating_sub(get(Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
+        }
+    }
+    Ok(cached as usize)
+}

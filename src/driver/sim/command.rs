@@ -1,0 +1,97 @@
+//! What a stream can be given to do.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::Result;
+use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params};
+
+pub(crate) type Twin = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<()> + Send + Sync>;
+
+#[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
+pub(crate) enum Command {
+    Launch(Arc<str>, LaunchConfig, Params),
+    Copy(Extent, Address),
+    Fill(Extent, SmallVec<[u8; 16]>),
+    /// Other code's kernel.
+    Call(Arc<dyn Fn() + Send + Sync>),
+    Allocate,
+    Free(Address),
+    /// The record of an untimed event, which is how a submission ends.
+    Record,
+    /// The record of the timed event with this handle.
+    Stamp(usize),
+    /// A wait until the stream with this index has done so many commands.
+    Wait(usize, u64),
+}
+
+impl Command {
+    pub(super) fn extents(&self) -> SmallVec<[Extent; 16]> {
+        match *self {
+            Self::Launch(_, _, ref params) => {
+                params.list().iter().filter_map(|it| it.memory).collect()
+            }
+            Self::Copy(to, start) => {
+                let (bytes, write) = (to.bytes, false);
+                smallvec![
+                    Extent {
+                        start,
+                        bytes,
+                        write
+                    },
+                    to
+                ]
+            }
+            Self::Fill(to, _) => smallvec![to],
+            _ => SmallVec::new(),
+        }
+    }
+
+    /// Whether it is only the driver's bookkeeping, which no hold stops.
+    pub(super) fn is_bookkeeping(&self) -> bool {
+        matches!(self, Self::Allocate | Self::Free(_))
+    }
+
+    /// What it takes of a real driver's launch queue, which has 4 KiB for each place.
+    pub(super) fn places(&self) -> usize {
+        match self {
+            Self::Launch(_, _, params) => (params.size() + 2304).div_ceil(4096),
+            Self::Fill(_, element) if element.len() > FILL_BYTES => {
+                element.len().div_ceil(FILL_BYTES) + 1
+            }
+            Self::Copy(..) | Self::Fill(..) | Self::Stamp(_) => 1,
+            _ => 0,
+        }
+    }
+
+    /// Does what the command does to memory. `twin` is that of a launch.
+    ///
+    /// # Safety
+    ///
+    /// Its extents are allocated.
+    pub(super) unsafe fn execute(&self, twin: Option<Twin>) -> Result<()> {
+        match self {
+            Self::Launch(_, config, params) => twin.map_or(Ok(()), |twin| twin(config, params))?,
+            // SAFETY: the caller's promise.
+            Self::Copy(to, from) => unsafe {
+                (to.start as *mut u8).copy_from(*from as _, to.bytes)
+            },
+            Self::Fill(to, element) => {
+                // SAFETY: the caller's promise.
+                let to = unsafe { std::slice::from_raw_parts_mut(to.start as *mut u8, to.bytes) };
+                to[..element.len()].copy_from_slice(element);
+                let mut done = element.len();
+                while done < to.len() {
+                    let step = done.min(to.len() - done);
+                    to.copy_within(..step, done);
+                    done += step;
+                }
+            }
+            Self::Call(call) => call(),
+            _ => {}
+        }
+        Ok(())
+    }
+}

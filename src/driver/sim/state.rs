@@ -1,0 +1,188 @@
+//! The simulated device's state: accepting a command, and choosing the next to run.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::clock::Clock;
+use super::code::Code;
+use super::command::{Command, Twin};
+use super::memory::Memory;
+use super::rules::{
+    BLOCKING, CONTEXT, DEVICE_PLACES, MODE, Rules, STREAM_PLACES, UNSAFE_IN_CAPTURE,
+};
+use super::streams::{EventState, Progress, Streams};
+use crate::Result;
+use crate::driver::{CaptureMode, LaunchConfig, StreamRef};
+
+/// How many launches are remembered.
+pub(super) const LAUNCH_LOG: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) streams: Streams,
+    pub(super) memory: Memory,
+    pub(super) code: Code,
+    pub(super) rules: Rules,
+    pub(super) clock: Clock,
+    pub(super) twins: HashMap<String, Twin>,
+    pub(super) durations: HashMap<String, Duration>,
+    pub(super) log: VecDeque<(Arc<str>, LaunchConfig)>,
+    pub(super) launches: u64,
+    pub(super) holds: Vec<Hold>,
+    /// The thread has been told of a change, and has not run out of work since.
+    pub(super) busy: bool,
+    pub(super) started: bool,
+    pub(super) exiting: bool,
+    handles: usize,
+}
+
+pub(super) struct Hold {
+    pub(super) id: usize,
+    /// All streams, if there is none.
+    pub(super) stream: Option<usize>,
+    pub(super) steps: usize,
+}
+
+/// Accepting calls.
+impl State {
+    pub(super) fn new_handle(&mut self) -> usize {
+        self.handles += 1;
+        self.handles
+    }
+
+    /// Starts a call that needs `context` to be current, if there is one.
+    pub(super) fn enter(&mut self, name: &'static str, context: Option<usize>) -> Result<()> {
+        self.rules.count(name)?;
+        if context.is_some_and(|context| context != CONTEXT.get()) {
+            return Err(self.rules.violation(format!("{name} in the wrong context")));
+        }
+        if BLOCKING.contains(&name) {
+            self.rules.blocks(name)?;
+        }
+        if UNSAFE_IN_CAPTURE.contains(&name) && MODE.get() != CaptureMode::RELAXED {
+            let mut exposed = self.streams.captures.values_mut().filter(|capture| {
+                let own = capture.thread == std::thread::current().id();
+                capture.mode == CaptureMode::GLOBAL || (own && capture.mode != CaptureMode::RELAXED)
+            });
+            if let Some(capture) = exposed.next() {
+                capture.broken = true;
+                let what = format!("{name}, which breaks a graph capture");
+                return Err(self.rules.violation(what));
+            }
+        }
+        Ok(())
+    }
+
+    /// The index of a live stream, of `context` if there is one.
+    pub(super) fn stream(
+        &mut self,
+        stream: StreamRef<'_>,
+        context: Option<usize>,
+    ) -> Result<usize> {
+        let index = self.streams.index(stream);
+        let index = index.ok_or_else(|| self.rules.violation("use after free of a stream"))?;
+        if context.is_some_and(|context| context != self.streams.all[index].context) {
+            return Err(self.rules.violation("a stream of another context"));
+        }
+        Ok(index)
+    }
+
+    pub(super) fn event(&mut self, handle: usize) -> Result<&mut EventState> {
+        let state = self.streams.events.get_mut(&handle);
+        state.ok_or_else(|| self.rules.violation("use after free of an event"))
+    }
+
+    /// Checks a command and adds it to a stream, or to the capture that the stream is in.
+    pub(super) fn enqueue(&mut self, index: usize, command: Command, places: usize) -> Result<()> {
+        let (streams, stream) = (&self.streams, &self.streams.all[index]);
+        if let Some(origin) = stream.captured_by {
+            if let Some(capture) = self.streams.captures.get_mut(&origin) {
+                capture.commands.push(command);
+            }
+            return Ok(());
+        }
+        let full = stream.places_taken + places > STREAM_PLACES
+            || streams.places_taken + places > DEVICE_PLACES;
+        if places > 0 && full {
+            self.rules.blocks("a launch into a full queue")?;
+        }
+        for extent in command.extents() {
+            let checked = self.memory.access(extent, index, streams);
+            checked.map_err(|what| self.rules.violation(what))?;
+        }
+        if let Command::Launch(name, config, _) = &command {
+            if self.log.len() == LAUNCH_LOG {
+                self.log.pop_front();
+            }
+            self.log.push_back((name.clone(), *config));
+            self.launches += 1;
+        }
+        self.streams.push(index, command, places);
+        Ok(())
+    }
+}
+
+/// Choosing what runs.
+impl State {
+    /// The stream whose first command is the oldest that can run.
+    pub(super) fn next_to_run(&self) -> Option<usize> {
+        let first = |&index: &usize| Some((self.streams.all[index].pending.front()?, index));
+        let firsts = self.streams.active.iter().filter_map(first);
+        let ready = firsts.filter(|(first, index)| self.can_run(*index, &first.command));
+        let oldest = ready.min_by_key(|(first, _)| first.arrival)?;
+        (!self.rules.is_faulted()).then_some(oldest.1)
+    }
+
+    fn can_run(&self, index: usize, command: &Command) -> bool {
+        let stream = &self.streams.all[index];
+        let ready = match (command, stream.progress) {
+            _ if command.is_bookkeeping() => return true,
+            (Command::Wait(stream, count), _) => self.streams.all[*stream].done >= *count,
+            (_, Progress::Until(due)) => due <= Instant::now(),
+            (_, progress) => progress != Progress::OnPausedClock,
+        };
+        let stops = |hold: &Hold| hold.covers(index) && hold.steps == 0;
+        ready && (stream.passing || !self.holds.iter().any(stops))
+    }
+
+    pub(super) fn take_step(&mut self, index: usize) {
+        let stream = &mut self.streams.all[index];
+        if !stream.passing && !stream.pending[0].command.is_bookkeeping() {
+            for hold in self.holds.iter_mut().filter(|hold| hold.covers(index)) {
+                hold.steps -= 1;
+                stream.passing = true;
+            }
+        }
+    }
+
+    pub(super) fn duration_to_start(&self, index: usize) -> Option<Duration> {
+        let stream = &self.streams.all[index];
+        match (&stream.pending[0].command, stream.progress) {
+            (Command::Launch(name, ..), Progress::NotStarted) => {
+                self.durations.get(&**name).copied()
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn next_due(&self) -> Option<Instant> {
+        let due = |&index: &usize| match self.streams.all[index].progress {
+            Progress::Until(due) => Some(due),
+            _ => None,
+        };
+        let now = Instant::now();
+        // One that is due may be held, and then only a step or a release moves it.
+        let dues = self.streams.active.iter().filter_map(|index| {
+            let first = &self.streams.all[*index].pending.front()?.command;
+            due(index).filter(|&due| due > now || self.can_run(*index, first))
+        });
+        dues.min().filter(|_| !self.rules.is_faulted())
+    }
+}
+
+impl Hold {
+    fn covers(&self, index: usize) -> bool {
+        self.stream.is_none_or(|held| held == index)
+    }
+}

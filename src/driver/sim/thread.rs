@@ -1,0 +1,172 @@
+//! The thread that runs the simulated device's commands, and waiting for it to rest.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use super::command::Command;
+use super::state::State;
+use super::streams::Progress;
+use crate::Error;
+
+#[derive(Default)]
+pub(super) struct Shared {
+    state: Mutex<State>,
+    /// Wakes the device's thread.
+    pub(super) work: Condvar,
+    /// Notified when that thread has nothing to do.
+    rest: Condvar,
+    pub(super) launched: Notify,
+}
+
+impl Shared {
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the device's thread look again.
+    pub(super) fn stir(self: &Arc<Self>, state: &mut State) {
+        if state.started && !std::mem::replace(&mut state.busy, true) {
+            self.work.notify_one();
+        }
+        self.pause_time(state);
+    }
+
+    pub(super) fn serve(self: &Arc<Self>) {
+        let mut state = self.lock();
+        while !state.exiting {
+            let Some(index) = state.next_to_run() else {
+                state.busy = false;
+                self.rest.notify_all();
+                state = match state.next_due() {
+                    Some(due) => {
+                        let nap = due.saturating_duration_since(Instant::now());
+                        let woken = self.work.wait_timeout(state, nap);
+                        woken.unwrap_or_else(PoisonError::into_inner).0
+                    }
+                    None => self
+                        .work
+                        .wait(state)
+                        .unwrap_or_else(PoisonError::into_inner),
+                };
+                state.busy = true;
+                continue;
+            };
+            state.take_step(index);
+            if let Some(duration) = state.duration_to_start(index) {
+                state = self.start_duration(state, index, duration);
+                continue;
+            }
+            let stream = &mut state.streams.all[index];
+            let pending = stream.pending.pop_front().expect("it is active");
+            stream.passing &= !matches!(pending.command, Command::Record);
+            state = self.run(state, pending.command);
+            state.streams.finish(index, pending.places);
+        }
+        state.busy = false;
+        self.rest.notify_all();
+    }
+
+    fn run<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        command: Command,
+    ) -> MutexGuard<'a, State> {
+        let mut twin = None;
+        match &command {
+            Command::Allocate | Command::Record | Command::Wait(..) => return state,
+            Command::Free(start) => {
+                state.memory.reclaim(*start);
+                return state;
+            }
+            Command::Stamp(event) => {
+                let now = state.clock.now();
+                let event = state.streams.events.get_mut(event);
+                event.into_iter().for_each(|event| event.stamp = Some(now));
+                return state;
+            }
+            Command::Launch(name, ..) => twin = state.twins.get(&**name).cloned(),
+            _ => {}
+        }
+        drop(state);
+        // SAFETY: each extent was checked when it was enqueued, and a free that is not ordered
+        // after it is refused.
+        let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { command.execute(twin) }));
+        let outcome = outcome.unwrap_or_else(|_| Err(Error::other("it panicked")));
+        let fault = outcome.err().map(|error| match &command {
+            Command::Launch(name, ..) => error.during(format_args!("the host twin of {name:?}")),
+            _ => error,
+        });
+        drop(command);
+        let mut state = self.lock();
+        if let Some(fault) = fault {
+            state.rules.fault(719, fault.to_string());
+        }
+        state
+    }
+}
+
+/// Ends a duration, also if its runtime is dropped first.
+struct DurationEnd(Arc<Shared>, usize);
+
+impl Drop for DurationEnd {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.streams.all[self.1].progress = Progress::Elapsed;
+        self.0.stir(&mut state);
+    }
+}
+
+impl Shared {
+    fn start_duration<'a>(
+        self: &'a Arc<Self>,
+        mut state: MutexGuard<'a, State>,
+        stream: usize,
+        duration: Duration,
+    ) -> MutexGuard<'a, State> {
+        // A century is as good as for ever, and can be added to a time.
+        let end = state.clock.now() + duration.min(Duration::from_hours(100 * 365 * 24));
+        let Some(runtime) = state.clock.paused.clone() else {
+            state.streams.all[stream].progress = Progress::Until(end.into_std());
+            return state;
+        };
+        state.streams.all[stream].progress = Progress::OnPausedClock;
+        drop(state);
+        let end_of_duration = DurationEnd(Arc::clone(self), stream);
+        runtime.spawn(async move {
+            tokio::time::sleep_until(end).await;
+            drop(end_of_duration);
+        });
+        self.lock()
+    }
+
+    /// Keeps a paused clock still until all threads have caught up.
+    pub(super) fn pause_time(self: &Arc<Self>, state: &mut State) {
+        let clock = &mut state.clock;
+        clock.stirs += 1;
+        if let Some(runtime) = &clock.paused
+            && !std::mem::replace(&mut clock.standing_still, true)
+        {
+            let shared = Arc::clone(self);
+            runtime.spawn_blocking(move || shared.settle().clock.standing_still = false);
+        }
+    }
+
+    /// Blocks until nothing more can happen without the test or the clock.
+    pub(super) fn settle(&self) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        loop {
+            let rested = self.rest.wait_while(state, |state| state.busy);
+            state = rested.unwrap_or_else(PoisonError::into_inner);
+            let (stirs, catch_ups) = (state.clock.stirs, state.clock.catch_ups.clone());
+            drop(state);
+            catch_ups.into_iter().for_each(|catch_up| catch_up());
+            state = self.lock();
+            if state.clock.stirs == stirs {
+                return state;
+            }
+        }
+    }
+}

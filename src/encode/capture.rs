@@ -1,0 +1,157 @@
+//! Capturing commands into a graph, and replaying it.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::cost::{Cost, MOST_PLACES};
+use super::encoder::{Encoder, Mode};
+use crate::Result;
+use crate::admission::DeviceRoom;
+use crate::driver::{Capture, Graph};
+use crate::runtime::{Engine, Role};
+use crate::sync::Mutex;
+use crate::timeline::{Access, Resource};
+use crate::track::Tracked;
+
+/// What the commands of a capture use, each by its address.
+#[derive(Default)]
+pub(crate) struct Captured {
+    tracked: HashMap<usize, (Arc<dyn Tracked>, Access)>,
+    held: HashMap<usize, Arc<dyn Resource>>,
+    /// How many of the commands are copies of ours.
+    pub(super) copies: usize,
+}
+
+impl Captured {
+    pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Access)> {
+        self.tracked.values().map(|(it, access)| (it, *access))
+    }
+
+    pub(super) fn hold(&mut self, resource: Arc<dyn Resource>) {
+        self.held.insert(Arc::as_ptr(&resource).addr(), resource);
+    }
+
+    pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, access: Access) {
+        let (key, marks) = (Arc::as_ptr(&resource).addr(), resource.marks());
+        let before = self.tracked.get(&key).map(|known| known.1);
+        if before < Some(access) {
+            marks.count_graphs(access, 1);
+            before.inspect(|&before| marks.count_graphs(before, -1));
+            self.tracked.insert(key, (resource, access));
+        }
+    }
+}
+
+impl Drop for Captured {
+    fn drop(&mut self) {
+        self.uses()
+            .for_each(|(it, access)| it.marks().count_graphs(access, -1));
+    }
+}
+
+/// A graph, with all that it uses.
+pub(crate) struct Replayable {
+    engine: Arc<Engine>,
+    /// Locked while it is launched, and taken only by `drop`.
+    graph: Mutex<Option<Graph>>,
+    cost: Cost,
+    captured: Captured,
+}
+
+impl Resource for Replayable {}
+
+impl Replayable {
+    /// Runs on one of our threads.
+    pub(crate) fn new(room: &DeviceRoom, capture: Capture, captured: Captured) -> Result<Self> {
+        let (engine, driver) = (room.engine(), room.engine().driver());
+        let graph = room.paused(|| driver.instantiate(&capture));
+        let destroyed = driver.destroy_capture(capture);
+        let graph = graph?;
+        let replayable = Self {
+            engine: Arc::clone(engine),
+            cost: Cost::replay(&graph, captured.copies, engine.now()),
+            graph: Mutex::new(Some(graph)),
+            captured,
+        };
+        destroyed.map(|()| replayable)
+    }
+}
+
+impl Drop for Replayable {
+    fn drop(&mut self) {
+        // Every replay held this, and the driver waits for any that was given up.
+        if let Some(graph) = self.graph.get_mut().take() {
+            let destroy = |engine: &Arc<Engine>| engine.driver().destroy_graph(graph);
+            self.engine.defer(Role::Loader, destroy);
+        }
+    }
+}
+
+impl Encoder {
+    /// Sends what follows into a graph. Nothing has been enqueued yet.
+    pub(crate) fn begin_capture(mut self) -> Result<Self> {
+        let begun = self.call(|_, _| self.timeline.begin_capture());
+        begun.inspect_err(|_| self.discard("rejected"))?;
+        if let Mode::Live(turn) = std::mem::replace(&mut self.mode, Mode::Foreign) {
+            self.mode = Mode::Capture(turn, RefCell::default());
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn end_capture(mut self) -> Result<(Capture, Captured)> {
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        let (capture, captured) = self.stop_capture();
+        self.discard("captured");
+        Ok((capture?, captured))
+    }
+
+    /// Ends a capture that failed. If other code has used its resources on a side stream, the
+    /// encoder stays open, to cover that as a live submission.
+    pub(super) fn abandon_capture(&mut self) {
+        self.leak_if_uncovered();
+        let (capture, captured) = self.stop_capture();
+        if let Ok(capture) = capture {
+            let destroy = |engine: &Arc<Engine>| engine.driver().destroy_capture(capture);
+            self.engine().defer(Role::Loader, destroy);
+        }
+        if !self.has_side_streams.get() {
+            return self.discard("rejected");
+        }
+        self.cost.take();
+        for (resource, access) in captured.uses() {
+            _ = self.mark_for(Arc::clone(resource), access);
+        }
+    }
+
+    fn stop_capture(&mut self) -> (Result<Capture>, Captured) {
+        let capture = self.call(|driver, stream| driver.end_capture(stream));
+        let Mode::Capture(turn, captured) = std::mem::replace(&mut self.mode, Mode::Foreign) else {
+            unreachable!("the encoder is capturing");
+        };
+        self.mode = Mode::Live(turn);
+        (capture, captured.into_inner())
+    }
+
+    pub(crate) fn replay(&self, replayable: &Arc<Replayable>) -> Result<()> {
+        self.refuse_foreign(&replayable.engine, "graph")?;
+        self.refuse_in_graph("another graph")?;
+        for (resource, access) in replayable.captured.uses() {
+            resource.marks().count_replay();
+            self.track(Arc::clone(resource), access)?;
+        }
+        self.hold(replayable);
+        self.enqueue(replayable.cost, |driver, stream| {
+            // Workers wait for the graph's lock, so it must not be held while a launch blocks.
+            let pending = self.timeline.room().used() + self.cost.get().places;
+            let before = pending - replayable.cost.places;
+            if self.is_offloaded() && pending / MOST_PLACES > before / MOST_PLACES {
+                driver.synchronize(stream)?;
+            }
+            let mut graph = replayable.graph.lock();
+            let graph = graph.as_mut().expect("it is not dropped");
+            // SAFETY: the submission holds the graph, and the graph all that it uses.
+            unsafe { driver.launch_graph(graph, stream) }
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! Copies, fills and launches.
+
+use super::cost::Cost;
+use super::encoder::Encoder;
+use super::operand::Operand;
+use crate::driver::{Function, Params};
+use crate::timeline::Access;
+use crate::{Error, LaunchConfig, Result};
+
+impl Encoder {
+    pub(crate) fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
+        require_same_len(from.len, to.len)?;
+        assert_eq!(from.bytes, to.bytes, "the elements are of one type");
+        let source = self.claim(from, Access::Read)?.start;
+        let target = self.claim(to, Access::Write)?;
+        if to.bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the submission holds both ranges, which have the same size.
+        self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {
+            match from.is_pinned() && to.is_pinned() {
+                true => driver.copy_by_kernel(target, source, stream),
+                false => driver.copy(target, source, stream),
+            }
+        })?;
+        self.captured().inspect(|it| it.borrow_mut().copies += 1);
+        Ok(())
+    }
+
+    /// Sets every element of `to` to the bytes of `element`.
+    pub(crate) fn fill(&self, to: Operand<'_>, element: &[u8]) -> Result<()> {
+        let target = self.claim(to, Access::Write)?;
+        if to.bytes == 0 {
+            return Ok(());
+        }
+        assert!(to.bytes.is_multiple_of(element.len()));
+        let uniform = element.iter().all(|&byte| byte == element[0]);
+        let element = if uniform { &element[..1] } else { element };
+        let cost = Cost::fill(element, !(to.bytes as u64));
+        // SAFETY: the submission holds the range, which is whole elements.
+        self.enqueue(cost, |driver, on| unsafe {
+            driver.fill(target, element, on)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The submission holds the function's module and all memory that the kernel uses.
+    pub(crate) unsafe fn launch(
+        &self,
+        function: &Function,
+        config: &LaunchConfig,
+        params: &Params,
+    ) -> Result<()> {
+        let grid = config.grid;
+        let blocks = u64::from(grid.x) * u64::from(grid.y) * u64::from(grid.z);
+        let cost = Cost::launch(params, function.raw as u64 ^ blocks.rotate_left(48));
+        // SAFETY: the caller's promise.
+        self.enqueue(cost, |driver, on| unsafe {
+            driver.launch(function, config, params, on)
+        })
+    }
+}
+
+pub(crate) fn require_same_len(source: usize, target: usize) -> Result<()> {
+    if source == target {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the source has {source} elements and the target {target}; \
+         to copy a part, take a range of the longer one, as with `slice` or `slice_mut`"
+    )))
+}

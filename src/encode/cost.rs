@@ -1,0 +1,84 @@
+//! What commands take of the driver's launch queue.
+//!
+//! Measured with driver 580: the queue has 1,021 places and 4 MiB, and a launch blocks when either
+//! is used up. Waits and untimed events take nothing.
+
+use crate::driver::{FILL_BYTES, Graph, Params};
+use crate::{Error, Result};
+
+/// The most commands in one closure.
+const MOST_COMMANDS: usize = 256;
+/// The places that a queue's room and one closure may take together.
+pub(super) const MOST_PLACES: usize = 1000;
+const PLACE_BYTES: usize = 4096;
+/// What a launch takes beside its arguments.
+const LAUNCH_BYTES: usize = 2304;
+
+/// The cost of one command, or of all in a submission.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    commands: usize,
+    pub(super) places: usize,
+    /// Equal for work that should take equally long.
+    pub(super) kind: u64,
+}
+
+impl Cost {
+    /// A copy, an allocation, a timed event or a foreign call.
+    pub(crate) fn plain(kind: u64) -> Self {
+        Self::new(1, kind)
+    }
+
+    pub(super) fn launch(params: &Params, kind: u64) -> Self {
+        Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind)
+    }
+
+    pub(super) fn fill(element: &[u8], kind: u64) -> Self {
+        let parts = element.len().div_ceil(FILL_BYTES);
+        Self::new(parts + usize::from(parts > 1), kind)
+    }
+
+    /// Kernels, and copies on the device, take one place for about 4,000 nodes. Any other node,
+    /// such as a library's memset, may take two.
+    pub(super) fn replay(graph: &Graph, own_copies: usize, kind: u64) -> Self {
+        let others = (graph.nodes - graph.kernels).saturating_sub(own_copies);
+        Self::new(1 + graph.nodes / 2048 + 2 * others, kind)
+    }
+
+    fn new(places: usize, kind: u64) -> Self {
+        let commands = 1;
+        Self {
+            commands,
+            places,
+            kind,
+        }
+    }
+
+    pub(super) fn plus(self, command: Self) -> Self {
+        Self {
+            commands: self.commands + command.commands,
+            places: self.places + command.places,
+            kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
+        }
+    }
+
+    /// Fails if a closure of this cost could block its thread, on a queue with this `room`.
+    pub(super) fn require_fit(self, room: usize) -> Result<()> {
+        let most = MOST_PLACES - room;
+        if self.commands > MOST_COMMANDS {
+            return Err(Error::invalid(format!(
+                "a closure may enqueue at most {MOST_COMMANDS} commands, as more could block its \
+                 thread; split it, use `Queue::offload`, or capture a graph"
+            )));
+        }
+        if self.places > most {
+            return Err(Error::invalid(format!(
+                "a closure on a queue with room for {room} may take at most {most} places in the \
+                 driver's launch queue, and this one's large arguments or graphs take {}; split it, \
+                 or use `Queue::offload`",
+                self.places
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,329 @@
+//! An encoder's life: opening it, holding resources, enqueueing, and putting it in flight.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::capture::Captured;
+use super::cost::Cost;
+use crate::admission::{Charge, Turn};
+use crate::driver::{Driver, Event, Saved, StreamRef};
+use crate::forecast::tuning::STALL;
+use crate::runtime::Engine;
+use crate::sync::{Nanos, contain};
+use crate::timeline::{Access, Held, InFlight, Interest, Point, Resource, Timeline, Trace};
+use crate::track::{Conflicts, Marks, Tracked};
+use crate::{Error, Result};
+
+/// Keeps its thread bound to the context.
+pub(crate) struct Encoder {
+    pub(super) timeline: Arc<Timeline>,
+    position: u64,
+    /// Gone once the submission is no longer open.
+    event: Option<Arc<Event>>,
+    recorded: Cell<bool>,
+    pub(super) mode: Mode,
+    pub(super) cost: Cell<Cost>,
+    pub(super) held: RefCell<Held>,
+    /// For each other timeline, in order of address, the latest point that the stream waits for.
+    pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
+    pub(super) has_side_streams: Cell<bool>,
+    /// Why the submission fails, even if its closure does not.
+    pub(super) failure: OnceCell<Error>,
+    /// Work that the submission does not cover may be using what it holds.
+    uncovered: Cell<bool>,
+    pub(super) trace: Trace,
+    opened: Nanos,
+    saved: Saved,
+}
+
+pub(super) enum Mode {
+    Live(Turn),
+    Capture(Turn, RefCell<Captured>),
+    Foreign,
+}
+
+impl Encoder {
+    pub(crate) fn live(timeline: &Arc<Timeline>, turn: Turn, trace: Trace) -> Result<Self> {
+        let refused_from = turn.refused_from;
+        let mut encoder = Self::open(timeline, Mode::Live(turn), trace)?;
+        // Only now is the submission counted, so only now is a shutdown sure to see it.
+        let admitted = timeline.engine().health.require_before(refused_from);
+        let free = admitted.and_then(|()| encoder.call(|_, _| timeline.refuse_captured()));
+        free.inspect_err(|_| encoder.discard("rejected"))?;
+        Ok(encoder)
+    }
+
+    /// The caller has the timeline to itself. Unless it calls `end_on`, nothing goes in flight.
+    pub(crate) fn foreign(timeline: &Arc<Timeline>, trace: Trace) -> Result<Self> {
+        Self::open(timeline, Mode::Foreign, trace)
+    }
+
+    fn open(timeline: &Arc<Timeline>, mode: Mode, mut trace: Trace) -> Result<Self> {
+        let (engine, driver) = (timeline.engine(), &**timeline.engine().driver());
+        let opened = engine.now();
+        let bound = Saved::bind(driver).and_then(|saved| {
+            let next = timeline.open().inspect_err(|_| saved.restore(driver))?;
+            Ok((saved, next))
+        });
+        let bound = bound.inspect_err(|_| trace.finish("rejected", 0));
+        let (saved, (position, event)) = bound.map_err(|error| engine.observe(error))?;
+        Ok(Self {
+            timeline: Arc::clone(timeline),
+            position,
+            event: Some(event),
+            recorded: Cell::new(false),
+            mode,
+            cost: Cell::default(),
+            held: RefCell::default(),
+            waited: RefCell::default(),
+            has_side_streams: Cell::new(false),
+            failure: OnceCell::new(),
+            uncovered: Cell::new(false),
+            trace,
+            opened,
+            saved,
+        })
+    }
+
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.timeline
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        self.timeline.engine()
+    }
+
+    /// Whether this is one of our own threads, which may block.
+    pub(super) fn is_offloaded(&self) -> bool {
+        matches!(&self.mode, Mode::Live(turn) if turn.is_offloaded())
+    }
+
+    pub(super) fn captured(&self) -> Option<&RefCell<Captured>> {
+        match &self.mode {
+            Mode::Capture(_, captured) => Some(captured),
+            _ => None,
+        }
+    }
+
+    /// Fails if `what`, which `owner` made, is of another `Gpu`.
+    pub(crate) fn refuse_foreign(&self, owner: &Arc<Engine>, what: &str) -> Result<()> {
+        if Arc::ptr_eq(owner, self.engine()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the {what} belongs to another Gpu ({:?}) than queue {:?}",
+            owner.name(),
+            self.timeline.name()
+        )))
+    }
+
+    /// Fails inside a capture, saying that `what` cannot be part of a graph.
+    pub(crate) fn refuse_in_graph(&self, what: &str) -> Result<()> {
+        self.captured().map_or(Ok(()), |_| {
+            Err(Error::invalid(format!(
+                "a graph cannot capture {what}; do that before the capture, or around `replay`"
+            )))
+        })
+    }
+
+    /// Keeps `resource`, whose uses need no order, alive until the submission is done.
+    pub(crate) fn hold(&self, resource: &Arc<impl Resource + 'static>) {
+        if let Some(captured) = self.captured() {
+            return captured.borrow_mut().hold(Arc::clone(resource) as _);
+        }
+        let mut held = self.held.borrow_mut();
+        let is_it = |(last, _): &(Arc<_>, _)| std::ptr::addr_eq(Arc::as_ptr(last), &**resource);
+        if !held.last().is_some_and(is_it) {
+            held.push((Arc::clone(resource) as _, Access::Read));
+        }
+    }
+
+    /// Holds `resource` and marks it busy, without waiting for its other users.
+    pub(crate) fn mark(&self, resource: Arc<dyn Tracked>) {
+        _ = self.mark_for(resource, Access::Write);
+    }
+
+    /// Holds and marks `resource`, and orders what is enqueued next after the submissions on other
+    /// timelines that `access` conflicts with.
+    pub(crate) fn track(&self, resource: Arc<dyn Tracked>, access: Access) -> Result<()> {
+        let conflicts = self.mark_for(resource, access)?;
+        conflicts.iter().try_for_each(|point| self.after(point))
+    }
+
+    pub(super) fn mark_for(&self, resource: Arc<dyn Tracked>, access: Access) -> Conflicts {
+        resource.held_by(self.engine());
+        if let Some(captured) = self.captured() {
+            captured.borrow_mut().track(resource, access);
+            return Ok(SmallVec::new());
+        }
+        let (news, conflicts) = self.put_mark(resource.marks(), access);
+        if news {
+            self.held.borrow_mut().push((resource, access));
+        }
+        conflicts
+    }
+
+    /// Marks something that the submission does not hold.
+    pub(crate) fn put_mark(&self, marks: &Marks, access: Access) -> (bool, Conflicts) {
+        marks.claim(self.timeline.progress(), self.position, access)
+    }
+
+    /// Fails the submission, and leaks all that it holds or comes to hold: work that it cannot
+    /// cover may be using that.
+    pub(crate) fn uncover(&self, cause: Error) {
+        self.failure.get_or_init(|| cause);
+        self.uncovered.set(true);
+        self.leak_if_uncovered();
+    }
+
+    pub(super) fn leak_if_uncovered(&self) {
+        if let (true, Some(cause)) = (self.uncovered.get(), self.failure.get()) {
+            let leak = |held: &dyn Resource, access| held.leak(self.engine(), cause, access);
+            self.held
+                .borrow()
+                .iter()
+                .for_each(|(it, access)| leak(&**it, *access));
+            if let Some(captured) = self.captured() {
+                captured
+                    .borrow()
+                    .uses()
+                    .for_each(|(it, access)| leak(&**it, access));
+            }
+        }
+    }
+
+    /// Counts a command that is about to be enqueued, by us or by other code.
+    pub(crate) fn count(&self, command: Cost) -> Result<()> {
+        let total = self.cost.get().plus(command);
+        if let Mode::Live(turn) = &self.mode {
+            if !turn.is_offloaded() {
+                total.require_fit(self.timeline.room().limit())?;
+            }
+            self.call(|_, _| self.timeline.refuse_captured())?;
+        }
+        self.cost.set(total);
+        Ok(())
+    }
+
+    /// Counts and enqueues one command.
+    pub(crate) fn enqueue<T>(
+        &self,
+        cost: Cost,
+        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.count(cost)?;
+        self.join_side_streams()?;
+        let value = self.call(call)?;
+        self.require_running().map(|()| value)
+    }
+
+    /// Fails if other code has begun to capture the stream. Its graph may then have a command of
+    /// ours, and could run it at any time.
+    fn require_running(&self) -> Result<()> {
+        match self.mode {
+            Mode::Live(_) => self.call(|_, _| self.timeline.refuse_captured()),
+            _ => Ok(()),
+        }
+        .inspect_err(|error| self.uncover(error.clone()))
+    }
+
+    /// Makes a driver call about the stream.
+    pub(crate) fn call<T>(
+        &self,
+        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let engine = self.engine();
+        call(&**engine.driver(), self.timeline.stream()).map_err(|error| engine.observe(error))
+    }
+
+    /// Ends the submission where `stream` is now. Nothing else is enqueued for it.
+    pub(crate) fn end_on(&self, stream: StreamRef<'_>) -> Result<()> {
+        let event = self.event.as_ref().expect("the submission is open");
+        self.call(|driver, _| driver.record(event, stream))?;
+        self.recorded.set(true);
+        Ok(())
+    }
+
+    /// Puts the submission in flight, for a future to await.
+    pub(crate) fn commit(mut self) -> Result<Point> {
+        self.close(Interest::Awaited)?;
+        Ok(Point {
+            timeline: Arc::clone(&self.timeline),
+            position: self.position,
+        })
+    }
+
+    fn close(&mut self, interest: Interest) -> Result<()> {
+        self.end_side_streams();
+        let recorded = match self.mode {
+            Mode::Foreign => Ok(()),
+            _ => (self.require_running()).and_then(|()| self.end_on(self.timeline.stream())),
+        };
+        self.leak_if_uncovered();
+        let outcome = self.failure.get().cloned().map_or(recorded, Err);
+        let now = self.engine().now();
+        self.report_stall(now);
+        let cost = self.cost.get();
+        let mut mode = std::mem::replace(&mut self.mode, Mode::Foreign);
+        self.timeline.commit(InFlight {
+            event: self.event.take().expect("the submission is open"),
+            recorded: self.recorded.get(),
+            held: self.held.take(),
+            charge: match &mut mode {
+                Mode::Live(turn) => turn.charge(cost.places),
+                _ => Charge::default(),
+            },
+            kind: cost.kind,
+            submitted: now,
+            trace: std::mem::take(&mut self.trace),
+            interest: outcome.as_ref().map_or(Interest::Rejected, |()| interest),
+            watcher: 0,
+            waker: None,
+        });
+        outcome
+    }
+
+    /// Ends a submission that has nothing on the device, and that no mark names.
+    pub(super) fn discard(&mut self, outcome: &'static str) {
+        self.report_stall(self.engine().now());
+        self.trace.finish(outcome, 0);
+        self.event
+            .take()
+            .into_iter()
+            .for_each(|it| self.timeline.discard(it));
+    }
+
+    /// We cannot stop other code from making the driver wait, but we can say where it happened.
+    fn report_stall(&self, now: Nanos) {
+        let held = now - self.opened;
+        if held >= STALL && !self.is_offloaded() {
+            self.engine().counters.stalls.fetch_add(1, Relaxed);
+            let (gpu, queue) = (self.engine().name(), self.timeline.name());
+            let (label, held) = (self.trace.label, Duration::from_nanos(held));
+            contain(|| {
+                tracing::warn!(
+                    target: "cuda_await", gpu, queue, label, ?held,
+                    "a closure held its worker; it blocked, or other code made the driver wait",
+                );
+            });
+        }
+    }
+}
+
+impl Drop for Encoder {
+    fn drop(&mut self) {
+        if self.captured().is_some() {
+            self.abandon_capture();
+        }
+        match self.mode {
+            _ if self.event.is_none() => {}
+            Mode::Foreign if !self.recorded.get() => self.discard("rejected"),
+            _ => _ = self.close(Interest::Rejected),
+        }
+        self.saved.restore(&**self.engine().driver());
+    }
+}

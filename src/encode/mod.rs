@@ -1,0 +1,32 @@
+//! A submission while it is open.
+//!
+//! An [`Encoder`] enqueues commands on one stream, and notes every resource that they use. It is in
+//! one of three modes:
+//!
+//! - **Live.** Commands run. It owns the queue's turn, and ends by recording an event and becoming
+//!   an `InFlight`.
+//! - **Capture.** Commands go into a graph. It owns the turn, collects what they use instead of
+//!   marking it, and ends with nothing in flight.
+//! - **Foreign.** Other code has already enqueued the work, on another stream. It needs no turn,
+//!   enqueues nothing, and its event is recorded on that stream.
+//!
+//! The invariant: whatever the device may be using is held by a submission in flight, or is leaked.
+//! So a resource is held *before* the command that uses it is enqueued, and an encoder that is
+//! dropped, as when its closure fails or panics, still goes in flight.
+//!
+//! A new kind of command goes in `commands.rs`. It calls `claim` for each operand, and then
+//! `enqueue` with its cost and the driver call.
+
+mod capture;
+mod commands;
+mod cost;
+mod encoder;
+mod operand;
+mod order;
+
+pub(crate) use capture::Replayable;
+pub(crate) use commands::require_same_len;
+pub(crate) use cost::Cost;
+pub(crate) use encoder::Encoder;
+pub(crate) use operand::ForeignMemory;
+pub use operand::Operand;

@@ -1,0 +1,114 @@
+//! Ordering an open submission with other timelines and with foreign streams.
+//!
+//! A wait takes no place in the launch queue, so none is counted against a closure.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::encoder::Encoder;
+use crate::Result;
+use crate::driver::StreamRef;
+use crate::timeline::{Point, SideStream};
+
+impl Encoder {
+    /// Orders what is enqueued next after `point`.
+    pub(crate) fn after(&self, point: &Point) -> Result<()> {
+        self.refuse_in_graph("a wait for other work")?;
+        if Arc::ptr_eq(&point.timeline, &self.timeline) {
+            return Ok(());
+        }
+        let mut waited = self.waited.borrow_mut();
+        let index = waited.binary_search_by_key(&Arc::as_ptr(&point.timeline), |earlier| {
+            Arc::as_ptr(&earlier.timeline)
+        });
+        let known = index.is_ok_and(|index| waited[index].position >= point.position);
+        if !known && point.order_before(self.timeline.stream(), self.engine())? {
+            match index {
+                Ok(index) => waited[index].position = point.position,
+                Err(index) => waited.insert(index, point.clone()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Orders what is enqueued next after all that is now on `other`, a stream of this context.
+    pub(crate) fn join(&self, other: StreamRef<'_>) -> Result<()> {
+        self.order(other, other, self.timeline.stream())
+    }
+
+    /// Orders what is enqueued next on `other`, a stream of this context, after the submission so
+    /// far.
+    pub(crate) fn fork(&self, other: StreamRef<'_>) -> Result<()> {
+        self.join_side_streams()?;
+        self.order(other, self.timeline.stream(), other)
+    }
+
+    fn order(&self, other: StreamRef<'_>, first: StreamRef<'_>, then: StreamRef<'_>) -> Result<()> {
+        if first == then {
+            return Ok(());
+        }
+        self.refuse_in_graph("work on another stream")?;
+        self.call(|driver, _| {
+            driver.refuse_capturing(other)?;
+            driver.order(first, then)
+        })
+    }
+
+    /// Covers a call that other code is about to make on `other`, a stream of this context, with
+    /// resources that the submission holds. Returns the side stream, unless `other` is our own.
+    ///
+    /// That call cannot be stopped. In a capture it would run at once instead of joining the graph,
+    /// so the capture fails, and the call is covered all the same.
+    pub(crate) fn lend_to<S: SideStream>(
+        &self,
+        other: StreamRef<'_>,
+        make: impl FnOnce() -> Result<S>,
+    ) -> Result<Option<Arc<S>>> {
+        if other == self.timeline.stream() {
+            return self.join_side_streams().map(|()| None);
+        }
+        match (
+            self.captured(),
+            self.refuse_in_graph("work on another stream"),
+        ) {
+            (Some(captured), Err(refusal)) => {
+                self.failure.get_or_init(|| refusal);
+                self.call(|driver, _| driver.refuse_capturing(other))?;
+                for (resource, access) in captured.borrow().uses() {
+                    for point in resource.marks().conflicts(access)? {
+                        point.order_before(other, self.engine())?;
+                    }
+                }
+            }
+            _ => self.fork(other)?,
+        }
+        let find =
+            |sides: &mut Vec<Arc<dyn SideStream>>| sides.iter().find(|it| it.is(other)).cloned();
+        let known = self.timeline.side_streams(find);
+        if let Some(Ok(known)) = known.map(|it| (it as Arc<dyn Any + Send + Sync>).downcast()) {
+            return Ok(Some(known));
+        }
+        let side = Arc::new(make()?);
+        self.has_side_streams.set(true);
+        self.timeline
+            .side_streams(|sides| sides.push(Arc::clone(&side) as _));
+        Ok(Some(side))
+    }
+
+    /// Orders what is enqueued next after all that has been enqueued on side streams.
+    pub(crate) fn join_side_streams(&self) -> Result<()> {
+        match self.has_side_streams.get() && self.captured().is_none() {
+            true => self.call(|_, _| self.timeline.join_side_streams()),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn end_side_streams(&self) {
+        let joined = self.join_side_streams();
+        if self.has_side_streams.take() {
+            let sides = self.timeline.side_streams(std::mem::take);
+            let ended = joined.and(sides.iter().try_for_each(|side| side.check()));
+            ended.unwrap_or_else(|error| self.uncover(error));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The constants that trade one cost against another, each with its reason.
+
+use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
+
+// Waiting for work.
+
+/// A shorter nap costs as much CPU as not sleeping.
+pub(super) const SHORTEST_NAP: Nanos = 15 * MICROSECOND;
+/// Bounds the delay of long work, and of a fault.
+pub(super) const LONGEST_NAP: Nanos = 2 * MILLISECOND;
+/// The shortest nap while work is not expected to end.
+pub(super) const SHORTEST_EARLY_NAP: Nanos = 200 * MICROSECOND;
+/// The longest that a task checks right after submitting long work: about what a deep sleep and the
+/// wake-up from it cost.
+pub(super) const LONGEST_FIRST_CHECK: Nanos = 100 * MICROSECOND;
+/// The longest that one poll goes on checking. On Tokio each yield wakes another worker, which
+/// costs more than several queries.
+pub(super) const LONGEST_CHECK: Nanos = 10 * MICROSECOND;
+/// A task yields before it first checks, so that it can submit whatever it is joining this work
+/// with. Once that has shown that there is nothing else, it may skip the yield this many times.
+pub(super) const SKIPPED_YIELDS: u8 = 31;
+/// How long the poller stays away from a timeline whose task is checking for itself, or that has
+/// just run empty. Coming back unasked spares the next submission the cost of waking it.
+pub(crate) const BACKSTOP: Nanos = 400 * MICROSECOND;
+/// About the most submissions that the poller settles on one timeline before it serves the others.
+pub(crate) const MOST_SETTLED: usize = 64;
+/// A record that fails this often in a row will never succeed.
+pub(crate) const RECORD_TRIES: u8 = 100;
+/// A poller that has not moved for this long is stuck in a user's waker, and is replaced.
+pub(crate) const WATCHDOG_PERIOD: Nanos = 100 * MILLISECOND;
+
+// Waiting in line.
+
+/// How long an offer stands at first, and the step in which a line looks at it.
+pub(crate) const LINE_TICK: Nanos = MILLISECOND;
+/// A waiter that came back too late for its offer gets this many times as long for the next.
+pub(crate) const PATIENCE_GROWTH: u16 = 4;
+/// The most ticks that an offer stands, and so that a sleeping future can hold up a line.
+pub(crate) const MOST_PATIENCE: u16 = 1024;
+/// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
+pub(crate) const PROBE_TICKS: u8 = 5;
+/// A pause waits this long for open closures. One that takes longer may be waiting for the call
+/// that wants the pause.
+pub(crate) const PAUSE_PATIENCE: Nanos = 1000 * MILLISECOND;
+/// An offloaded closure has no limit, so it is charged at most this share of the device's room.
+pub(crate) const OFFLOAD_SHARE: usize = 4;
+
+// Sharing a worker.
+
+/// A closure that holds its worker this long is counted and logged. A full closure of launches
+/// takes a tenth of it.
+pub(crate) const STALL: Nanos = 10 * MILLISECOND;
+/// The most that one poll copies or zeroes, which takes a fraction of a millisecond.
+pub(crate) const PIECE_BYTES: usize = 1 << 20;
+/// Tokio gives each poll a budget of 128, so one piece uses it up.
+pub(crate) const BYTES_PER_BUDGET: usize = PIECE_BYTES / 128;
+/// The poller wakes a task that yielded and has not been polled for this long.
+pub(crate) const YIELD_BACKSTOP: Nanos = MILLISECOND;
+/// From this size on, an allocation is first checked against the free memory. The check takes
+/// 25 µs, and a large allocation that fails takes 100 ms.
+pub(crate) const CHECKED_ALLOCATION: usize = 32 << 20;
+/// From this size on, an upload allocates off the workers. Growing takes a millisecond a GiB.
+pub(crate) const OFFLOADED_ALLOCATION: usize = 256 << 20;
+
+// Pinned memory.
+
+/// Pinning pauses admission for about half a millisecond a MiB, so pools grow in small steps.
+pub(crate) const BLOCK_BYTES: usize = 8 << 20;
+/// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
+pub(crate) const WINDOW: usize = 4;
+/// The staging that all queues share: a window for each of four workers.
+pub(crate) const STAGING_BYTES: usize = 4 * WINDOW * PIECE_BYTES;
+/// While transfers wait for staging, a finished piece that nobody has collected for this long
+/// moves to the heap.
+pub(crate) const SPILL_PERIOD: Nanos = 5 * MILLISECOND;
+/// The most slots of each size that are kept for reuse. One poll may have to free them all.
+pub(crate) const SPARE_SLOTS: usize = 1024;
+
+// The `Gpu` as a whole.
+
+/// The queues behind `Gpu::run`: half of the device's hardware queues, which leaves some for the
+/// program's own streams.
+pub(crate) const SHARED_QUEUES: usize = 4;
+/// The streams that wait for foreign events. Each takes half a MiB.
+pub(crate) const HELPER_STREAMS: usize = 32;
+/// Of those, the ones that are kept for events that are not already being waited for.
+pub(crate) const SPARE_HELPER_STREAMS: usize = 4;
+/// How often a shutdown looks at its deadline. Short steps let its timer end soon after it does.
+pub(crate) const SHUTDOWN_STEP: Nanos = 10 * MILLISECOND;
+/// A shutdown stops waiting for transfers that have submitted nothing for this long, as their
+/// futures may never be polled again.
+pub(crate) const TRANSFER_PATIENCE: Nanos = 1000 * MILLISECOND;

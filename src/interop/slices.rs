@@ -1,0 +1,215 @@
+//! cudarc's slices: using them in our work, and converting them.
+//!
+//! cudarc's event tracking may be off, and is separate for each `CudaContext` value. So all order
+//! goes through the slice's own stream.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::Pod;
+use cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
+    DeviceSlice, SyncOnDrop,
+};
+
+use crate::driver::{Address, Bound, StreamRef};
+use crate::encode::{Encoder, ForeignMemory, Operand};
+use crate::kernel::{ArgList, Rest};
+use crate::runtime::Engine;
+use crate::timeline::Access;
+use crate::track::{Kept, Tracked};
+use crate::{Arg, DeviceBuffer, Error, Gpu, Refused, Result, Signal, Source};
+
+/// Makes safe cudarc calls. They would first return an error that an earlier `Drop` stored, and
+/// skip their own work, so that error is set aside meanwhile.
+fn isolated<T>(context: &CudaContext, calls: impl FnOnce() -> T) -> Result<T> {
+    let earlier = context.check_err();
+    let value = calls();
+    let outcome = context.check_err();
+    context.record_err(earlier);
+    Ok(outcome.map(|()| value)?)
+}
+
+/// A slice while a submission uses it.
+struct SliceUse<'a> {
+    address: Address,
+    context: &'a CudaContext,
+    stream: StreamRef<'a>,
+    /// Dropping it records the use in cudarc's own events, if it tracks them.
+    tracking: SyncOnDrop<'a>,
+}
+
+type Pointer<'a> = (Address, SyncOnDrop<'a>);
+
+impl<'a> SliceUse<'a> {
+    /// Orders the slice's stream after all that the slice has been used for. The context is bound.
+    fn open(
+        engine: &Arc<Engine>,
+        stream: &'a CudaStream,
+        pointer: impl FnOnce() -> Pointer<'a>,
+    ) -> Result<Self> {
+        let (driver, context) = (&**engine.driver(), &**stream.context());
+        let stream = stream.describe().stream_in(driver);
+        let stream = stream.map_err(|error| error.during("using a cudarc slice"))?;
+        let free = driver.refuse_capturing(stream);
+        free.map_err(|error| engine.observe(error))?;
+        let (address, tracking) = isolated(context, pointer)?;
+        Ok(Self {
+            address,
+            context,
+            stream,
+            tracking,
+        })
+    }
+
+    /// Orders the submission after all that the slice has been used for.
+    fn join(
+        encoder: &Encoder,
+        stream: &'a CudaStream,
+        pointer: impl FnOnce() -> Pointer<'a>,
+    ) -> Result<Self> {
+        encoder.refuse_in_graph("a cudarc slice, as it could not keep it alive")?;
+        let this = Self::open(encoder.engine(), stream, pointer)?;
+        if this.stream.is_per_thread() {
+            return Err(Error::invalid(
+                "the slice is on the per-thread stream, which is another stream on each thread; \
+                 convert it with `Gpu::adopt_slice`, on the thread that last used it",
+            ));
+        }
+        encoder.join(this.stream).map(|()| this)
+    }
+
+    fn end(self) -> Result<()> {
+        isolated(self.context, || drop(self.tracking))
+    }
+}
+
+macro_rules! slice_args {
+    ($($type:ty => $pointer:ident),*) => {$(
+        impl<T> Arg for $type {
+            fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
+                let (encoder, stream) = (to.encoder, DeviceSlice::stream(&*self).clone());
+                let slice = SliceUse::join(encoder, &stream, || self.$pointer(&stream))?;
+                let launched = slice.address.lend(to, rest);
+                // What the slice is used for next, its free too, comes after the launch.
+                launched.and(encoder.fork(slice.stream).and_then(|()| slice.end()))
+            }
+        }
+    )*};
+}
+slice_args!(
+    &CudaSlice<T> => device_ptr,
+    &CudaView<'_, T> => device_ptr,
+    &mut CudaSlice<T> => device_ptr_mut,
+    &mut CudaViewMut<'_, T> => device_ptr_mut
+);
+
+impl<T: Pod + Send + Sync> ForeignMemory for Arc<CudaSlice<T>> {
+    fn claim(&self, encoder: &Encoder) -> Result<Address> {
+        let stream = CudaSlice::stream(self);
+        let slice = SliceUse::join(encoder, stream, || self.device_ptr(stream))?;
+        encoder.mark(Kept::new(Arc::clone(self)).0);
+        let address = slice.address;
+        slice.end().map(|()| address)
+    }
+}
+
+impl<T: Pod + Send + Sync> Source for Arc<CudaSlice<T>> {
+    type Element = T;
+
+    fn operand(&self) -> Operand<'_> {
+        Operand::foreign(self, DeviceSlice::num_bytes(&**self), CudaSlice::len(self))
+    }
+}
+
+impl Gpu {
+    /// Turns a cudarc slice into a buffer, with no copy and no wait on the host.
+    ///
+    /// Work that uses the buffer waits on the device for all that the slice was used for.
+    /// [`DeviceBuffer::into_cudarc`] converts back. A slice on the per-thread stream must be
+    /// adopted on the thread that last used it.
+    ///
+    /// # Errors
+    ///
+    /// Gives the slice back if it is of another context, or its stream is being captured.
+    pub fn adopt_slice<T: Pod>(
+        &self,
+        slice: CudaSlice<T>,
+    ) -> Result<DeviceBuffer<T>, Refused<CudaSlice<T>>> {
+        let (stream, mut slice) = (Arc::clone(slice.stream()), Some(slice));
+        let adopted = Bound::new(&**self.engine().driver()).and_then(|_bound| {
+            let borrowed = slice.as_mut().expect("it is there");
+            SliceUse::open(self.engine(), &stream, || borrowed.device_ptr_mut(&stream))?.end()?;
+            self.0.foreign.follow(&stream, "adopt_slice", |encoder, _| {
+                let slice = slice.take().expect("it is there");
+                let (len, bytes) = (slice.len(), slice.num_bytes());
+                // SAFETY: cudarc allocated the memory, and gives up freeing it.
+                let region = unsafe { self.0.pools.device.adopt(slice.leak(), bytes) };
+                encoder.mark(Arc::clone(&region) as _);
+                // Its event is already recorded, so this cannot fail.
+                let _ = encoder.commit();
+                DeviceBuffer::new(region, len)
+            })
+        });
+        adopted.map_err(|error| Refused::new(error, slice.expect("it was not taken")))
+    }
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// Turns this into a cudarc slice on `stream`, with no copy and no wait on the host.
+    ///
+    /// `stream` waits on the device for all work that is using the buffer. The per-thread stream
+    /// stands for that of the calling thread, so use and drop such a slice on this thread.
+    ///
+    /// # Errors
+    ///
+    /// Gives the buffer back if `stream` is of another context, or a [`Graph`](crate::Graph) still
+    /// holds the buffer.
+    pub fn into_cudarc(self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>, Refused<Self>> {
+        match self.give_to(stream) {
+            Ok(slice) => Ok(slice),
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    fn give_to(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
+        let (region, marks) = (&self.region, self.region.marks());
+        let (engine, driver) = (
+            region.storage().engine(),
+            &**region.storage().engine().driver(),
+        );
+        let waiter = stream.describe().stream_in(driver)?;
+        if marks.graph_conflicts(Access::Write) {
+            return Err(Error::invalid("a graph holds the buffer; drop it first"));
+        }
+        let (users, _bound) = (marks.conflicts(Access::Write)?, Bound::new(driver)?);
+        driver.refuse_capturing(waiter)?;
+        for user in users {
+            user.order_before(waiter, engine)?;
+        }
+        let mut slice = None;
+        let converted = isolated(stream.context(), || {
+            // SAFETY: the memory holds `len` elements, and from here only the slice frees it.
+            let upgrade = || unsafe { stream.upgrade_device_ptr(region.address(), self.len()) };
+            // cudarc unwraps the creation of the slice's events.
+            slice = catch_unwind(AssertUnwindSafe(upgrade)).ok();
+            // Tells cudarc's tracking that other streams must wait for this one.
+            slice
+                .as_mut()
+                .map(|slice| drop(slice.device_ptr_mut(stream)))
+        });
+        let slice =
+            slice.ok_or_else(|| Error::other("cudarc could not create a slice's events"))?;
+        if let Err(error) = converted {
+            slice.leak();
+            return Err(error);
+        }
+        marks.give_away();
+        engine
+            .counters
+            .device_bytes
+            .fetch_sub(region.bytes(), Relaxed);
+        Ok(slice)
+    }
+}

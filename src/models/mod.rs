@@ -1,0 +1,283 @@
+//! loom models of the races between tasks and our threads, one for each. They run the code that ships.
+
+mod rig;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use loom::future::block_on;
+use loom::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use loom::thread::{JoinHandle, spawn};
+
+use crate::WaitPolicy::{Adaptive, Sleep, Spin};
+use crate::runtime::{Engine, Phase};
+use crate::timeline::{Timeline, Watcher};
+use crate::{Error, ErrorKind};
+use rig::{Rig, Tally, commit, model, submit, sweep, take_turn, wait_for_turn, waiter};
+
+fn spawn_sweeps(engine: &Arc<Engine>, count: usize) -> JoinHandle<()> {
+    let engine = Arc::clone(engine);
+    spawn(move || (0..count).for_each(|_| sweep(&engine)))
+}
+
+fn room_used(timeline: &Timeline) -> usize {
+    timeline.room().used()
+}
+
+#[test]
+fn completion_against_poll() {
+    for policy in [Sleep, Adaptive] {
+        model(move || {
+            let (rig, released) = (Rig::new(policy, 9), Arc::<Tally>::default());
+            let timeline = rig.timeline(1);
+            let point = submit(&timeline, Some(&released));
+            let poller = spawn_sweeps(&rig.engine, 1);
+            block_on(Watcher::new(point)).unwrap();
+            assert_eq!(
+                (
+                    released.get(),
+                    room_used(&timeline),
+                    rig.engine.health.in_flight()
+                ),
+                (1, 0, 0)
+            );
+            poller.join().unwrap();
+            assert_eq!(released.get(), 1);
+        });
+    }
+}
+
+#[test]
+fn completion_against_drop() {
+    model(|| {
+        let (rig, released) = (Rig::new(Sleep, 9), Arc::<Tally>::default());
+        let (timeline, (wakes, waker)) = (rig.timeline(1), Tally::waker());
+        let point = submit(&timeline, Some(&released));
+        let mut dropped = Watcher::new(point.clone());
+        assert!(
+            Pin::new(&mut dropped)
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        let poller = spawn_sweeps(&rig.engine, 1);
+        point.cancel();
+        drop((dropped, waker));
+        block_on(Watcher::new(point)).unwrap();
+        poller.join().unwrap();
+        assert_eq!((released.get(), Arc::strong_count(&wakes)), (1, 1));
+    });
+}
+
+#[test]
+fn completion_against_the_early_wake() {
+    model(|| {
+        let (rig, released) = (Rig::new(Spin, 9), Arc::<Tally>::default());
+        let timeline = rig.timeline(2);
+        submit(&timeline, None);
+        let point = submit(&timeline, Some(&released));
+        // Its task goes to sleep behind the first, and is roused once that is settled.
+        let (engine, mut watcher, (_, waker)) =
+            (rig.engine.clone(), Watcher::new(point), Tally::waker());
+        assert!(
+            Pin::new(&mut watcher)
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        timeline.settle(1, None);
+        rig.delay();
+        let poller = spawn_sweeps(&engine, 2);
+        block_on(watcher).unwrap();
+        assert_eq!((released.get(), room_used(&timeline)), (1, 0));
+        poller.join().unwrap();
+    });
+}
+
+#[test]
+fn submission_against_the_poller_going_to_sleep() {
+    model(|| {
+        // Under this policy work is due at once, so a poller that sleeps on has missed it.
+        let rig = Rig::new(Spin, 9);
+        let (timeline, schedule) = (rig.timeline(2), Arc::clone(&rig.engine.schedule));
+        let poller = spawn(move || {
+            let mut shift = schedule.begin_shift();
+            schedule.sweep(&mut shift);
+            while schedule.sleep(&shift) {
+                schedule.sweep(&mut shift);
+                loom::thread::yield_now();
+            }
+        });
+        submit(&timeline, None);
+        // A task behind the oldest work never checks for itself.
+        block_on(Watcher::new(submit(&timeline, None))).unwrap();
+        rig.engine.schedule.exit();
+        poller.join().unwrap();
+    });
+}
+
+#[test]
+fn a_relieved_poller_against_its_successors_sleep() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let schedule = Arc::clone(&rig.engine.schedule);
+        let (old, successor) = (schedule.begin_shift(), Arc::clone(&schedule));
+        let relieved = spawn(move || _ = schedule.sleep(&old));
+        let (began, has_begun) = loom::sync::mpsc::channel();
+        let successor = spawn(move || {
+            let shift = successor.begin_shift();
+            began.send(()).unwrap();
+            assert!(successor.sleep(&shift));
+        });
+        has_begun.recv().unwrap();
+        relieved.join().unwrap();
+        // If the old poller has marked the new one awake, this wakes nobody.
+        rig.engine.schedule.sweep_by(0);
+        successor.join().unwrap();
+    });
+}
+
+#[test]
+fn a_pause_against_a_closure() {
+    model(|| {
+        let (rig, in_driver) = (Rig::new(Sleep, 9), Arc::new(AtomicBool::new(false)));
+        let (timeline, room) = (rig.timeline(9), Arc::clone(rig.timelines.room()));
+        let flag = Arc::clone(&in_driver);
+        let loader = spawn(move || room.paused(|| [true, false].map(|it| flag.store(it, SeqCst))));
+        let turn = wait_for_turn(&timeline).unwrap();
+        assert!(!in_driver.load(SeqCst));
+        drop(turn);
+        loader.join().unwrap();
+    });
+}
+
+#[test]
+fn the_turn_passes_on() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let timeline = rig.timeline(9);
+        let (turn, other) = (take_turn(&timeline), Arc::clone(&timeline));
+        let rival = spawn(move || drop(wait_for_turn(&other).unwrap()));
+        commit(&timeline, turn, None).unwrap();
+        commit(&timeline, wait_for_turn(&timeline).unwrap(), None).unwrap();
+        rival.join().unwrap();
+        assert_eq!((room_used(&timeline), timeline.last()), (2, 2));
+    });
+}
+
+#[test]
+fn room_passes_on_from_a_waiter_that_leaves() {
+    for same_queue in [true, false] {
+        model(move || {
+            let rig = Rig::new(Sleep, 1);
+            let (first, (_, waker)) = (rig.timeline(1), Tally::waker());
+            let second = if same_queue {
+                first.clone()
+            } else {
+                rig.timeline(1)
+            };
+            submit(&first, None);
+            let mut leaver = waiter();
+            assert!(
+                second
+                    .room()
+                    .poll_turn(&mut leaver, &mut Context::from_waker(&waker))
+                    .is_pending()
+            );
+            let finisher = first.clone();
+            let others = spawn(move || {
+                finisher.settle(1, None);
+                drop(leaver);
+            });
+            drop(wait_for_turn(&first).unwrap());
+            others.join().unwrap();
+            assert_eq!(room_used(&first) + room_used(&second), 0);
+        });
+    }
+}
+
+#[test]
+fn a_waiter_is_overtaken_at_most_once_and_an_unclaimed_offer_passes_on() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let (timeline, (wakes, waker)) = (rig.timeline(9), Tally::waker());
+        let poll = |waiter: &mut _| {
+            timeline
+                .room()
+                .poll_turn(waiter, &mut Context::from_waker(&waker))
+        };
+        let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
+        assert!(poll(&mut first).is_pending() && poll(&mut second).is_pending());
+        drop(turn);
+        let overtaker = take_turn(&timeline);
+        assert!(poll(&mut first).is_pending());
+        drop(overtaker);
+        assert!(timeline.room().try_turn().unwrap().is_none() && poll(&mut second).is_pending());
+        assert_eq!(wakes.get(), 2);
+
+        (0..2).for_each(|_| _ = timeline.room().line().tick());
+        assert_eq!(wakes.get(), 3);
+        assert!(matches!(poll(&mut second), Poll::Ready(Ok(_))));
+        assert!(matches!(poll(&mut first), Poll::Ready(Ok(_))));
+    });
+}
+
+#[test]
+fn a_task_keeps_its_futures_in_order_and_a_waiter_keeps_its_place_between_takes() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let (timeline, (_, waker)) = (rig.timeline(9), Tally::waker());
+        let poll = |waiter: &mut _| {
+            timeline
+                .room()
+                .poll_turn(waiter, &mut Context::from_waker(&waker))
+        };
+        let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
+        assert!(poll(&mut first).is_pending());
+        drop(turn);
+        assert!(poll(&mut second).is_pending());
+        // A transfer that finds no staging gives its turn back, and asks again later.
+        for _ in 0..2 {
+            assert!(matches!(poll(&mut first), Poll::Ready(Ok(_))));
+        }
+        assert_eq!(timeline.room().line().waiting(), 1);
+    });
+}
+
+#[test]
+fn shutdown_against_submission() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let timeline = rig.timeline(1);
+        let submitter = spawn(move || commit(&timeline, wait_for_turn(&timeline)?, None).map(drop));
+        rig.engine.close(Phase::Draining);
+        let drained = rig.engine.health.in_flight() == 0;
+        match submitter.join().unwrap() {
+            Ok(()) => assert!(!drained, "the shutdown missed a submission"),
+            Err(error) => assert_eq!(
+                (error.kind(), rig.engine.health.in_flight()),
+                (ErrorKind::Shutdown, 0)
+            ),
+        }
+    });
+}
+
+#[test]
+fn a_fault_against_waiters() {
+    for for_room in [true, false] {
+        model(move || {
+            let rig = Rig::new(Sleep, 9);
+            let (timeline, engine) = (rig.timeline(1), rig.engine.clone());
+            let point = submit(&timeline, None);
+            let poller = spawn(move || {
+                engine.fail(Error::new(ErrorKind::Faulted, ""));
+                sweep(&engine);
+            });
+            assert!(if for_room {
+                wait_for_turn(&timeline).is_err()
+            } else {
+                block_on(Watcher::new(point)).is_err()
+            });
+            poller.join().unwrap();
+        });
+    }
+}

@@ -1,0 +1,157 @@
+//! The one value that everything of a `Gpu` holds.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+
+use super::health::{Health, Phase};
+use super::poller;
+use super::schedule::Schedule;
+use super::threads::JobThread;
+use crate::driver::{Driver, Relaxed};
+use crate::sync::{Mutex, Nanos};
+use crate::{Error, ErrorKind, Result, WaitPolicy};
+
+#[derive(Clone)]
+pub(crate) struct Config {
+    pub(crate) name: Option<String>,
+    pub(crate) policy: WaitPolicy,
+    pub(crate) warn_after: Duration,
+    pub(crate) handler: Arc<dyn Fn(Error) + Send + Sync>,
+}
+
+/// Statistics. Nothing is ordered by them.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) waiting: AtomicUsize,
+    pub(crate) completed: AtomicU64,
+    pub(crate) cancelled: AtomicU64,
+    pub(crate) failed: AtomicU64,
+    pub(crate) stalls: AtomicU64,
+    pub(crate) queries: AtomicU64,
+    pub(crate) device_bytes: AtomicUsize,
+    pub(crate) pinned_reserved_bytes: AtomicUsize,
+    pub(crate) leaked_bytes: AtomicUsize,
+    pub(crate) leaked_values: AtomicUsize,
+}
+
+/// What each submission writes is padded, so that the rest stays in every core's cache.
+pub(crate) struct Engine {
+    /// Dropped before `threads`, so that one of those releases the context.
+    driver: Arc<dyn Driver>,
+    pub(crate) config: Config,
+    pub(crate) health: Health,
+    pub(crate) counters: CachePadded<Counters>,
+    pub(crate) schedule: Arc<Schedule>,
+    /// Tasks that have yielded since the poller last looked.
+    pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
+    pub(super) fault_reported: AtomicBool,
+    pub(super) unfinished_jobs: AtomicUsize,
+    /// One for each `Role`.
+    pub(super) threads: [JobThread; 3],
+}
+
+impl Engine {
+    pub(crate) fn start(driver: Arc<dyn Driver>, config: Config) -> Result<Arc<Self>> {
+        let start = |role| JobThread::start(role, Arc::clone(&driver));
+        let threads = [start("cleanup")?, start("memory")?, start("loader")?];
+        let engine = Self::without_poller(driver, config, threads);
+        poller::start(&engine.schedule).map(|()| engine)
+    }
+
+    pub(crate) fn without_poller(
+        driver: Arc<dyn Driver>,
+        config: Config,
+        threads: [JobThread; 3],
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            driver,
+            config,
+            health: Health::new(),
+            counters: CachePadded::default(),
+            schedule: Arc::new(Schedule::new()),
+            yielded: Mutex::new(Vec::new()),
+            fault_reported: false.into(),
+            unfinished_jobs: 0.into(),
+            threads,
+        })
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<dyn Driver> {
+        &self.driver
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.config.name.as_deref().unwrap_or(self.driver.name())
+    }
+
+    pub(crate) fn now(&self) -> Nanos {
+        self.schedule.now()
+    }
+
+    /// Has the poller run `call` after `delay`, and again after each delay that it returns.
+    pub(crate) fn repeat(
+        &self,
+        delay: Nanos,
+        call: impl Fn() -> Option<Nanos> + Send + Sync + 'static,
+    ) {
+        if !self.health.is_forked() {
+            self.schedule.repeat(delay, call);
+            self.driver.handed_off();
+        }
+    }
+
+    /// Stops admission, as far as `phase` says.
+    pub(crate) fn close(self: &Arc<Self>, phase: Phase) {
+        self.advance(phase, None);
+    }
+
+    /// Stops admission and gives up all work in flight.
+    pub(crate) fn fail(self: &Arc<Self>, cause: Error) {
+        self.advance(Phase::Failed, Some(cause));
+    }
+
+    fn advance(self: &Arc<Self>, phase: Phase, cause: Option<Error>) {
+        if self.health.advance(phase, cause) {
+            // The caller may hold a lock, so it is the poller that wakes the waiters.
+            let engine = Arc::clone(self);
+            self.repeat(0, move || {
+                engine.health.tell_listeners();
+                None
+            });
+        }
+    }
+
+    /// Asks the driver whether the context is dead, and latches it if so.
+    pub(crate) fn probe(self: &Arc<Self>) -> Result<()> {
+        let _relaxed = Relaxed::new(&*self.driver);
+        let probed = self.driver.probe();
+        let probed = probed.map_err(|error| error.with_kind(ErrorKind::Faulted));
+        probed.inspect_err(|fault| self.fail(fault.clone()))
+    }
+
+    /// Passes on the error of a driver call of ours, and latches it if the context is dead. No list
+    /// of fatal codes is complete, so after a code that we cannot explain, the driver is asked.
+    #[cold]
+    pub(crate) fn observe(self: &Arc<Self>, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::Faulted => self.fail(error.clone()),
+            ErrorKind::Driver if self.probe().is_err() => {
+                return error.with_kind(ErrorKind::Faulted);
+            }
+            _ => {}
+        }
+        error
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if !self.health.is_forked() {
+            self.schedule.exit();
+        }
+    }
+}

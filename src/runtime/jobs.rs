@@ -1,0 +1,115 @@
+//! Sending what may block to the engine's own threads.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+// Tokio's channel would spend the task's budget, and so hang a `block_on` inside a task.
+use futures::channel::oneshot;
+use futures::future::{Either, select};
+
+use super::engine::Engine;
+use super::threads::JobThread;
+use crate::sync::contain;
+use crate::{Error, ErrorKind, Result};
+
+/// Separate threads, so that a destructor or a compiler that takes its time delays no allocation.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    /// Users' destructors and the error handler.
+    Cleanup,
+    /// Growing pools and freeing.
+    Memory,
+    /// Modules, graphs and new streams.
+    Loader,
+}
+
+impl Engine {
+    pub(crate) fn send(
+        self: &Arc<Self>,
+        thread: &JobThread,
+        job: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) {
+        if self.health.is_forked() {
+            return std::mem::forget(job);
+        }
+        let engine = Arc::clone(self);
+        self.unfinished_jobs.fetch_add(1, AcqRel);
+        thread.send(Box::new(move || {
+            contain(|| job(&engine));
+            engine.unfinished_jobs.fetch_sub(1, AcqRel);
+        }));
+        self.driver().handed_off();
+    }
+
+    /// Runs a job that nobody awaits.
+    pub(crate) fn defer(
+        self: &Arc<Self>,
+        role: Role,
+        job: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) {
+        self.send(&self.threads[role as usize], |engine| {
+            // Once the context is dead, every clean-up fails for the reason already given.
+            if let (Err(error), None) = (job(engine), engine.health.failure()) {
+                engine.report(engine.observe(error));
+            }
+        });
+    }
+
+    /// Runs a job and awaits it. The job starts at once, and runs even if the future is dropped.
+    pub(crate) fn call<T, F>(
+        self: &Arc<Self>,
+        role: Role,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
+    {
+        let (sender, receiver) = oneshot::channel();
+        self.send(&self.threads[role as usize], |engine| {
+            _ = sender.send(job(engine).map_err(|error| engine.observe(error)));
+        });
+        let engine = Arc::clone(self);
+        async move { engine.receive(receiver).await? }
+    }
+
+    /// Awaits a job's answer, unless the `Gpu` fails first.
+    pub(crate) async fn receive<T>(&self, answer: oneshot::Receiver<T>) -> Result<T> {
+        let failure = pin!(self.health.until(|| self.health.failure().cloned()));
+        match select(answer, failure).await {
+            Either::Left((Ok(answer), _)) => Ok(answer),
+            Either::Left(_) => Err(Error::other("a background job panicked")),
+            Either::Right((failure, _)) => Err(failure),
+        }
+    }
+
+    /// Hands an error that nobody awaits to the handler. A fault is reported only once.
+    pub(crate) fn report(self: &Arc<Self>, error: Error) {
+        let repeated =
+            || error.kind() == ErrorKind::Faulted && self.fault_reported.swap(true, Relaxed);
+        if error.kind() != ErrorKind::Shutdown && !repeated() {
+            let handler = Arc::clone(&self.config.handler);
+            self.send(&self.threads[Role::Cleanup as usize], move |_| {
+                handler(error)
+            });
+        }
+    }
+
+    /// Blocks until our threads have acted on all that has happened so far, for the simulator's
+    /// tests. A line's timer repeats for as long as a waiter is blocked, so those get only a while.
+    pub(crate) fn catch_up(&self) {
+        let start = Instant::now();
+        let idle = || self.unfinished_jobs.load(Acquire) == 0;
+        loop {
+            if idle() && (!self.schedule.is_repeating() || start.elapsed().as_millis() > 100) {
+                self.schedule.sweep_all();
+                if idle() {
+                    return;
+                }
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! What all parts of one `Gpu` share: its health, its threads, its timers and its counters.
+
+mod engine;
+mod health;
+mod jobs;
+mod pace;
+mod poller;
+mod schedule;
+mod threads;
+
+pub(crate) use engine::{Config, Engine};
+pub(crate) use health::{Phase, Recheck};
+pub(crate) use jobs::Role;
+pub(crate) use pace::Budget;
+pub(crate) use schedule::{Due, Schedule, Timer};
+pub(crate) use threads::{JobThread, spawn};
+#[cfg(test)]
+pub(crate) use {schedule::Shift, threads::Job};

@@ -1,0 +1,83 @@
+//! Letting a worker's other tasks run.
+//!
+//! Tokio's own ways to yield hand the waker to the scheduler, which wakes it once the task has
+//! returned. Inside `futures::executor::block_on` the task never returns, so each of these has a
+//! way out.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use tokio::task::coop;
+
+use super::engine::Engine;
+use crate::forecast::tuning::{BYTES_PER_BUDGET, PIECE_BYTES, YIELD_BACKSTOP};
+use crate::sync::{wake, yield_once};
+
+/// Makes a future yield when its task has used up Tokio's budget.
+#[derive(Default)]
+pub(crate) struct Budget {
+    yielded: bool,
+}
+
+impl Budget {
+    /// It never yields twice in a row. It wakes itself plainly, which also tells a
+    /// `FuturesUnordered` to yield, instead of polling all its other futures in vain.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.yielded = !spend() && !self.yielded;
+        if self.yielded {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    }
+
+    pub(crate) async fn proceed() {
+        let mut budget = Self::default();
+        poll_fn(|cx| budget.poll(cx)).await;
+    }
+}
+
+/// Spends one unit of the task's budget, if there is one left.
+fn spend() -> bool {
+    let left = coop::has_budget_remaining();
+    if left && let Poll::Ready(unit) = coop::poll_proceed(&mut Context::from_waker(Waker::noop())) {
+        unit.made_progress();
+    }
+    left
+}
+
+impl Engine {
+    /// Follows the copying or zeroing of `bytes`. After a whole piece it yields, in the way that
+    /// lets Tokio look at its timers and sockets.
+    pub(crate) async fn pace(self: &Arc<Self>, bytes: usize) {
+        if bytes < PIECE_BYTES {
+            (0..bytes / BYTES_PER_BUDGET).all(|_| spend());
+            return;
+        }
+        let mut waker = None;
+        poll_fn(|cx| {
+            if waker.is_some() {
+                return Poll::Ready(());
+            }
+            yield_once(cx);
+            self.wake_if_forgotten(waker.insert(Arc::new(cx.waker().clone())));
+            Poll::Pending
+        })
+        .await;
+    }
+
+    fn wake_if_forgotten(self: &Arc<Self>, waker: &Arc<Waker>) {
+        let mut yielded = self.yielded.lock();
+        yielded.push(Arc::downgrade(waker));
+        if yielded.len() == 1 {
+            let engine = Arc::clone(self);
+            self.repeat(YIELD_BACKSTOP, move || {
+                let yielded = std::mem::take(&mut *engine.yielded.lock());
+                let waiting = yielded.iter().filter_map(|waker| waker.upgrade());
+                waiting.for_each(|waker| wake(Waker::clone(&waker)));
+                None
+            });
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The poller thread, and the watchdog that replaces it if a user's waker blocks it.
+
+use std::sync::Arc;
+
+use super::schedule::Schedule;
+use super::threads::spawn;
+use crate::Result;
+use crate::forecast::tuning::WATCHDOG_PERIOD;
+use crate::sync::contain;
+
+pub(super) fn start(schedule: &Arc<Schedule>) -> Result<()> {
+    start_poller(Arc::clone(schedule))?;
+    let schedule = Arc::clone(schedule);
+    spawn("watchdog", move || {
+        while let Some(stuck) = schedule.poller_is_stuck(WATCHDOG_PERIOD) {
+            if stuck {
+                // If no thread can be had now, the next round tries again.
+                let _ = start_poller(Arc::clone(&schedule));
+            }
+        }
+    })
+}
+
+fn start_poller(schedule: Arc<Schedule>) -> Result<()> {
+    spawn("poller", move || {
+        sharpen_sleeps();
+        let mut shift = schedule.begin_shift();
+        loop {
+            contain(|| schedule.sweep(&mut shift));
+            if !schedule.sleep(&shift) {
+                return;
+            }
+        }
+    })
+}
+
+/// By default Linux lets each of a thread's sleeps run 50 µs over.
+fn sharpen_sleeps() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1));
+}

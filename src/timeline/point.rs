@@ -1,0 +1,117 @@
+//! A point in a timeline, and waiting for it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::state::{Progress, Timeline};
+use crate::Result;
+use crate::driver::StreamRef;
+use crate::runtime::Engine;
+use crate::sync::yield_once;
+
+/// The end of one submission, and so of all before it on its timeline.
+#[derive(Clone)]
+pub(crate) struct Point {
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) position: u64,
+}
+
+impl Progress {
+    /// The point at `position`, unless it is done. Fails if it never will be.
+    pub(crate) fn unfinished(&self, position: u64) -> Result<Option<Point>> {
+        let timeline = (!self.is_done(position)).then(|| self.timeline.upgrade());
+        match (timeline.flatten(), self.engine.health.failure()) {
+            (Some(timeline), _) => Ok(Some(Point { timeline, position })),
+            // Work in flight keeps its timeline alive, so this has ended one way or the other.
+            (None, Some(cause)) if !self.is_done(position) => Err(cause.clone()),
+            (None, _) => Ok(None),
+        }
+    }
+}
+
+impl Point {
+    /// The end of all that has been submitted to `timeline`.
+    pub(crate) fn end_of(timeline: &Arc<Timeline>) -> Self {
+        Self {
+            position: timeline.last(),
+            timeline: Arc::clone(timeline),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.timeline.progress.is_done(self.position)
+    }
+
+    /// How the work ended, if it has.
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        if self.is_done() {
+            return Some(Ok(()));
+        }
+        self.timeline.engine.health.failure().cloned().map(Err)
+    }
+
+    /// Notes that the work's future was dropped unfinished.
+    pub(crate) fn cancel(&self) {
+        if !self.is_done() {
+            self.timeline.cancel(self.position);
+        }
+    }
+
+    /// Makes `stream` wait on the device for this point. `engine`'s context is bound.
+    ///
+    /// Returns `false` if the submission is still open, so that the wait covers only what it has
+    /// enqueued so far.
+    pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
+        let family = self.timeline.engine.driver().family();
+        engine.driver().require_family(family)?;
+        match self.outcome() {
+            Some(outcome) => outcome.map(|()| true),
+            None => self.timeline.order_before(self.position, stream, engine),
+        }
+    }
+}
+
+/// A future that resolves when a point is reached, and again whenever it is polled after that.
+pub(crate) struct Watcher {
+    point: Point,
+    /// Zero until the timeline has stored a waker for it.
+    id: u64,
+}
+
+impl Watcher {
+    pub(crate) fn new(point: Point) -> Self {
+        Self { point, id: 0 }
+    }
+
+    pub(crate) fn point(&self) -> &Point {
+        &self.point
+    }
+}
+
+impl Future for Watcher {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { point, id } = &mut *self;
+        if let Some(outcome) = point.outcome() {
+            return Poll::Ready(outcome);
+        }
+        if let Some((event, length)) = point.timeline.watch(point.position, id, cx.waker())
+            && !point.timeline.check(point.position, *id, event, length)
+        {
+            yield_once(cx);
+            return Poll::Pending;
+        }
+        point.outcome().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // The timeline takes every waker out as a point is reached.
+        if self.id != 0 && !self.point.is_done() {
+            self.point.timeline.unwatch(self.point.position, self.id);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! All timelines of one `Gpu`: one for each stream, however many queues adopt it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use super::state::Timeline;
+use super::stream::SharedStream;
+use crate::Result;
+use crate::admission::{DeviceRoom, Room};
+use crate::driver::{ForeignStream, Stream};
+use crate::runtime::Engine;
+use crate::sync::{Mutex, Nanos};
+
+pub(crate) struct Timelines {
+    room: Arc<DeviceRoom>,
+    all: Mutex<HashMap<Key, Weak<Timeline>>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Stream(u64),
+    /// The address of a timeline that borrows another's stream.
+    Borrower(usize),
+}
+
+impl Timelines {
+    pub(crate) fn new(room: Arc<DeviceRoom>) -> Arc<Self> {
+        let all = Mutex::new(HashMap::new());
+        Arc::new(Self { room, all })
+    }
+
+    pub(crate) fn room(&self) -> &Arc<DeviceRoom> {
+        &self.room
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        self.room.engine()
+    }
+
+    /// Makes a timeline on a new stream, on one of our threads.
+    pub(crate) fn create(&self, name: String, high: bool, room: usize) -> Result<Arc<Timeline>> {
+        let driver = self.engine().driver();
+        let stream = self.share(self.room.paused(|| driver.create_stream(high))?);
+        let id = driver.stream_id(stream.get().borrow())?;
+        Ok(self.find_or_add(id, name, &stream, room))
+    }
+
+    /// Returns the timeline of a foreign stream. A stream that already has one keeps its name and
+    /// its room.
+    pub(crate) fn adopt(
+        &self,
+        name: String,
+        stream: impl ForeignStream + Send + Sync + 'static,
+        room: usize,
+    ) -> Result<(Arc<Timeline>, Arc<SharedStream>)> {
+        let adopted = self.engine().driver().adopt_stream(stream);
+        let (stream, id) = adopted.map_err(|error| self.engine().observe(error))?;
+        let stream = self.share(stream);
+        let timeline = self.find_or_add(id, name, &stream, room);
+        timeline.expose();
+        // The value that the timeline was made with may not own the stream, so the newest is kept
+        // too, and all those whose queues are still there.
+        let mut state = timeline.state.lock();
+        let unused = |it: &mut Arc<SharedStream>| Arc::strong_count(it) == 1;
+        let unused: Vec<_> = state.adoptions.extract_if(.., unused).collect();
+        state.adoptions.push(Arc::clone(&stream));
+        drop((state, unused));
+        Ok((timeline, stream))
+    }
+
+    /// Makes a timeline whose events are recorded on foreign streams. It names the stream of
+    /// `lender`, and enqueues nothing there.
+    pub(crate) fn borrow(&self, lender: &Timeline) -> Arc<Timeline> {
+        let (name, stream) = (lender.name().into(), Arc::clone(&lender.stream));
+        let timeline = Timeline::new(name, stream, Arc::clone(lender.room()));
+        let key = Key::Borrower(Arc::as_ptr(&timeline) as usize);
+        self.all.lock().insert(key, Arc::downgrade(&timeline));
+        timeline
+    }
+
+    fn share(&self, stream: Stream) -> Arc<SharedStream> {
+        SharedStream::new(self.engine(), stream)
+    }
+
+    fn find_or_add(
+        &self,
+        id: u64,
+        name: String,
+        stream: &Arc<SharedStream>,
+        room: usize,
+    ) -> Arc<Timeline> {
+        let mut all = self.all.lock();
+        if all.len() == all.capacity() {
+            all.retain(|_, timeline| timeline.strong_count() > 0);
+            // So that the next pruning is as far off as this one was long.
+            let live = all.len();
+            all.reserve(live);
+        }
+        let entry = all.entry(Key::Stream(id)).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            let timeline = Timeline::new(name, Arc::clone(stream), Room::new(&self.room, room));
+            *entry = Arc::downgrade(&timeline);
+            timeline
+        })
+    }
+
+    /// When the oldest work in flight was submitted.
+    pub(crate) fn oldest(&self) -> Option<Nanos> {
+        let all: Vec<_> = self.all.lock().values().filter_map(Weak::upgrade).collect();
+        let oldest = |it: &Arc<Timeline>| Some(it.state.lock().in_flight.front()?.submitted);
+        all.iter().filter_map(oldest).min()
+    }
+}

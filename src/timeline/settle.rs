@@ -1,0 +1,238 @@
+//! Asking about a timeline's oldest submissions, and settling them or giving them up.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::in_flight::{Access, Interest};
+use super::state::Timeline;
+use crate::driver::{Bound, Event, Relaxed as RelaxedCapture};
+use crate::forecast::Check;
+use crate::forecast::tuning::{BACKSTOP, MOST_SETTLED, RECORD_TRIES};
+use crate::runtime::{Due, Recheck, Schedule, Timer};
+use crate::sync::{Nanos, contain, nanos, wake};
+use crate::{Error, ErrorKind};
+
+impl Timer for Timeline {
+    fn due(&self) -> &Due {
+        &self.due
+    }
+
+    /// Settles all that has finished, and plans when to come back.
+    ///
+    /// A query that says "done" costs ten times one that says "not yet", and speaks for all earlier
+    /// work too. So on a timeline that finishes much at a time, it asks ahead and works back.
+    fn fire(self: Arc<Self>, schedule: &Schedule) {
+        let (mut ahead, mut settled) = (usize::MAX, 0);
+        loop {
+            schedule.show_pulse();
+            if let Some(cause) = self.engine.health.failure() {
+                self.give_up(cause);
+            }
+            let (now, mut state) = (self.engine.now(), self.state.lock());
+            ahead = ahead.min(state.last_settled.max(1));
+            ahead = ahead.min(state.in_flight.len());
+            if ahead == 0 || settled >= MOST_SETTLED {
+                if state.resting && settled == 0 && std::mem::take(&mut state.scheduled) {
+                    schedule.remove(&*self);
+                }
+                (state.resting, state.last_settled) = (ahead == 0, settled);
+                self.due.set(now, if ahead == 0 { BACKSTOP } else { 0 });
+                return;
+            }
+            let (first, asked) = (state.first(), &state.in_flight[ahead - 1]);
+            let position = first + ahead as u64 - 1;
+            let event = asked.recorded.then(|| Arc::clone(&asked.event));
+            drop(state);
+            let mut finished = false;
+            schedule.in_driver(|| {
+                self.engine.driver().background(&mut || match &event {
+                    Some(event) => finished = self.query(event),
+                    None => self.record_again(position),
+                });
+            });
+            self.engine.counters.queries.fetch_add(1, Relaxed);
+            drop(event);
+            if finished {
+                (first..=position).for_each(|position| self.settle(position, None));
+                settled += ahead;
+            } else if ahead > 1 {
+                ahead /= 2;
+            } else {
+                return self.plan_next(position, now, settled);
+            }
+        }
+    }
+}
+
+impl Recheck for Timeline {
+    fn recheck(self: Arc<Self>) {
+        if let Some(cause) = self.engine.health.failure() {
+            self.give_up(cause);
+        }
+    }
+}
+
+impl Timeline {
+    /// Whether the event has happened. After any error nothing can be proved any more.
+    pub(super) fn query(&self, event: &Event) -> bool {
+        let driver = self.engine.driver();
+        let _relaxed = RelaxedCapture::new(&**driver);
+        driver.query(event).map_err(|error| self.fault(error)) == Ok(true)
+    }
+
+    fn fault(&self, error: Error) {
+        let error = error.during(format_args!("waiting for queue {:?}", self.name()));
+        self.engine.fail(error.with_kind(ErrorKind::Faulted));
+    }
+
+    /// Retries a record that failed. An event that comes later in the stream covers the work too.
+    /// The lock keeps a capture of ours from starting meanwhile.
+    fn record_again(&self, position: u64) {
+        let (driver, mut state) = (self.engine.driver(), self.state.lock());
+        let Some(submission) = state.at(position) else {
+            return;
+        };
+        let recorded = Bound::new(&**driver).and_then(|_bound| {
+            let free = !driver.is_capturing(self.stream())?;
+            let record = || driver.record(&submission.event, self.stream());
+            Ok(free.then(record).transpose()?.is_some())
+        });
+        match recorded.map_err(|error| self.engine.observe(error)) {
+            Ok(recorded) => (submission.recorded, state.failed_records) = (recorded, 0),
+            Err(error) if state.failed_records == RECORD_TRIES => self.fault(error),
+            Err(_) => state.failed_records += 1,
+        }
+    }
+
+    /// The poller found the submission at `position` still running at `asked`.
+    fn plan_next(&self, position: u64, asked: Nanos, settled: usize) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        state.last_settled = settled;
+        if state.first() != position || state.in_flight.is_empty() {
+            // A task settled it meanwhile, and has planned.
+            return;
+        }
+        let now = self.engine.now();
+        let (plan, oldest) = (state.plan(now), &mut state.in_flight[0]);
+        let early = oldest.waker.take_if(|_| plan.check && !state.task_checks);
+        state.forecaster.saw_running(asked);
+        state.task_checks = plan.check && (state.task_checks || early.is_some());
+        self.due.set(
+            now,
+            if state.task_checks {
+                BACKSTOP
+            } else {
+                plan.nap
+            },
+        );
+
+        let (label, pending) = (oldest.trace.label, now.saturating_sub(oldest.submitted));
+        let slow = pending > nanos(self.engine.config.warn_after);
+        let warn = slow && !std::mem::replace(&mut state.warned, true);
+        drop(guard);
+        early.into_iter().for_each(wake);
+        if warn {
+            let (gpu, queue, pending) = (
+                self.engine.name(),
+                self.name(),
+                Duration::from_nanos(pending),
+            );
+            contain(|| {
+                tracing::warn!(target: "cuda_await", gpu, queue, label, ?pending, "GPU work is still pending");
+            });
+        }
+    }
+
+    /// Completes the submission at `position`, whose event has happened. The poller and a checking
+    /// task may both call this; the second finds nothing to do. `by` is that task's watcher, and
+    /// what it saw.
+    pub(crate) fn settle(&self, position: u64, by: Option<(u64, Check)>) {
+        let (engine, mut state) = (&self.engine, self.state.lock());
+        if state.first() != position || engine.health.failure().is_some() {
+            return;
+        }
+        let Some(mut done) = state.in_flight.pop_front() else {
+            return;
+        };
+        by.inspect(|(_, check)| state.forecaster.note(check));
+        let now = by.map_or_else(|| engine.now(), |(_, check)| check.ended);
+        let alone = state.in_flight.is_empty();
+        state.forecaster.finish(now, alone && done.watcher != 0);
+        state.spare_events.push_back(done.event);
+        state.start_oldest(now);
+        let due = (by.is_some() && !alone).then(|| self.due.set(now, state.plan(now).nap));
+        drop(state);
+
+        // Whoever sees the work done must find its room and its scratch memory free.
+        let room_wanted = self.room().give_back(done.charge);
+        done.held.into_iter().for_each(|(held, _)| held.release());
+        engine.counters.completed.fetch_add(1, Relaxed);
+        let outcome = match done.interest {
+            Interest::Awaited => "completed",
+            Interest::Cancelled => "cancelled",
+            Interest::Rejected => "rejected",
+        };
+        done.trace
+            .finish(outcome, now.saturating_sub(done.submitted));
+        let drained = engine.health.end_submission();
+        let watched = self.progress.publish(position);
+
+        let is_awake = by.is_some_and(|(watcher, _)| watcher == done.watcher);
+        done.waker.filter(|_| !is_awake).into_iter().for_each(wake);
+        if watched {
+            self.wake_watchers(position);
+        }
+        if room_wanted {
+            self.room().wake_waiters();
+        }
+        due.inspect(|&due| engine.schedule.sweep_by(due));
+        if drained {
+            engine.health.announce();
+        }
+    }
+
+    fn wake_watchers(&self, up_to: u64) {
+        loop {
+            let mut state = self.state.lock();
+            let Some(first) = state.watchers.first_entry() else {
+                return self.progress.set_watched(false);
+            };
+            if first.key().0 > up_to {
+                return;
+            }
+            let waker = first.remove();
+            drop(state);
+            wake(waker);
+        }
+    }
+
+    /// Fails all work in flight. What it held is leaked, as the device may still be using it.
+    fn give_up(&self, cause: &Error) {
+        let engine = &self.engine;
+        loop {
+            let mut state = self.state.lock();
+            let Some(mut lost) = state.in_flight.pop_front() else {
+                drop(state);
+                return self.wake_watchers(u64::MAX);
+            };
+            state.spare_events.push_back(lost.event);
+            drop(state);
+            engine.driver().abandon();
+            for (held, _) in &lost.held {
+                held.leak(engine, cause, Access::Write);
+            }
+            engine.counters.failed.fetch_add(1, Relaxed);
+            if lost.interest != Interest::Awaited {
+                engine.report(cause.clone());
+            }
+            let in_flight = engine.now().saturating_sub(lost.submitted);
+            lost.trace.finish("failed", in_flight);
+            if engine.health.end_submission() {
+                engine.health.announce();
+            }
+            lost.waker.into_iter().for_each(wake);
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! A timeline's state, and adding a submission to it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Weak, atomic};
+use std::task::Waker;
+
+use crossbeam_utils::CachePadded;
+
+use super::in_flight::InFlight;
+use super::stream::{SharedStream, SideStream};
+use crate::Result;
+use crate::admission::Room;
+use crate::driver::Event;
+use crate::forecast::tuning::BACKSTOP;
+use crate::forecast::{Forecaster, Plan};
+use crate::runtime::{Due, Engine, Recheck, Role};
+use crate::sync::{AtomicU64, Mutex, Nanos};
+
+pub(crate) struct Timeline {
+    pub(super) engine: Arc<Engine>,
+    name: String,
+    pub(super) stream: Arc<SharedStream>,
+    /// Other code has the stream, and so could start to capture it.
+    pub(super) exposed: atomic::AtomicBool,
+    room: Arc<Room>,
+    pub(super) progress: Arc<Progress>,
+    /// When the poller looks next. It is set under the lock of `state`.
+    pub(super) due: CachePadded<Due>,
+    pub(super) state: CachePadded<Mutex<State>>,
+}
+
+/// How far a timeline has come. Holding it does not keep the stream.
+pub(crate) struct Progress {
+    pub(super) engine: Arc<Engine>,
+    pub(super) timeline: Weak<Timeline>,
+    /// The last position that is done, and `WATCHED`.
+    done: CachePadded<AtomicU64>,
+}
+
+/// The timeline's map of watchers is not empty. As a flag in the same word, it tells whoever
+/// publishes a position, with no lock, whether a watcher came just before.
+const WATCHED: u64 = 1 << 63;
+
+impl Progress {
+    pub(crate) fn is_done(&self, position: u64) -> bool {
+        self.done.load(Acquire) & !WATCHED >= position
+    }
+
+    /// Returns whether the map of watchers needs a look.
+    pub(super) fn publish(&self, position: u64) -> bool {
+        let raise = |word: u64| Some(word.max(word & WATCHED | position));
+        self.done
+            .fetch_update(AcqRel, Acquire, raise)
+            .is_ok_and(|word| word & WATCHED != 0)
+    }
+
+    /// Called under the timeline's lock.
+    pub(super) fn set_watched(&self, watched: bool) {
+        match watched {
+            true => self.done.fetch_or(WATCHED, AcqRel),
+            false => self.done.fetch_and(!WATCHED, AcqRel),
+        };
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// The submissions up to position `last` that are neither settled nor given up.
+    pub(super) in_flight: VecDeque<InFlight>,
+    pub(super) last: u64,
+    pub(super) forecaster: Forecaster,
+    /// The task of the oldest submission has been woken to check for itself.
+    pub(super) task_checks: bool,
+    /// The oldest submission has been logged as slow.
+    pub(super) warned: bool,
+    /// What the poller settled when it last came, and so how far ahead it asks first.
+    pub(super) last_settled: usize,
+    pub(super) failed_records: u8,
+    /// Wakers by position and watcher, beyond the one that each submission has a field for.
+    pub(super) watchers: BTreeMap<(u64, u64), Waker>,
+    pub(super) last_watcher: u64,
+    /// Those of the open submission.
+    pub(super) side_streams: Vec<Arc<dyn SideStream>>,
+    /// The same stream, as later queues adopted it.
+    pub(super) adoptions: Vec<Arc<SharedStream>>,
+    /// The timeline is one of the poller's timers.
+    pub(super) scheduled: bool,
+    /// The poller found it empty, and nothing was submitted since.
+    pub(super) resting: bool,
+    pub(super) spare_events: VecDeque<Arc<Event>>,
+    spare_timed_events: Vec<Event>,
+}
+
+impl State {
+    /// The position of the oldest submission in flight.
+    pub(super) fn first(&self) -> u64 {
+        self.last + 1 - self.in_flight.len() as u64
+    }
+
+    pub(super) fn at(&mut self, position: u64) -> Option<&mut InFlight> {
+        let index = position.checked_sub(self.first())?;
+        self.in_flight.get_mut(index as usize)
+    }
+
+    /// Another submission, if any, has become the oldest.
+    pub(super) fn start_oldest(&mut self, now: Nanos) {
+        (self.task_checks, self.warned) = (false, false);
+        if let Some(oldest) = self.in_flight.front() {
+            self.forecaster.start(oldest.kind, oldest.submitted, now);
+        }
+    }
+
+    pub(super) fn plan(&self, now: Nanos) -> Plan {
+        self.forecaster.plan(now, self.in_flight.len() == 1)
+    }
+}
+
+impl Timeline {
+    pub(super) fn new(name: String, stream: Arc<SharedStream>, room: Arc<Room>) -> Arc<Self> {
+        let engine = Arc::clone(room.device().engine());
+        let state = State {
+            forecaster: Forecaster::new(engine.config.policy),
+            ..State::default()
+        };
+        let timeline = Arc::new_cyclic(|timeline| Self {
+            progress: Arc::new(Progress {
+                engine: Arc::clone(&engine),
+                timeline: timeline.clone(),
+                done: AtomicU64::new(0).into(),
+            }),
+            exposed: stream.get().adopted.into(),
+            due: Due::new().into(),
+            state: Mutex::new(state).into(),
+            engine,
+            name,
+            stream,
+            room,
+        });
+        let listener = Arc::downgrade(&timeline) as Weak<dyn Recheck>;
+        timeline.engine.health.add_listener(listener);
+        timeline
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn room(&self) -> &Arc<Room> {
+        &self.room
+    }
+
+    pub(crate) fn progress(&self) -> &Arc<Progress> {
+        &self.progress
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.state.lock().in_flight.is_empty()
+    }
+
+    /// The position of the newest submission that is not open.
+    pub(crate) fn last(&self) -> u64 {
+        self.state.lock().last
+    }
+
+    /// Returns the position and the event of the next submission. The caller has the timeline to
+    /// itself, has bound the context, and ends with `commit` or `discard`.
+    pub(crate) fn open(&self) -> Result<(u64, Arc<Event>)> {
+        let mut state = self.state.lock();
+        let unused = |event: &mut Arc<Event>| Arc::strong_count(event) == 1;
+        let (position, spare) = (state.last + 1, state.spare_events.pop_front_if(unused));
+        drop(state);
+        let create = || self.engine.driver().create_event(false).map(Arc::new);
+        let event = spare.map_or_else(create, Ok)?;
+        self.engine.health.begin_submission();
+        Ok((position, event))
+    }
+
+    /// Ends an open submission that enqueued nothing, and whose position no mark names.
+    pub(crate) fn discard(&self, event: Arc<Event>) {
+        self.state.lock().spare_events.push_back(event);
+        if self.engine.health.end_submission() {
+            self.engine.health.announce();
+        }
+    }
+
+    /// Puts the open submission in flight.
+    pub(crate) fn commit(self: &Arc<Self>, submission: InFlight) {
+        let (now, mut state) = (submission.submitted, self.state.lock());
+        state.last += 1;
+        state.resting = false;
+        state.in_flight.push_back(submission);
+        let due = (state.in_flight.len() == 1).then(|| {
+            state.start_oldest(now);
+            // If it is to be checked at once, its task is about to.
+            let plan = state.plan(now);
+            self.due
+                .set(now, if plan.check { BACKSTOP } else { plan.nap })
+        });
+        if !std::mem::replace(&mut state.scheduled, true) {
+            self.engine.schedule.add(Arc::clone(self) as _);
+        }
+        drop(state);
+        due.inspect(|&due| self.engine.schedule.sweep_by(due));
+    }
+
+    /// An event that can be timed. The context is bound.
+    pub(crate) fn timed_event(&self) -> Result<Event> {
+        let spare = self.state.lock().spare_timed_events.pop();
+        spare.map_or_else(|| self.engine.driver().create_event(true), Ok)
+    }
+
+    pub(crate) fn recycle_timed_event(&self, event: Event) {
+        self.state.lock().spare_timed_events.push(event);
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        let state = self.state.get_mut();
+        let mut events = std::mem::take(&mut state.spare_timed_events);
+        events.extend(state.spare_events.drain(..).filter_map(Arc::into_inner));
+        if !events.is_empty() {
+            self.engine.defer(Role::Memory, |engine| {
+                let destroy = |event| engine.driver().destroy_event(event);
+                events.into_iter().map(destroy).fold(Ok(()), Result::and)
+            });
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A timeline's stream: keeping it alive, and ordering it with other streams.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::state::{State, Timeline};
+use crate::Result;
+use crate::driver::{Bound, EventRef, Stream, StreamRef};
+use crate::runtime::{Engine, Role};
+
+/// A stream that is destroyed or let go of, on one of our threads, when its last holder drops it.
+pub(crate) struct SharedStream {
+    engine: Arc<Engine>,
+    /// Taken only by `drop`.
+    stream: Option<Stream>,
+}
+
+impl SharedStream {
+    pub(super) fn new(engine: &Arc<Engine>, stream: Stream) -> Arc<Self> {
+        Arc::new(Self {
+            engine: Arc::clone(engine),
+            stream: Some(stream),
+        })
+    }
+
+    pub(crate) fn get(&self) -> &Stream {
+        self.stream.as_ref().expect("it is not dropped")
+    }
+}
+
+impl Drop for SharedStream {
+    fn drop(&mut self) {
+        match self.stream.take() {
+            Some(stream) if stream.adopted => self.engine.defer(Role::Cleanup, |engine| {
+                let leaked = usize::from(!stream.release());
+                engine.counters.leaked_values.fetch_add(leaked, Relaxed);
+                Ok(())
+            }),
+            Some(stream) => {
+                let destroy = |engine: &Arc<Engine>| engine.driver().destroy_stream(stream);
+                self.engine.defer(Role::Memory, destroy);
+            }
+            None => {}
+        }
+    }
+}
+
+/// Another stream on which other code runs part of the open submission. That code records an event
+/// after each of its calls, and only once we have returned, so the timeline waits for it later.
+pub(crate) trait SideStream: Any + Send + Sync {
+    fn is(&self, stream: StreamRef<'_>) -> bool;
+    fn end(&self) -> EventRef<'_>;
+    /// Fails if recording the event did.
+    fn check(&self) -> Result<()>;
+}
+
+impl Timeline {
+    pub(crate) fn stream(&self) -> StreamRef<'_> {
+        self.stream.get().borrow()
+    }
+
+    pub(crate) fn shared_stream(&self) -> &Arc<SharedStream> {
+        &self.stream
+    }
+
+    /// Notes that other code has the stream.
+    pub(crate) fn expose(&self) {
+        self.exposed.store(true, Relaxed);
+    }
+
+    /// Fails if other code is capturing the stream. The context is bound.
+    pub(crate) fn refuse_captured(&self) -> Result<()> {
+        match self.exposed.load(Relaxed) {
+            true => self.engine.driver().refuse_capturing(self.stream()),
+            false => Ok(()),
+        }
+    }
+
+    /// The context is bound. The lock keeps the poller from recording into the capture.
+    pub(crate) fn begin_capture(&self) -> Result<()> {
+        let _state = self.state.lock();
+        self.engine.driver().begin_capture(self.stream())
+    }
+
+    pub(crate) fn side_streams<T>(
+        &self,
+        edit: impl FnOnce(&mut Vec<Arc<dyn SideStream>>) -> T,
+    ) -> T {
+        edit(&mut self.state.lock().side_streams)
+    }
+
+    /// Makes the stream wait for the open submission's side streams. The context is bound.
+    pub(crate) fn join_side_streams(&self) -> Result<()> {
+        self.wait_for_side_streams(&self.state.lock())
+    }
+
+    fn wait_for_side_streams(&self, state: &State) -> Result<()> {
+        let (driver, mut sides) = (self.engine.driver(), state.side_streams.iter());
+        sides.try_for_each(|side| driver.wait(self.stream(), side.end()))
+    }
+
+    /// See `Point::order_before`.
+    pub(super) fn order_before(
+        &self,
+        position: u64,
+        waiter: StreamRef<'_>,
+        its_engine: &Arc<Engine>,
+    ) -> Result<bool> {
+        let (driver, mut state) = (self.engine.driver(), self.state.lock());
+        if position < state.first() {
+            // It is being settled, or was given up.
+            return self.engine.health.failure().cloned().map_or(Ok(true), Err);
+        }
+        if let Some(submission) = state.at(position).filter(|it| it.recorded) {
+            // Our share keeps the event from being recorded again.
+            let event = Arc::clone(&submission.event);
+            drop(state);
+            let waited = its_engine.driver().wait(waiter, event.borrow());
+            return waited
+                .map(|()| true)
+                .map_err(|error| its_engine.observe(error));
+        }
+        // An event that was never recorded reads as complete, so mark the stream as it is now. The
+        // lock keeps a later capture of ours from starting meanwhile.
+        let ordered = Bound::new(&**driver).and_then(|_bound| {
+            self.refuse_captured()?;
+            self.wait_for_side_streams(&state)?;
+            driver.order(self.stream(), waiter)
+        });
+        ordered
+            .map(|()| false)
+            .map_err(|error| self.engine.observe(error))
+    }
+}

@@ -1,0 +1,89 @@
+//! A value of the user's that must outlive work, and is dropped off the workers.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::marks::{Marks, Tracked};
+use crate::Error;
+use crate::runtime::{Engine, Role};
+use crate::sync::Mutex;
+use crate::timeline::{Access, Resource};
+
+pub(crate) struct Kept {
+    marks: Marks,
+    state: Mutex<State>,
+}
+
+struct State {
+    value: Option<Boxed>,
+    /// The last engine that held it. Its cleanup thread drops the value.
+    engine: Option<Arc<Engine>>,
+}
+
+/// A `Box<dyn Send>` that does not claim to be the only pointer to its value.
+struct Boxed(NonNull<dyn Send>);
+
+// SAFETY: it owns a value that is `Send`.
+unsafe impl Send for Boxed {}
+
+impl Drop for Boxed {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and those who borrow from it hold the `Kept`.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl Kept {
+    /// Returns the value's address too, which is valid until it is taken or this is dropped.
+    pub(crate) fn new<T: Send + 'static>(value: T) -> (Arc<Self>, NonNull<T>) {
+        let address = NonNull::from(Box::leak(Box::new(value)));
+        let state = Mutex::new(State {
+            value: Some(Boxed(address)),
+            engine: None,
+        });
+        let marks = Marks::new();
+        (Arc::new(Self { marks, state }), address)
+    }
+
+    /// Gives up the duty to drop the value. The caller takes it on, with the box.
+    pub(crate) fn disown(&self) {
+        std::mem::forget(self.state.lock().value.take());
+    }
+}
+
+impl Tracked for Kept {
+    fn marks(&self) -> &Marks {
+        &self.marks
+    }
+
+    fn held_by(&self, engine: &Arc<Engine>) {
+        let earlier = self.state.lock().engine.replace(Arc::clone(engine));
+        drop(earlier);
+    }
+}
+
+impl Resource for Kept {
+    fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
+        if self.marks.set_leaked(cause, access) {
+            engine.counters.leaked_values.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        let (value, engine) = (state.value.take(), state.engine.take());
+        drop(state);
+        match (value, engine) {
+            (value, _) if !self.marks.is_ours() => std::mem::forget(value),
+            (Some(value), Some(engine)) => engine.defer(Role::Cleanup, move |_| {
+                drop(value);
+                Ok(())
+            }),
+            // No work ever had it, so it drops like any other value.
+            _ => {}
+        }
+    }
+}

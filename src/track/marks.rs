@@ -1,0 +1,169 @@
+//! The marks that say which submissions are using a resource.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::runtime::Engine;
+use crate::sync::Mutex;
+use crate::timeline::{Access, Point, Progress, Resource};
+use crate::{Error, Result};
+
+/// A resource whose uses are ordered.
+pub(crate) trait Tracked: Resource {
+    fn marks(&self) -> &Marks;
+
+    /// It has been given to a submission on `engine`.
+    fn held_by(&self, _engine: &Arc<Engine>) {}
+}
+
+/// The last use of one resource by each timeline that may not have finished with it.
+pub(crate) struct Marks(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    marks: SmallVec<[Mark; 2]>,
+    /// What work that nothing covers may be doing with it, and why.
+    leaked: Option<(Access, Error)>,
+    given_away: bool,
+    /// The graphs that only read it, and those that write it.
+    graphs: [usize; 2],
+    replays: u64,
+}
+
+struct Mark {
+    progress: Arc<Progress>,
+    used: u64,
+    /// Zero, which is always done, if the timeline has only read.
+    written: u64,
+}
+
+/// The unfinished submissions that a use must come after, or why nothing can come after them.
+pub(crate) type Conflicts = Result<SmallVec<[Point; 2]>>;
+
+impl State {
+    fn is_ours(&self) -> bool {
+        self.leaked.is_none() && !self.given_away
+    }
+
+    fn conflicts(&self, access: Access, except: Option<&Arc<Progress>>) -> Conflicts {
+        if let Some((_, cause)) = self
+            .leaked
+            .as_ref()
+            .filter(|it| it.0.max(access) == Access::Write)
+        {
+            return Err(cause.clone());
+        }
+        let mut points = SmallVec::new();
+        for mark in &self.marks {
+            if !except.is_some_and(|ours| Arc::ptr_eq(ours, &mark.progress)) {
+                let position = match access {
+                    Access::Read => mark.written,
+                    Access::Write => mark.used,
+                };
+                points.extend(mark.progress.unfinished(position)?);
+            }
+        }
+        Ok(points)
+    }
+}
+
+impl Marks {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(State::default()))
+    }
+
+    /// Marks a use by the open submission at `position` of a timeline. Returns whether that is news,
+    /// and the conflicts on other timelines.
+    pub(crate) fn claim(
+        &self,
+        ours: &Arc<Progress>,
+        position: u64,
+        access: Access,
+    ) -> (bool, Conflicts) {
+        let mut state = self.0.lock();
+        let is_ours = |mark: &Mark| Arc::ptr_eq(&mark.progress, ours);
+        let finished = |mark: &Mark| !is_ours(mark) && mark.progress.is_done(mark.used);
+        // Dropped after the lock: one may be the last hold on another `Gpu`.
+        let mut stale = SmallVec::<[Mark; 2]>::new();
+        while let Some(index) = state.marks.iter().position(finished) {
+            stale.push(state.marks.swap_remove(index));
+        }
+        let index = state.marks.iter().position(is_ours).unwrap_or_else(|| {
+            let (progress, used, written) = (Arc::clone(ours), 0, 0);
+            state.marks.push(Mark {
+                progress,
+                used,
+                written,
+            });
+            state.marks.len() - 1
+        });
+        let mark = &mut state.marks[index];
+        let mut news = std::mem::replace(&mut mark.used, position) != position;
+        if access == Access::Write {
+            news |= std::mem::replace(&mut mark.written, position) != position;
+        }
+        let conflicts = state.conflicts(access, Some(ours));
+        drop(state);
+        (news, conflicts)
+    }
+
+    /// What must finish before other code may have `access`.
+    pub(crate) fn conflicts(&self, access: Access) -> Conflicts {
+        self.0.lock().conflicts(access, None)
+    }
+
+    /// One of the `conflicts`, if there is any.
+    pub(crate) fn blocker(&self, access: Access) -> Result<Option<Point>> {
+        Ok(self.conflicts(access)?.pop())
+    }
+
+    /// Forgets all uses, unless the resource is no longer ours. Returns whether it did.
+    pub(crate) fn clear(&mut self) -> bool {
+        let state = self.0.get_mut();
+        let ours = state.is_ours();
+        if ours {
+            state.marks.clear();
+        }
+        ours
+    }
+
+    /// Returns `true` the first time.
+    pub(crate) fn set_leaked(&self, cause: &Error, access: Access) -> bool {
+        let mut state = self.0.lock();
+        let first = state.leaked.is_none();
+        let leaked = state.leaked.get_or_insert_with(|| (access, cause.clone()));
+        leaked.0 = leaked.0.max(access);
+        first
+    }
+
+    /// Notes that other code will free the resource.
+    pub(crate) fn give_away(&self) {
+        self.0.lock().given_away = true;
+    }
+
+    /// Whether the resource is still ours to free.
+    pub(crate) fn is_ours(&self) -> bool {
+        self.0.lock().is_ours()
+    }
+
+    pub(crate) fn count_graphs(&self, access: Access, change: isize) {
+        let graphs = &mut self.0.lock().graphs[access as usize];
+        *graphs = graphs.saturating_add_signed(change);
+    }
+
+    pub(crate) fn count_replay(&self) {
+        self.0.lock().replays += 1;
+    }
+
+    /// How often a graph that uses the resource has been replayed.
+    pub(crate) fn replayed(&self) -> u64 {
+        self.0.lock().replays
+    }
+
+    /// Whether the replay of some graph would conflict with `access`.
+    pub(crate) fn graph_conflicts(&self, access: Access) -> bool {
+        let [readers, writers] = self.0.lock().graphs;
+        writers > 0 || (readers > 0 && access == Access::Write)
+    }
+}

@@ -1,0 +1,17 @@
+//! Who uses which memory.
+//!
+//! The device is never lent memory that the caller owns outright, since `mem::forget` would end the
+//! borrow while the device still writes. A [`Region`] of memory, or a [`Kept`] value, is shared
+//! between its handle and each submission that uses it, and is freed when the last lets go.
+//!
+//! Each has [`Marks`]: for every timeline, the last position that used it and the last that wrote
+//! it. A use on another timeline becomes a wait on the device, and every way to a host slice checks
+//! the marks first.
+
+mod kept;
+mod marks;
+mod region;
+
+pub(crate) use kept::Kept;
+pub(crate) use marks::{Conflicts, Marks, Tracked};
+pub(crate) use region::{ALIGNMENT, Recycler, Region, Storage, byte_size};

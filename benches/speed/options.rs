@@ -7,7 +7,7 @@ use clap::{Parser, ValueEnum, value_parser};
 
 use crate::common::child::parse_scale;
 use crate::common::way::Way;
-use crate::common::workload::{self, EXTRA, STANDARD, Workload};
+use crate::common::workload::{self, EXTRA, MIXES, STANDARD, Workload};
 
 /// Compares ways for a Tokio task to wait for the GPU.
 #[derive(Parser)]
@@ -16,7 +16,7 @@ pub struct Options {
     /// Workloads to run; `slice` means `slice-up` and `slice-down` [default: the standard ones]
     pub workloads: Vec<String>,
 
-    /// Run the extra workloads as well as the standard ones
+    /// Run the extra workloads and the mixes as well as the standard ones
     #[arg(long, conflicts_with = "workloads")]
     all: bool,
 
@@ -137,6 +137,6 @@ fn names<'a>(workloads: impl IntoIterator<Item = &'a Workload>) -> String {
 }
 
 fn list_workloads() -> String {
-    let (standard, extra) = (names(STANDARD), names(EXTRA));
-    format!("Standard workloads: {standard}\nExtra workloads: {extra}")
+    let (standard, extra, mixes) = (names(STANDARD), names(EXTRA), names(MIXES));
+    format!("Standard workloads: {standard}\nExtra workloads: {extra}\n`mixes` means: {mixes}")
 }

@@ -101,6 +101,7 @@ fn heading(metric: Metric) -> &'static str {
         Metric::OpsPerS => "ops/s",
         Metric::GbPerS => "GB/s",
         Metric::CpuPct => "CPU %",
+        Metric::NeighboursCpuPct => "of which other tasks",
         Metric::BystanderMaxUs => "worst bystander µs",
         Metric::CpuUsPerOp => "CPU µs/op",
         Metric::BytesPerWaiter => "bytes/waiter",

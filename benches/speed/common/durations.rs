@@ -15,8 +15,16 @@ pub const MS: u64 = 1_000_000;
 #[derive(Clone, Copy)]
 pub enum Durations {
     Fixed(u64),
-    /// Evenly drawn from zero to this.
-    UpTo(u64),
+    /// Evenly drawn from the first to the second.
+    Between(u64, u64),
+    /// One or the other, at random. The kernel is the same, so nothing tells which it will be.
+    Either(u64, u64),
+    /// A Pareto distribution of shape 1.5, cut off at `most`. The median is 1.6 times `least`, and
+    /// one launch in a hundred takes over 21 times `least`.
+    LongTail {
+        least: u64,
+        most: u64,
+    },
     /// `after` long launches that do not count, then a short one of the same kernel that does.
     Surprise {
         long: u64,
@@ -38,6 +46,11 @@ pub enum Durations {
     Gaps {
         kernel: u64,
         gap: u64,
+    },
+    /// The same, with each gap evenly drawn from zero to `longest_gap`.
+    RandomGaps {
+        kernel: u64,
+        longest_gap: u64,
     },
 }
 
@@ -80,7 +93,12 @@ impl Durations {
     fn counted_step(self, round: usize, rng: &mut Rng) -> Step {
         match self {
             Self::Fixed(nanos) | Self::Surprise { short: nanos, .. } => Step::lasting(nanos),
-            Self::UpTo(most) => Step::lasting(rng.u64(0..=most)),
+            Self::Between(least, most) => Step::lasting(rng.u64(least..=most)),
+            Self::Either(one, other) => Step::lasting(if rng.bool() { one } else { other }),
+            Self::LongTail { least, most } => {
+                let nanos = least as f64 / (1.0 - rng.f64()).powf(1.0 / 1.5);
+                Step::lasting(most.min(nanos as u64))
+            }
             Self::Drift { low, high, period } => {
                 let phase = round % period;
                 let climbed = 2 * phase.min(period - phase) as u64;
@@ -96,6 +114,13 @@ impl Durations {
                 pause: Some(Duration::from_nanos(gap)),
                 ..Step::lasting(kernel)
             },
+            Self::RandomGaps {
+                kernel,
+                longest_gap,
+            } => {
+                let gap = rng.u64(0..=longest_gap);
+                Self::Gaps { kernel, gap }.counted_step(round, rng)
+            }
         }
     }
 }

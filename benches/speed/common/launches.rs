@@ -10,6 +10,7 @@ use tokio::runtime::Runtime;
 use super::bridge::Bridge;
 use super::durations::{Step, US};
 use super::meter::{self, micros};
+use super::neighbours::Neighbours;
 use super::row::{Metric, Metrics, delay_metrics};
 use super::workload::{Launches, WARM_UP, scaled};
 
@@ -29,11 +30,19 @@ pub fn measure<B: Bridge>(
     let plans = plans(launches, scale, &mut rng);
     let count: usize = plans.iter().map(Vec::len).sum();
 
+    let neighbours = launches.load.map(|load| Neighbours::start(runtime, load));
     runtime.block_on(run_all(bridge, launches.streams, warm_up))?;
+    if let Some(neighbours) = &neighbours {
+        neighbours.take_cpu_time();
+    }
     let work = run_all(bridge, launches.streams, plans);
     let measured = meter::measure(runtime, bystander, work)?;
 
     let mut metrics = measured.metrics;
+    if let Some(neighbours) = neighbours {
+        let share = neighbours.take_cpu_time().as_secs_f64() / measured.seconds;
+        metrics.insert(Metric::NeighboursCpuPct, 100.0 * share);
+    }
     if launches.tasks == 1 {
         metrics.extend(delay_metrics(measured.output.concat()));
     } else {

@@ -18,6 +18,8 @@ pub enum Metric {
     GbPerS,
     /// The whole process's CPU time over wall time; 100 is one core.
     CpuPct,
+    /// The part of that which the workload's other tasks spent computing.
+    NeighboursCpuPct,
     /// The longest wait for a worker, of an empty task spawned from outside every millisecond.
     BystanderMaxUs,
     /// The whole process's CPU time for each operation.

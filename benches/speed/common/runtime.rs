@@ -14,7 +14,10 @@ use super::durations::US;
 #[derive(Clone, Copy)]
 pub enum Host {
     FourWorkers,
+    OneWorker,
     CurrentThread,
+    /// One worker, as Tokio would choose, in a process that may use only one CPU.
+    OneCore,
     /// Two workers, in a process that may use only two CPUs.
     TwoCores,
 }
@@ -22,15 +25,20 @@ pub enum Host {
 impl Host {
     /// How many CPUs the process is pinned to, if it is.
     pub fn cpus(self) -> Option<usize> {
-        matches!(self, Self::TwoCores).then_some(2)
+        match self {
+            Self::OneCore => Some(1),
+            Self::TwoCores => Some(2),
+            Self::FourWorkers | Self::OneWorker | Self::CurrentThread => None,
+        }
     }
 
     pub fn start(self) -> Result<Runtime> {
-        let mut builder = match self {
-            Self::CurrentThread => Builder::new_current_thread(),
-            Self::FourWorkers | Self::TwoCores => Builder::new_multi_thread(),
+        let (mut builder, workers) = match self {
+            Self::CurrentThread => (Builder::new_current_thread(), 1),
+            Self::OneWorker | Self::OneCore => (Builder::new_multi_thread(), 1),
+            Self::TwoCores => (Builder::new_multi_thread(), 2),
+            Self::FourWorkers => (Builder::new_multi_thread(), 4),
         };
-        let workers = self.cpus().unwrap_or(4);
         Ok(builder.worker_threads(workers).enable_all().build()?)
     }
 }

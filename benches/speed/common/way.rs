@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Way {
-    /// This crate, with its default wait policy
+    /// This crate, set up as its README tells a Tokio service to
     Ours,
+    /// This crate, with no settings at all
+    OursDefault,
     /// This crate, with the policy of lowest latency
     OursSpin,
     /// This crate, with the policy that never spins
@@ -28,7 +30,10 @@ pub enum Way {
 
 impl Way {
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Ours | Self::OursSpin | Self::OursSleep)
+        matches!(
+            self,
+            Self::Ours | Self::OursDefault | Self::OursSpin | Self::OursSleep
+        )
     }
 }
 

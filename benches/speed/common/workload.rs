@@ -1,8 +1,9 @@
 //! The table of workloads.
 
 use super::bridge::STREAMS;
-use super::durations::Durations::{self, Drift, Fixed, Gaps, Mixed, Surprise, UpTo};
+use super::durations::Durations::{self, *};
 use super::durations::{MS, US};
+use super::neighbours::Load;
 use super::runtime::Host;
 use super::way::Way::{self, *};
 
@@ -45,6 +46,8 @@ pub struct Launches {
     pub streams: usize,
     pub durations: Durations,
     pub rounds: usize,
+    /// What other tasks do on the same workers meanwhile.
+    pub load: Option<Load>,
 }
 
 /// Between the device and which kind of host memory a copy goes, and which way.
@@ -60,14 +63,17 @@ pub enum Route {
 mod ways {
     use super::*;
 
-    pub const EVERY: &[Way] = &[Ours, OursSpin, OursSleep, Blocking, SpawnBlocking, HostFunc, CudaAsync];
+    pub const EVERY: &[Way] = &[Ours, OursDefault, OursSpin, OursSleep, Blocking, SpawnBlocking, HostFunc, CudaAsync];
     pub const RIVALS: &[Way] = &[Ours, Blocking, SpawnBlocking, HostFunc, CudaAsync];
     /// Only a way that predicts can be surprised; the other two are for scale.
     pub const SURPRISE: &[Way] = &[Ours, OursSleep, CudaAsync];
+    pub const MIXES: &[Way] = &[Ours, OursDefault, CudaAsync];
     pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
     pub const PINNED: &[Way] = &[Ours, Blocking];
     pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];
 }
+
+const RANDOM: Durations = Between(0, 4 * MS);
 
 /// The workloads of a default run.
 #[rustfmt::skip]
@@ -76,11 +82,12 @@ pub static STANDARD: &[Workload] = &[
     one_task("100us", Fixed(100 * US), 1500),
     one_task("2ms", Fixed(2 * MS), 300),
     one_task("20ms", Fixed(20 * MS), 20),
-    one_task("random", UpTo(4 * MS), 250),
+    one_task("random", RANDOM, 250),
+    one_task("jitter", Between(4 * MS, 6 * MS), 150),
     one_task("surprise", Surprise { long: 20 * MS, after: 10, short: 50 * US }, 5).by(ways::SURPRISE),
     many_tasks("one-queue", 64, 1, Fixed(10 * US), 200),
     many_tasks("eight-queues", 64, STREAMS, Fixed(0), 800).with_bystander().on_simulator(),
-    many_tasks("busy", 64, STREAMS, UpTo(MS), 100),
+    many_tasks("busy", 64, STREAMS, Between(0, MS), 100),
     many_tasks("flood", 20_000, STREAMS, Fixed(200 * US), 1).with_bystander().by(ways::RIVALS),
     new("scalar", Job::Scalar { rounds: 5000 }).by(ways::PINNED),
     copies("pinned-up", Route::PinnedUp, 80).by(ways::PINNED),
@@ -103,20 +110,41 @@ pub static EXTRA: &[Workload] = &[
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];
 
+/// Hosts and durations that a wait policy tuned to the standard workloads might handle badly. They
+/// too run only on request.
+#[rustfmt::skip]
+pub static MIXES: &[Workload] = &[
+    mix("one-worker", RANDOM, 250).on(Host::OneWorker),
+    mix("one-core", RANDOM, 250).on(Host::OneCore),
+    mix("busy-workers", RANDOM, 250).beside(Load::Full),
+    mix("loaded-workers", RANDOM, 250).beside(Load::Half),
+    mix("bimodal", Either(100 * US, 3 * MS), 300),
+    mix("long-tail", LongTail { least: 500 * US, most: 20 * MS }, 400),
+    mix("short-jitter", Between(100 * US, 300 * US), 1500),
+    mix("random-gaps", RandomGaps { kernel: 2 * MS, longest_gap: 10 * MS }, 100),
+];
+
 pub fn all() -> impl Iterator<Item = &'static Workload> {
-    STANDARD.iter().chain(EXTRA)
+    STANDARD.iter().chain(EXTRA).chain(MIXES)
 }
 
 /// The workloads that `filters` name, in the table's order. A filter is a whole name, or what comes
-/// before a hyphen in one: `slice` means `slice-up` and `slice-down`.
+/// before a hyphen in one: `slice` means `slice-up` and `slice-down`. One of the [`MIXES`] needs
+/// its whole name, so that `random` does not bring in `random-gaps`; `mixes` means them all.
 pub fn matching(filters: &[String]) -> anyhow::Result<Vec<&'static Workload>> {
     let matches = |workload: &Workload, filter: &str| {
+        if MIXES.iter().any(|mix| mix.name == workload.name) {
+            return filter == workload.name || filter == "mixes";
+        }
         let rest = workload.name.strip_prefix(filter);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
     };
     if let Some(unknown) = filters.iter().find(|f| !all().any(|w| matches(w, f))) {
         let names: Vec<_> = all().map(|workload| workload.name).collect();
-        anyhow::bail!("no workload `{unknown}`; choose from {}", names.join(", "));
+        anyhow::bail!(
+            "no workload `{unknown}`; choose from {}, mixes",
+            names.join(", ")
+        );
     }
     Ok(all()
         .filter(|w| filters.iter().any(|f| matches(w, f)))
@@ -155,6 +183,10 @@ const fn one_task(name: &'static str, durations: Durations, rounds: usize) -> Wo
     many_tasks(name, 1, 1, durations, rounds)
 }
 
+const fn mix(name: &'static str, durations: Durations, rounds: usize) -> Workload {
+    one_task(name, durations, rounds).by(ways::MIXES)
+}
+
 const fn many_tasks(
     name: &'static str,
     tasks: usize,
@@ -167,6 +199,7 @@ const fn many_tasks(
         streams,
         durations,
         rounds,
+        load: None,
     };
     new(name, Job::Launches(launches))
 }
@@ -182,6 +215,14 @@ impl Workload {
 
     const fn on(self, host: Host) -> Self {
         Self { host, ..self }
+    }
+
+    const fn beside(mut self, load: Load) -> Self {
+        match &mut self.job {
+            Job::Launches(launches) => launches.load = Some(load),
+            _ => panic!("only launches can be measured beside other tasks"),
+        }
+        self
     }
 
     const fn with_bystander(mut self) -> Self {

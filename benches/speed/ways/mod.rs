@@ -10,7 +10,7 @@ mod raw_transfers;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use cuda_await::WaitPolicy;
+use cuda_await::{Gpu, GpuBuilder, WaitPolicy};
 use futures::executor::block_on;
 
 use self::driver::Driver;
@@ -27,9 +27,10 @@ use crate::{idle, transfers, waiters};
 /// Measures the workloads of `child` in this process.
 pub fn serve(child: Child, scale: f64) -> Result<()> {
     match child.way {
-        Way::Ours => serve_ours(child, WaitPolicy::Adaptive, scale),
-        Way::OursSpin => serve_ours(child, WaitPolicy::Spin, scale),
-        Way::OursSleep => serve_ours(child, WaitPolicy::Sleep, scale),
+        Way::Ours => serve_ours(child, recommended(), scale),
+        Way::OursDefault => serve_ours(child, Gpu::builder(), scale),
+        Way::OursSpin => serve_ours(child, recommended().wait_policy(WaitPolicy::Spin), scale),
+        Way::OursSleep => serve_ours(child, recommended().wait_policy(WaitPolicy::Sleep), scale),
         Way::Blocking => serve_blocking(child, scale),
         Way::SpawnBlocking => child.serve_launches(|| Driver::open().map(SpawnBlocking), scale),
         Way::HostFunc => child.serve_launches(|| Driver::open().map(HostFunc), scale),
@@ -38,9 +39,14 @@ pub fn serve(child: Child, scale: f64) -> Result<()> {
     }
 }
 
-fn serve_ours(child: Child, policy: WaitPolicy, scale: f64) -> Result<()> {
+/// The settings that the README gives a Tokio service.
+fn recommended() -> GpuBuilder {
+    Gpu::builder()
+}
+
+fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
     let simulated = child.simulated;
-    let open = || block_on(Ours::open(policy, simulated)).map(Arc::new);
+    let open = || block_on(Ours::open(builder, simulated)).map(Arc::new);
     child.serve(open, |ours, runtime, workload| {
         warm_up(runtime, ours)?;
         match workload.job {

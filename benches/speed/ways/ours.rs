@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cuda_await::sim::{Hold, Simulator};
-use cuda_await::{ErrorKind, Gpu, GpuFuture, Kernel, LaunchConfig, Queue, Submission, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu, GpuBuilder, GpuFuture, Kernel, LaunchConfig, Queue, Submission};
 use futures::executor::block_on;
 use futures::future::select_all;
 
@@ -32,8 +32,7 @@ pub struct Ours {
 }
 
 impl Ours {
-    pub async fn open(policy: WaitPolicy, simulated: bool) -> Result<Self> {
-        let builder = Gpu::builder().wait_policy(policy);
+    pub async fn open(builder: GpuBuilder, simulated: bool) -> Result<Self> {
         let simulator = simulated.then(simulator);
         let gpu = match &simulator {
             Some(simulator) => builder.simulated(simulator).await?,

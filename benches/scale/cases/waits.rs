@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cuda_await::{Fence, ForeignStream, Signal};
 use futures::StreamExt;
 use futures::future::{join_all, poll_immediate};
@@ -14,7 +14,7 @@ use super::Costs;
 use crate::cost::Cost;
 use crate::rig::Rig;
 
-/// Long enough to start all the waits. If starting them takes longer, its own ratio shows that.
+/// Long enough to start all the `when`s. If starting them takes longer, its own ratio shows that.
 const STALL: Duration = Duration::from_millis(80);
 
 /// How long the poller is watched while the waits are pending.
@@ -87,7 +87,10 @@ async fn whens<S: Signal>(
 
 /// `size` fences of one piece of work, each with a waker of its own, and as many that give up.
 pub async fn fences(rig: Arc<Rig>, size: usize) -> Costs {
-    let stall = rig.stall(STALL).await?;
+    // A fence that is already done is cheap to poll, so the work must outlast the polling.
+    let stall = rig
+        .stall(Duration::from_micros(30_000 + 2 * size as u64))
+        .await?;
 
     let start = Instant::now();
     let leaving = watch(&stall.fence, size).await?;
@@ -97,6 +100,10 @@ pub async fn fences(rig: Arc<Rig>, size: usize) -> Costs {
     let start = Instant::now();
     drop(leaving);
     let cancel = Cost::since("drop", start, size);
+    ensure!(
+        !stall.fence.is_done()?,
+        "polling and dropping outlasted the work"
+    );
 
     let start = stall.end();
     while staying.next().await.transpose()?.is_some() {}

@@ -10,13 +10,14 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, Router, routing::post};
 use cuda_await::ErrorKind;
 use serde::Deserialize;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::batcher::Job;
 use crate::layout::{MOST_K, Matches, Query};
 use crate::vectors::normalise;
 
-const MOST_BODY_BYTES: usize = 1 << 20;
+pub const MOST_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Search {
@@ -32,7 +33,35 @@ struct Request {
     k: Option<usize>,
 }
 
-pub struct Failure(StatusCode, String);
+impl Request {
+    fn parse(body: &[u8]) -> Result<Self, String> {
+        const SHAPE: &str = r#"a JSON object such as {"vector": [0.5, 1], "k": 10}"#;
+        match body.trim_ascii_start().first() {
+            None => return Err(format!("the body is empty; send {SHAPE}")),
+            Some(b'{') => {}
+            Some(_) => return Err(format!("the body must be {SHAPE}")),
+        }
+        // Python writes these words by default, and the parser says only that it expected a value.
+        let has = |word: &str| String::from_utf8_lossy(body).contains(word);
+        match Json::from_bytes(body) {
+            Ok(Json(request)) => Ok(request),
+            Err(JsonRejection::JsonSyntaxError(error)) if has("NaN") || has("Infinity") => Err(
+                format!("{} (JSON has no NaN or Infinity)", error.body_text()),
+            ),
+            Err(error) => Err(error.body_text()),
+        }
+    }
+}
+
+pub struct Failure(pub StatusCode, pub String);
+
+impl Failure {
+    /// The batcher outlives every request, unless it panics.
+    pub fn batcher_died() -> Self {
+        let why = "the task that runs searches has died; restart the process";
+        Self(StatusCode::SERVICE_UNAVAILABLE, why.into())
+    }
+}
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
@@ -59,21 +88,17 @@ impl Search {
     }
 
     fn parse(&self, body: &[u8]) -> Result<Query, String> {
-        let Json(Request { mut vector, k }) =
-            Json::from_bytes(body).map_err(|error| match error {
-                JsonRejection::JsonSyntaxError(error) => {
-                    format!("{} (JSON has no NaN)", error.body_text())
-                }
-                error => error.body_text(),
-            })?;
+        let Request { mut vector, k } = Request::parse(body)?;
         let (k, length, dimensions) = (k.unwrap_or(10), normalise(&mut vector), self.dimensions);
         if vector.len() != dimensions {
             Err(format!(
                 "the vector has {} dimensions, and the index {dimensions}",
                 vector.len()
             ))
-        } else if !(length.is_finite() && length > 0.0) {
-            Err("the vector must be finite as float32, and not all zeros".into())
+        } else if !length.is_finite() {
+            Err("the vector must be finite as float32".into())
+        } else if length == 0.0 {
+            Err("the vector is all zeros as float32, so it has no direction".into())
         } else if !(1..=MOST_K).contains(&k) {
             Err(format!("k must be from 1 to {MOST_K}, not {k}"))
         } else {
@@ -91,14 +116,18 @@ async fn search(
     let query = service
         .parse(&body)
         .map_err(|why| Failure(StatusCode::BAD_REQUEST, why))?;
-    let unavailable = |why: &str| Failure(StatusCode::SERVICE_UNAVAILABLE, why.into());
     let (reply, answer) = oneshot::channel();
-    if service.jobs.try_send((query, reply)).is_err() {
-        return Err(unavailable("too many searches are waiting; try again"));
+    match service.jobs.try_send((query, reply)) {
+        Ok(()) => {}
+        Err(TrySendError::Closed(_)) => return Err(Failure::batcher_died()),
+        Err(TrySendError::Full(_)) => {
+            let why = "too many searches are waiting; try again";
+            return Err(Failure(StatusCode::SERVICE_UNAVAILABLE, why.into()));
+        }
     }
     match tokio::time::timeout(service.deadline, answer).await {
         Ok(Ok(matches)) => Ok(Json(matches?)),
-        Ok(Err(_)) => Err(unavailable("the server is stopping")),
+        Ok(Err(_)) => Err(Failure::batcher_died()),
         Err(_) => {
             let why = format!("the search took over {:?}", service.deadline);
             Err(Failure(StatusCode::GATEWAY_TIMEOUT, why))

@@ -1,14 +1,15 @@
 //! The vectors to search: read from a `.npy` file, or generated.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{BufReader, ErrorKind};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use npyz::half::f16;
 use npyz::{NpyFile, Order};
 
 pub const MOST_DIMENSIONS: usize = 16_384;
+const MOST_ROWS: u64 = 0x7FFF_FFFF;
 
 /// Rows of unit length, one after another. A row of zeros stays so, and scores 0.
 pub struct Vectors {
@@ -33,12 +34,17 @@ impl Vectors {
     fn parse(path: &Path) -> Result<Self> {
         let file =
             NpyFile::new(BufReader::new(File::open(path)?)).context("it is not a .npy file")?;
-        let &[rows @ 1..=0x7FFF_FFFF, dimensions @ (1..)] = file.shape() else {
+        let &[rows, dimensions] = file.shape() else {
             bail!(
                 "its shape is {:?}, and must be rows by dimensions",
                 file.shape()
             );
         };
+        ensure!(
+            rows > 0 && dimensions > 0,
+            "it is empty: its shape is [{rows}, {dimensions}]"
+        );
+        ensure!(rows <= MOST_ROWS, "it has over {MOST_ROWS} rows");
         let (rows, dimensions, order) = (rows as usize, dimensions as usize, file.order());
         ensure!(
             dimensions <= MOST_DIMENSIONS,
@@ -56,7 +62,10 @@ impl Vectors {
                 }
             },
         };
-        let mut values = values.context("it is cut short")?;
+        let mut values = values.map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => anyhow!("it is cut short"),
+            _ => error.into(),
+        })?;
         if order == Order::Fortran {
             let at = |i: usize| values[i % dimensions * rows + i / dimensions];
             values = (0..values.len()).map(at).collect();
@@ -64,7 +73,7 @@ impl Vectors {
         for (number, row) in values.chunks_mut(dimensions).enumerate() {
             ensure!(
                 normalise(row).is_finite(),
-                "row {number} has a NaN or an infinity"
+                "row {number} has a NaN, an infinity or a value too large for float32"
             );
         }
         Ok(Self { values, dimensions })

@@ -13,6 +13,8 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
+use crate::body::{self, Bodies};
+use crate::connections::Connections;
 use crate::index::Index;
 use crate::search::{Failure, Search};
 use crate::vectors::Vectors;
@@ -29,6 +31,19 @@ pub struct Limits {
     /// Searches that may wait for the device before more get a 503
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     pub backlog: u32,
+
+    /// Milliseconds that a connection may take over a request's headers, sit idle between requests,
+    /// or leave a response unread, before it is closed
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub idle_ms: u32,
+
+    /// Milliseconds that a request's whole body may take to arrive before it gets a 408
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub body_ms: u32,
+
+    /// Connections that may be open before more wait to be accepted
+    #[arg(long, default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1..))]
+    pub connections: u32,
 }
 
 /// Serves until `stop` resolves, and then finishes the requests that it has.
@@ -51,7 +66,8 @@ pub async fn serve(
         index.search(queries).await
     }));
 
-    let deadline = Duration::from_millis(limits.deadline_ms.into());
+    let millis = |count: u32| Duration::from_millis(count.into());
+    let deadline = millis(limits.deadline_ms);
     let app = monitored(
         Search {
             jobs,
@@ -59,17 +75,23 @@ pub async fn serve(
             deadline,
         },
         gpu.clone(),
+        millis(limits.body_ms),
+    );
+    let connections = Connections::new(
+        listener,
+        limits.connections as usize,
+        millis(limits.idle_ms),
     );
     let stop = stop.shared();
     tokio::select! {
-        served = axum::serve(listener, app).with_graceful_shutdown(stop.clone()) => served?,
+        () = connections.serve(app, stop.clone()) => {}
         () = stop.then(|()| tokio::time::sleep(deadline + PATIENCE)) => {}
     }
     println!("Stopped: {:?}", gpu.shutdown(PATIENCE).await);
     Ok(())
 }
 
-fn monitored(search: Search, gpu: Gpu) -> axum::Router {
+pub fn monitored(search: Search, gpu: Gpu, body_timeout: Duration) -> axum::Router {
     let recorder = Arc::new(PrometheusBuilder::new().build_recorder());
     let (counts, jobs, probed) = (Arc::clone(&recorder), search.jobs.clone(), gpu.clone());
     let count = move |request: Request, next: Next| {
@@ -82,12 +104,13 @@ fn monitored(search: Search, gpu: Gpu) -> axum::Router {
         next.run(request)
             .inspect(move |response| *status = response.status().as_str().into())
     };
+    let batcher = jobs.clone();
     let health = async move || {
-        probed
-            .check_health()
-            .await
-            .map(|()| "ok")
-            .map_err(Failure::from)
+        probed.check_health().await?;
+        if batcher.is_closed() {
+            return Err(Failure::batcher_died());
+        }
+        Ok("ok")
     };
     let page = async move || {
         metrics::with_local_recorder(&*recorder, || {
@@ -96,8 +119,11 @@ fn monitored(search: Search, gpu: Gpu) -> axum::Router {
         });
         recorder.handle().render()
     };
-    let counted = search.router().route_layer(middleware::from_fn(count));
-    counted
+    let bodies = Bodies::new(body_timeout, search.dimensions);
+    search
+        .router()
+        .route_layer(middleware::from_fn_with_state(bodies, body::receive))
+        .route_layer(middleware::from_fn(count))
         .route("/healthz", get(health))
         .route("/metrics", get(page))
 }

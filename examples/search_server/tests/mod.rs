@@ -1,11 +1,14 @@
 //! The server, over real HTTP, on the simulator.
 
+mod files;
+mod messages;
+mod slow_clients;
+
 use std::time::{Duration, Instant};
 
 use cuda_await::Gpu;
 use cuda_await::sim::Simulator;
 use futures::future::join_all;
-use npyz::{Order, WriterBuilder};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -18,6 +21,15 @@ use crate::vectors::Vectors;
 const DIMENSIONS: usize = 6;
 const PATIENT: u32 = 60_000;
 
+/// Limits that no test reaches by accident.
+const LOOSE: Limits = Limits {
+    deadline_ms: PATIENT,
+    backlog: 99,
+    idle_ms: PATIENT,
+    body_ms: PATIENT,
+    connections: 999,
+};
+
 struct Server {
     simulator: Simulator,
     client: reqwest::Client,
@@ -28,31 +40,34 @@ struct Server {
 
 impl Server {
     async fn start(rows: usize, deadline_ms: u32, backlog: u32) -> Self {
+        let limits = Limits {
+            deadline_ms,
+            backlog,
+            ..LOOSE
+        };
+        let server = Self::with_limits(rows, limits).await;
+        assert_eq!(server.get("/healthz").await.0, 200);
+        server
+    }
+
+    async fn with_limits(rows: usize, limits: Limits) -> Self {
         let simulator = crate::twins::simulator();
         let gpu = Gpu::simulated(&simulator).await.unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (stop, stopped) = oneshot::channel();
-        let (vectors, limits) = (
-            Vectors::generate(rows, DIMENSIONS, 0),
-            Limits {
-                deadline_ms,
-                backlog,
-            },
-        );
+        let vectors = Vectors::generate(rows, DIMENSIONS, 0);
         let task = tokio::spawn(serve(gpu, vectors, limits, listener, async {
             _ = stopped.await
         }));
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let server = Self {
+        Self {
             simulator,
             client,
             url,
             stop: Some(stop),
             task,
-        };
-        assert_eq!(server.get("/healthz").await.0, 200);
-        server
+        }
     }
 
     async fn get(&self, path: &str) -> (u16, String) {
@@ -269,68 +284,4 @@ async fn stopping_finishes_the_requests_under_way() {
         (200, 200)
     );
     server.task.await.unwrap().unwrap();
-}
-
-fn npy<T: npyz::AutoSerialize + Copy>(shape: &[u64], order: Order, values: &[T]) -> Vec<u8> {
-    let (mut bytes, options) = (Vec::new(), npyz::WriteOptions::new().default_dtype());
-    let mut writer = options
-        .shape(shape)
-        .order(order)
-        .writer(&mut bytes)
-        .begin_nd()
-        .unwrap();
-    writer.extend(values.iter().copied()).unwrap();
-    writer.finish().unwrap();
-    bytes
-}
-
-#[test]
-fn npy_files_load_or_say_why_not() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let read = |bytes: &[u8]| {
-        std::fs::write(&file, bytes).unwrap();
-        Vectors::read(file.path())
-            .map(|vectors| vectors.values)
-            .map_err(|error| format!("{error:#}"))
-    };
-    let (rows, unit) = (
-        [3.0, 4.0, 0.0, 0.0, 0.0, -2.0_f32],
-        vec![0.6, 0.8, 0.0, 0.0, 0.0, -1.0],
-    );
-    let whole = npy(&[3, 2], Order::C, &rows);
-    assert_eq!(read(&whole), Ok(unit.clone()));
-    assert_eq!(
-        read(&npy(
-            &[3, 2],
-            Order::C,
-            &rows.map(npyz::half::f16::from_f32)
-        )),
-        Ok(unit.clone())
-    );
-    assert_eq!(
-        read(&npy(
-            &[3, 2],
-            Order::Fortran,
-            &[3.0, 0.0, 0.0, 4.0, 0.0, -2.0_f64]
-        )),
-        Ok(unit)
-    );
-
-    for (bytes, words) in [
-        (b"1, 2".to_vec(), "not a .npy file"),
-        (whole[..whole.len() - 1].to_vec(), "cut short"),
-        (npy(&[6], Order::C, &rows), "shape is [6]"),
-        (npy::<f32>(&[0, 2], Order::C, &[]), "shape is [0, 2]"),
-        (npy(&[1, 1], Order::C, &[1_i32]), "must hold float"),
-        (npy(&[2, 1], Order::C, &[1.0, f32::NAN]), "row 1 has a NaN"),
-    ] {
-        assert!(
-            read(&bytes).is_err_and(|why| why.contains(words)),
-            "{words}"
-        );
-    }
-    assert!(
-        Vectors::read("absent.npy".as_ref())
-            .is_err_and(|why| why.to_string().contains("absent.npy"))
-    );
 }

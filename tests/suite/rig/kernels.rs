@@ -4,6 +4,10 @@ use cuda_await::sim::Simulator;
 use cuda_await::{Error, Kernel, LaunchConfig, Module, Result, Slot, Source, Submission, Target};
 
 pub const PTX: &str = include_str!("kernels.ptx");
+pub const LARGE_PTX: &str = include_str!("large.ptx");
+
+/// The first argument of large.cu's `add_last`.
+pub type Table = [u32; 1022];
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -41,6 +45,15 @@ pub fn simulator() -> Simulator {
             let values = launch.slice_mut::<u32>(0)?;
             assert!(launch.config().shared_memory as usize >= size_of_val(values));
             values.reverse();
+            Ok(())
+        })
+        .kernel("add_last", |launch| {
+            let [.., last]: Table = launch.value(0)?;
+            launch.slice_mut::<u32>(1)?[0] += last;
+            Ok(())
+        })
+        .kernel("square", |launch| {
+            launch.slice_mut::<u32>(0)?[0] = launch.value::<u32>(1)?.pow(2);
             Ok(())
         })
         .kernel("crash", |_| Err(Error::other("a write to address 0")));

@@ -40,6 +40,12 @@ pub struct Rig {
 /// Work cannot finish until this is dropped.
 pub type Hold = Box<dyn Send + Sync>;
 
+/// A hold with one submission behind it, from [`Rig::hold_watched`].
+pub struct Watched {
+    _hold: Hold,
+    behind: Fence,
+}
+
 impl Rig {
     pub async fn new() -> Self {
         Self::with(Gpu::builder()).await
@@ -128,6 +134,29 @@ impl Rig {
             Some(simulator) => Box::new(simulator.hold(queue)),
             None => Box::new(DEVICE.hold(&*stream_of(queue).await)),
         }
+    }
+
+    /// Holds an idle queue, for a test that no call waits for the device. It takes one command of
+    /// the queue's room. End it with [`release`](Self::release).
+    pub async fn hold_watched(&self, queue: &Queue) -> Watched {
+        Watched {
+            _hold: self.hold(queue).await,
+            behind: queue.try_submit(|_| Ok(())).unwrap().fence(),
+        }
+    }
+
+    /// Fails if the hold has already ended. A GPU's gives up in the end, which is the only way
+    /// that a call that waited for it can have returned.
+    pub async fn release(&self, watched: Watched) {
+        self.settle().await;
+        let ended = watched.behind.is_done().unwrap();
+        assert!(!ended, "something waited for the held work");
+    }
+
+    /// How often the simulator has had a driver call. A GPU does not tell.
+    pub fn calls(&self, name: &str) -> Option<u64> {
+        let calls = self.simulator.as_ref()?.calls();
+        Some(calls.get(name).copied().unwrap_or(0))
     }
 
     /// A stream of other code's.

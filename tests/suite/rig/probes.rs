@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use cuda_await::{ErrorKind, Result};
 
 /// A hang fails the test after this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Counts the drops of its tokens.
 #[derive(Clone, Default)]

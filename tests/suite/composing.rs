@@ -99,6 +99,47 @@ async fn use_on_one_queue_costs_no_wait() -> Result<()> {
 }
 
 #[tokio::test]
+async fn many_uses_of_one_pending_buffer_cost_one_wait() -> Result<()> {
+    let rig = Rig::new().await;
+    let other = rig.another_queue().await;
+    let (mut x, mut y) = (other.upload(&[0]).await?, other.upload(&[0]).await?);
+    let hold = rig.hold(&rig.queue).await;
+    drop(rig.queue.try_submit(|s| s.fill(&mut x, 7))?);
+    let before = rig.calls("cuStreamWaitEvent");
+    let copies = other.try_submit(|s| (0..150).try_for_each(|_| s.copy(&x, &mut y)))?;
+    assert_eq!(
+        rig.calls("cuStreamWaitEvent"),
+        before.map(|calls| calls + 1)
+    );
+    drop(hold);
+    copies.await?;
+    assert_eq!(other.download(&y).await?, [7]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn waits_for_buffers_do_not_count_against_a_closures_commands() -> Result<()> {
+    let rig = Rig::new().await;
+    let (producer, mut parts) = (rig.queue_with_room(512).await, Vec::new());
+    for _ in 0..256 {
+        parts.push(producer.upload(&[0_u32]).await?);
+    }
+    let mut whole = rig.queue.upload(&[0; 256]).await?;
+    let hold = rig.hold(&producer).await;
+    // Each is written later than the one before, so no wait makes the next one needless.
+    for (part, index) in parts.iter_mut().zip(0..) {
+        drop(producer.try_submit(|s| s.fill(part, index))?);
+    }
+    let gathered = rig.queue.try_submit(|s| {
+        (0..256).try_for_each(|index| s.copy(&parts[index], &mut whole.slice_mut(index..=index)?))
+    })?;
+    drop(hold);
+    gathered.await?;
+    assert_eq!(rig.queue.download(&whole).await?, Vec::from_iter(0..256));
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_pool_picks_its_least_loaded_queue() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();

@@ -148,3 +148,28 @@ async fn memory_that_was_just_dropped_can_be_allocated_again() -> Result<()> {
     );
     rig.gpu.host_buffer::<u8>(1).await.map(drop)
 }
+
+#[tokio::test]
+async fn a_device_without_memory_pools_works() -> Result<()> {
+    const NOT_SUPPORTED: u32 = 801;
+    let simulator = simulator();
+    simulator.fail_call("cuMemPoolCreate", 0, NOT_SUPPORTED);
+    let gpu = Gpu::simulated(&simulator).await?;
+    assert!(simulator.calls().contains_key("cuMemPoolCreate"));
+    promptly(tour(&gpu, &simulator, &Drops::default())).await?;
+
+    let queue = gpu.queue().await?;
+    let sent = vec![7_u8; 3 << 20];
+    let (x, zeros) = (
+        queue.upload(&sent).await?,
+        queue.run(|s| s.alloc_zeroed::<u32>(2)).await?,
+    );
+    assert!(queue.download(&x).await? == sent);
+    assert_eq!(queue.download(&zeros).await?, [0, 0]);
+    drop((x, zeros));
+    eventually(0, || gpu.stats().device_bytes).await;
+    drop((queue, gpu));
+    eventually(0, || simulator.live_objects()).await;
+    assert_eq!(simulator.calls().get("cuMemAllocFromPoolAsync"), None);
+    Ok(())
+}

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use cuda_await::ErrorKind::Faulted;
+use cuda_await::ErrorKind::{Driver, Faulted};
 use cuda_await::{Gpu, Owned, Result};
 use futures::FutureExt;
 use futures::future::join_all;
@@ -200,5 +200,78 @@ async fn only_not_ready_stays_pending() -> Result<()> {
             }
         );
     }
+    Ok(())
+}
+
+/// Loads, makes a queue and launches. It asks about no event until its last step.
+async fn start_up(rig: &Rig) -> Result<()> {
+    rig.gpu.load(kernels::PTX).await?;
+    let queue = rig.gpu.queue().await?;
+    queue.run(|s| rig.kernels.empty(s)).await
+}
+
+const START_UP_CALLS: [&str; 4] = [
+    "cuModuleLoadDataEx",
+    "cuStreamCreate",
+    "cuLaunchKernel",
+    "cuEventRecord",
+];
+
+/// Fails the next `times` calls of this name with `CUDA_ERROR_UNKNOWN`.
+fn keep_failing(rig: &Rig, call: &str, times: u64) {
+    (0..times).for_each(|skip| rig.sim().fail_call(call, skip, 999));
+}
+
+#[tokio::test]
+async fn a_code_that_means_a_dead_context_is_latched_from_any_call() {
+    // Uncorrectable memory, an uncorrectable link, and a destroyed context.
+    for code in [214, 220, 709] {
+        for call in START_UP_CALLS {
+            let rig = Rig::simulated(Gpu::builder()).await;
+            rig.sim().fail_call(call, 0, code);
+            assert_error(promptly(start_up(&rig)).await, Faulted, call);
+            assert_eq!(promptly(rig.gpu.faulted()).await.driver_code(), Some(code));
+            assert_error(rig.queue.run(|_| Ok(())).await, Faulted, "");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_error_is_latched_if_a_query_fails_too() {
+    for call in START_UP_CALLS {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        keep_failing(&rig, call, 1000);
+        keep_failing(&rig, "cuEventQuery", 1000);
+        let error = promptly(start_up(&rig)).await.unwrap_err();
+        assert_eq!(error.driver_code(), Some(999), "{call}");
+        assert_eq!(promptly(rig.gpu.faulted()).await.kind(), Faulted, "{call}");
+        assert_error(rig.queue.run(|_| Ok(())).await, Faulted, "999");
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_error_is_no_fault_if_queries_still_work() -> Result<()> {
+    for call in START_UP_CALLS {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        keep_failing(&rig, call, 1);
+        assert_error(promptly(start_up(&rig)).await, Driver, call);
+        rig.settle().await;
+        promptly(start_up(&rig)).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_record_that_keeps_failing_becomes_a_fault() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (other, mut host) = (rig.another_queue().await, rig.gpu.host_buffer(1).await?);
+    let _hold = rig.hold(&other).await;
+    let bystander = other.try_submit(|_| Ok(()))?;
+    keep_failing(&rig, "cuEventRecord", 1000);
+    assert!(rig.queue.try_submit(|s| s.fill(&mut host, 1)).is_err());
+    assert_error(promptly(host.read()).await, Faulted, "");
+    assert_error(promptly(bystander).await, Faulted, "");
+    assert_eq!(promptly(rig.gpu.faulted()).await.driver_code(), Some(999));
+    assert!(rig.calls("cuEventRecord") < Some(500));
     Ok(())
 }

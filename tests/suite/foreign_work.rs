@@ -75,6 +75,39 @@ async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_health_check_passes_however_many_waits_are_pending() -> Result<()> {
+    let rig = Rig::new().await;
+    let stream = rig.stream();
+    let (hold, event) = (stream.hold(), stream.record());
+    let mut waits: Vec<_> = (0..1400).map(|_| event.when(&rig.gpu, ())).collect();
+    promptly(rig.gpu.check_health()).await?;
+    assert_pending(&mut waits[0]);
+    drop(hold);
+    // Those past the limit were refused.
+    waits.truncate(1024);
+    promptly(try_join_all(waits)).await.map(drop)
+}
+
+#[tokio::test]
+async fn queries_grow_with_streams_not_with_waits() -> Result<()> {
+    let rig = Rig::new().await;
+    let stream = rig.stream();
+    let hold = stream.hold();
+    let waits: Vec<_> = (0..1000).map(|_| stream.when(&rig.gpu, ())).collect();
+    let before = rig.gpu.stats();
+    eventually(true, || rig.gpu.stats().wakeups > before.wakeups + 50).await;
+    let after = rig.gpu.stats();
+    let (queries, wakeups) = (
+        after.queries - before.queries,
+        after.wakeups - before.wakeups,
+    );
+    // One wait takes one query for each wake-up, and one more for a sweep that ran late.
+    assert!(queries <= 3 * wakeups, "{queries} in {wakeups} wake-ups");
+    drop(hold);
+    promptly(try_join_all(waits)).await.map(drop)
+}
+
+#[tokio::test]
 async fn what_is_being_captured_is_refused_and_the_capture_survives() -> Result<()> {
     let (rig, drops) = (Rig::new().await, Drops::default());
     let (stream, idle) = (rig.stream(), rig.stream());

@@ -5,6 +5,7 @@ use std::panic::AssertUnwindSafe;
 use cuda_await::ErrorKind::{InvalidInput, Other};
 use cuda_await::{Error, Result, Submission};
 use futures::FutureExt;
+use futures::future::{join_all, try_join_all};
 
 use crate::rig::kernels::{Kernels, PTX};
 use crate::rig::*;
@@ -102,5 +103,47 @@ async fn a_capture_refuses_what_a_replay_could_not_repeat() -> Result<()> {
     assert_error(queue.run(|_| Ok(owned)).await, InvalidInput, "a payload");
     queue.run(|s| s.replay(&empty)).await?;
     assert_eq!(queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
+    Ok(())
+}
+
+/// The driver forbids calls on one graph to overlap, and the simulator refuses them.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn several_threads_may_replay_one_graph() -> Result<()> {
+    let rig = Rig::new().await;
+    let graph = rig.queue.capture(|s| rig.kernels.empty(s)).await?;
+    let queues = join_all((0..4).map(|_| rig.another_queue())).await;
+    let tasks = queues.into_iter().map(|queue| {
+        let graph = graph.clone();
+        tokio::spawn(async move {
+            for _ in 0..250 {
+                drop(queue.submit(|s| s.replay(&graph)).await?);
+            }
+            queue.fence().await
+        })
+    });
+    let outcomes = promptly(join_all(tasks)).await;
+    outcomes.into_iter().try_for_each(Result::unwrap)?;
+    assert!(rig.calls("cuGraphLaunch").is_none_or(|calls| calls == 1000));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_over_300_buffers_replays_behind_itself_on_another_queue() -> Result<()> {
+    let rig = Rig::new().await;
+    let mut buffers = try_join_all((0..300).map(|_| rig.queue.upload(&[0_u32]))).await?;
+    let graph = rig.queue.capture(|s| {
+        let add = |buffer| rig.kernels.add(s, buffer, 1, 1);
+        buffers.iter_mut().try_for_each(add)
+    });
+    let (graph, stream) = (graph.await?, rig.stream());
+    let hold = stream.hold();
+    let first = rig.gpu.submit(|s| stream.join(s).and(s.replay(&graph)));
+    let first = first.await?;
+    let second = promptly(rig.gpu.submit(|s| s.replay(&graph))).await?;
+    drop(hold);
+    try_join_all([first, second]).await?;
+    for buffer in &buffers {
+        assert_eq!(rig.queue.download(buffer).await?, [2]);
+    }
     Ok(())
 }

@@ -105,17 +105,53 @@ async fn what_follows_in_the_closure_waits_for_a_use_on_another_stream() -> Resu
 
 #[tokio::test]
 #[ignore = "needs a GPU"]
-async fn a_guard_that_leaves_a_capture_is_leaked() -> Result<()> {
+async fn a_guard_that_leaves_a_capture_fails_it_and_is_covered() -> Result<()> {
     let rig = Rig::real().await;
     let (stream, mut x) = (
         DEVICE.context.new_stream()?,
         rig.queue.upload(&[1_u32]).await?,
     );
+    let hold = DEVICE.hold(&stream);
     let graph = rig
         .queue
         .capture(|s| Ok(stream.memset_zeros(&mut s.device_mut(&mut x)?)?));
     assert_error(graph.await, InvalidInput, "another stream");
-    assert_eq!(rig.gpu.stats().leaked_bytes, 4);
+
+    // cudarc's call went ahead outside the graph, so the next use waits for it.
+    let mut total = rig.queue.try_submit(|s| rig.kernels.sum(s, &x, 1))?;
+    rig.settle().await;
+    assert_pending(&mut total);
+    drop(hold);
+    assert_eq!(total.await?, 0);
+    assert_eq!(rig.gpu.stats().leaked_bytes, 0);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_buffer_read_outside_a_capture_stays_usable() -> Result<()> {
+    let rig = Rig::real().await;
+    let (stream, mut weights) = (
+        DEVICE.context.new_stream()?,
+        rig.queue.upload(&[1_u32]).await?,
+    );
+    let mut theirs = stream.alloc_zeros::<u32>(1)?;
+    let hold = DEVICE.hold(&stream);
+    let graph = rig
+        .queue
+        .capture(|s| Ok(stream.memcpy_dtod(&s.device_ref(&weights)?, &mut theirs)?));
+    assert_error(graph.await, InvalidInput, "another stream");
+
+    // cudarc's copy went ahead outside the graph, so a write waits for it.
+    let mut overwritten = rig.queue.try_submit(|s| s.fill(&mut weights, 2))?;
+    rig.settle().await;
+    assert_pending(&mut overwritten);
+    drop(hold);
+    overwritten.await?;
+    assert_eq!(stream.clone_dtoh(&theirs)?, [1]);
+    assert_eq!(rig.queue.download(&weights).await?, [2]);
+    let stats = rig.gpu.stats();
+    assert_eq!((stats.leaked_bytes, stats.leaked_values), (0, 0));
     Ok(())
 }
 

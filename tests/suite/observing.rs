@@ -173,3 +173,35 @@ async fn stats_are_published_as_metrics() -> Result<()> {
     }
     Ok(())
 }
+
+/// The labels of the `Gpu`'s metrics, sorted.
+#[cfg(feature = "metrics")]
+fn labels_of(gpu: &Gpu) -> Vec<String> {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || gpu.publish_metrics());
+    let page = recorder.handle().render();
+    let mut lists = page
+        .lines()
+        .filter_map(|line| line.split(['{', '}']).nth(1));
+    let first = lists.next().unwrap();
+    assert!(lists.all(|list| list == first), "{page}");
+    let mut labels: Vec<_> = first.split(',').map(str::to_owned).collect();
+    labels.sort();
+    labels
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn metrics_tell_unnamed_devices_apart_by_their_ordinal() {
+    let rig = Rig::real().await;
+    let name = format!("gpu={:?}", rig.gpu.name());
+    assert_eq!(labels_of(&rig.gpu), ["device=\"0\"", &name]);
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn metrics_of_a_simulated_device_have_no_ordinal() {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    assert_eq!(labels_of(&rig.gpu), ["gpu=\"simulator\""]);
+}

@@ -136,6 +136,21 @@ async fn a_spare_slot_does_not_keep_its_queue() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_buffer_does_not_keep_the_queue_that_uploaded_it() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    rig.settle().await;
+    let (before, mut kept) = (rig.sim().live_objects(), Vec::new());
+    for number in 0..50 {
+        kept.push(rig.another_queue().await.upload(&[number]).await?);
+    }
+    eventually(before + kept.len(), || rig.sim().live_objects()).await;
+    for (buffer, number) in kept.iter().zip(0..) {
+        assert_eq!(rig.queue.download(buffer).await?, [number]);
+    }
+    Ok(())
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn dropping_the_last_handle_leaves_no_thread() -> Result<()> {

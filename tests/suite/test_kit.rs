@@ -185,3 +185,9 @@ async fn a_violation_fails_the_test() {
     let event = rig.sim().stream(&rig.gpu).unwrap().record_event().unwrap();
     assert!(event.record(&far).is_err());
 }
+
+#[test]
+#[should_panic(expected = "code 0")]
+fn a_call_cannot_fail_with_the_code_of_success() {
+    Simulator::new().fail_call("cuEventQuery", 0, 0);
+}

@@ -2,25 +2,34 @@
 //!
 //! Tests that need a GPU are ignored; add `-- --include-ignored` to run them.
 
+mod adopting;
 mod bad_input;
+mod blocking;
 mod cancelling;
 mod combinators;
 mod composing;
+mod executors;
 mod exiting;
 mod failing_calls;
+mod fairness;
 mod faults;
 mod foreign_work;
+#[cfg(unix)]
+mod forking;
 mod graphs;
 mod guards;
 mod guest;
 mod observing;
 mod offloading;
 mod overload;
+mod pausing;
 mod payloads;
 mod random_programs;
 mod results;
 mod rig;
 mod shutdown;
+mod subscribers;
 mod test_kit;
 mod traits;
+mod transfers;
 mod with_cudarc;

@@ -1,0 +1,94 @@
+//! While a call of the crate's holds the driver's lock, tasks wait outside the driver.
+
+use std::cell::Cell;
+
+use cuda_await::{ErrorKind, Gpu, Queue, Result};
+use futures::FutureExt;
+
+use crate::rig::kernels::PTX;
+use crate::rig::*;
+
+const SOURCE: &str = r#"extern "C" __global__ void empty() {}"#;
+
+/// Whether a launch is refused although there is room for it.
+fn is_paused(rig: &Rig, queue: &Queue) -> bool {
+    let launch = || queue.try_submit(|s| rig.kernels.empty(s));
+    rig.gpu.stats().in_flight < 32 && launch().is_err_and(|error| error.kind() == ErrorKind::Full)
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_load_that_waits_for_the_device_blocks_no_bystander() -> Result<()> {
+    let rig = Rig::real().await;
+    // Unloading waits for the device too, so no module is dropped before the last hold has ended.
+    let (other, mut modules) = (rig.another_queue().await, Vec::new());
+    for mut load in [rig.gpu.load(PTX).boxed(), rig.gpu.compile(SOURCE).boxed()] {
+        let hold = rig.hold_watched(&rig.queue).await;
+        eventually(true, || {
+            assert_pending(&mut load);
+            is_paused(&rig, &other)
+        })
+        .await;
+        // By now it is inside the driver.
+        rig.settle().await;
+
+        let ran = Cell::new(false);
+        let mut bystander = other.run(|s| {
+            ran.set(true);
+            rig.kernels.echo(s, 1)
+        });
+        assert_pending(&mut bystander);
+        assert_pending(&mut load);
+        assert!(!ran.get());
+        rig.release(hold).await;
+        let (module, echoed) = promptly(futures::future::try_join(load, bystander)).await?;
+        assert_eq!(echoed, 1);
+        modules.push(module);
+    }
+    Ok(())
+}
+
+/// The simulator cannot hold such a call, so it is repeated until a launch has met one.
+async fn assert_pauses(call: impl AsyncFn(&Rig) -> Result<()>) -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (other, mut met) = (rig.another_queue().await, false);
+    let until_met = async {
+        while !met {
+            let mut call = Box::pin(call(&rig));
+            while (&mut call).now_or_never().transpose()?.is_none() {
+                met |= is_paused(&rig, &other);
+                tokio::task::yield_now().await;
+            }
+            tokio::task::yield_now().await;
+        }
+        other.run(|s| rig.kernels.empty(s)).await
+    };
+    promptly(until_met).await
+}
+
+#[tokio::test]
+async fn loading_pauses_admission() -> Result<()> {
+    assert_pauses(async |rig| rig.gpu.load(PTX).await.map(drop)).await?;
+    assert_pauses(async |rig| rig.gpu.compile(SOURCE).await.map(drop)).await
+}
+
+#[tokio::test]
+async fn making_a_queue_pauses_admission() -> Result<()> {
+    assert_pauses(async |rig| rig.gpu.queue().await.map(drop)).await
+}
+
+#[tokio::test]
+async fn instantiating_a_graph_pauses_admission() -> Result<()> {
+    assert_pauses(async |rig| rig.queue.capture(|s| rig.kernels.empty(s)).await.map(drop)).await
+}
+
+#[tokio::test]
+async fn a_load_that_fails_or_is_cancelled_leaves_admission_open() -> Result<()> {
+    let rig = Rig::new().await;
+    assert!(rig.gpu.load("not PTX").await.is_err());
+    rig.queue.try_submit(|s| rig.kernels.empty(s))?.await?;
+    drop(rig.gpu.load(PTX).now_or_never());
+    // Loads take turns, so the cancelled one has ended when this one has.
+    promptly(rig.gpu.load(PTX)).await?;
+    promptly(rig.queue.run(|s| rig.kernels.empty(s))).await
+}

@@ -3,6 +3,7 @@
 //! Tests that need a GPU are ignored; add `-- --include-ignored` to run them.
 
 mod adopting;
+mod allocating;
 mod bad_input;
 mod blocking;
 mod cancelling;

@@ -115,6 +115,39 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_closure_that_holds_its_worker_is_counted_and_named() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "logging");
+        return Ok(());
+    }
+    LazyLock::force(&LOG);
+    let rig = Rig::new().await;
+    let queue = rig.gpu.queue_builder().name("decode").create().await?;
+    let stalls = || rig.gpu.stats().stalls;
+
+    queue.offload(stall).label("offloaded").await?;
+    assert_eq!((stalls(), lines_with(&["held its worker"])), (0, 0));
+    queue.run(stall).label("slow").await?;
+    assert_eq!(stalls(), 1);
+    let warning = [
+        "WARN",
+        "held its worker",
+        r#"queue="decode""#,
+        r#"label="slow""#,
+    ];
+    eventually(1, || lines_with(&warning)).await;
+    queue.try_submit(stall)?.await?;
+    assert_eq!(stalls(), 2);
+
+    // A busy machine may stall a quick closure, but not every one.
+    for _ in 0..20 {
+        queue.run(|_| Ok(())).await?;
+    }
+    assert!(stalls() < 22);
+    Ok(())
+}
+
+#[tokio::test]
 async fn stats_follow_the_work() -> Result<()> {
     let rig = Rig::new().await;
     let (host, hold) = (

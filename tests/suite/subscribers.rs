@@ -69,7 +69,7 @@ async fn tour(rig: &Rig) -> Result<()> {
     drop(stream.when(&rig.gpu, Owned::new(drops.token())));
     drop(queue.try_submit(|_| Ok(Owned::new(drops.token())))?);
     assert_pending(&mut queue.run(|_| Ok(())));
-    // The only event is the warning about the held work.
+    // The only event so far is the warning about the held work.
     eventually(true, || PANICS.load(SeqCst) > panics).await;
     rig.settle().await;
     assert_eq!(drops.count(), 0);
@@ -82,6 +82,7 @@ async fn tour(rig: &Rig) -> Result<()> {
     queue.run(|s| s.replay(&graph)).await?;
     queue.offload(move |s| s.replay(&graph)).await?;
     assert_eq!(queue.download(&x).await?, [3]);
+    queue.run(stall).await?;
     let refused = queue.capture(|s| s.slot::<u8>().map(drop));
     assert!(refused.await.is_err());
     rig.gpu.check_health().await

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use cuda_await::{ErrorKind, Result};
+use cuda_await::{ErrorKind, Result, Submission};
 
 /// A hang fails the test after this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -54,6 +54,12 @@ pub fn assert_error<T>(result: Result<T>, kind: ErrorKind, words: &str) {
         error.kind() == kind && error.to_string().contains(words),
         "expected {kind:?} with {words:?}, got {error:?}"
     );
+}
+
+/// A closure that keeps its thread for long enough to count as a stall.
+pub fn stall(_: &Submission) -> Result<()> {
+    std::thread::sleep(Duration::from_millis(11));
+    Ok(())
 }
 
 /// Waits for another thread to make `actual` give `expected`.

@@ -20,6 +20,7 @@ mod forking;
 mod graphs;
 mod guards;
 mod guest;
+mod held;
 mod observing;
 mod offloading;
 mod overload;

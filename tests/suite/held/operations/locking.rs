@@ -1,0 +1,83 @@
+//! Calls that make the driver take its lock. They may stay pending until the release.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use cuda_await::Module;
+
+use crate::held::step::{Skipped, Step};
+use crate::held::stock::{Device, Known, expect_all};
+use crate::rig::kernels::{PTX, one};
+
+const STORE: &str =
+    r#"extern "C" __global__ void store(unsigned *target, unsigned value) { *target = value; }"#;
+
+/// Launches the module's `store`, and drops the module while that is pending.
+async fn try_out(step: &Step, module: Module) -> Result<()> {
+    let (store, value) = (module.kernel("store")?, step.value());
+    let stored = step.submit(|s| {
+        let mut slot = s.slot::<u32>()?;
+        // SAFETY: it writes one `u32`.
+        unsafe { s.launch(&store, one(), (&mut slot, value)) }.map(|()| slot)
+    });
+    step.expect(stored.await?, value);
+    Ok(())
+}
+
+pub async fn load(step: Step) -> Result<()> {
+    try_out(&step, step.gpu.load(PTX).await?).await
+}
+
+pub async fn compile(step: Step) -> Result<()> {
+    let module = match step.one_in(2) {
+        true => step.gpu.compile(STORE).await?,
+        false => step.gpu.compile_with(STORE, &["-DUNUSED"]).await?,
+    };
+    try_out(&step, module).await
+}
+
+pub async fn drop_last_module(step: Step) -> Result<()> {
+    let module = step.spare_module.take().ok_or(Skipped)?;
+    if step.one_in(3) {
+        try_out(&step, module).await?;
+    }
+    Ok(())
+}
+
+pub async fn adopt_function(step: Step) -> Result<()> {
+    let add = step.foreign_add.clone().ok_or(Skipped)?;
+    step.gpu.adopt_function(add).await?;
+    Ok(())
+}
+
+/// The queue gets no work, which would add to the busy streams.
+pub async fn create_queue(step: Step) -> Result<()> {
+    Ok(step.gpu.queue().await?.fence().await?)
+}
+
+pub async fn capture(step: Step) -> Result<()> {
+    let nodes = step.size(step.load.at_most(200), 4.0);
+    let Known { mut buffer, value } = step.take::<Device>()?;
+    let add = |s: &_| (0..nodes).try_for_each(|_| step.kernels.add(s, &mut buffer, step.len, 1));
+    let graph = step.queue.capture(add).await?;
+    step.expect(step.submit(|s| s.replay(&graph)).await?, ());
+    step.put(buffer, value + nodes as u32);
+    Ok(())
+}
+
+pub async fn trim(step: Step) -> Result<()> {
+    Ok(step.gpu.trim().await?)
+}
+
+pub async fn grow_pinned_pool(step: Step) -> Result<()> {
+    // 12 MiB, which is more than any of the pool's blocks so far.
+    let buffer = step.gpu.host_buffer(3 << 20).await?;
+    expect_all(buffer.try_read()?, 0)
+}
+
+pub async fn shutdown(step: Step) -> Result<()> {
+    step.shut_down.set(true);
+    let report = step.gpu.shutdown(Duration::from_secs(60)).await;
+    ensure!(report.unfinished == 0, "{report:?}");
+    Ok(())
+}

@@ -87,14 +87,17 @@ async fn a_long_fill_of_wide_elements_is_one_command() -> Result<()> {
     check(&rig, [1_u8, 2, 3]).await
 }
 
-#[tokio::test]
-async fn replays_of_a_large_graph_wait_for_room() -> Result<()> {
-    let rig = Rig::new().await;
+/// Replays a graph of 10 fills and 10 kernels 120 times on a held queue. Returns how many of the
+/// replays had to wait for room.
+async fn replay_fills(
+    rig: &Rig,
+    fill: impl Fn(&Submission, &mut DeviceBuffer<u32>) -> Result<()>,
+) -> Result<usize> {
     let queue = &rig.queue;
     let (mut scratch, mut count) = (queue.upload(&[0; 64]).await?, queue.upload(&[0]).await?);
     let graph = queue.capture(|s| {
-        (0..10_u32).try_for_each(|value| {
-            s.fill(&mut scratch, value)?;
+        (0..10).try_for_each(|_| {
+            fill(s, &mut scratch)?;
             rig.kernels.add(s, &mut count, 1, 1)
         })
     });
@@ -103,10 +106,28 @@ async fn replays_of_a_large_graph_wait_for_room() -> Result<()> {
     let hold = rig.hold_watched(queue).await;
     let mut replays: Vec<_> = (0..120).map(|_| queue.run(|s| s.replay(&graph))).collect();
     replays.iter_mut().for_each(assert_pending);
-    assert_ne!(rig.gpu.stats().waiting, 0, "all were admitted");
+    let waiting = rig.gpu.stats().waiting;
     rig.release(hold).await;
     promptly(try_join_all(replays)).await?;
     assert_eq!(queue.download(&count).await?, [1200]);
+    Ok(waiting)
+}
+
+#[tokio::test]
+async fn a_replay_of_our_fills_takes_one_place() -> Result<()> {
+    let rig = Rig::new().await;
+    assert_eq!(replay_fills(&rig, |s, x| s.fill(x, 7)).await?, 0);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn replays_of_a_librarys_memsets_wait_for_room() -> Result<()> {
+    let rig = Rig::real().await;
+    let memset = |s: &Submission, x: &mut DeviceBuffer<u32>| {
+        Ok(s.stream()?.memset_zeros(&mut s.device_mut(x)?)?)
+    };
+    assert_eq!(replay_fills(&rig, memset).await?, 113);
     Ok(())
 }
 

@@ -121,6 +121,22 @@ async fn a_fill_takes_any_element() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_fill_takes_an_element_wider_than_a_launchs_arguments() -> Result<()> {
+    let rig = Rig::new().await;
+    let value: [u8; 5003] = std::array::from_fn(|index| (index % 251) as u8);
+    for len in [1, 2, 300] {
+        let mut buffer = rig.queue.alloc_zeroed(len + 2).await?;
+        let fill = rig
+            .queue
+            .run(|s| s.fill(&mut buffer.slice_mut(1..=len)?, value));
+        fill.await?;
+        let expected = [vec![[0; 5003]], vec![value; len], vec![[0; 5003]]].concat();
+        assert!(rig.queue.download(&buffer).await? == expected, "{len}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn slices_of_any_length_go_through_staging() -> Result<()> {
     let rig = Rig::new().await;
     // Elements of 3 bytes straddle the pieces, and the last length is above all staging.

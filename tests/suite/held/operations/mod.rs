@@ -81,6 +81,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "offload", Plain, 4, launches::offload;
     "failing_closure", Plain, 8, launches::failing_closure;
 
+    "alloc_on_queue", Plain, 4, transfers::alloc_on_queue;
     "upload", Plain, 4, transfers::upload;
     "upload_into", Plain, 4, transfers::upload_into::<Device>;
     "upload_into_host", Plain, 2, transfers::upload_into::<Host>;

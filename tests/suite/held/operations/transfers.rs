@@ -19,6 +19,12 @@ pub async fn upload(step: Step) -> Result<()> {
     )
 }
 
+pub async fn alloc_on_queue(step: Step) -> Result<()> {
+    let len = step.size(MOST_ELEMENTS, ELEMENT);
+    let buffer = step.queue.alloc_zeroed::<u32>(len).await?;
+    expect_all(&step.queue.download(&buffer.slice(len - 1..)?).await?, 0)
+}
+
 pub async fn upload_into<B: Stocked>(step: Step) -> Result<()> {
     let (mut buffer, value) = (step.take::<B>()?.buffer, step.value());
     let values = [value].repeat(step.len);

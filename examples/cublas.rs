@@ -1,62 +1,94 @@
 //! Awaits a cuBLAS matrix product on this crate's buffers. It needs a GPU and cuBLAS.
+//!
+//! cuBLAS picks a kernel by shape, and loads it at first use. That load waits for the device, and
+//! stalls every thread that launches meanwhile, even if it happens in `offload`. On a busy H100:
+//!
+//! | Preparation | Shapes that stalled |
+//! |---|---|
+//! | One warm-up call, of another shape | 6 of 7 |
+//! | `CUDA_MODULE_LOADING=EAGER` | 5 of 7 |
+//! | Warming a shape close to each | 3 of 7 |
+//! | Warming every exact shape, at start-up in `offload` | none |
+//!
+//! So pad sizes to a few buckets, and warm each bucket before serving. After that, `run` will do.
 
-use cuda_await::{Error, Gpu, Owned};
+use anyhow::Context;
+use cuda_await::{DeviceBuffer, Error, Gpu, Owned, Result, Submission};
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 
+/// The weights are N by N, and a batch has a column of N for each request.
 const N: usize = 256;
 
-const PRODUCT: GemmConfig<f32> = GemmConfig {
-    transa: CUBLAS_OP_N,
-    transb: CUBLAS_OP_N,
-    m: N as i32,
-    n: N as i32,
-    k: N as i32,
-    alpha: 1.0,
-    lda: N as i32,
-    ldb: N as i32,
-    beta: 0.0,
-    ldc: N as i32,
-};
+/// The only numbers of columns that cuBLAS is ever given.
+const BUCKETS: [usize; 3] = [16, 64, 256];
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let gpu = Gpu::open(0).await?;
     let queue = gpu.queue().await?;
 
-    // Making a handle blocks, as does its first product, which loads kernels.
+    // Making a handle blocks, as does the first product of each shape. Warming goes through the
+    // same function as serving, so that the types and layouts match too.
     let blas = queue.offload(|s| {
         let blas = CudaBlas::new(s.stream()?.clone()).map_err(Error::other)?;
-        let (zeros, mut c) = (s.alloc_zeroed::<f32>(N * N)?, s.alloc_zeroed(N * N)?);
-        let zeros = s.device_ref(&zeros)?;
-        // SAFETY: all three matrices are N by N.
-        unsafe { blas.gemm(PRODUCT, &zeros, &zeros, &mut s.device_mut(&mut c)?) }
-            .map_err(Error::other)?;
+        let weights = s.alloc_zeroed(N * N)?;
+        for columns in BUCKETS {
+            multiply(s, &blas, &weights, &s.alloc_zeroed(N * columns)?)?;
+        }
         Ok(Owned::new(blas))
     });
     let blas = blas.await?;
 
-    // Small whole numbers keep the sums exact. cuBLAS stores columns one after another.
-    let matrix = |modulus| -> Vec<f32> { (0..N * N).map(|i| (i % modulus) as f32).collect() };
-    let (left, right) = (matrix(7), matrix(11));
-    let (a, b) = (queue.upload(&left).await?, queue.upload(&right).await?);
-    let mut host = gpu.host_buffer::<f32>(N * N).await?;
+    // Small whole numbers keep the sums exact. cuBLAS stores columns one after another, so padding
+    // a batch only appends zeros.
+    let matrix = |len, modulus| -> Vec<f32> { (0..len).map(|i| (i % modulus) as f32).collect() };
+    let columns = 50;
+    let (left, mut right) = (matrix(N * N, 7), matrix(N * columns, 11));
+    let bucket = BUCKETS.into_iter().find(|&bucket| bucket >= columns);
+    right.resize(N * bucket.context("the batch is too large")?, 0.0);
+    let (weights, batch) = (queue.upload(&left).await?, queue.upload(&right).await?);
+    let mut host = gpu.host_buffer::<f32>(N * columns).await?;
 
     let product = queue.run(|s| {
-        let mut c = s.alloc_zeroed(N * N)?;
-        let (a, b) = (s.device_ref(&a)?, s.device_ref(&b)?);
-        // SAFETY: all three matrices are N by N.
-        unsafe { blas.gemm(PRODUCT, &a, &b, &mut s.device_mut(&mut c)?) }.map_err(Error::other)?;
-        s.download(&c, &mut host)
+        let padded = multiply(s, &blas, &weights, &batch)?;
+        s.download(&padded.slice(..N * columns)?, &mut host)
     });
     for (index, &value) in product.await?.iter().enumerate() {
         let (row, column) = (index % N, index / N);
         let terms = (0..N).map(|k| left[row + k * N] * right[k + column * N]);
         assert_eq!(value, terms.sum::<f32>());
     }
-    println!("The {N} x {N} product matches the CPU.");
+    println!("The {N} x {columns} product matches the CPU.");
 
     // Dropping a handle blocks too, so it is left to the crate's cleanup thread.
     queue.run(|s| Ok(_ = s.keep(blas))).await?;
     Ok(())
+}
+
+/// Enqueues `weights` times `batch`.
+fn multiply(
+    s: &Submission,
+    blas: &CudaBlas,
+    weights: &DeviceBuffer<f32>,
+    batch: &DeviceBuffer<f32>,
+) -> Result<DeviceBuffer<f32>> {
+    assert_eq!(weights.len(), N * N);
+    let config = GemmConfig {
+        transa: CUBLAS_OP_N,
+        transb: CUBLAS_OP_N,
+        m: N as i32,
+        n: (batch.len() / N) as i32,
+        k: N as i32,
+        alpha: 1.0,
+        lda: N as i32,
+        ldb: N as i32,
+        beta: 0.0,
+        ldc: N as i32,
+    };
+    let mut product = s.alloc_zeroed(batch.len())?;
+    let (a, b) = (s.device_ref(weights)?, s.device_ref(batch)?);
+    // SAFETY: the weights are N by N, and the batch and the product each have `n` columns of N.
+    unsafe { blas.gemm(config, &a, &b, &mut s.device_mut(&mut product)?) }.map_err(Error::other)?;
+    Ok(product)
 }

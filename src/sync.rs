@@ -15,7 +15,7 @@ use std::sync as imp;
 pub(crate) use imp::MutexGuard;
 pub(crate) use imp::atomic::{AtomicU64, AtomicUsize};
 
-/// A mutex that ignores poisoning: no user's code runs under any of ours.
+/// A mutex that ignores poisoning: no user's code can unwind through one of ours.
 pub(crate) struct Mutex<T>(imp::Mutex<T>);
 
 impl<T> Mutex<T> {
@@ -37,6 +37,10 @@ pub(crate) struct Condvar(imp::Condvar);
 impl Condvar {
     pub(crate) fn new() -> Self {
         Self(imp::Condvar::new())
+    }
+
+    pub(crate) fn notify_one(&self) {
+        self.0.notify_one();
     }
 
     pub(crate) fn notify_all(&self) {

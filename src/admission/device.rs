@@ -17,9 +17,9 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
-use crate::forecast::tuning::PAUSE_PATIENCE;
+use crate::forecast::tuning::{LINE_TICK, PAUSE_PATIENCE};
 use crate::runtime::{Engine, Recheck};
-use crate::sync::{AtomicU64, Mutex};
+use crate::sync::{AtomicU64, Mutex, Nanos};
 
 /// The bits below it count places.
 const ONE_CLOSURE: u64 = 1 << 32;
@@ -73,6 +73,10 @@ impl DeviceRoom {
         }
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.free(self.word.load(Acquire)) == 0
+    }
+
     /// Whether the queue with this `line` may open a closure. With `take`, it does. If it may not,
     /// it is `blocked`, and its line is rechecked when that may have changed.
     pub(super) fn admits<L: Recheck + 'static>(
@@ -111,6 +115,9 @@ impl DeviceRoom {
         state
             .position(line)
             .map(|position| state.blocked.remove(position));
+        if state.blocked.is_empty() {
+            self.word.fetch_and(!CONTENDED, AcqRel);
+        }
     }
 
     pub(super) fn overdraw(&self, places: usize) {
@@ -156,15 +163,24 @@ impl DeviceRoom {
             }
         }
 
+        // Queues that the last pause held up go first, or a run of pauses would starve them.
+        self.wait_while(LINE_TICK, |word| {
+            word & CONTENDED != 0 && self.free(word) > 0
+        });
         let mut state = self.state.lock();
         state.pauses += 1;
         self.word.fetch_or(PAUSED, AcqRel);
         drop(state);
-        let (_pause, give_up) = (Pause(self), self.engine.now() + PAUSE_PATIENCE);
-        while self.word.load(Acquire) % CONTENDED >= ONE_CLOSURE && self.engine.now() < give_up {
+        let _pause = Pause(self);
+        self.wait_while(PAUSE_PATIENCE, |word| word % CONTENDED >= ONE_CLOSURE);
+        call()
+    }
+
+    fn wait_while(&self, at_most: Nanos, holds: impl Fn(u64) -> bool) {
+        let end = self.engine.now() + at_most;
+        while holds(self.word.load(Acquire)) && self.engine.now() < end {
             crate::sync::sleep(Duration::from_micros(20));
         }
-        call()
     }
 }
 

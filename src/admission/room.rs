@@ -108,6 +108,11 @@ impl Room {
         self.level.used.load(Acquire)
     }
 
+    /// Whether the next submitter would have to wait for work to finish.
+    pub(crate) fn is_full(&self) -> bool {
+        self.used() >= self.limit() || self.level.device.is_full()
+    }
+
     pub(crate) fn line(&self) -> &Arc<Line<Turns>> {
         &self.line
     }

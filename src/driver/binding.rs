@@ -17,13 +17,13 @@ impl CaptureMode {
 /// Keeps this thread in relaxed capture mode.
 ///
 /// Otherwise a query or an allocation here would destroy a global-mode capture on any other thread.
-pub(crate) struct Relaxed<'a> {
+pub(crate) struct RelaxedCapture<'a> {
     driver: &'a dyn Driver,
     previous: CaptureMode,
     _this_thread: PhantomData<*const ()>,
 }
 
-impl<'a> Relaxed<'a> {
+impl<'a> RelaxedCapture<'a> {
     pub(crate) fn new(driver: &'a dyn Driver) -> Self {
         Self {
             driver,
@@ -33,7 +33,7 @@ impl<'a> Relaxed<'a> {
     }
 }
 
-impl Drop for Relaxed<'_> {
+impl Drop for RelaxedCapture<'_> {
     fn drop(&mut self) {
         self.driver.swap_capture_mode(self.previous);
     }

@@ -14,7 +14,7 @@ use std::any::Any;
 use std::ffi::CStr;
 use std::time::Duration;
 
-pub(crate) use binding::{Bound, CaptureMode, Relaxed, Saved};
+pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
 pub(crate) use foreign::{Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
@@ -32,7 +32,7 @@ pub(crate) const FILL_BYTES: usize = 1024;
 
 /// One context of a device.
 ///
-/// Calls are made under [`Bound`], except `query` and `probe`, for which [`Relaxed`] is enough.
+/// Calls are made under [`Bound`], except `query` and `probe`, for which [`RelaxedCapture`] is enough.
 /// Those that are `unsafe` have one contract: all memory and code that they name stays valid until
 /// the device has finished with it.
 ///

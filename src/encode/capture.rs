@@ -93,7 +93,7 @@ impl Encoder {
     pub(crate) fn begin_capture(mut self) -> Result<Self> {
         let begun = self.call(|_, _| self.timeline.begin_capture());
         begun.inspect_err(|_| self.discard("rejected"))?;
-        if let Mode::Live(turn) = std::mem::replace(&mut self.mode, Mode::Foreign) {
+        if let Mode::Live(turn) = std::mem::replace(&mut self.mode, Mode::Closed) {
             self.mode = Mode::Capture(turn, RefCell::default());
         }
         Ok(self)
@@ -120,13 +120,13 @@ impl Encoder {
         }
         self.cost.take();
         for (resource, access) in captured.uses() {
-            _ = self.mark_for(Arc::clone(resource), access);
+            _ = self.hold_for(Arc::clone(resource), access);
         }
     }
 
     fn stop_capture(&mut self) -> (Result<Capture>, Captured) {
         let capture = self.call(|driver, stream| driver.end_capture(stream));
-        let Mode::Capture(turn, captured) = std::mem::replace(&mut self.mode, Mode::Foreign) else {
+        let Mode::Capture(turn, captured) = std::mem::replace(&mut self.mode, Mode::Closed) else {
             unreachable!("the encoder is capturing");
         };
         self.mode = Mode::Live(turn);
@@ -134,7 +134,7 @@ impl Encoder {
     }
 
     pub(crate) fn replay(&self, replayable: &Arc<Replayable>) -> Result<()> {
-        self.refuse_foreign(&replayable.engine, "graph")?;
+        self.require_own(&replayable.engine, "graph")?;
         self.refuse_in_graph("another graph")?;
         for (resource, access) in replayable.captured.uses() {
             resource.marks().count_replay();

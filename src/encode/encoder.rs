@@ -44,6 +44,8 @@ pub(super) enum Mode {
     Live(Turn),
     Capture(Turn, RefCell<Captured>),
     Foreign,
+    /// The turn has been taken out.
+    Closed,
 }
 
 impl Encoder {
@@ -52,7 +54,7 @@ impl Encoder {
         let mut encoder = Self::open(timeline, Mode::Live(turn), trace)?;
         // Only now is the submission counted, so only now is a shutdown sure to see it.
         let admitted = timeline.engine().health.require_before(refused_from);
-        let free = admitted.and_then(|()| encoder.call(|_, _| timeline.refuse_captured()));
+        let free = admitted.and_then(|()| encoder.refuse_captured());
         free.inspect_err(|_| encoder.discard("rejected"))?;
         Ok(encoder)
     }
@@ -110,7 +112,7 @@ impl Encoder {
     }
 
     /// Fails if `what`, which `owner` made, is of another `Gpu`.
-    pub(crate) fn refuse_foreign(&self, owner: &Arc<Engine>, what: &str) -> Result<()> {
+    pub(crate) fn require_own(&self, owner: &Arc<Engine>, what: &str) -> Result<()> {
         if Arc::ptr_eq(owner, self.engine()) {
             return Ok(());
         }
@@ -143,24 +145,24 @@ impl Encoder {
     }
 
     /// Holds `resource` and marks it busy, without waiting for its other users.
-    pub(crate) fn mark(&self, resource: Arc<dyn Tracked>) {
-        _ = self.mark_for(resource, Access::Write);
+    pub(crate) fn hold_and_mark(&self, resource: Arc<dyn Tracked>) {
+        _ = self.hold_for(resource, Access::Write);
     }
 
     /// Holds and marks `resource`, and orders what is enqueued next after the submissions on other
     /// timelines that `access` conflicts with.
     pub(crate) fn track(&self, resource: Arc<dyn Tracked>, access: Access) -> Result<()> {
-        let conflicts = self.mark_for(resource, access)?;
+        let conflicts = self.hold_for(resource, access)?;
         conflicts.iter().try_for_each(|point| self.after(point))
     }
 
-    pub(super) fn mark_for(&self, resource: Arc<dyn Tracked>, access: Access) -> Conflicts {
+    pub(super) fn hold_for(&self, resource: Arc<dyn Tracked>, access: Access) -> Conflicts {
         resource.held_by(self.engine());
         if let Some(captured) = self.captured() {
             captured.borrow_mut().track(resource, access);
             return Ok(SmallVec::new());
         }
-        let (news, conflicts) = self.put_mark(resource.marks(), access);
+        let (news, conflicts) = self.mark(resource.marks(), access);
         if news {
             self.held.borrow_mut().push((resource, access));
         }
@@ -168,8 +170,8 @@ impl Encoder {
     }
 
     /// Marks something that the submission does not hold.
-    pub(crate) fn put_mark(&self, marks: &Marks, access: Access) -> (bool, Conflicts) {
-        marks.claim(self.timeline.progress(), self.position, access)
+    pub(crate) fn mark(&self, marks: &Marks, access: Access) -> (bool, Conflicts) {
+        marks.add(self.timeline.progress(), self.position, access)
     }
 
     /// Fails the submission, and leaks all that it holds or comes to hold: work that it cannot
@@ -203,7 +205,7 @@ impl Encoder {
             if !turn.is_offloaded() {
                 total.require_fit(self.timeline.room().limit())?;
             }
-            self.call(|_, _| self.timeline.refuse_captured())?;
+            self.refuse_captured()?;
         }
         self.cost.set(total);
         Ok(())
@@ -225,19 +227,29 @@ impl Encoder {
     /// ours, and could run it at any time.
     fn require_running(&self) -> Result<()> {
         match self.mode {
-            Mode::Live(_) => self.call(|_, _| self.timeline.refuse_captured()),
+            Mode::Live(_) => self.refuse_captured(),
             _ => Ok(()),
         }
         .inspect_err(|error| self.uncover(error.clone()))
     }
 
-    /// Makes a driver call about the stream.
+    /// Makes a driver call about the stream. cudarc's calls leave their own context current, and a
+    /// default stream's handle means whichever that is, so ours is made current again first.
     pub(crate) fn call<T>(
         &self,
         call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
     ) -> Result<T> {
-        let engine = self.engine();
-        call(&**engine.driver(), self.timeline.stream()).map_err(|error| engine.observe(error))
+        let (engine, driver) = (self.engine(), &**self.engine().driver());
+        let current = driver.swap_context(driver.context());
+        let called = current.and_then(|_| call(driver, self.timeline.stream()));
+        called.map_err(|error| engine.observe(error))
+    }
+
+    fn refuse_captured(&self) -> Result<()> {
+        match self.timeline.is_exposed() {
+            true => self.call(|driver, stream| driver.refuse_capturing(stream)),
+            false => Ok(()),
+        }
     }
 
     /// Ends the submission where `stream` is now. Nothing else is enqueued for it.
@@ -268,7 +280,7 @@ impl Encoder {
         let now = self.engine().now();
         self.report_stall(now);
         let cost = self.cost.get();
-        let mut mode = std::mem::replace(&mut self.mode, Mode::Foreign);
+        let mut mode = std::mem::replace(&mut self.mode, Mode::Closed);
         self.timeline.commit(InFlight {
             event: self.event.take().expect("the submission is open"),
             recorded: self.recorded.get(),
@@ -283,6 +295,7 @@ impl Encoder {
             interest: outcome.as_ref().map_or(Interest::Rejected, |()| interest),
             watcher: 0,
             waker: None,
+            timer: None,
         });
         outcome
     }

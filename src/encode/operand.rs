@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// Other code's device memory, which nobody can write or free while a submission holds it.
 pub(crate) trait ForeignMemory: Sync {
     /// Has the submission hold it and wait for its writers, and returns its address.
-    fn claim(&self, encoder: &Encoder) -> Result<Address>;
+    fn hold(&self, encoder: &Encoder) -> Result<Address>;
 }
 
 /// A range of memory. It is written only when it came from a `&mut impl Target`, or is
@@ -103,7 +103,7 @@ impl Encoder {
     pub(crate) fn claim(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
         let start = match operand.backing {
             Backing::Region(region) => {
-                self.refuse_foreign(region.storage().engine(), "buffer")?;
+                self.require_own(region.storage().engine(), "buffer")?;
                 if operand.is_pinned() {
                     // A replay could write it while the host has a slice of it.
                     self.refuse_in_graph("pinned memory")?;
@@ -111,7 +111,7 @@ impl Encoder {
                 self.track(Arc::clone(region) as _, access)?;
                 region.address()
             }
-            Backing::Foreign(memory) => memory.claim(self)?,
+            Backing::Foreign(memory) => memory.hold(self)?,
         };
         Ok(Extent {
             start: start + operand.offset as Address,

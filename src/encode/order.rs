@@ -22,7 +22,9 @@ impl Encoder {
             Arc::as_ptr(&earlier.timeline)
         });
         let known = index.is_ok_and(|index| waited[index].position >= point.position);
-        if !known && point.order_before(self.timeline.stream(), self.engine())? {
+        // Apart from `call`, as an error may be that of another `Gpu`, and must not be latched here.
+        let order = || self.call(|_, stream| Ok(point.order_before(stream, self.engine())))?;
+        if !known && order()? {
             match index {
                 Ok(index) => waited[index].position = point.position,
                 Err(index) => waited.insert(index, point.clone()),

@@ -2,7 +2,7 @@
 
 use super::history::{Forecast, History, Seen, Task};
 use super::policy::{Plan, Wait, WaitPolicy};
-use super::tuning::{LONGEST_CHECK, SKIPPED_YIELDS};
+use super::tuning::{LATE_NAP, LATE_NAP_WEIGHT, LONGEST_CHECK, LONGEST_TASK_CHECK, SKIPPED_YIELDS};
 use crate::sync::Nanos;
 
 #[derive(Default)]
@@ -10,6 +10,8 @@ pub(crate) struct Forecaster {
     policy: WaitPolicy,
     history: History,
     yields_to_skip: u8,
+    /// Rises with each nap of a task that ended late, and falls with each that did not.
+    lateness: u8,
     oldest: Oldest,
 }
 
@@ -23,6 +25,8 @@ struct Oldest {
     forecast: Forecast,
     /// When its task began to check near the end, and still saw it running.
     task_awake: Option<Nanos>,
+    /// When its task's nap is late.
+    nap_overdue: Option<Nanos>,
 }
 
 /// The queries that a task made in one poll.
@@ -38,6 +42,7 @@ impl Forecaster {
     pub(crate) fn new(policy: WaitPolicy) -> Self {
         Self {
             policy,
+            history: History::new(policy == WaitPolicy::Reactor),
             ..Self::default()
         }
     }
@@ -51,16 +56,18 @@ impl Forecaster {
             seen_running: now,
             forecast: self.history.forecast(kind),
             task_awake: None,
+            nap_overdue: None,
         };
     }
 
-    /// `alone` says that nothing is queued behind the oldest submission.
-    pub(crate) fn plan(&self, now: Nanos, alone: bool) -> Plan {
+    /// `behind` counts the submissions after the oldest.
+    pub(crate) fn plan(&self, now: Nanos, behind: usize) -> Plan {
         self.policy.plan(Wait {
             waited: now.saturating_sub(self.oldest.submitted),
             running: now.saturating_sub(self.oldest.started),
             forecast: self.oldest.forecast,
-            alone,
+            behind,
+            workers_busy: !self.naps_are_punctual(),
         })
     }
 
@@ -77,7 +84,26 @@ impl Forecaster {
             }
             (true, true, _) => {}
         }
-        if first_poll { 0 } else { LONGEST_CHECK }
+        match self.policy {
+            _ if first_poll => 0,
+            WaitPolicy::Reactor if only_work => LONGEST_TASK_CHECK,
+            _ => LONGEST_CHECK,
+        }
+    }
+
+    /// The task was polled, and may begin a `nap`.
+    pub(crate) fn polled(&mut self, now: Nanos, nap: Option<Nanos>) {
+        let overdue = nap.map(|nap| now + nap + LATE_NAP.max(2 * nap));
+        self.lateness = match std::mem::replace(&mut self.oldest.nap_overdue, overdue) {
+            Some(overdue) if now > overdue => self.lateness.saturating_add(LATE_NAP_WEIGHT),
+            Some(_) => self.lateness.saturating_sub(1),
+            None => self.lateness,
+        };
+    }
+
+    /// They are not when workers are too busy to look at the reactor. Then the poller must help.
+    pub(crate) fn naps_are_punctual(&self) -> bool {
+        self.lateness <= 2 * LATE_NAP_WEIGHT
     }
 
     pub(crate) fn saw_running(&mut self, at: Nanos) {
@@ -96,6 +122,7 @@ impl Forecaster {
     /// The oldest submission was seen to be done. `awaited_alone` says that a task was waiting for
     /// it, with nothing queued behind.
     pub(crate) fn finish(&mut self, now: Nanos, awaited_alone: bool) {
+        self.polled(now, None);
         let Oldest { kind, started, .. } = self.oldest;
         let seen = Seen {
             last_running: self.oldest.seen_running - started,

@@ -1,5 +1,6 @@
 //! What a queue has learned of how long its work takes, and of how long its task takes to wake.
 
+use super::tuning::{DURATIONS, KINDS, LATEST_DURATIONS, TASK_LEAD};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How long work is expected to run. With no history, that is no time at all.
@@ -60,24 +61,35 @@ pub(super) enum Task {
 #[derive(Clone, Copy)]
 struct Kind {
     id: u64,
-    recent: [Nanos; 4],
+    recent: [Nanos; DURATIONS],
     lead: Nanos,
 }
 
 impl Kind {
-    fn forecast(mut self) -> Forecast {
-        self.recent.sort_unstable();
-        Forecast {
-            shortest: self.recent[0],
-            usual: self.recent[2],
-            lead: bound_lead(self.lead, self.recent[0]),
+    /// A task that naps needs no learned lead, but looks further back before it trusts the
+    /// durations: nothing else keeps it from oversleeping.
+    fn forecast(mut self, task_naps: bool) -> Forecast {
+        let latest = &mut self.recent[..LATEST_DURATIONS];
+        latest.sort_unstable();
+        let mut forecast = Forecast {
+            shortest: latest[0],
+            usual: latest[LATEST_DURATIONS - 2],
+            lead: bound_lead(self.lead, latest[0]),
+        };
+        if task_naps {
+            forecast.lead = TASK_LEAD;
+            if latest[LATEST_DURATIONS - 1] - latest[0] > forecast.slack() / 2 {
+                self.recent.sort_unstable();
+                (forecast.shortest, forecast.usual) = (self.recent[0], self.recent[DURATIONS - 2]);
+            }
         }
+        forecast
     }
 
     /// Durations err short, so that a forecast which overslept is corrected at once. But a wake-up
     /// that was merely late shortens it only a little, and makes the next one earlier instead.
-    fn learn(&mut self, seen: Seen) {
-        let forecast @ Forecast { shortest, lead, .. } = self.forecast();
+    fn learn(&mut self, seen: Seen, task_naps: bool) {
+        let forecast @ Forecast { shortest, lead, .. } = self.forecast(task_naps);
         let as_expected = seen.first_done >= forecast.near();
         let at_least = if as_expected {
             shortest.saturating_sub(lead / 4)
@@ -99,28 +111,38 @@ impl Kind {
     }
 }
 
-/// The last four durations of each of the last few kinds of work.
+/// The last few durations of each of the last few kinds of work.
 #[derive(Default)]
 pub(super) struct History {
-    kinds: [Option<Kind>; 8],
+    kinds: [Option<Kind>; KINDS],
     next_evicted: usize,
+    task_naps: bool,
 }
 
 impl History {
+    pub(super) fn new(task_naps: bool) -> Self {
+        Self {
+            task_naps,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn forecast(&self, id: u64) -> Forecast {
         let mut kinds = self.kinds.iter().flatten();
         let known = kinds.find(|kind| kind.id == id);
-        known.map(|kind| kind.forecast()).unwrap_or_default()
+        known
+            .map(|kind| kind.forecast(self.task_naps))
+            .unwrap_or_default()
     }
 
     pub(super) fn learn(&mut self, id: u64, seen: Seen) {
         let mut kinds = self.kinds.iter_mut().flatten();
         if let Some(kind) = kinds.find(|kind| kind.id == id) {
-            return kind.learn(seen);
+            return kind.learn(seen, self.task_naps);
         }
         self.kinds[self.next_evicted] = Some(Kind {
             id,
-            recent: [seen.last_running; 4],
+            recent: [seen.last_running; DURATIONS],
             lead: margin(seen.last_running).min(400 * MICROSECOND),
         });
         self.next_evicted = (self.next_evicted + 1) % self.kinds.len();

@@ -8,7 +8,9 @@ mod forecaster;
 mod history;
 mod policy;
 pub(crate) mod tuning;
+mod yields;
 
 pub(crate) use forecaster::{Check, Forecaster};
 pub(crate) use policy::Plan;
 pub use policy::WaitPolicy;
+pub(crate) use yields::FirstYields;

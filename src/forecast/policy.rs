@@ -1,31 +1,46 @@
 //! When to look at work next: a pure function of times.
 
 use super::history::Forecast;
-use super::tuning::{LONGEST_FIRST_CHECK, LONGEST_NAP, SHORTEST_EARLY_NAP, SHORTEST_NAP};
+use super::tuning::{
+    BACKSTOP, CHECKED_WORK, LEAST_DEVICE_TIME, LONGEST_APPROACH, LONGEST_FIRST_CHECK, LONGEST_NAP,
+    REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_NAP, TASK_NAP,
+};
 use crate::sync::Nanos;
 
 /// How a [`Gpu`](crate::Gpu) trades CPU time against delay while it waits.
 ///
-/// No policy blocks a worker: a task checks its own work for at most 10 µs in one poll.
+/// No policy blocks a worker: a task checks its own work for at most 10 µs in one poll, or
+/// 40 µs under `Reactor`.
 ///
 /// # Examples
 ///
 /// ```
 /// use cuda_await::{Gpu, WaitPolicy};
 ///
-/// let builder = Gpu::builder().wait_policy(WaitPolicy::Sleep);
+/// let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WaitPolicy {
     /// Learns how long work takes, sleeps through most of it, and wakes the task just before the
-    /// end to check for itself.
+    /// end to check for itself. It works on any executor.
     #[default]
     Adaptive,
     /// Checks without pause. The lowest delay, for a core while work is in flight.
     Spin,
     /// Sleeps between all checks, and wakes a task only when its work is done.
     Sleep,
+    /// Like `Adaptive`, but a waiting task naps on a timer in its own Tokio runtime, and so needs no
+    /// other thread to wake it. This is the best choice for a Tokio service, above all when work
+    /// varies in length.
+    ///
+    /// Outside a runtime, and on other systems than Linux, it is the same as `Adaptive`.
+    ///
+    /// # Panics
+    ///
+    /// Tokio panics if work is awaited in a runtime that has no I/O driver. `#[tokio::main]`,
+    /// `#[tokio::test]` and `Builder::enable_all` give it one.
+    Reactor,
 }
 
 /// What is known about the oldest work of a queue.
@@ -36,69 +51,146 @@ pub(super) struct Wait {
     /// Since it could start on the device.
     pub(super) running: Nanos,
     pub(super) forecast: Forecast,
-    /// Nothing is queued behind it, so the device idles for as long as we are late.
-    pub(super) alone: bool,
+    /// How many submissions are queued behind it. With none, the device idles while we are late.
+    pub(super) behind: usize,
+    pub(super) workers_busy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Plan {
     /// The task should be awake now, checking for itself.
     pub(crate) check: bool,
-    /// How long the poller sleeps if no task is checking.
+    /// How long to sleep if no task is checking.
     pub(crate) nap: Nanos,
+    /// It is the task that should take that nap, if it can.
+    pub(crate) task_naps: bool,
+}
+
+impl Plan {
+    /// The nap, if the poller has to take it.
+    pub(crate) fn poller_nap(self) -> Nanos {
+        self.nap.max(if self.task_naps { SHORTEST_NAP } else { 0 })
+    }
 }
 
 impl WaitPolicy {
-    pub(super) fn plan(self, wait: Wait) -> Plan {
-        if self == Self::Spin {
-            return Plan {
-                check: true,
-                nap: 0,
-            };
-        }
-        let forecast @ Forecast {
-            shortest, usual, ..
-        } = wait.forecast;
-        let may_check = self == Self::Adaptive && wait.alone;
-        // A policy that never spins is chosen to save CPU, and each wake-up costs some.
-        let thrift = if self == Self::Sleep { 2 } else { 1 };
-        // Naps are a share of the time already waited, so a wrong forecast stays cheap.
-        let overdue = wait.waited.saturating_sub(usual);
-        let late_nap = (overdue / 50).clamp(SHORTEST_NAP, LONGEST_NAP);
-        let early_nap = thrift * (wait.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
-
-        // Erratic work ends sooner than any that is remembered one time in five.
-        let steady = forecast.is_steady();
-        let doubt = if steady { 0 } else { (usual - shortest) / 4 };
-        let near = forecast.near().saturating_sub(doubt);
-        let until_near = near.saturating_sub(wait.running);
-        if until_near > 0 && near > SHORTEST_NAP {
-            // Stretching one nap a little saves a wake-up just before the last.
-            let nap = if until_near < early_nap * 3 / 2 {
-                until_near
-            } else {
-                early_nap
-            };
-            // Check right after submitting, in case this run is much shorter than the forecast.
-            let first_check = (shortest / 200).min(LONGEST_FIRST_CHECK);
-            return Plan {
-                check: may_check && first_check > SHORTEST_NAP && wait.running < first_check,
-                nap: if wait.alone { nap } else { nap.max(late_nap) },
-            };
-        }
-
-        let slack = forecast.slack();
-        let check_until = match (steady, shortest <= slack) {
-            (true, _) => usual + slack,
-            (false, true) => shortest + slack,
-            (false, false) => 0,
-        };
-        // Until it is overdue it is as likely to end at one time as another, so naps do not grow.
-        Plan {
-            check: may_check && wait.running < check_until,
-            nap: (thrift * late_nap.max(usual / 64).min(LONGEST_NAP)).min(early_nap),
+    /// How much longer the poller sleeps when nobody depends on it.
+    pub(crate) fn backstop(self) -> Nanos {
+        match self {
+            Self::Reactor => REACTOR_BACKSTOP,
+            _ => BACKSTOP,
         }
     }
+
+    pub(super) fn plan(self, wait: Wait) -> Plan {
+        let task_naps = self == Self::Reactor && wait.behind == 0;
+        let may_check = self != Self::Sleep && wait.behind == 0;
+        let (check, nap) = match self {
+            Self::Spin => (true, 0),
+            _ if task_naps => (wait.is_worth_checking(CHECKED_WORK), wait.task_nap()),
+            // A policy that never spins is chosen to save CPU, and each wake-up costs some.
+            Self::Sleep => (false, wait.poller_nap(2)),
+            _ => (may_check && wait.is_worth_checking(0), wait.poller_nap(1)),
+        };
+        Plan {
+            check,
+            nap,
+            task_naps,
+        }
+    }
+}
+
+impl Wait {
+    /// How long until the end is near, if a nap fits before then. Erratic work ends before any that
+    /// is remembered one time in nine, so it is near sooner, by some `quarters` of its spread.
+    fn until_near(&self, quarters: Nanos) -> Option<Nanos> {
+        let Forecast {
+            shortest, usual, ..
+        } = self.forecast;
+        let doubt = if self.forecast.is_steady() {
+            0
+        } else {
+            (usual - shortest) * quarters / 4
+        };
+        let near = self.forecast.near().saturating_sub(doubt);
+        (near > self.running && near > SHORTEST_NAP).then(|| near - self.running)
+    }
+
+    /// Whether the task should ask without napping. It does for all of erratic work that is no
+    /// longer than `short`.
+    fn is_worth_checking(&self, short: Nanos) -> bool {
+        let forecast @ Forecast {
+            shortest, usual, ..
+        } = self.forecast;
+        let until = if self.until_near(1).is_some() {
+            // Check right after submitting, in case this run is much shorter than the forecast.
+            let first_check = (shortest / 200).min(LONGEST_FIRST_CHECK);
+            if first_check > SHORTEST_NAP {
+                first_check
+            } else {
+                0
+            }
+        } else if forecast.is_steady() || usual <= short {
+            usual + forecast.slack()
+        } else if shortest <= forecast.slack() {
+            shortest + forecast.slack()
+        } else {
+            0
+        };
+        self.running < until
+    }
+
+    /// Naps are a share of the time already waited, so a wrong forecast stays cheap.
+    fn poller_nap(&self, thrift: Nanos) -> Nanos {
+        let early = thrift * (self.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+        let overdue = self.waited.saturating_sub(self.forecast.usual);
+        // On a deep queue, results that have waited long are collected several at a time.
+        let queued = self.waited.saturating_sub(self.running);
+        let batch = (queued / 8).min(self.behind as Nanos * LEAST_DEVICE_TIME);
+        let late = (overdue / 50).max(batch).clamp(SHORTEST_NAP, LONGEST_NAP);
+        match self.until_near(1) {
+            Some(left) if self.behind == 0 => toward(left, early),
+            Some(left) => toward(left, early).max(late),
+            // Until it is overdue it is as likely to end at one time as another, so naps do not grow.
+            None => (thrift * late.max(self.forecast.usual / 64).min(LONGEST_NAP)).min(early),
+        }
+    }
+
+    /// A core wakes slowly from a deep sleep, so naps turn shallow well before the end is likely.
+    fn task_nap(&self) -> Nanos {
+        let Forecast {
+            shortest, usual, ..
+        } = self.forecast;
+        let approach = (shortest / 8).min(LONGEST_APPROACH);
+        let approach = if self.forecast.is_steady() {
+            approach
+        } else {
+            0
+        };
+        // From three quarters on, only one end in several hundred is overslept.
+        let deep = self
+            .until_near(3)
+            .map_or(0, |left| left.saturating_sub(approach));
+        let length = usual.max(self.running);
+        match self.until_near(0) {
+            _ if deep > SHALLOW_NAP => toward(
+                deep,
+                (2 * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP),
+            ),
+            // Busy workers look at the reactor only between tasks, so ask for the very next time.
+            _ if self.workers_busy => 0,
+            Some(left) => left.min(SHALLOW_NAP),
+            None => (length / 64)
+                .clamp(SHORTEST_NAP, TASK_NAP)
+                .max((length / 256).min(SHALLOW_NAP))
+                .max((length / 1000).min(LONGEST_NAP)),
+        }
+    }
+}
+
+/// A nap of about `step`, with `left` to go. Stretching one a little saves a wake-up.
+fn toward(left: Nanos, step: Nanos) -> Nanos {
+    if left < step * 3 / 2 { left } else { step }
 }
 
 #[cfg(test)]
@@ -118,7 +210,7 @@ mod tests {
 
     /// Follows the policy through work that takes `duration`, after `earlier` ones.
     fn follow(policy: WaitPolicy, earlier: &[Nanos], duration: Nanos, alone: bool) -> Cost {
-        let mut history = History::default();
+        let mut history = History::new(policy == WaitPolicy::Reactor);
         earlier
             .iter()
             .for_each(|&earlier| history.learn(7, Seen::exactly(earlier)));
@@ -129,7 +221,8 @@ mod tests {
                 waited: now,
                 running: now,
                 forecast,
-                alone,
+                behind: usize::from(!alone),
+                workers_busy: false,
             });
             if plan.check {
                 (now, checking) = (now + US, checking + US);
@@ -197,6 +290,19 @@ mod tests {
         for duration in (1_500..4_000).step_by(70) {
             let cost = follow(WaitPolicy::Adaptive, &erratic, duration * US, true);
             assert!(cost.delay <= 64 * US && cost.naps < 50, "{cost:?}");
+        }
+    }
+
+    #[test]
+    fn a_napping_task_seldom_oversleeps_erratic_work() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for range in [0..4_000, 4_000..6_000, 900..1_100, 10_000..20_000] {
+            let durations: Vec<_> = (0..2_000).map(|_| rng.u64(range.clone()) * US).collect();
+            let cost = |all: &[Nanos]| follow(WaitPolicy::Reactor, &all[..8], all[8], true);
+            let late = durations
+                .windows(9)
+                .filter(|all| cost(all).delay > 100 * US);
+            assert!(late.count() < 20, "{range:?}");
         }
     }
 

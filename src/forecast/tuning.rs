@@ -16,12 +16,51 @@ pub(super) const LONGEST_FIRST_CHECK: Nanos = 100 * MICROSECOND;
 /// The longest that one poll goes on checking. On Tokio each yield wakes another worker, which
 /// costs more than several queries.
 pub(super) const LONGEST_CHECK: Nanos = 10 * MICROSECOND;
+/// The same for a task that naps. It covers the lead and a little more, because a yield at the end
+/// of the work adds 15 µs.
+pub(super) const LONGEST_TASK_CHECK: Nanos = 40 * MICROSECOND;
 /// A task yields before it first checks, so that it can submit whatever it is joining this work
 /// with. Once that has shown that there is nothing else, it may skip the yield this many times.
 pub(super) const SKIPPED_YIELDS: u8 = 31;
-/// How long the poller stays away from a timeline whose task is checking for itself, or that has
-/// just run empty. Coming back unasked spares the next submission the cost of waking it.
-pub(crate) const BACKSTOP: Nanos = 400 * MICROSECOND;
+/// How long the poller stays away from a timeline whose task waits for itself, or that has just run
+/// empty. Coming back unasked spares the next submission the cost of waking it.
+pub(super) const BACKSTOP: Nanos = 400 * MICROSECOND;
+/// The same when tasks nap, and so the poller is seldom needed. It then takes under 1% of a core.
+pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
+/// A task's nap while work of a few milliseconds may end. Half of it is added to the delay, and it
+/// takes about a sixth of a core.
+pub(super) const TASK_NAP: Nanos = 50 * MICROSECOND;
+/// From longer naps a core wakes slowly, so only very long work gets them.
+pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
+/// How long before steady work should end a napping task begins to check: a shallow wake-up.
+pub(super) const TASK_LEAD: Nanos = 30 * MICROSECOND;
+/// How long before that its naps turn shallow, at most: a wake-up from a deep sleep.
+pub(super) const LONGEST_APPROACH: Nanos = 500 * MICROSECOND;
+/// Erratic work up to this long is checked without naps, which would add a tenth to its time.
+pub(super) const CHECKED_WORK: Nanos = 400 * MICROSECOND;
+/// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
+pub(crate) const NAP_TIMERS: usize = 4;
+/// A nap that overruns by this much, and by twice its length, was kept waiting for a worker.
+pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;
+/// A late nap counts as much as this many on time. With over two outstanding the poller helps out,
+/// so a hiccup changes nothing.
+pub(super) const LATE_NAP_WEIGHT: u8 = 16;
+/// No work is done sooner than this after it was submitted.
+pub(crate) const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
+/// With this many submissions in flight, a worker likely has other tasks to run.
+pub(super) const CROWD: usize = 3;
+/// Where yielding first does not pay, it is still tried after this many submissions.
+pub(super) const MOST_YIELDS_SKIPPED: u8 = 63;
+/// The least that a submission keeps the device busy. A deep queue can do without the poller for
+/// that long for each one in it.
+pub(super) const LEAST_DEVICE_TIME: Nanos = 2 * MICROSECOND;
+/// The durations that are remembered of each kind of work. With fewer, erratic work often looks
+/// steady, and is overslept.
+pub(super) const DURATIONS: usize = 8;
+/// The latest of those, which are all that counts if they agree, so that a change is learned soon.
+pub(super) const LATEST_DURATIONS: usize = 4;
+/// The kinds of work that a timeline remembers.
+pub(super) const KINDS: usize = 8;
 /// About the most submissions that the poller settles on one timeline before it serves the others.
 pub(crate) const MOST_SETTLED: usize = 64;
 /// A record that fails this often in a row will never succeed.
@@ -85,6 +124,8 @@ pub(crate) const SHARED_QUEUES: usize = 4;
 pub(crate) const HELPER_STREAMS: usize = 32;
 /// Of those, the ones that are kept for events that are not already being waited for.
 pub(crate) const SPARE_HELPER_STREAMS: usize = 4;
+/// A thread of a pool ends after this long without a job. Starting one takes about 100 µs.
+pub(crate) const THREAD_LINGER: Nanos = 100 * MILLISECOND;
 /// How often a shutdown looks at its deadline. Short steps let its timer end soon after it does.
 pub(crate) const SHUTDOWN_STEP: Nanos = 10 * MILLISECOND;
 /// A shutdown stops waiting for transfers that have submitted nothing for this long, as their

@@ -76,7 +76,7 @@ impl Visit<'_> {
 
     pub(super) fn resource(&mut self, resource: &Arc<impl Tracked + 'static>) {
         match self.0 {
-            Purpose::Attach(encoder) => encoder.mark(Arc::clone(resource) as _),
+            Purpose::Attach(encoder) => encoder.hold_and_mark(Arc::clone(resource) as _),
             Purpose::Leak(engine, cause) => resource.leak(engine, cause, Access::Write),
             Purpose::FindBlocker(_) => self.marks(resource.marks()),
         }
@@ -85,7 +85,7 @@ impl Visit<'_> {
     /// Visits a part that has marks, but nothing to keep alive.
     pub(super) fn marks(&mut self, marks: &Marks) {
         match &mut self.0 {
-            Purpose::Attach(encoder) => _ = encoder.put_mark(marks, Access::Write),
+            Purpose::Attach(encoder) => _ = encoder.mark(marks, Access::Write),
             Purpose::Leak(_, cause) => _ = marks.set_leaked(cause, Access::Write),
             Purpose::FindBlocker(found @ Ok(None)) => **found = marks.blocker(Access::Write),
             Purpose::FindBlocker(_) => {}

@@ -33,7 +33,7 @@ impl Stopwatch {
             events: Default::default(),
             marks: Marks::new(),
         });
-        encoder.mark(Arc::clone(&stopwatch) as _);
+        encoder.hold_and_mark(Arc::clone(&stopwatch) as _);
         stopwatch.record(0, encoder).map(|()| stopwatch)
     }
 

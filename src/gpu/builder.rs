@@ -9,7 +9,7 @@ use futures::channel::oneshot;
 use super::Gpu;
 use crate::admission::DeviceRoom;
 use crate::driver::Driver;
-use crate::driver::cuda::{ContextSource, Cuda};
+use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
 use crate::runtime::{Config, Engine, spawn};
 use crate::{Error, Result, WaitPolicy};
 
@@ -121,8 +121,9 @@ impl GpuBuilder {
     /// Starting the driver takes about a second, and binds the thread: it gets one of its own.
     pub(crate) async fn open_real(self, source: ContextSource) -> Result<Gpu> {
         let (sender, opened) = oneshot::channel();
+        let pending = PendingCall::new();
         spawn("open", move || {
-            let gpu = Cuda::open(source).and_then(|cuda| self.start(Arc::new(cuda)));
+            let gpu = Cuda::open(source, pending).and_then(|cuda| self.start(Arc::new(cuda)));
             let _ = sender.send(gpu);
         })?;
         let panicked = |_| Error::other("opening the device panicked");

@@ -23,7 +23,7 @@ const GRACE: usize = 256;
 
 pub(crate) struct ForeignWaits {
     timelines: Arc<Timelines>,
-    /// Each pending wait holds it, so its count is theirs and one.
+    /// Each pending wait holds a clone, so its reference count tells how many there are.
     pending: Arc<Pending>,
     state: Mutex<State>,
 }

@@ -106,10 +106,10 @@ slice_args!(
 );
 
 impl<T: Pod + Send + Sync> ForeignMemory for Arc<CudaSlice<T>> {
-    fn claim(&self, encoder: &Encoder) -> Result<Address> {
+    fn hold(&self, encoder: &Encoder) -> Result<Address> {
         let stream = CudaSlice::stream(self);
         let slice = SliceUse::join(encoder, stream, || self.device_ptr(stream))?;
-        encoder.mark(Kept::new(Arc::clone(self)).0);
+        encoder.hold_and_mark(Kept::new(Arc::clone(self)).0);
         let address = slice.address;
         slice.end().map(|()| address)
     }
@@ -146,7 +146,7 @@ impl Gpu {
                 let (len, bytes) = (slice.len(), slice.num_bytes());
                 // SAFETY: cudarc allocated the memory, and gives up freeing it.
                 let region = unsafe { self.0.pools.device.adopt(slice.leak(), bytes) };
-                encoder.mark(Arc::clone(&region) as _);
+                encoder.hold_and_mark(Arc::clone(&region) as _);
                 // Its event is already recorded, so this cannot fail.
                 let _ = encoder.commit();
                 DeviceBuffer::new(region, len)

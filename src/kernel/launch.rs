@@ -21,7 +21,7 @@ impl Kernel {
         args: impl Args,
     ) -> Result<()> {
         let launch = || {
-            encoder.refuse_foreign(&self.0.code.engine, "kernel")?;
+            encoder.require_own(&self.0.code.engine, "kernel")?;
             self.check_shape(config)?;
             let params = &mut Params::new();
             args.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {

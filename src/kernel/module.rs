@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::admission::DeviceRoom;
+use crate::driver::cuda::PendingCall;
 use crate::driver::{self, Bound, Function, Image, source_text};
 use crate::runtime::{Engine, Role};
 use crate::timeline::Resource;
@@ -89,10 +90,6 @@ impl Drop for Code {
 }
 
 impl Module {
-    pub(crate) async fn load(room: &Arc<DeviceRoom>, image: Vec<u8>) -> Result<Self> {
-        Self::load_with(room, |_| Ok(image)).await
-    }
-
     pub(crate) async fn compile(
         room: &Arc<DeviceRoom>,
         source: Vec<u8>,
@@ -101,22 +98,22 @@ impl Module {
         if let Some(option) = options.iter().find(|option| option.contains('\0')) {
             return Err(Error::invalid(format!("the option {option:?} has a NUL")));
         }
-        let compile = move |engine: &Engine| {
-            engine
-                .driver()
-                .compile(&source_text(&source, "CUDA C")?, &options)
+        let (engine, pending) = (room.engine(), PendingCall::new());
+        engine.health.admitting()?;
+        let compile = move |engine: &Arc<Engine>| {
+            let (driver, _pending) = (engine.driver(), pending);
+            let source = source_text(&source, "CUDA C")?;
+            driver.in_background(|| driver.compile(&source, &options))
         };
-        Self::load_with(room, compile).await
+        let image = engine.call_in(&engine.compilers, compile)?.await?;
+        Self::load(room, image).await
     }
 
-    async fn load_with(
-        room: &Arc<DeviceRoom>,
-        image: impl FnOnce(&Engine) -> Result<Vec<u8>> + Send + 'static,
-    ) -> Result<Self> {
+    pub(crate) async fn load(room: &Arc<DeviceRoom>, image: Vec<u8>) -> Result<Self> {
         let (engine, room) = (room.engine(), Arc::clone(room));
         engine.health.admitting()?;
         let load = move |engine: &Arc<Engine>| {
-            let image = Image::check(image(engine)?)?;
+            let image = Image::check(image)?;
             let loaded = room.paused(|| Self::load_here(engine, &image));
             loaded.map_err(|error| error.during("loading a module"))
         };

@@ -61,7 +61,7 @@ impl DevicePool {
             |error: Error| error.during(format_args!("allocating {bytes} bytes on the device"));
         // SAFETY: the driver has just allocated it.
         let region = unsafe { self.adopt(address.map_err(during)?, bytes) };
-        encoder.mark(Arc::clone(&region) as _);
+        encoder.hold_and_mark(Arc::clone(&region) as _);
         Ok(region)
     }
 
@@ -108,12 +108,14 @@ impl DevicePool {
 
     /// The context is bound. Without stream order, this is one of our threads.
     fn free_returned(&self) -> Result<()> {
-        let mut freeing = self.freeing.lock();
-        std::mem::swap(&mut *freeing, &mut *self.returned.lock());
         let (driver, stream) = (self.engine().driver(), self.service.stream());
         // SAFETY: no submission holds memory that was returned.
         let free = |address| unsafe { driver.free(address, stream) };
-        let mut free_all = || freeing.drain(..).map(free).fold(Ok(()), Result::and);
+        let free_all = || {
+            let mut freeing = self.freeing.lock();
+            std::mem::swap(&mut *freeing, &mut *self.returned.lock());
+            freeing.drain(..).map(free).fold(Ok(()), Result::and)
+        };
         match self.stream_ordered {
             true => free_all(),
             false => self.service.room().device().paused(free_all),

@@ -34,8 +34,8 @@ pub(crate) struct Pinned {
 enum Growth {
     Idle,
     UnderWay,
-    /// The next waiter that does not fit is told.
-    Failed(Error),
+    /// The next waiter that does not fit, and wants at least this much, is told.
+    Failed(usize, Error),
 }
 
 impl PinnedPool {
@@ -229,13 +229,20 @@ fn grow(
                 next = within_limit.then(|| pinned.missing(want)).flatten();
                 pinned.growth = next.map_or(Growth::Idle, |_| Growth::UnderWay);
             }
-            Err(error) => pinned.growth = Growth::Failed(error),
+            Err(error) => pinned.growth = Growth::Failed(Pinned::size(want), error),
         });
     }
     freed
 }
 
 impl Pinned {
+    fn failure(&self, want: Parts<usize>) -> Option<&Error> {
+        match &self.growth {
+            Growth::Failed(bytes, error) if Self::size(want) >= *bytes => Some(error),
+            _ => None,
+        }
+    }
+
     /// The size of a part that no block has a hole for.
     fn missing(&mut self, want: Parts<usize>) -> Option<usize> {
         let taken = self.blocks.take_all(want);
@@ -258,14 +265,14 @@ impl Supply for Pinned {
             let Some(missing) = self.missing(want) else {
                 return true;
             };
-            if matches!(self.growth, Growth::Idle) {
+            if !matches!(self.growth, Growth::UnderWay) && self.failure(want).is_none() {
                 self.growth = Growth::UnderWay;
                 let (line, room) = (Arc::clone(line), Arc::clone(&self.room));
                 let grow = move |_: &_| grow(&line, &room, want, missing);
                 self.room.engine().defer(Role::Memory, grow);
             }
         }
-        matches!(self.growth, Growth::Failed(_))
+        self.failure(want).is_some()
     }
 
     fn take(&mut self, want: Self::Want, _: &Arc<Line<Self>>) -> Option<Self::Grant> {
@@ -274,10 +281,7 @@ impl Supply for Pinned {
         {
             return Some(Ok(starts));
         }
-        let Growth::Failed(error) = &self.growth else {
-            return None;
-        };
-        let error = error.clone();
+        let error = self.failure(want)?.clone();
         self.growth = Growth::Idle;
         Some(Err(error))
     }
@@ -287,7 +291,7 @@ impl Supply for Pinned {
     }
 
     fn unwanted(&mut self, _: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
-        if matches!(self.growth, Growth::Failed(_)) {
+        if matches!(self.growth, Growth::Failed(..)) {
             self.growth = Growth::Idle;
         }
         None

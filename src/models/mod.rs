@@ -94,6 +94,20 @@ fn completion_against_the_early_wake() {
 }
 
 #[test]
+fn checking_ahead_against_the_poller() {
+    model(|| {
+        let (rig, released) = (Rig::new(Adaptive, 9), Arc::<Tally>::default());
+        let timeline = rig.timeline(9);
+        let [_, point, _] = [(); 3].map(|()| submit(&timeline, Some(&released)));
+        let poller = spawn_sweeps(&rig.engine, 1);
+        block_on(Watcher::new(point)).unwrap();
+        poller.join().unwrap();
+        sweep(&rig.engine);
+        assert_eq!((released.get(), room_used(&timeline)), (3, 0));
+    });
+}
+
+#[test]
 fn submission_against_the_poller_going_to_sleep() {
     model(|| {
         // Under this policy work is due at once, so a poller that sleeps on has missed it.

@@ -154,7 +154,7 @@ impl Submission {
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn keep<T: Send + 'static>(&self, value: T) -> &mut T {
         let (kept, mut address) = Kept::new(value);
-        self.encoder.mark(kept);
+        self.encoder.hold_and_mark(kept);
         // SAFETY: the work outlives `self`, and nothing else reaches the value until it drops it.
         unsafe { address.as_mut() }
     }
@@ -165,7 +165,7 @@ impl Submission {
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn own<T: Send + 'static>(&self, value: T) -> (&mut T, Owned<T>) {
         let owned = Owned::new(value);
-        self.encoder.mark(Arc::clone(&owned.kept) as _);
+        self.encoder.hold_and_mark(Arc::clone(&owned.kept) as _);
         if let Err(refused) = self.encoder.refuse_in_graph("a payload") {
             // A capture leaves no mark, so nothing else would stop its delivery.
             owned

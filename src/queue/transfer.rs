@@ -143,7 +143,7 @@ impl Queue {
         let mut to_submit = pieces(to.len()).peekable();
         let mut in_flight = VecDeque::<(Arc<Piece>, GpuFuture<()>)>::new();
         for target in to.chunks_mut(PIECE_BYTES) {
-            // One that holds staging never waits for more, or many could each wait for the others.
+            // A download that holds staging never waits for more, or many could wait for each other.
             while let Some(range) = to_submit
                 .peek()
                 .filter(|_| in_flight.len() < WINDOW)

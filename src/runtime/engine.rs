@@ -9,9 +9,11 @@ use crossbeam_utils::CachePadded;
 
 use super::health::{Health, Phase};
 use super::poller;
+use super::pool::ThreadPool;
+use super::reactor::NapTimers;
 use super::schedule::Schedule;
 use super::threads::JobThread;
-use crate::driver::{Driver, Relaxed};
+use crate::driver::{Driver, RelaxedCapture};
 use crate::sync::{Mutex, Nanos};
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
@@ -46,10 +48,12 @@ pub(crate) struct Engine {
     pub(crate) health: Health,
     pub(crate) counters: CachePadded<Counters>,
     pub(crate) schedule: Arc<Schedule>,
+    pub(crate) nap_timers: NapTimers,
     /// Tasks that have yielded since the poller last looked.
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
+    pub(crate) compilers: Arc<ThreadPool>,
     /// One for each `Role`.
     pub(super) threads: [JobThread; 3],
 }
@@ -73,9 +77,11 @@ impl Engine {
             health: Health::new(),
             counters: CachePadded::default(),
             schedule: Arc::new(Schedule::new()),
+            nap_timers: NapTimers::new(),
             yielded: Mutex::new(Vec::new()),
             fault_reported: false.into(),
             unfinished_jobs: 0.into(),
+            compilers: ThreadPool::new("compiler", cores()),
             threads,
         })
     }
@@ -116,18 +122,22 @@ impl Engine {
 
     fn advance(self: &Arc<Self>, phase: Phase, cause: Option<Error>) {
         if self.health.advance(phase, cause) {
-            // The caller may hold a lock, so it is the poller that wakes the waiters.
-            let engine = Arc::clone(self);
-            self.repeat(0, move || {
-                engine.health.tell_listeners();
-                None
-            });
+            self.announce_soon();
         }
+    }
+
+    /// Has the poller tell everyone to look at the health again, as the caller may hold a lock.
+    pub(crate) fn announce_soon(self: &Arc<Self>) {
+        let engine = Arc::clone(self);
+        self.repeat(0, move || {
+            engine.health.tell_listeners();
+            None
+        });
     }
 
     /// Asks the driver whether the context is dead, and latches it if so.
     pub(crate) fn probe(self: &Arc<Self>) -> Result<()> {
-        let _relaxed = Relaxed::new(&*self.driver);
+        let _relaxed = RelaxedCapture::new(&*self.driver);
         let probed = self.driver.probe();
         let probed = probed.map_err(|error| error.with_kind(ErrorKind::Faulted));
         probed.inspect_err(|fault| self.fail(fault.clone()))
@@ -154,4 +164,9 @@ impl Drop for Engine {
             self.schedule.exit();
         }
     }
+}
+
+/// How many threads this process can run at once.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -9,13 +9,15 @@
 //! first and reads the phase second, and a shutdown sets the phase first and touches the count
 //! second. One of the two then sees the other.
 
+use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
+use std::task::{Poll, Waker};
 
 use crossbeam_utils::CachePadded;
-use tokio::sync::Notify;
 
-use crate::sync::{AtomicU64, AtomicUsize, Mutex, contain, forks};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex, forks, wake};
 use crate::{Error, ErrorKind, Result};
 
 /// Each has the bits of those before it.
@@ -50,9 +52,8 @@ pub(crate) struct Health {
     count: CachePadded<AtomicU64>,
     failure: OnceLock<Error>,
     forks: usize,
-    /// Notified after a change of phase, and from then on when the last submission or any transfer
-    /// ends.
-    changed: Notify,
+    /// The callers of `until`, each by the address of a local of its future.
+    wakers: Mutex<BTreeMap<usize, Waker>>,
     listeners: Mutex<Vec<Weak<dyn Recheck>>>,
 }
 
@@ -74,7 +75,7 @@ impl Health {
             count: AtomicU64::new(0).into(),
             failure: OnceLock::new(),
             forks: forks(),
-            changed: Notify::new(),
+            wakers: Mutex::new(BTreeMap::new()),
             listeners: Mutex::new(Vec::new()),
         }
     }
@@ -144,20 +145,38 @@ impl Health {
         before & WATCHED != 0 && before % ONE_TRANSFER == 1
     }
 
-    /// Has all callers of `until` look again.
+    /// Has all callers of `until` look again: after a change of phase, and from then on when the last
+    /// submission or any transfer ends. One at a time, so that a waker that panics or blocks loses
+    /// no other.
     pub(crate) fn announce(&self) {
-        contain(|| self.changed.notify_waiters());
+        let keys: Vec<_> = self.wakers.lock().keys().copied().collect();
+        for key in keys {
+            let waker = self.wakers.lock().remove(&key);
+            waker.into_iter().for_each(wake);
+        }
     }
 
     /// Resolves when `ready` gives a value. It is asked again at each announcement.
     pub(crate) async fn until<T>(&self, mut ready: impl FnMut() -> Option<T>) -> T {
-        loop {
-            let changed = self.changed.notified();
-            if let Some(value) = ready() {
-                return value;
+        struct Entry<'a>(&'a Health);
+        impl Drop for Entry<'_> {
+            fn drop(&mut self) {
+                let waker = self.0.wakers.lock().remove(&(&raw const *self).addr());
+                drop(waker);
             }
-            changed.await;
         }
+
+        if let Some(value) = ready() {
+            return value;
+        }
+        let entry = Entry(self);
+        poll_fn(|cx| {
+            let (key, waker) = ((&raw const entry).addr(), cx.waker().clone());
+            let replaced = self.wakers.lock().insert(key, waker);
+            drop(replaced);
+            ready().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 
     pub(crate) fn add_listener(&self, listener: Weak<dyn Recheck>) {

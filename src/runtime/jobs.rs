@@ -10,11 +10,12 @@ use futures::channel::oneshot;
 use futures::future::{Either, select};
 
 use super::engine::Engine;
-use super::threads::JobThread;
+use super::pool::ThreadPool;
+use super::threads::{Job, JobThread};
 use crate::sync::contain;
 use crate::{Error, ErrorKind, Result};
 
-/// Separate threads, so that a destructor or a compiler that takes its time delays no allocation.
+/// Separate threads, so that a destructor or a load that takes its time delays no allocation.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
     /// Users' destructors and the error handler.
@@ -34,13 +35,48 @@ impl Engine {
         if self.health.is_forked() {
             return std::mem::forget(job);
         }
-        let engine = Arc::clone(self);
-        self.unfinished_jobs.fetch_add(1, AcqRel);
-        thread.send(Box::new(move || {
-            contain(|| job(&engine));
-            engine.unfinished_jobs.fetch_sub(1, AcqRel);
-        }));
+        thread.send(self.counted(job));
         self.driver().handed_off();
+    }
+
+    /// Wraps a job so that `catch_up` waits until it has run or been dropped.
+    fn counted(self: &Arc<Self>, job: impl FnOnce(&Arc<Self>) + Send + 'static) -> Job {
+        struct Counted(Arc<Engine>);
+        impl Drop for Counted {
+            fn drop(&mut self) {
+                self.0.unfinished_jobs.fetch_sub(1, AcqRel);
+            }
+        }
+
+        self.unfinished_jobs.fetch_add(1, AcqRel);
+        let counted = Counted(Arc::clone(self));
+        Box::new(move || {
+            let counted = counted;
+            contain(|| job(&counted.0));
+        })
+    }
+
+    /// Starts a job on a thread of `pool`, and returns a future for its result. The job is skipped
+    /// if that future is dropped first.
+    pub(crate) fn call_in<T, F>(
+        self: &Arc<Self>,
+        pool: &Arc<ThreadPool>,
+        job: F,
+    ) -> Result<impl Future<Output = Result<T>> + use<T, F>>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
+    {
+        self.health.failure().cloned().map_or(Ok(()), Err)?;
+        let (sender, receiver) = oneshot::channel();
+        pool.send(self.counted(|engine| {
+            if !sender.is_canceled() {
+                _ = sender.send(job(engine));
+            }
+        }))?;
+        self.driver().handed_off();
+        let engine = Arc::clone(self);
+        Ok(async move { engine.receive(receiver).await? })
     }
 
     /// Runs a job that nobody awaits.

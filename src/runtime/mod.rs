@@ -5,6 +5,8 @@ mod health;
 mod jobs;
 mod pace;
 mod poller;
+mod pool;
+mod reactor;
 mod schedule;
 mod threads;
 
@@ -12,6 +14,7 @@ pub(crate) use engine::{Config, Engine};
 pub(crate) use health::{Phase, Recheck};
 pub(crate) use jobs::Role;
 pub(crate) use pace::Budget;
+pub(crate) use reactor::NapTimer;
 pub(crate) use schedule::{Due, Schedule, Timer};
 pub(crate) use threads::{JobThread, spawn};
 #[cfg(test)]

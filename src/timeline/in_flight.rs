@@ -9,7 +9,7 @@ use super::trace::Trace;
 use crate::Error;
 use crate::admission::Charge;
 use crate::driver::Event;
-use crate::runtime::Engine;
+use crate::runtime::{Engine, NapTimer};
 use crate::sync::Nanos;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,4 +55,6 @@ pub(crate) struct InFlight {
     /// The id of the first watcher to come, or zero. Later ones wait in the timeline's map.
     pub(crate) watcher: u64,
     pub(crate) waker: Option<Waker>,
+    /// What that watcher's task naps on.
+    pub(crate) timer: Option<Arc<NapTimer>>,
 }

@@ -8,7 +8,6 @@ use super::state::{Progress, Timeline};
 use crate::Result;
 use crate::driver::StreamRef;
 use crate::runtime::Engine;
-use crate::sync::yield_once;
 
 /// The end of one submission, and so of all before it on its timeline.
 #[derive(Clone)]
@@ -77,11 +76,17 @@ pub(crate) struct Watcher {
     point: Point,
     /// Zero until the timeline has stored a waker for it.
     id: u64,
+    /// Its last poll only yielded.
+    yielded: bool,
 }
 
 impl Watcher {
     pub(crate) fn new(point: Point) -> Self {
-        Self { point, id: 0 }
+        Self {
+            point,
+            id: 0,
+            yielded: false,
+        }
     }
 
     pub(crate) fn point(&self) -> &Point {
@@ -93,15 +98,24 @@ impl Future for Watcher {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { point, id } = &mut *self;
+        let Self { point, id, yielded } = &mut *self;
+        let (timeline, position) = (&point.timeline, point.position);
+        let has_yielded = std::mem::take(yielded);
         if let Some(outcome) = point.outcome() {
             return Poll::Ready(outcome);
         }
-        if let Some((event, length)) = point.timeline.watch(point.position, id, cx.waker())
-            && !point.timeline.check(point.position, *id, event, length)
-        {
-            yield_once(cx);
+        if has_yielded {
+            timeline.check_ahead(position);
+            if let Some(outcome) = point.outcome() {
+                return Poll::Ready(outcome);
+            }
+        } else if *id == 0 && timeline.should_yield_first() {
+            *yielded = true;
+            cx.waker().wake_by_ref();
             return Poll::Pending;
+        }
+        if let Some(wait) = timeline.watch(position, id, cx.waker()) {
+            timeline.wait(position, *id, wait, cx);
         }
         point.outcome().map_or(Poll::Pending, Poll::Ready)
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::in_flight::{Access, Interest};
 use super::state::Timeline;
-use crate::driver::{Bound, Event, Relaxed as RelaxedCapture};
+use crate::driver::{Bound, Event, RelaxedCapture};
 use crate::forecast::Check;
-use crate::forecast::tuning::{BACKSTOP, MOST_SETTLED, RECORD_TRIES};
+use crate::forecast::tuning::{MOST_SETTLED, RECORD_TRIES};
 use crate::runtime::{Due, Recheck, Schedule, Timer};
 use crate::sync::{Nanos, contain, nanos, wake};
 use crate::{Error, ErrorKind};
@@ -37,7 +37,8 @@ impl Timer for Timeline {
                     schedule.remove(&*self);
                 }
                 (state.resting, state.last_settled) = (ahead == 0, settled);
-                self.due.set(now, if ahead == 0 { BACKSTOP } else { 0 });
+                let rest = self.engine.config.policy.backstop();
+                self.due.set(now, if ahead == 0 { rest } else { 0 });
                 return;
             }
             let (first, asked) = (state.first(), &state.in_flight[ahead - 1]);
@@ -115,19 +116,18 @@ impl Timeline {
             return;
         }
         let now = self.engine.now();
+        // A task that has let the backstop pass is not being polled.
+        state.task_waits &= now < self.due.get();
         let (plan, oldest) = (state.plan(now), &mut state.in_flight[0]);
-        let early = oldest.waker.take_if(|_| plan.check && !state.task_checks);
+        let early = oldest.waker.take_if(|_| plan.check && !state.task_waits);
+        state.task_waits |= early.is_some();
+        // One that was woken early, and has not come, may still be far from its end.
+        let woken = oldest.watcher != 0 && !state.task_waits;
+        let needed = woken || self.engine.counters.waiting.load(Relaxed) > 0;
         state.forecaster.saw_running(asked);
-        state.task_checks = plan.check && (state.task_checks || early.is_some());
-        self.due.set(
-            now,
-            if state.task_checks {
-                BACKSTOP
-            } else {
-                plan.nap
-            },
-        );
+        self.due.set(now, self.poller_nap(state, plan, needed));
 
+        let oldest = &state.in_flight[0];
         let (label, pending) = (oldest.trace.label, now.saturating_sub(oldest.submitted));
         let slow = pending > nanos(self.engine.config.warn_after);
         let warn = slow && !std::mem::replace(&mut state.warned, true);
@@ -161,12 +161,16 @@ impl Timeline {
         let alone = state.in_flight.is_empty();
         state.forecaster.finish(now, alone && done.watcher != 0);
         state.spare_events.push_back(done.event);
-        state.start_oldest(now);
-        let due = (by.is_some() && !alone).then(|| self.due.set(now, state.plan(now).nap));
-        drop(state);
-
-        // Whoever sees the work done must find its room and its scratch memory free.
+        // Under the lock, as another thread may publish a later position before we publish this.
         let room_wanted = self.room().give_back(done.charge);
+        state.start_oldest(now);
+        if by.is_some() && state.is_left_to_poller() {
+            self.reschedule(state, now);
+        } else {
+            drop(state);
+        }
+
+        // Whoever sees the work done should find its scratch memory free.
         done.held.into_iter().for_each(|(held, _)| held.release());
         engine.counters.completed.fetch_add(1, Relaxed);
         let outcome = match done.interest {
@@ -179,6 +183,7 @@ impl Timeline {
         let drained = engine.health.end_submission();
         let watched = self.progress.publish(position);
 
+        drop(done.timer);
         let is_awake = by.is_some_and(|(watcher, _)| watcher == done.watcher);
         done.waker.filter(|_| !is_awake).into_iter().for_each(wake);
         if watched {
@@ -187,7 +192,6 @@ impl Timeline {
         if room_wanted {
             self.room().wake_waiters();
         }
-        due.inspect(|&due| engine.schedule.sweep_by(due));
         if drained {
             engine.health.announce();
         }

@@ -7,15 +7,14 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
-use super::in_flight::InFlight;
+use super::in_flight::{InFlight, Interest};
 use super::stream::{SharedStream, SideStream};
-use crate::Result;
 use crate::admission::Room;
 use crate::driver::Event;
-use crate::forecast::tuning::BACKSTOP;
-use crate::forecast::{Forecaster, Plan};
+use crate::forecast::{FirstYields, Forecaster, Plan};
 use crate::runtime::{Due, Engine, Recheck, Role};
-use crate::sync::{AtomicU64, Mutex, Nanos};
+use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
+use crate::{Result, WaitPolicy};
 
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
@@ -27,6 +26,7 @@ pub(crate) struct Timeline {
     pub(super) progress: Arc<Progress>,
     /// When the poller looks next. It is set under the lock of `state`.
     pub(super) due: CachePadded<Due>,
+    pub(super) first_yields: FirstYields,
     pub(super) state: CachePadded<Mutex<State>>,
 }
 
@@ -70,8 +70,10 @@ pub(super) struct State {
     pub(super) in_flight: VecDeque<InFlight>,
     pub(super) last: u64,
     pub(super) forecaster: Forecaster,
-    /// The task of the oldest submission has been woken to check for itself.
-    pub(super) task_checks: bool,
+    /// The task of the oldest submission waits for itself.
+    pub(super) task_waits: bool,
+    /// The last position that only the poller will notice, and that somebody needs it to.
+    pub(super) left_to_poller: u64,
     /// The oldest submission has been logged as slow.
     pub(super) warned: bool,
     /// What the poller settled when it last came, and so how far ahead it asks first.
@@ -105,14 +107,19 @@ impl State {
 
     /// Another submission, if any, has become the oldest.
     pub(super) fn start_oldest(&mut self, now: Nanos) {
-        (self.task_checks, self.warned) = (false, false);
+        (self.task_waits, self.warned) = (false, false);
         if let Some(oldest) = self.in_flight.front() {
             self.forecaster.start(oldest.kind, oldest.submitted, now);
         }
     }
 
     pub(super) fn plan(&self, now: Nanos) -> Plan {
-        self.forecaster.plan(now, self.in_flight.len() == 1)
+        self.forecaster
+            .plan(now, self.in_flight.len().saturating_sub(1))
+    }
+
+    pub(super) fn is_left_to_poller(&self) -> bool {
+        self.left_to_poller >= self.first()
     }
 }
 
@@ -130,6 +137,7 @@ impl Timeline {
                 done: AtomicU64::new(0).into(),
             }),
             exposed: stream.get().adopted.into(),
+            first_yields: FirstYields::new(engine.config.policy),
             due: Due::new().into(),
             state: Mutex::new(state).into(),
             engine,
@@ -184,7 +192,7 @@ impl Timeline {
     pub(crate) fn discard(&self, event: Arc<Event>) {
         self.state.lock().spare_events.push_back(event);
         if self.engine.health.end_submission() {
-            self.engine.health.announce();
+            self.engine.announce_soon();
         }
     }
 
@@ -193,19 +201,49 @@ impl Timeline {
         let (now, mut state) = (submission.submitted, self.state.lock());
         state.last += 1;
         state.resting = false;
+        let rejected = submission.interest == Interest::Rejected;
         state.in_flight.push_back(submission);
-        let due = (state.in_flight.len() == 1).then(|| {
-            state.start_oldest(now);
-            // If it is to be checked at once, its task is about to.
-            let plan = state.plan(now);
-            self.due
-                .set(now, if plan.check { BACKSTOP } else { plan.nap })
-        });
         if !std::mem::replace(&mut state.scheduled, true) {
             self.engine.schedule.add(Arc::clone(self) as _);
         }
-        drop(state);
-        due.inspect(|&due| self.engine.schedule.sweep_by(due));
+        let (alone, was_needed) = (state.in_flight.len() == 1, state.is_left_to_poller());
+        if rejected || self.room.is_full() {
+            state.left_to_poller = state.last;
+        }
+        if alone {
+            state.start_oldest(now);
+            // Unless its task is about to check or nap, it is about to need the poller.
+            let plan = state.plan(now);
+            let lazy = plan.check || self.engine.config.policy == WaitPolicy::Reactor;
+            let due = self.due.set(now, self.poller_nap(&state, plan, !lazy));
+            drop(state);
+            self.engine.schedule.sweep_by(due);
+        } else if !was_needed && state.is_left_to_poller() {
+            self.reschedule(state, now);
+        }
+    }
+
+    /// How long the poller may stay away. It follows the plan if it is `needed`, or anybody depends
+    /// on it. Otherwise it is only the backstop.
+    pub(super) fn poller_nap(&self, state: &State, plan: Plan, needed: bool) -> Nanos {
+        let sleeps = |oldest: &InFlight| oldest.waker.is_some() && !state.task_waits;
+        match needed || state.is_left_to_poller() || state.in_flight.front().is_some_and(sleeps) {
+            true => plan.poller_nap(),
+            false => plan.nap + self.engine.config.policy.backstop(),
+        }
+    }
+
+    /// Follows a change that any thread but the poller made, and unlocks. Only a task that waits for
+    /// itself puts the poller off, or a stream of changes could do so for ever.
+    pub(super) fn reschedule(&self, state: MutexGuard<'_, State>, now: Nanos) {
+        let nap = self.poller_nap(&state, state.plan(now), false);
+        if now + nap < self.due.get() {
+            let due = self.due.set(now, nap);
+            drop(state);
+            self.engine.schedule.sweep_by(due);
+        } else if state.task_waits && !state.is_left_to_poller() {
+            self.due.set(now, nap);
+        }
     }
 
     /// An event that can be timed. The context is bound.

@@ -69,12 +69,8 @@ impl Timeline {
         self.exposed.store(true, Relaxed);
     }
 
-    /// Fails if other code is capturing the stream. The context is bound.
-    pub(crate) fn refuse_captured(&self) -> Result<()> {
-        match self.exposed.load(Relaxed) {
-            true => self.engine.driver().refuse_capturing(self.stream()),
-            false => Ok(()),
-        }
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.exposed.load(Relaxed)
     }
 
     /// The context is bound. The lock keeps the poller from recording into the capture.
@@ -124,7 +120,7 @@ impl Timeline {
         // An event that was never recorded reads as complete, so mark the stream as it is now. The
         // lock keeps a later capture of ours from starting meanwhile.
         let ordered = Bound::new(&**driver).and_then(|_bound| {
-            self.refuse_captured()?;
+            driver.refuse_capturing(self.stream())?;
             self.wait_for_side_streams(&state)?;
             driver.order(self.stream(), waiter)
         });

@@ -1,28 +1,38 @@
 //! A timeline's side of being awaited.
+//!
+//! A watcher always stores its waker, so the poller can finish any wait. But the task of the oldest
+//! submission may also *wait for itself*: it checks the event, and yields or naps in between. The
+//! poller then stays away, and takes over only if that task does not come back in time.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
+use std::task::{Context, Waker};
 
 use super::in_flight::Interest;
-use super::state::Timeline;
+use super::state::{State, Timeline};
 use crate::driver::Event;
 use crate::forecast::Check;
-use crate::sync::Nanos;
+use crate::forecast::tuning::QUICKEST_WORK;
+use crate::runtime::NapTimer;
+use crate::sync::{MutexGuard, Nanos, yield_once};
+
+/// What a task that waits for itself does in one poll.
+pub(super) struct OwnWait {
+    event: Arc<Event>,
+    /// How long it goes on checking.
+    length: Nanos,
+    /// How it then naps. Without one, it yields.
+    nap: Option<(Arc<NapTimer>, Nanos)>,
+}
 
 impl Timeline {
-    /// Stores `waker` for the watcher `id`, which is given a number if it is still zero. If the end
-    /// is near, returns the event that the task should check for itself, and for how long.
+    /// Stores `waker` for the watcher `id`, which is given a number if it is still zero.
     ///
     /// The caller looks at the outcome again afterwards, as nothing is stored once there is one.
-    pub(super) fn watch(
-        &self,
-        position: u64,
-        id: &mut u64,
-        waker: &Waker,
-    ) -> Option<(Arc<Event>, Nanos)> {
+    pub(super) fn watch(&self, position: u64, id: &mut u64, waker: &Waker) -> Option<OwnWait> {
         // Cloned and dropped outside the lock, and only if the stored one will not do.
         let mut spare = (*id == 0).then(|| waker.clone());
+        let mut timer = None;
         loop {
             let (now, mut guard) = (self.engine.now(), self.state.lock());
             let state = &mut *guard;
@@ -45,60 +55,134 @@ impl Timeline {
             let Some(own) = own else {
                 spare = spare.and_then(|waker| state.watchers.insert((position, *id), waker));
                 self.progress.set_watched(true);
-                if self.progress.is_done(position) {
-                    // It was published just now, by a thread that saw no flag.
-                    let late = state.watchers.remove(&(position, *id));
-                    drop((guard, late));
-                } else {
-                    drop(guard);
-                }
-                drop(spare);
+                // It may have been published just now, by a thread that saw no flag.
+                let done = self.progress.is_done(position);
+                let late = done.then(|| state.watchers.remove(&(position, *id)));
+                self.leave_to_poller(guard, position);
+                drop((late, spare));
                 return None;
             };
             own.watcher = *id;
             if spare.is_some() {
                 std::mem::swap(&mut own.waker, &mut spare);
             }
-            let (plan, is_oldest) = (state.plan(now), position == state.first());
-            if is_oldest && plan.check && state.in_flight[0].recorded {
-                state.task_checks = true;
-                let only_work = self.engine.health.in_flight() == 1;
-                let length = state.forecaster.check_for(newcomer, only_work);
-                return Some((Arc::clone(&state.in_flight[0].event), length));
+            if !own.recorded || position != state.first() {
+                self.leave_to_poller(guard, position);
+                return None;
             }
-            state.task_checks &= !is_oldest;
-            // The poller may be staying away because a task was expected to check.
-            if !(state.task_checks && plan.check) && now + plan.nap < self.due.get() {
-                let due = self.due.set(now, plan.nap);
-                drop(guard);
-                self.engine.schedule.sweep_by(due);
+            let (plan, oldest) = (state.plan(now), &mut state.in_flight[0]);
+            if plan.task_naps && !plan.check && oldest.timer.is_none() {
+                let Some(taken) = timer.take() else {
+                    // Making a timer is a call into the runtime.
+                    drop(guard);
+                    drop(spare.take());
+                    timer = Some(self.engine.nap_timers.take());
+                    continue;
+                };
+                oldest.timer = taken;
             }
-            return None;
+            let event = Arc::clone(&oldest.event);
+            let timer = oldest
+                .timer
+                .clone()
+                .filter(|_| plan.task_naps && !plan.check);
+            let nap = timer.map(|timer| (timer, plan.nap));
+            state.forecaster.polled(now, nap.as_ref().map(|nap| nap.1));
+            let reliable = state.forecaster.naps_are_punctual();
+            state.task_waits = plan.check || (nap.is_some() && reliable);
+            let only_work = self.engine.health.in_flight() == 1;
+            let length = plan
+                .check
+                .then(|| state.forecaster.check_for(newcomer, only_work));
+            self.reschedule(guard, now);
+            let waits = plan.check || nap.is_some();
+            let length = length.unwrap_or(0);
+            return waits.then_some(OwnWait { event, length, nap });
         }
     }
 
-    /// A task's own queries of the oldest submission, for up to `length`. Returns whether it found
-    /// it done, and settled it.
-    pub(super) fn check(&self, position: u64, id: u64, event: Arc<Event>, length: Nanos) -> bool {
+    /// Notes that the submission at `position` will be noticed only if the poller looks.
+    fn leave_to_poller(&self, mut state: MutexGuard<'_, State>, position: u64) {
+        let news = !state.is_left_to_poller();
+        state.left_to_poller = state.left_to_poller.max(position);
+        if news {
+            self.reschedule(state, self.engine.now());
+        }
+    }
+
+    /// Checks the oldest submission, and settles it if it is done. Otherwise arranges for the task
+    /// to be polled again.
+    pub(super) fn wait(&self, position: u64, id: u64, wait: OwnWait, cx: &mut Context<'_>) {
         let now = self.engine.now();
         let mut check = Check {
             began: now,
             running: None,
             ended: now,
         };
-        while !self.query(&event) {
+        while !self.query(&wait.event) {
             check.running = Some(std::mem::replace(&mut check.ended, self.engine.now()));
-            if check.ended >= now + length {
-                let mut state = self.state.lock();
-                if state.first() == position {
-                    state.forecaster.note(&check);
-                }
-                return false;
+            if check.ended < now + wait.length {
+                continue;
             }
+            let napping = match wait.nap {
+                Some((timer, length)) => timer.nap(length, cx).is_ok(),
+                None => {
+                    yield_once(cx);
+                    true
+                }
+            };
+            let mut state = self.state.lock();
+            if state.first() == position {
+                state.forecaster.note(&check);
+            }
+            if !napping {
+                self.leave_to_poller(state, position);
+            }
+            return;
         }
-        drop(event);
+        drop(wait);
         self.settle(position, Some((id, check)));
-        true
+    }
+
+    /// Whether a new watcher should let its worker's other tasks run, and then `check_ahead`.
+    pub(super) fn should_yield_first(&self) -> bool {
+        self.first_yields
+            .should_yield(self.engine.health.in_flight())
+    }
+
+    /// Asks about the newest submission that could be done by now, and failing that, about the one
+    /// at `position`. One answer of "done" settles all before it, whose tasks then need not ask.
+    pub(super) fn check_ahead(&self, position: u64) {
+        let (now, mut state) = (self.engine.now(), self.state.lock());
+        let (first, all) = (state.first(), &state.in_flight);
+        let old_enough = all.partition_point(|it| it.submitted + QUICKEST_WORK <= now);
+        let ahead = Some(first + old_enough as u64 - 1).filter(|&ahead| ahead > position);
+        let candidates = [ahead, Some(position)].map(|position| {
+            let submission = state.at(position?).filter(|it| it.recorded)?;
+            Some((position?, Arc::clone(&submission.event)))
+        });
+        drop(state);
+        let done = candidates
+            .into_iter()
+            .flatten()
+            .find(|it| self.query(&it.1));
+        let last_done = done.map(|(position, _)| position);
+        self.first_yields
+            .note(last_done.is_some() || position < first);
+        for position in first..=last_done.unwrap_or(0) {
+            let (began, running, ended) = (now, None, now);
+            self.settle(
+                position,
+                Some((
+                    0,
+                    Check {
+                        began,
+                        running,
+                        ended,
+                    },
+                )),
+            );
+        }
     }
 
     pub(super) fn unwatch(&self, position: u64, id: u64) {
@@ -120,6 +204,8 @@ impl Timeline {
         if let Some(submission) = state.at(position) {
             submission.interest = Interest::Cancelled;
             engine.counters.cancelled.fetch_add(1, Relaxed);
+            // Others may be waiting for what it holds.
+            self.leave_to_poller(state, position);
         } else if let Some(cause) = engine.health.failure()
             && !self.progress.is_done(position)
         {

@@ -75,7 +75,7 @@ impl Marks {
 
     /// Marks a use by the open submission at `position` of a timeline. Returns whether that is news,
     /// and the conflicts on other timelines.
-    pub(crate) fn claim(
+    pub(crate) fn add(
         &self,
         ours: &Arc<Progress>,
         position: u64,

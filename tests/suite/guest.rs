@@ -176,3 +176,41 @@ async fn destructors_that_panic_call_back_or_block_delay_nobody() -> Result<()> 
     drop(unblock);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_waker_that_panics_at_a_fault_loses_no_other() -> Result<()> {
+    let rig = Rig::simulated(cuda_await::Gpu::builder()).await;
+    let (wakes, mut futures) = (Drops::default(), Vec::new());
+    for _ in 0..3 {
+        let (mut faulted, wakes) = (Box::pin(rig.gpu.faulted()), wakes.clone());
+        let waker = Waker::from(Arc::new(OnWake(move || {
+            drop(wakes.token());
+            panic!("on purpose");
+        })));
+        let poll = faulted.as_mut().poll(&mut Context::from_waker(&waker));
+        assert!(poll.is_pending());
+        futures.push(faulted);
+    }
+    rig.fault();
+    rig.gpu.check_health().await.unwrap_err();
+    eventually(3, || wakes.count()).await;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_closure_may_make_another_context_current() -> Result<()> {
+    let rig = Rig::real().await;
+    let other = rig.another_gpu().await;
+    let stream = rig.gpu.context()?.default_stream();
+    let (queue, mut host) = (rig.gpu.adopt_stream(stream)?, rig.gpu.host_buffer(1).await?);
+    let (x, elsewhere) = (queue.upload(&[5]).await?, other.context()?);
+    let work = queue.run(|s| {
+        elsewhere.bind_to_thread()?;
+        let download = (s.time()?, s.download(&x, &mut host)?);
+        elsewhere.bind_to_thread()?;
+        Ok(download)
+    });
+    assert_eq!(work.await?.1, [5]);
+    Ok(())
+}

@@ -41,7 +41,7 @@ pub fn serve(child: Child, scale: f64) -> Result<()> {
 
 /// The settings that the README gives a Tokio service.
 fn recommended() -> GpuBuilder {
-    Gpu::builder()
+    Gpu::builder().wait_policy(WaitPolicy::Reactor)
 }
 
 fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, result, sys};
 
-use super::exit::{self, Call};
+use super::exit::{self, Call, PendingCall};
 use super::kernels::Kernels;
 use super::library::{self, Optional};
 use super::{call, module};
@@ -45,12 +45,13 @@ pub(super) struct Own {
 
 impl Cuda {
     /// Blocks, and leaves the thread bound: call it on a thread made for the purpose.
-    pub(crate) fn open(source: ContextSource) -> Result<Self> {
+    pub(crate) fn open(source: ContextSource, pending: PendingCall) -> Result<Self> {
         let version = exit::during(Call::Finite, library::init)?;
         let context = exit::during(Call::Finite, || {
             swap_capture_mode(CaptureMode::RELAXED);
             ContextView::open(source)
         })?;
+        drop(pending);
         exit::during(Call::Load, || {
             let mut cuda = Self {
                 name: result::device::get_name(context.view.cu_device())?,

@@ -5,9 +5,15 @@
 //! registration, so ours must have been registered after the libraries' own. They register theirs
 //! at any time while they start, compile or load, so ours is registered again and again while such
 //! a call runs, and once more when it ends.
+//!
+//! That leaves short gaps, above all while a library is being loaded. But an exit drops its
+//! thread's locals before it runs any handler. So a thread that has asked for a compile, or for the
+//! driver to start, also waits for such calls when it ends.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -100,4 +106,43 @@ pub(super) fn during<T>(kind: Call, calls: impl FnOnce() -> T) -> T {
     let result = calls();
     register();
     result
+}
+
+/// A finite call, from when it is asked for until this is dropped.
+pub(crate) struct PendingCall(usize);
+
+/// The numbers of the pending calls.
+fn pending() -> MutexGuard<'static, BTreeSet<usize>> {
+    static PENDING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    PENDING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl PendingCall {
+    /// Called on the thread that asks.
+    pub(crate) fn new() -> Self {
+        struct ThreadEnd(usize);
+        impl Drop for ThreadEnd {
+            fn drop(&mut self) {
+                let last = (self.0 == forks()).then(|| pending().last().copied());
+                let earlier = |last| pending().first().is_some_and(|&first| first <= last);
+                while last.flatten().is_some_and(earlier) && !EXITING.load(SeqCst) {
+                    thread::sleep(Duration::from_micros(100));
+                }
+            }
+        }
+        thread_local!(static END: ThreadEnd = ThreadEnd(forks()));
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+
+        // This fails only on a thread that is already ending.
+        let _ = END.try_with(|_| ());
+        let number = NEXT.fetch_add(1, SeqCst);
+        pending().insert(number);
+        Self(number)
+    }
+}
+
+impl Drop for PendingCall {
+    fn drop(&mut self) {
+        pending().remove(&self.0);
+    }
 }

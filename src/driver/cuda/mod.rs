@@ -14,6 +14,7 @@ mod nvrtc;
 mod pool;
 
 pub(crate) use context::{ContextSource, Cuda};
+pub(crate) use exit::PendingCall;
 
 use crate::{Error, Result};
 

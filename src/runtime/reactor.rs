@@ -1,0 +1,107 @@
+//! Timers in Tokio's reactor, on which a waiting task's own worker naps.
+//!
+//! Tokio's timers count milliseconds, and waiting for a kernel needs tens of microseconds. So on
+//! Linux these are `timerfd`s. Other systems have none, and there the poller does all the waiting.
+
+use std::io;
+use std::sync::Arc;
+use std::task::Context;
+
+use tokio::runtime::{Handle, Id};
+
+use crate::forecast::tuning::NAP_TIMERS;
+use crate::sync::{Mutex, Nanos};
+
+/// The few timers of one `Gpu`. One is free while nothing else holds it.
+pub(crate) struct NapTimers(Mutex<Vec<Arc<NapTimer>>>);
+
+pub(crate) struct NapTimer {
+    runtime: Id,
+    timer: imp::Timer,
+}
+
+impl NapTimers {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    /// A free timer in this thread's runtime, if it has one.
+    pub(crate) fn take(&self) -> Option<Arc<NapTimer>> {
+        let runtime = Handle::try_current().ok()?.id();
+        let is_free = |timer: &Arc<NapTimer>| Arc::strong_count(timer) == 1;
+        let mut all = self.0.lock();
+        if let Some(free) = all.iter().find(|it| is_free(it) && it.runtime == runtime) {
+            return Some(Arc::clone(free));
+        }
+        // One of another runtime makes way. It is dropped after the lock, as it may hold a waker.
+        let other = (all.len() == NAP_TIMERS).then(|| all.iter().position(is_free));
+        let other = match other {
+            Some(index) => Some(all.swap_remove(index?)),
+            None => None,
+        };
+        let new = imp::new().map(|timer| Arc::new(NapTimer { runtime, timer }));
+        all.extend(new.as_ref().ok().cloned());
+        drop((all, other));
+        new.ok()
+    }
+}
+
+impl NapTimer {
+    /// Has the reactor wake this task after `length`. Fails if its runtime is shutting down.
+    pub(crate) fn nap(&self, length: Nanos, cx: &mut Context<'_>) -> io::Result<()> {
+        imp::nap(&self.timer, length, cx)
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod imp {
+    use std::io;
+    use std::os::fd::OwnedFd;
+    use std::task::{Context, Poll};
+
+    use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, Timespec};
+    use tokio::io::Interest;
+    use tokio::io::unix::AsyncFd;
+
+    pub(super) type Timer = AsyncFd<OwnedFd>;
+
+    pub(super) fn new() -> io::Result<Timer> {
+        let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        #[allow(
+            deprecated,
+            reason = "it is sound for an owned descriptor, and older Tokios have it"
+        )]
+        AsyncFd::with_interest(timer, Interest::READABLE)
+    }
+
+    /// Setting a timer clears its last expiry, so it is never read.
+    pub(super) fn nap(timer: &Timer, nanos: u64, cx: &mut Context<'_>) -> io::Result<()> {
+        while let Poll::Ready(expired) = timer.poll_read_ready(cx) {
+            expired?.clear_ready();
+        }
+        // Zero would switch the timer off.
+        let length = std::time::Duration::from_nanos(nanos.max(1));
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: length.try_into().map_err(io::Error::other)?,
+        };
+        time::timerfd_settime(timer, time::TimerfdTimerFlags::empty(), &setting)?;
+        Ok(())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod imp {
+    use std::io;
+
+    pub(super) enum Timer {}
+
+    pub(super) fn new() -> io::Result<Timer> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(super) fn nap(timer: &Timer, _: u64, _: &mut std::task::Context<'_>) -> io::Result<()> {
+        match *timer {}
+    }
+}

@@ -29,7 +29,7 @@
 //! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
 //! | test without a GPU | [`sim`] |
 //!
-//! The feature `metrics` adds `Gpu::publish_metrics`.
+//! The feature `bytes` adds `HostBuffer::into_bytes`, and `metrics` adds `Gpu::publish_metrics`.
 
 mod admission;
 mod driver;

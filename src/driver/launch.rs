@@ -125,9 +125,21 @@ pub(crate) struct Extent {
     pub(crate) start: Address,
     pub(crate) bytes: usize,
     pub(crate) write: bool,
+    /// The user vouches that it races with nothing, though no event says so.
+    pub(crate) unordered: bool,
 }
 
 impl Extent {
+    pub(crate) fn new(start: Address, bytes: usize, write: bool) -> Self {
+        let unordered = false;
+        Self {
+            start,
+            bytes,
+            write,
+            unordered,
+        }
+    }
+
     pub(crate) fn end(&self) -> Address {
         self.start + self.bytes as Address
     }

@@ -30,6 +30,9 @@ pub(crate) type Address = u64;
 /// The most bytes of an element that one fill command carries.
 pub(crate) const FILL_BYTES: usize = 1024;
 
+/// Makes the part of a call that *stalls*, if it has one.
+pub(crate) type Stalling<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
+
 /// One context of a device.
 ///
 /// Calls are made under [`Bound`], except `query` and `probe`, for which [`RelaxedCapture`] is enough.
@@ -84,17 +87,24 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address>;
     /// *Stalls* if there is no pool.
     unsafe fn free(&self, address: Address, stream: StreamRef<'_>) -> Result<()>;
-    /// Returns cached memory to the system, as far as the host has seen its frees end. *Blocks.*
-    fn trim(&self) -> Result<()>;
-    /// *Stalls.*
-    fn allocate_pinned(&self, bytes: usize) -> Result<Address>;
-    /// *Stalls.*
-    unsafe fn free_pinned(&self, address: Address) -> Result<()>;
+    /// Returns cached memory to the system until the pool has about `bytes` in all, as far as the
+    /// host has synchronized with its frees. *Blocks.*
+    fn trim(&self, bytes: usize) -> Result<()>;
+    fn is_device_memory(&self, address: Address) -> Result<bool>;
+    /// Gives memory that starts on a page. *Blocks.*
+    fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address>;
+    /// *Blocks.*
+    unsafe fn free_pinned(
+        &self,
+        start: Address,
+        bytes: usize,
+        stalling: Stalling<'_>,
+    ) -> Result<()>;
 
     /// *Blocks* if both sides are on the host.
-    unsafe fn copy(&self, to: Extent, from: Address, stream: StreamRef<'_>) -> Result<()>;
+    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()>;
     /// Copies with a kernel, which never blocks.
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()>;
+    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()>;
     /// Repeats `element` over `to`. That takes a command for each `FILL_BYTES` of the element, and
     /// one more if those are several.
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()>;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use super::cost::{Cost, MOST_PLACES};
 use super::encoder::{Encoder, Mode};
-use crate::Result;
 use crate::admission::DeviceRoom;
 use crate::driver::{Capture, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Resource};
 use crate::track::Tracked;
+use crate::{Error, Result};
 
 /// What the commands of a capture use, each by its address.
 #[derive(Default)]
@@ -26,6 +26,10 @@ pub(crate) struct Captured {
 impl Captured {
     pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Access)> {
         self.tracked.values().map(|(it, access)| (it, *access))
+    }
+
+    pub(super) fn held(&self) -> impl Iterator<Item = &Arc<dyn Resource>> {
+        self.held.values()
     }
 
     pub(super) fn hold(&mut self, resource: Arc<dyn Resource>) {
@@ -59,7 +63,14 @@ pub(crate) struct Replayable {
     captured: Captured,
 }
 
-impl Resource for Replayable {}
+/// A replay holds what is tracked for itself, and the rest through this.
+impl Resource for Replayable {
+    fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
+        self.captured
+            .held()
+            .for_each(|it| it.leak(engine, cause, access));
+    }
+}
 
 impl Replayable {
     /// Runs on one of our threads.
@@ -122,6 +133,8 @@ impl Encoder {
         for (resource, access) in captured.uses() {
             _ = self.hold_for(Arc::clone(resource), access);
         }
+        let held = captured.held().map(|it| (Arc::clone(it), Access::Read));
+        self.held.get_mut().extend(held);
     }
 
     fn stop_capture(&mut self) -> (Result<Capture>, Captured) {

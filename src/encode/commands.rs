@@ -11,10 +11,15 @@ impl Encoder {
     pub(crate) fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
         require_same_len(from.len, to.len)?;
         assert_eq!(from.bytes, to.bytes, "the elements are of one type");
-        let source = self.claim(from, Access::Read)?.start;
+        let source = self.claim(from, Access::Read)?;
         let target = self.claim(to, Access::Write)?;
         if to.bytes == 0 {
             return Ok(());
+        }
+        if source.start < target.end() && target.start < source.end() {
+            return Err(Error::invalid(
+                "the source and the target of a copy overlap",
+            ));
         }
         // SAFETY: the submission holds both ranges, which have the same size.
         self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {

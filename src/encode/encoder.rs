@@ -192,6 +192,10 @@ impl Encoder {
             if let Some(captured) = self.captured() {
                 captured
                     .borrow()
+                    .held()
+                    .for_each(|it| leak(&**it, Access::Read));
+                captured
+                    .borrow()
                     .uses()
                     .for_each(|(it, access)| leak(&**it, access));
             }

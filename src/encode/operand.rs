@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::encoder::Encoder;
 use crate::driver::{Address, Extent};
 use crate::timeline::Access;
-use crate::track::Region;
+use crate::track::{Region, cast_len};
 use crate::{Error, Result};
 
 /// Other code's device memory, which nobody can write or free while a submission holds it.
@@ -25,6 +25,8 @@ pub struct Operand<'a> {
     pub(crate) bytes: usize,
     /// In elements.
     pub(crate) len: usize,
+    /// Commands hold its region, but neither mark it nor wait for it.
+    pub(crate) unordered: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -40,6 +42,7 @@ impl<'a> Operand<'a> {
             offset: 0,
             bytes: region.bytes(),
             len,
+            unordered: false,
         }
     }
 
@@ -49,6 +52,7 @@ impl<'a> Operand<'a> {
             offset: 0,
             bytes,
             len,
+            unordered: false,
         }
     }
 
@@ -85,6 +89,17 @@ impl<'a> Operand<'a> {
         Self { len, ..self }
     }
 
+    /// The same memory, with `T`s as its elements.
+    pub(crate) fn cast<T>(self) -> Result<Self> {
+        let len = cast_len::<T>(self.address(), self.bytes)?;
+        Ok(Self { len, ..self })
+    }
+
+    /// Where one of our own buffers or views starts.
+    pub(crate) fn address(&self) -> Address {
+        self.region().map_or(0, |region| region.address()) + self.offset as Address
+    }
+
     pub(crate) fn region(&self) -> Option<&'a Arc<Region>> {
         match self.backing {
             Backing::Region(region) => Some(region),
@@ -108,7 +123,10 @@ impl Encoder {
                     // A replay could write it while the host has a slice of it.
                     self.refuse_in_graph("pinned memory")?;
                 }
-                self.track(Arc::clone(region) as _, access)?;
+                match operand.unordered {
+                    true => self.hold(region),
+                    false => self.track(Arc::clone(region) as _, access)?,
+                }
                 region.address()
             }
             Backing::Foreign(memory) => memory.hold(self)?,
@@ -117,6 +135,7 @@ impl Encoder {
             start: start + operand.offset as Address,
             bytes: operand.bytes,
             write: access == Access::Write,
+            unordered: operand.unordered,
         })
     }
 }

@@ -101,10 +101,20 @@ pub(crate) const CHECKED_ALLOCATION: usize = 32 << 20;
 /// From this size on, an upload allocates off the workers. Growing takes a millisecond a GiB.
 pub(crate) const OFFLOADED_ALLOCATION: usize = 256 << 20;
 
+// Device memory.
+
+/// A dropped buffer of this size is reused before its work ends. All smaller ones that fit in the
+/// device's room add up to little.
+pub(crate) const SMALLEST_SCRATCH: usize = 64 << 10;
+/// Cached memory that was not needed for a whole period is returned, so within two of them.
+pub(crate) const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
+
 // Pinned memory.
 
-/// Pinning pauses admission for about half a millisecond a MiB, so pools grow in small steps.
+/// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
 pub(crate) const BLOCK_BYTES: usize = 8 << 20;
+/// The most that a block is made larger than its request, in the hope of serving later ones.
+pub(crate) const LARGEST_ROUNDING: usize = 256 << 20;
 /// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
 pub(crate) const WINDOW: usize = 4;
 /// The staging that all queues share: a window for each of four workers.

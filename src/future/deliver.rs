@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use crate::encode::Encoder;
 use crate::runtime::Engine;
 use crate::timeline::{Access, Point};
-use crate::track::{Marks, Tracked};
+use crate::track::{Marks, Region, Tracked};
 use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
 
 /// A payload: what a closure returns, or [`Gpu::when`](crate::Gpu::when) is given.
@@ -74,7 +74,7 @@ impl Visit<'_> {
         found
     }
 
-    pub(super) fn resource(&mut self, resource: &Arc<impl Tracked + 'static>) {
+    pub(super) fn resource<R: Tracked + 'static>(&mut self, resource: &Arc<R>) {
         match self.0 {
             Purpose::Attach(encoder) => encoder.hold_and_mark(Arc::clone(resource) as _),
             Purpose::Leak(engine, cause) => resource.leak(engine, cause, Access::Write),
@@ -100,7 +100,7 @@ macro_rules! itself {
             type Output = Self;
 
             fn visit(&mut self, _visit: &mut Visit<'_>) {
-                $(_visit.resource(&self.$field);)?
+                $(_visit.resource::<Region>(&self.$field);)?
             }
 
             fn deliver(self, _: &Done) -> Result<Self> {

@@ -10,6 +10,7 @@ use super::Gpu;
 use crate::admission::DeviceRoom;
 use crate::driver::Driver;
 use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
+use crate::memory::Limits;
 use crate::runtime::{Config, Engine, spawn};
 use crate::{Error, Result, WaitPolicy};
 
@@ -36,7 +37,7 @@ const MOST_ROOM: usize = 4096;
 pub struct GpuBuilder {
     pub(crate) config: Config,
     room: usize,
-    pinned_limit: usize,
+    limits: Limits,
 }
 
 impl Default for GpuBuilder {
@@ -53,7 +54,11 @@ impl Default for GpuBuilder {
                 handler: Arc::new(log),
             },
             room: 2048,
-            pinned_limit: 1 << 30,
+            limits: Limits {
+                kept_device: 1 << 30,
+                pinned: 1 << 30,
+                pinned_reserve: 0,
+            },
         }
     }
 }
@@ -81,11 +86,28 @@ impl GpuBuilder {
     /// Sets how many bytes [`HostBuffer`](crate::HostBuffer)s may take at once before requests
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
-    /// Freeing pinned memory waits for the device, so a busy pool keeps idle blocks up to twice the
+    /// Pinning is slow, so a busy pool keeps idle blocks up to twice the
     /// limit. Slots and staging have 20 MiB or more of their own. Leaked buffers do not count once they are
     /// dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
-        self.pinned_limit = bytes;
+        self.limits.pinned = bytes;
+        self
+    }
+
+    /// Pins this many bytes for host buffers when the `Gpu` opens, and keeps them until it shuts
+    /// down, so that no request waits for the pool to grow that far. The default is none, and the
+    /// most is the [limit](Self::pinned_limit).
+    pub fn pinned_reserve(mut self, bytes: usize) -> Self {
+        self.limits.pinned_reserve = bytes;
+        self
+    }
+
+    /// Sets how many bytes of dropped device buffers stay cached for later ones. The default is
+    /// 1 GiB, and `usize::MAX` keeps everything.
+    ///
+    /// The rest returns to the system within 2 seconds, unless it is needed again meanwhile.
+    pub fn device_cache(mut self, bytes: usize) -> Self {
+        self.limits.kept_device = bytes;
         self
     }
 
@@ -133,8 +155,19 @@ impl GpuBuilder {
     /// Blocks.
     pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
         Error::require_at_most("a device's room", self.room, MOST_ROOM)?;
+        let Limits {
+            pinned,
+            pinned_reserve,
+            ..
+        } = self.limits;
+        if pinned_reserve > pinned {
+            let message = format!(
+                "the pinned reserve of {pinned_reserve} bytes is above the limit of {pinned}"
+            );
+            return Err(Error::invalid(message));
+        }
         let engine = Engine::start(driver, self.config)?;
-        let open = || Gpu::new(DeviceRoom::new(&engine, self.room), self.pinned_limit);
+        let open = || Gpu::new(DeviceRoom::new(&engine, self.room), self.limits);
         engine.driver().in_background(open)
     }
 }
@@ -145,7 +178,7 @@ impl fmt::Debug for GpuBuilder {
             .field("name", &self.config.name)
             .field("wait_policy", &self.config.policy)
             .field("room", &self.room)
-            .field("pinned_limit", &self.pinned_limit)
+            .field("limits", &self.limits)
             .field("warn_after", &self.config.warn_after)
             .finish_non_exhaustive()
     }

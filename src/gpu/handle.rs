@@ -9,13 +9,13 @@ use bytemuck::Pod;
 use super::GpuBuilder;
 use super::foreign::ForeignWaits;
 use crate::admission::DeviceRoom;
-use crate::memory::Pools;
+use crate::memory::{Limits, Pools};
 use crate::queue::SharedQueues;
 use crate::runtime::{Engine, Role};
 use crate::timeline::Timelines;
 use crate::{
-    Deliver, ForeignStream, HostBuffer, Lengths, Module, Queue, QueueBuilder, Result, Run,
-    Submission, Submit,
+    Deliver, DeviceBuffer, ForeignStream, HostBuffer, Lengths, Module, Queue, QueueBuilder,
+    Refused, Result, Run, Submission, Submit,
 };
 
 /// One CUDA context, with the threads and pools that serve it.
@@ -45,9 +45,9 @@ pub(crate) struct Inner {
 
 impl Gpu {
     /// Blocks.
-    pub(super) fn new(room: Arc<DeviceRoom>, pinned_limit: usize) -> Result<Self> {
+    pub(super) fn new(room: Arc<DeviceRoom>, limits: Limits) -> Result<Self> {
         let timelines = Timelines::new(room);
-        let pools = Arc::new(Pools::open(&timelines, pinned_limit)?);
+        let pools = Arc::new(Pools::open(&timelines, limits)?);
         Ok(Self(Arc::new(Inner {
             queues: SharedQueues::open(&timelines, &pools)?,
             foreign: ForeignWaits::open(&timelines)?,
@@ -175,7 +175,7 @@ impl Gpu {
     /// [limit](GpuBuilder::pinned_limit).
     ///
     /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
-    /// makes submissions wait for about half a millisecond a MiB, so take large buffers at start-up.
+    /// takes about half a millisecond a MiB, which [`GpuBuilder::pinned_reserve`] spends at start-up.
     ///
     /// # Errors
     ///
@@ -208,9 +208,48 @@ impl Gpu {
         self.0.pools.pinned.buffers(lengths).await
     }
 
+    /// Makes a buffer of `len` elements of device memory that something else owns, such as a PyTorch
+    /// tensor, a DLPack capsule or an IPC mapping.
+    ///
+    /// `owner` is dropped once, off the workers and with the context bound, after the buffer and all
+    /// work that uses it. [`DeviceBuffer::address`] goes the other way.
+    ///
+    /// # Safety
+    ///
+    /// The memory must be usable in this context, and stay valid until `owner` is dropped. Its other
+    /// users are not ordered with ours: wait for them with [`when`](Self::when) or
+    /// [`Submission::join`], and have them wait for a [`Fence`](crate::Fence).
+    ///
+    /// # Errors
+    ///
+    /// Gives the owner back if the address is misaligned, or does not begin and end in device memory.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let tensor = queue.upload(&[1.0_f32, 2.0]).await?;
+    /// // SAFETY: the tensor owns two floats, and nothing else uses them.
+    /// let buffer = unsafe { gpu.adopt_raw_memory::<f32, _>(tensor.address(), 2, tensor) }?;
+    /// assert_eq!(queue.download(&buffer).await?, [1.0, 2.0]);
+    /// # Ok(()) }
+    /// ```
+    pub unsafe fn adopt_raw_memory<T: Pod, O: Send + 'static>(
+        &self,
+        address: u64,
+        len: usize,
+        owner: O,
+    ) -> Result<DeviceBuffer<T>, Refused<O>> {
+        // SAFETY: the caller's promise.
+        unsafe { DeviceBuffer::adopt(self.engine(), address, len, owner) }
+    }
+
     /// Returns the pools' unused device and pinned memory to the system.
     ///
-    /// Like [`load`](Self::load), it waits for the device, and submissions wait meanwhile.
+    /// On a driver with no virtual memory calls for the host, it waits for the device, and
+    /// submissions wait meanwhile.
     ///
     /// # Cancel safety
     ///

@@ -5,7 +5,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use cudarc::driver::{
@@ -19,7 +18,7 @@ use crate::kernel::{ArgList, Rest};
 use crate::runtime::Engine;
 use crate::timeline::Access;
 use crate::track::{Kept, Tracked};
-use crate::{Arg, DeviceBuffer, Error, Gpu, Refused, Result, Signal, Source};
+use crate::{Arg, DeviceBuffer, Error, ErrorKind, Gpu, Refused, Result, Signal, Source};
 
 /// Makes safe cudarc calls. They would first return an error that an earlier `Drop` stored, and
 /// skip their own work, so that error is set aside meanwhile.
@@ -165,7 +164,8 @@ impl<T: Pod> DeviceBuffer<T> {
     /// # Errors
     ///
     /// Gives the buffer back if `stream` is of another context, or a [`Graph`](crate::Graph) still
-    /// holds the buffer.
+    /// holds the buffer. Also if it is a part or adopted memory, or if work is in flight on a buffer
+    /// that has given out its address or an unordered view.
     pub fn into_cudarc(self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>, Refused<Self>> {
         match self.give_to(stream) {
             Ok(slice) => Ok(slice),
@@ -182,6 +182,15 @@ impl<T: Pod> DeviceBuffer<T> {
         let waiter = stream.describe().stream_in(driver)?;
         if marks.graph_conflicts(Access::Write) {
             return Err(Error::invalid("a graph holds the buffer; drop it first"));
+        }
+        if !region.storage().is_drivers_own() {
+            return Err(Error::invalid(
+                "the buffer is a part of another, or adopted memory, so cudarc could not free it",
+            ));
+        }
+        if marks.has_escaped() && Arc::strong_count(region) > 1 {
+            let message = "work that is not ordered may be using the buffer; await it first";
+            return Err(Error::new(ErrorKind::Busy, message));
         }
         let (users, _bound) = (marks.conflicts(Access::Write)?, Bound::new(driver)?);
         driver.refuse_capturing(waiter)?;
@@ -206,10 +215,7 @@ impl<T: Pod> DeviceBuffer<T> {
             return Err(error);
         }
         marks.give_away();
-        engine
-            .counters
-            .device_bytes
-            .fetch_sub(region.bytes(), Relaxed);
+        region.storage().forget(region);
         Ok(slice)
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::driver::Address;
+use crate::track::PAGE;
 
 /// The sizes of ranges that are taken together, or their addresses. Zero stands for none.
 pub(super) type Parts<T> = [T; 4];
@@ -39,16 +40,36 @@ impl Blocks {
     pub(super) fn take_all(&mut self, sizes: Parts<usize>) -> Result<Parts<Address>, usize> {
         let mut starts = Parts::default();
         for (index, bytes) in sizes.into_iter().enumerate().filter(|part| part.1 > 0) {
-            let Some(&(size, start)) = self.holes_by_size.range((bytes, 0)..).next() else {
+            let Some((hole, start)) = self.find(bytes) else {
                 self.give_back_all(starts, sizes);
                 return Err(bytes);
             };
-            self.remove_hole(start);
-            self.add_hole(start + bytes as Address, size - bytes);
+            let (size, skipped) = (self.remove_hole(hole), (start - hole) as usize);
+            self.add_hole(hole, skipped);
+            self.add_hole(start + bytes as Address, size - skipped - bytes);
             self.used += bytes;
             starts[index] = start;
         }
         Ok(starts)
+    }
+
+    /// A hole for `bytes`, and where in it they start: on a page, if they are a page or more.
+    fn find(&self, bytes: usize) -> Option<(Address, Address)> {
+        let align = if bytes >= PAGE { PAGE } else { 1 };
+        let fit = |&(size, hole): &(usize, Address)| {
+            let start = hole.next_multiple_of(align as Address);
+            ((start - hole) as usize + bytes <= size).then_some((hole, start))
+        };
+        // A hole that is a page larger is sure to fit, so only a few tighter ones are tried.
+        let tight = self.holes_by_size.range((bytes, 0)..).take(8);
+        tight
+            .chain(self.holes_by_size.range((bytes + align, 0)..))
+            .find_map(fit)
+    }
+
+    /// Whether there is a block of more than `bytes`.
+    pub(super) fn has_block_above(&self, bytes: usize) -> bool {
+        self.blocks.values().any(|&size| size > bytes)
     }
 
     pub(super) fn give_back_all(&mut self, starts: Parts<Address>, sizes: Parts<usize>) {
@@ -71,13 +92,23 @@ impl Blocks {
         self.add_hole(start, bytes);
     }
 
-    /// Removes and returns the blocks of which nothing is handed out, but for the one at `keep`.
-    pub(super) fn remove_empty(&mut self, keep: Option<Address>) -> Vec<(Address, usize)> {
+    /// Removes and returns blocks of which nothing is handed out, but for the one at `keep`. It takes
+    /// the smallest first, until it has `enough` bytes.
+    pub(super) fn remove_empty(
+        &mut self,
+        keep: Option<Address>,
+        mut enough: usize,
+    ) -> Vec<(Address, usize)> {
         let blocks = self.blocks.iter().map(|(&start, &bytes)| (start, bytes));
         let is_empty = |(start, bytes): &(Address, usize)| self.holes.get(start) == Some(bytes);
-        let empty: Vec<_> = blocks
+        let mut empty: Vec<_> = blocks
             .filter(|it| is_empty(it) && keep != Some(it.0))
             .collect();
+        empty.sort_by_key(|&(_, bytes)| bytes);
+        empty.retain(|&(_, bytes)| {
+            let left = enough.saturating_sub(bytes);
+            std::mem::replace(&mut enough, left) > 0
+        });
         for (start, _) in &empty {
             self.blocks.remove(start);
             self.remove_hole(*start);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::view::writable;
-use super::{DevicePool, Source, Target};
+use super::{DevicePool, Source, Target, ViewMut};
 use crate::Result;
 use crate::encode::{Encoder, Operand};
-use crate::track::{Region, byte_size};
+use crate::track::{BufferRegion, Tracked, byte_size};
 
 /// An array in device memory.
 ///
@@ -34,15 +34,15 @@ use crate::track::{Region, byte_size};
 /// # Ok(()) }
 /// ```
 pub struct DeviceBuffer<T> {
-    pub(crate) region: Arc<Region>,
+    pub(crate) region: BufferRegion,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> DeviceBuffer<T> {
     /// The region holds `len` elements, which are written before a user sees them.
-    pub(crate) fn new(region: Arc<Region>, len: usize) -> Self {
-        let element = PhantomData;
+    pub(crate) fn new(region: impl Into<BufferRegion>, len: usize) -> Self {
+        let (region, element) = (region.into(), PhantomData);
         Self {
             region,
             len,
@@ -55,6 +55,40 @@ impl<T: Pod> DeviceBuffer<T> {
             pool.allocate(encoder, byte_size::<T>(len)?)?,
             len,
         ))
+    }
+
+    /// Returns a view that keeps the memory alive, but orders nothing.
+    ///
+    /// It is for a cache that kernels reach through a block table. Work that uses the view waits for
+    /// no other work on this buffer, and no other work waits for it.
+    ///
+    /// # Safety
+    ///
+    /// The work that made the buffer must have been awaited. No two commands may use the same
+    /// element, one of them to write it, unless something else orders them: one queue, a fence, or an
+    /// `.await` in between. That goes for commands that use the buffer in other ways too.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+    /// let cache = first.alloc_zeroed::<u8>(4).await?;
+    /// // SAFETY: the two queues write different elements.
+    /// let (mut a, mut b) = unsafe { (cache.unordered(), cache.unordered()) };
+    /// futures::try_join!(
+    ///     first.run(|s| s.fill(&mut a.slice_mut(..2)?, 1)),
+    ///     second.run(|s| s.fill(&mut b.slice_mut(2..)?, 2)),
+    /// )?;
+    /// assert_eq!(first.download(&cache).await?, [1, 1, 2, 2]);
+    /// # Ok(()) }
+    /// ```
+    pub unsafe fn unordered(&self) -> ViewMut<'_, T> {
+        self.region.marks().set_escaped();
+        let mut all = self.operand();
+        all.unordered = true;
+        ViewMut(all, PhantomData)
     }
 }
 

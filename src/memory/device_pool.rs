@@ -2,32 +2,53 @@
 //!
 //! Memory comes back only when no submission holds it, so it can be freed on any stream. That is
 //! done on the memory thread, as the last holder may be the poller or a destructor on a worker.
+//!
+//! The driver's pool caches what is freed. While it may have more cached than the user allows, a
+//! timer looks at the most that was in use during each period, and gives the rest back to the
+//! system. So a steady load keeps what it needs, and an idle `Gpu` stops the timer.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::scratch::{Scratch, take_over};
 use crate::driver::{Address, Driver, StreamRef};
 use crate::encode::{Cost, Encoder};
-use crate::forecast::tuning::CHECKED_ALLOCATION;
+use crate::forecast::tuning::{CHECKED_ALLOCATION, RELEASE_PERIOD, SMALLEST_SCRATCH};
 use crate::runtime::{Engine, Role};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Nanos};
 use crate::timeline::{Timeline, Timelines};
-use crate::track::{Region, Storage};
+use crate::track::{Region, Storage, Tracked};
 use crate::{Error, ErrorKind, Result};
+
+/// The driver's pool grows and shrinks in steps of this size, and rounds what it keeps up.
+const POOL_STEP: usize = 32 << 20;
 
 pub(crate) struct DevicePool {
     /// Its stream carries only frees.
     service: Arc<Timeline>,
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
     stream_ordered: bool,
-    returned: Mutex<Vec<Address>>,
+    /// The most bytes that stay cached.
+    kept: usize,
+    state: Mutex<State>,
     /// Locked while freeing, so that whoever is short of memory can wait for the frees under way.
     freeing: Mutex<Vec<Address>>,
 }
 
+#[derive(Default)]
+struct State {
+    returned: Vec<Address>,
+    scratch: Scratch,
+    /// Bytes that are allocated now, the most during this period, and the most since the last trim.
+    used: usize,
+    recent_peak: usize,
+    peak: usize,
+    timer_is_set: bool,
+}
+
 impl DevicePool {
     /// Blocks: a pool's first allocation takes milliseconds.
-    pub(super) fn open(timelines: &Timelines) -> Result<Arc<Self>> {
+    pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
         const NOT_SUPPORTED: u32 = 801;
         let driver = timelines.engine().driver();
         let pool = Self {
@@ -36,11 +57,12 @@ impl DevicePool {
                 Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
                 created => created.map(|()| true)?,
             },
-            returned: Mutex::new(Vec::new()),
+            kept,
+            state: Mutex::new(State::default()),
             freeing: Mutex::new(Vec::new()),
         };
         let first = driver.allocate(1, pool.service.stream())?;
-        pool.returned.lock().push(first);
+        pool.state.lock().returned.push(first);
         pool.free_returned().map(|()| Arc::new(pool))
     }
 
@@ -51,18 +73,35 @@ impl DevicePool {
         bytes: usize,
     ) -> Result<Arc<Region>> {
         encoder.refuse_in_graph("an allocation")?;
-        let allocate =
-            |driver: &dyn Driver, stream: StreamRef<'_>| self.find(driver, bytes, stream);
-        let address = match bytes {
-            0 => Ok(0),
-            _ => encoder.enqueue(Cost::plain(1), allocate),
+        let region = match bytes {
+            0 => Ok(self.region(0, 0)),
+            _ => encoder.enqueue(Cost::plain(1), |driver, stream| {
+                let reused = self.reuse(encoder.timeline(), bytes);
+                let new = || {
+                    self.find(driver, bytes, stream)
+                        .map(|at| self.count(at, bytes))
+                };
+                reused
+                    .map_or_else(new, Ok)
+                    .map(|address| self.region(address, bytes))
+            }),
         };
         let during =
             |error: Error| error.during(format_args!("allocating {bytes} bytes on the device"));
-        // SAFETY: the driver has just allocated it.
-        let region = unsafe { self.adopt(address.map_err(during)?, bytes) };
+        let region = region.map_err(during)?;
         encoder.hold_and_mark(Arc::clone(&region) as _);
         Ok(region)
+    }
+
+    fn reuse(&self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Address> {
+        let offer = || self.state.lock().scratch.take(timeline, bytes);
+        let offer = (bytes >= SMALLEST_SCRATCH / 2).then(offer)??;
+        let earlier = take_over(&offer, timeline)?;
+        self.engine()
+            .counters
+            .device_bytes
+            .fetch_sub(earlier.bytes(), Relaxed);
+        Some(earlier.address())
     }
 
     /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
@@ -98,11 +137,25 @@ impl DevicePool {
     ///
     /// The driver allocated the memory, and nothing else will free it.
     pub(crate) unsafe fn adopt(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
+        self.region(self.count(address, bytes), bytes)
+    }
+
+    /// Notes a new allocation.
+    fn count(&self, address: Address, bytes: usize) -> Address {
+        let mut state = self.state.lock();
+        state.scratch.add(address, bytes);
+        state.used += bytes;
+        state.recent_peak = state.recent_peak.max(state.used);
+        state.peak = state.peak.max(state.used);
+        address
+    }
+
+    fn region(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
         self.engine()
             .counters
             .device_bytes
             .fetch_add(bytes, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: each caller has just allocated the memory, or taken over the duty to free it.
         Arc::new(unsafe { Region::new(address, bytes, Arc::clone(self) as _) })
     }
 
@@ -113,7 +166,7 @@ impl DevicePool {
         let free = |address| unsafe { driver.free(address, stream) };
         let free_all = || {
             let mut freeing = self.freeing.lock();
-            std::mem::swap(&mut *freeing, &mut *self.returned.lock());
+            std::mem::swap(&mut *freeing, &mut self.state.lock().returned);
             freeing.drain(..).map(free).fold(Ok(()), Result::and)
         };
         match self.stream_ordered {
@@ -122,12 +175,33 @@ impl DevicePool {
         }
     }
 
+    /// Ends a period. Returns the length of the next, if the pool still has more than it may keep.
+    fn release_excess(self: Arc<Self>) -> Option<Nanos> {
+        let mut state = self.state.lock();
+        let (used, allowed) = (state.used, state.used.saturating_add(self.kept));
+        let needed = std::mem::replace(&mut state.recent_peak, used).max(allowed);
+        let excess = state.peak > needed;
+        state.peak = state.peak.min(needed);
+        state.timer_is_set = state.peak > allowed && self.engine().health.admitting().is_ok();
+        let again = state.timer_is_set.then_some(RELEASE_PERIOD);
+        drop(state);
+        if excess {
+            let keep = if needed > allowed {
+                needed
+            } else {
+                needed.saturating_sub(POOL_STEP)
+            };
+            Arc::clone(self.engine()).defer(Role::Memory, move |_| self.trim_to(keep));
+        }
+        again
+    }
+
     /// Blocks.
-    pub(super) fn trim(&self) -> Result<()> {
+    pub(super) fn trim_to(&self, bytes: usize) -> Result<()> {
         self.free_returned()?;
         let driver = self.engine().driver();
         driver.synchronize(self.service.stream())?;
-        driver.trim()
+        driver.trim(bytes)
     }
 }
 
@@ -140,16 +214,51 @@ impl Storage for DevicePool {
         false
     }
 
+    fn buffer_dropped(&self, region: &Arc<Region>) {
+        if region.bytes() >= SMALLEST_SCRATCH / 2
+            && let Some(user) = region.marks().only_user()
+        {
+            self.state.lock().scratch.offer(region, &user);
+        }
+    }
+
+    fn is_drivers_own(&self) -> bool {
+        true
+    }
+
+    fn forget(&self, region: &Region) {
+        self.engine()
+            .counters
+            .device_bytes
+            .fetch_sub(region.bytes(), Relaxed);
+        let mut state = self.state.lock();
+        let bytes = state
+            .scratch
+            .remove(region.address())
+            .unwrap_or(region.bytes());
+        (state.used, state.peak) = (state.used - bytes, state.peak - bytes);
+    }
+
     fn take_back(self: Arc<Self>, region: &Region) {
         let engine = Arc::clone(self.engine());
         engine
             .counters
             .device_bytes
             .fetch_sub(region.bytes(), Relaxed);
-        let mut returned = self.returned.lock();
-        returned.push(region.address());
-        let first = returned.len() == 1;
-        drop(returned);
+        let mut state = self.state.lock();
+        state.used -= state
+            .scratch
+            .remove(region.address())
+            .unwrap_or(region.bytes());
+        state.returned.push(region.address());
+        let first = state.returned.len() == 1;
+        let excess = self.stream_ordered && state.peak - state.used > self.kept;
+        let set_timer = excess && !std::mem::replace(&mut state.timer_is_set, true);
+        drop(state);
+        if set_timer {
+            let pool = Arc::downgrade(&self);
+            engine.repeat(RELEASE_PERIOD, move || pool.upgrade()?.release_excess());
+        }
         if first {
             engine.defer(Role::Memory, move |_| self.free_returned());
         }

@@ -16,7 +16,8 @@ use crate::track::{Region, byte_size};
 /// An array in pooled, pinned host memory, from [`Gpu::host_buffer`](crate::Gpu::host_buffer).
 ///
 /// The device copies it at full speed, and kernels can use it directly. Every way to a slice first
-/// checks that no work conflicts, so there is no `Deref`. Dropping it never blocks, and its memory
+/// checks that no work conflicts, so there is no `Deref`. One of 4 KiB or more starts on a page, as
+/// `O_DIRECT` needs. Dropping it never blocks, and its memory
 /// returns to the pool once all work has finished with it.
 ///
 /// Do not pass its slices to cudarc's safe copies. They assume that a plain slice is pageable, and
@@ -44,7 +45,7 @@ pub struct HostBuffer<T> {
 }
 
 impl<T: Pod> HostBuffer<T> {
-    fn new(region: Arc<Region>, len: usize) -> Self {
+    pub(super) fn new(region: Arc<Region>, len: usize) -> Self {
         Self {
             region,
             len,
@@ -84,6 +85,43 @@ impl<T: Pod> HostBuffer<T> {
         let start = self.region.host_pointer(Access::Write)?;
         // SAFETY: the memory was zeroed, no work uses it, and new work would need to borrow `self`.
         Ok(unsafe { slice::from_raw_parts_mut(start, self.len) })
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl<T: Pod> HostBuffer<T> {
+    /// Turns this into `Bytes`, with no copy. The memory returns to the pool with the last clone,
+    /// and counts against the [limit](crate::GpuBuilder::pinned_limit) until then.
+    ///
+    /// # Errors
+    ///
+    /// Gives the buffer back if work is writing it. Await [`read`](Self::read) first.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let mut host = gpu.host_buffer::<u8>(3).await?;
+    /// gpu.run(|s| s.fill(&mut host, b'a')).await?;
+    /// assert_eq!(host.into_bytes()?, "aaa");
+    /// # Ok(()) }
+    /// ```
+    pub fn into_bytes(self) -> Result<bytes::Bytes, crate::Refused<Self>> {
+        struct Readable(Arc<Region>, usize);
+        impl AsRef<[u8]> for Readable {
+            fn as_ref(&self) -> &[u8] {
+                // SAFETY: no work was writing the memory, and its buffer is gone.
+                unsafe { slice::from_raw_parts(self.1 as *const u8, self.0.bytes()) }
+            }
+        }
+        match self.region.host_pointer::<u8>(Access::Read) {
+            Ok(start) => Ok(bytes::Bytes::from_owner(Readable(
+                self.region,
+                start as usize,
+            ))),
+            Err(error) => Err(crate::Refused::new(error, self)),
+        }
     }
 }
 

@@ -1,11 +1,14 @@
 //! Buffers, and the pools of device and pinned memory that they come from.
 
+mod adopted;
 mod blocks;
 mod device;
 mod device_pool;
 mod host;
 mod operand;
+mod parts;
 mod pinned;
+mod scratch;
 mod slot;
 mod staging;
 mod view;
@@ -21,10 +24,19 @@ pub use view::{View, ViewMut};
 
 use crate::Result;
 use crate::timeline::Timelines;
+use crate::track::ALIGNMENT;
 use device_pool::DevicePool;
 use pinned::PinnedPool;
 use slot::SlotPool;
 use staging::StagingPool;
+
+/// The user's settings, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub(crate) kept_device: usize,
+    pub(crate) pinned: usize,
+    pub(crate) pinned_reserve: usize,
+}
 
 /// All the memory of one `Gpu`. Slots and staging have pinned memory of their own, so that users'
 /// buffers cannot starve them.
@@ -37,11 +49,11 @@ pub(crate) struct Pools {
 
 impl Pools {
     /// Blocks.
-    pub(crate) fn open(timelines: &Timelines, pinned_limit: usize) -> Result<Self> {
+    pub(crate) fn open(timelines: &Timelines, limits: Limits) -> Result<Self> {
         let room = timelines.room();
         Ok(Self {
-            device: DevicePool::open(timelines)?,
-            pinned: PinnedPool::open(room, pinned_limit, 0, crate::track::ALIGNMENT)?,
+            device: DevicePool::open(timelines, limits.kept_device)?,
+            pinned: PinnedPool::open(room, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
             slots: SlotPool::open(room)?,
             staging: StagingPool::open(room)?,
         })
@@ -50,7 +62,7 @@ impl Pools {
     /// Returns unused memory to the system. Blocks.
     pub(crate) fn trim(&self) -> Result<()> {
         let trimmed = [
-            self.device.trim(),
+            self.device.trim_to(0),
             self.pinned.trim(),
             self.slots.trim(),
             self.staging.trim(),

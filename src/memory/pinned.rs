@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::forecast::tuning::{BLOCK_BYTES, PIECE_BYTES};
+use crate::forecast::tuning::{BLOCK_BYTES, LARGEST_ROUNDING, PIECE_BYTES};
 use crate::runtime::{Budget, Engine, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
 use crate::{Error, Result};
@@ -47,6 +47,7 @@ impl PinnedPool {
         granule: usize,
     ) -> Result<Arc<Self>> {
         let limit = limit.min(isize::MAX as usize).next_multiple_of(granule);
+        let reserved = reserved.min(limit).next_multiple_of(granule);
         let mut pinned = Pinned {
             room: Arc::clone(room),
             blocks: Blocks::default(),
@@ -139,7 +140,7 @@ impl PinnedPool {
 
     /// Blocks.
     pub(super) fn trim(&self) -> Result<()> {
-        unpin_empty(&self.line)
+        unpin_empty(&self.line, usize::MAX)
     }
 }
 
@@ -171,7 +172,9 @@ impl Storage for PinnedPool {
 
 fn pin(room: &DeviceRoom, bytes: usize) -> Result<Address> {
     let engine = room.engine();
-    let start = room.paused(|| engine.driver().allocate_pinned(bytes));
+    let start = engine
+        .driver()
+        .allocate_pinned(bytes, &mut |call| room.paused(call));
     let start = start.map_err(|error| error.during(format_args!("pinning {bytes} bytes")))?;
     engine
         .counters
@@ -180,7 +183,6 @@ fn pin(room: &DeviceRoom, bytes: usize) -> Result<Address> {
     Ok(start)
 }
 
-/// Waits for all work on the device.
 fn unpin(room: &DeviceRoom, blocks: Vec<(Address, usize)>) -> Result<()> {
     let free = |(start, bytes)| {
         let engine = room.engine();
@@ -189,22 +191,29 @@ fn unpin(room: &DeviceRoom, blocks: Vec<(Address, usize)>) -> Result<()> {
             .pinned_reserved_bytes
             .fetch_sub(bytes, Relaxed);
         // SAFETY: none of the block is handed out.
-        room.paused(|| unsafe { engine.driver().free_pinned(start) })
+        unsafe {
+            engine
+                .driver()
+                .free_pinned(start, bytes, &mut |call| room.paused(call))
+        }
     };
     blocks.into_iter().map(free).fold(Ok(()), Result::and)
 }
 
-fn unpin_empty(line: &Arc<Line<Pinned>>) -> Result<()> {
+fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
     let open = line.engine().health.admitting().is_ok();
     let (room, empty) = line.change(|pinned| {
         let keep = pinned.reserve.filter(|_| open);
-        (Arc::clone(&pinned.room), pinned.blocks.remove_empty(keep))
+        (
+            Arc::clone(&pinned.room),
+            pinned.blocks.remove_empty(keep, enough),
+        )
     });
     unpin(&room, empty)
 }
 
 /// Adds blocks until `want` fits, on the memory thread. Blocks that fit nobody are freed only to
-/// make way, and as late as can be if that would pause work.
+/// make way, and a busy pool may keep twice its limit, so that a mix of sizes settles.
 fn grow(
     line: &Arc<Line<Pinned>>,
     room: &DeviceRoom,
@@ -213,12 +222,18 @@ fn grow(
 ) -> Result<()> {
     let engine = line.engine();
     let (reserved, limit) = line.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
-    let block_for = |bytes: usize| bytes.max(BLOCK_BYTES.min(limit));
+    // Once large sizes vary, each block is made to fit the next size up too.
+    let varies = line.inspect(|pinned| pinned.blocks.has_block_above(2 * BLOCK_BYTES));
+    let block_for = |bytes: usize| match varies && bytes > 2 * BLOCK_BYTES {
+        true => bytes
+            .next_power_of_two()
+            .min(bytes + LARGEST_ROUNDING)
+            .min(limit),
+        false => bytes.max(BLOCK_BYTES.min(limit)),
+    };
     let tolerated = limit.saturating_mul(if engine.health.in_flight() == 0 { 1 } else { 2 });
-    let mut freed = Ok(());
-    if reserved + block_for(Pinned::size(want)) > tolerated {
-        freed = unpin_empty(line);
-    }
+    let over = (reserved + block_for(Pinned::size(want))).saturating_sub(tolerated);
+    let freed = unpin_empty(line, over);
     let mut next = Some(missing);
     while let Some(bytes) = next.take().map(block_for) {
         let start = pin(room, bytes).map_err(|error| engine.observe(error));
@@ -303,7 +318,7 @@ impl Drop for Pinned {
         let (room, engine) = (Arc::clone(&self.room), self.room.engine());
         // Freeing would wait for work that was given up, and that may never end.
         if engine.health.failure().is_none() {
-            let empty = self.blocks.remove_empty(None);
+            let empty = self.blocks.remove_empty(None, usize::MAX);
             engine.defer(Role::Memory, move |_| unpin(&room, empty));
         }
     }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -91,6 +92,23 @@ impl Submission {
         self.encoder.copy(from.operand(), to.operand())
     }
 
+    /// Copies a range of a buffer or view to another place in it, which starts at `to`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if either range is out of bounds, or the two overlap.
+    pub fn copy_within<T: Pod>(
+        &self,
+        buffer: &mut impl Target<Element = T>,
+        from: impl RangeBounds<usize>,
+        to: usize,
+    ) -> Result<()> {
+        let all = buffer.operand();
+        let from = all.slice::<T>(from)?;
+        self.encoder
+            .copy(from, all.slice::<T>(to..to.saturating_add(from.len))?)
+    }
+
     /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
     ///
     /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`].
@@ -129,7 +147,8 @@ impl Submission {
 
     /// Allocates `len` zeroed elements on the device.
     ///
-    /// If the closure drops the buffer it is scratch: it is freed when the work is done. Growing
+    /// If the closure drops the buffer it is scratch: later commands on this queue may reuse
+    /// its memory at once. Growing
     /// device memory takes about a millisecond a GiB, so for large buffers use
     /// [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {

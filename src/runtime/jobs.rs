@@ -12,7 +12,7 @@ use futures::future::{Either, select};
 use super::engine::Engine;
 use super::pool::ThreadPool;
 use super::threads::{Job, JobThread};
-use crate::sync::contain;
+use crate::sync::{MILLISECOND, contain};
 use crate::{Error, ErrorKind, Result};
 
 /// Separate threads, so that a destructor or a load that takes its time delays no allocation.
@@ -139,7 +139,10 @@ impl Engine {
         let start = Instant::now();
         let idle = || self.unfinished_jobs.load(Acquire) == 0;
         loop {
-            if idle() && (!self.schedule.is_repeating() || start.elapsed().as_millis() > 100) {
+            if idle()
+                && (!self.schedule.repeats_within(100 * MILLISECOND)
+                    || start.elapsed().as_millis() > 100)
+            {
                 self.schedule.sweep_all();
                 if idle() {
                     return;

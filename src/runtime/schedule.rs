@@ -20,6 +20,10 @@ use crate::sync::{AtomicU64, Clock, Condvar, Mutex, NEVER, Nanos};
 pub(crate) trait Timer: Send + Sync {
     fn due(&self) -> &Due;
     fn fire(self: Arc<Self>, schedule: &Schedule);
+    /// Whether it came from `repeat`.
+    fn is_call(&self) -> bool {
+        false
+    }
 }
 
 /// The poller fires a timer by one time, and from an earlier one on if it is awake anyway.
@@ -55,12 +59,15 @@ impl<F: Fn() -> Option<Nanos> + Send + Sync> Timer for Repeat<F> {
         &self.0
     }
 
+    fn is_call(&self) -> bool {
+        true
+    }
+
     fn fire(self: Arc<Self>, schedule: &Schedule) {
         if self.0.get() <= schedule.now() {
             match (self.1)() {
                 Some(delay) => _ = self.0.set(schedule.now(), delay),
-                None if schedule.remove(&*self) => _ = schedule.repeating.fetch_sub(1, AcqRel),
-                None => {}
+                None => _ = schedule.remove(&*self),
             }
         }
     }
@@ -76,8 +83,6 @@ pub(crate) struct Schedule {
     watchdog: Condvar,
     /// Grows whenever the poller moves. Odd while it is inside the driver.
     pulse: CachePadded<atomic::AtomicU64>,
-    /// How many of the timers came from `repeat`.
-    repeating: atomic::AtomicUsize,
 }
 
 #[derive(Default)]
@@ -116,7 +121,6 @@ impl Schedule {
             poller: Condvar::new().into(),
             watchdog: Condvar::new(),
             pulse: CachePadded::default(),
-            repeating: 0.into(),
         }
     }
 
@@ -154,13 +158,17 @@ impl Schedule {
     ) {
         let timer = Repeat(Due::new(), call);
         let due = timer.0.set(self.now(), delay);
-        self.repeating.fetch_add(1, AcqRel);
         self.add(Arc::new(timer));
         self.sweep_by(due);
     }
 
-    pub(super) fn is_repeating(&self) -> bool {
-        self.repeating.load(Acquire) > 0
+    /// Whether a call that was given to `repeat` is due within `span`.
+    pub(super) fn repeats_within(&self, span: Nanos) -> bool {
+        let (end, state) = (self.now() + span, self.state.lock());
+        state
+            .timers
+            .iter()
+            .any(|timer| timer.is_call() && timer.due().get() <= end)
     }
 
     pub(crate) fn wakeups(&self) -> u64 {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::runtime::Engine;
 use crate::sync::Mutex;
-use crate::timeline::{Access, Point, Progress, Resource};
+use crate::timeline::{Access, Point, Progress, Resource, Timeline};
 use crate::{Error, Result};
 
 /// A resource whose uses are ordered.
@@ -20,17 +20,20 @@ pub(crate) trait Tracked: Resource {
 /// The last use of one resource by each timeline that may not have finished with it.
 pub(crate) struct Marks(Mutex<State>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     marks: SmallVec<[Mark; 2]>,
     /// What work that nothing covers may be doing with it, and why.
     leaked: Option<(Access, Error)>,
     given_away: bool,
+    /// It may be used in ways that leave no mark here.
+    escaped: bool,
     /// The graphs that only read it, and those that write it.
     graphs: [usize; 2],
     replays: u64,
 }
 
+#[derive(Clone)]
 struct Mark {
     progress: Arc<Progress>,
     used: u64,
@@ -46,14 +49,16 @@ impl State {
         self.leaked.is_none() && !self.given_away
     }
 
-    fn conflicts(&self, access: Access, except: Option<&Arc<Progress>>) -> Conflicts {
-        if let Some((_, cause)) = self
+    fn refusal(&self, access: Access) -> Result<()> {
+        let leaked = self
             .leaked
             .as_ref()
-            .filter(|it| it.0.max(access) == Access::Write)
-        {
-            return Err(cause.clone());
-        }
+            .filter(|it| it.0.max(access) == Access::Write);
+        leaked.map_or(Ok(()), |(_, cause)| Err(cause.clone()))
+    }
+
+    fn conflicts(&self, access: Access, except: Option<&Arc<Progress>>) -> Conflicts {
+        self.refusal(access)?;
         let mut points = SmallVec::new();
         for mark in &self.marks {
             if !except.is_some_and(|ours| Arc::ptr_eq(ours, &mark.progress)) {
@@ -137,9 +142,40 @@ impl Marks {
         first
     }
 
-    /// Notes that other code will free the resource.
-    pub(crate) fn give_away(&self) {
-        self.0.lock().given_away = true;
+    /// Notes that something else will free the resource. Returns whether it was ours until now.
+    pub(crate) fn give_away(&self) -> bool {
+        let mut state = self.0.lock();
+        state.is_ours() && !std::mem::replace(&mut state.given_away, true)
+    }
+
+    pub(crate) fn set_escaped(&self) {
+        self.0.lock().escaped = true;
+    }
+
+    pub(crate) fn has_escaped(&self) -> bool {
+        self.0.lock().escaped
+    }
+
+    /// The one timeline that is using the resource, if it is sure that nothing else is or could.
+    pub(crate) fn only_user(&self) -> Option<Arc<Timeline>> {
+        let state = self.0.lock();
+        let known = state.is_ours() && !state.escaped && state.graphs == [0, 0];
+        let users = known.then(|| state.conflicts(Access::Write, None));
+        drop(state);
+        let [user] = &users?.ok()?[..] else {
+            return None;
+        };
+        Some(Arc::clone(&user.timeline))
+    }
+
+    /// Marks for a part of the resource, which starts with the uses of the whole.
+    pub(super) fn for_part(&self) -> Self {
+        Self(Mutex::new(self.0.lock().clone()))
+    }
+
+    /// Why the resource was leaked, if that forbids `access`.
+    pub(super) fn refusal(&self, access: Access) -> Result<()> {
+        self.0.lock().refusal(access)
     }
 
     /// Whether the resource is still ours to free.

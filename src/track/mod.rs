@@ -9,9 +9,11 @@
 //! the marks first.
 
 mod kept;
+mod layout;
 mod marks;
 mod region;
 
 pub(crate) use kept::Kept;
+pub(crate) use layout::{ALIGNMENT, PAGE, byte_size, cast_len};
 pub(crate) use marks::{Conflicts, Marks, Tracked};
-pub(crate) use region::{ALIGNMENT, Recycler, Region, Storage, byte_size};
+pub(crate) use region::{BufferRegion, Recycler, Region, Storage};

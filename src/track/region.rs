@@ -1,6 +1,6 @@
 //! One piece of memory, shared between its buffer and the submissions that use it.
 
-use std::any::type_name;
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,22 +11,6 @@ use crate::runtime::Engine;
 use crate::timeline::{Access, Resource, Watcher};
 use crate::{Error, ErrorKind, Result};
 
-/// Every buffer starts at a multiple of this.
-pub(crate) const ALIGNMENT: usize = 256;
-
-/// The size of `len` elements.
-pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
-    let name = type_name::<T>();
-    if align_of::<T>() > ALIGNMENT {
-        return Err(Error::invalid(format!(
-            "{name} needs an alignment above {ALIGNMENT} bytes, the most that buffers have"
-        )));
-    }
-    len.checked_mul(size_of::<T>())
-        .filter(|&bytes| bytes <= isize::MAX as usize - ALIGNMENT)
-        .ok_or_else(|| Error::invalid(format!("the size of {len} elements of {name} overflows")))
-}
-
 /// What a region's memory came from, and returns to.
 pub(crate) trait Storage: Send + Sync {
     fn engine(&self) -> &Arc<Engine>;
@@ -36,6 +20,18 @@ pub(crate) trait Storage: Send + Sync {
     fn take_back(self: Arc<Self>, region: &Region);
     /// The region is being dropped, but its memory was leaked or given away.
     fn write_off(&self, _region: &Region) {}
+    /// The region's buffer is being dropped, while submissions still hold it.
+    fn buffer_dropped(&self, _region: &Arc<Region>) {}
+    /// Whether each region is an allocation of the driver's, which other code could free.
+    fn is_drivers_own(&self) -> bool {
+        false
+    }
+    /// Other code will free the region's memory.
+    fn forget(&self, _region: &Region) {}
+    /// The region that all of this storage's are parts of.
+    fn whole(&self) -> Option<&Region> {
+        None
+    }
     fn recycler(&self) -> Option<Arc<dyn Recycler>> {
         None
     }
@@ -48,7 +44,7 @@ pub(crate) trait Recycler {
 }
 
 pub(crate) struct Region {
-    /// Zero if `bytes` is.
+    /// It may be zero if `bytes` is.
     address: Address,
     bytes: usize,
     marks: Marks,
@@ -80,6 +76,36 @@ impl Region {
         &self.storage
     }
 
+    /// Cuts the region into parts of these `sizes`, which add up to its own. Only its buffer may do
+    /// so, and then lets go of it.
+    pub(crate) fn split(
+        self: &Arc<Self>,
+        sizes: impl Iterator<Item = usize>,
+    ) -> Result<Vec<Arc<Self>>> {
+        if self.marks.graph_conflicts(Access::Write) {
+            return Err(Error::invalid("a graph holds the buffer; drop it first"));
+        }
+        let storage: Arc<dyn Storage> = match self.storage.whole() {
+            Some(_) => Arc::clone(&self.storage),
+            None => Arc::new(Parts(Arc::clone(self))),
+        };
+        let mut next = self.address;
+        let part = |bytes: usize| {
+            let (address, marks, storage) = (next, self.marks.for_part(), Arc::clone(&storage));
+            next += bytes as Address;
+            assert!(next - self.address <= self.bytes as Address);
+            Arc::new(Self {
+                address,
+                bytes,
+                marks,
+                storage,
+            })
+        };
+        let parts = sizes.map(part).collect();
+        self.marks.set_escaped();
+        Ok(parts)
+    }
+
     /// Resolves once no submission conflicts with `access` by the host.
     pub(crate) async fn free_for(&self, access: Access) -> Result<()> {
         while let Some(point) = self.marks.blocker(access)? {
@@ -91,6 +117,10 @@ impl Region {
     /// The start of pinned memory, unless a submission conflicts with `access` by the host.
     pub(crate) fn host_pointer<T>(&self, access: Access) -> Result<*mut T> {
         assert!(self.storage.is_pinned());
+        // It may have been leaked by a submission that took it before it was split.
+        self.storage
+            .whole()
+            .map_or(Ok(()), |whole| whole.marks.refusal(access))?;
         for point in self.marks.conflicts(access)? {
             point.outcome().unwrap_or_else(|| {
                 let queue = point.timeline.name();
@@ -123,8 +153,10 @@ impl Resource for Region {
     }
 
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
-        if self.marks.set_leaked(cause, access) {
-            engine.counters.leaked_bytes.fetch_add(self.bytes, Relaxed);
+        match (self.marks.set_leaked(cause, access), self.storage.whole()) {
+            (_, Some(whole)) => whole.leak(engine, cause, access),
+            (true, None) => _ = engine.counters.leaked_bytes.fetch_add(self.bytes, Relaxed),
+            (false, None) => {}
         }
     }
 }
@@ -141,6 +173,50 @@ impl Drop for Region {
             _ if self.bytes == 0 => {}
             true => Arc::clone(&self.storage).take_back(self),
             false => self.storage.write_off(self),
+        }
+    }
+}
+
+/// The storage of a split region's parts. The last of them to go drops the whole.
+struct Parts(Arc<Region>);
+
+impl Storage for Parts {
+    fn engine(&self) -> &Arc<Engine> {
+        self.0.storage.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.0.storage.is_pinned()
+    }
+
+    fn take_back(self: Arc<Self>, _: &Region) {}
+
+    fn whole(&self) -> Option<&Region> {
+        Some(&self.0)
+    }
+}
+
+/// A buffer's own hold on its region. Once it is gone, only graphs can make new uses of the region.
+pub(crate) struct BufferRegion(Arc<Region>);
+
+impl From<Arc<Region>> for BufferRegion {
+    fn from(region: Arc<Region>) -> Self {
+        Self(region)
+    }
+}
+
+impl Deref for BufferRegion {
+    type Target = Arc<Region>;
+
+    fn deref(&self) -> &Arc<Region> {
+        &self.0
+    }
+}
+
+impl Drop for BufferRegion {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.0) > 1 {
+            self.0.storage.buffer_dropped(&self.0);
         }
     }
 }

@@ -13,7 +13,7 @@ use super::{Cuda, call, check, context, graph, module, nvrtc, pool};
 use crate::Result;
 use crate::driver::{
     Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Stream, StreamRef, query_outcome,
+    Image, LaunchConfig, Module, Params, Stalling, Stream, StreamRef, query_outcome,
 };
 
 /// A call whose only pointers are live handles and references. The types in `handles` keep the
@@ -165,30 +165,42 @@ impl Driver for Cuda {
         }
     }
 
-    fn trim(&self) -> Result<()> {
-        let trim = |&pool: &usize| safe_call!(cuMemPoolTrimTo(pool as _, 0));
+    fn trim(&self, bytes: usize) -> Result<()> {
+        let trim = |&pool: &usize| safe_call!(cuMemPoolTrimTo(pool as _, bytes));
         self.pool.get().map_or(Ok(()), trim)
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
-        let mut address = ptr::null_mut();
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        safe_call!(cuMemHostAlloc(&mut address, bytes, flags)).map(|()| address as Address)
+    fn is_device_memory(&self, address: Address) -> Result<bool> {
+        let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        let mut kind = 0_u32;
+        // Unlike the call for one attribute, this answers zero for an address that it does not know.
+        let mut answer = (&raw mut kind).cast();
+        safe_call!(cuPointerGetAttributes(1, &mut name, &mut answer, address))?;
+        Ok(kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
     }
 
-    unsafe fn free_pinned(&self, address: Address) -> Result<()> {
-        // SAFETY: the trait's contract.
-        unsafe { call!(cuMemFreeHost(address as _)) }
+    fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
+        self.pinning.allocate(bytes, stalling)
     }
 
-    unsafe fn copy(&self, to: Extent, from: Address, stream: StreamRef<'_>) -> Result<()> {
+    unsafe fn free_pinned(
+        &self,
+        start: Address,
+        bytes: usize,
+        stalling: Stalling<'_>,
+    ) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { call!(cuMemcpyAsync(to.start, from, to.bytes, stream.0 as _)) }
+        unsafe { self.pinning.free(start, bytes, stalling) }
     }
 
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()> {
+    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { self.own().kernels.copy(to, from, on) }
+        unsafe { call!(cuMemcpyAsync(to.start, from.start, to.bytes, stream.0 as _)) }
+    }
+
+    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { self.own().kernels.copy(to, from.start, on) }
     }
 
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {

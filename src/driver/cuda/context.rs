@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaStream, result, sys};
 use super::exit::{self, Call, PendingCall};
 use super::kernels::Kernels;
 use super::library::{self, Optional};
+use super::pinned::Pinning;
 use super::{call, module};
 use crate::driver::{CaptureMode, Context, Driver, Event, Function, Stream};
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +28,7 @@ pub(crate) struct Cuda {
     pub(super) optional: Optional,
     /// A pool of our own, so that the default pool's settings stay the program's.
     pub(super) pool: OnceLock<usize>,
+    pub(super) pinning: Pinning,
     /// Set by `open`, and taken by `drop`.
     own: Option<Own>,
     /// Streams that we are done with, but whose cudarc view someone still holds.
@@ -56,6 +58,7 @@ impl Cuda {
             let mut cuda = Self {
                 name: result::device::get_name(context.view.cu_device())?,
                 tracking: context.with_tracking()?,
+                pinning: Pinning::choose(context.view.cu_device()),
                 context: ManuallyDrop::new(context),
                 optional: Optional::find(version),
                 pool: OnceLock::new(),

@@ -84,7 +84,7 @@ impl Optional {
 /// # Safety
 ///
 /// `F` is the function pointer type of `name` as of `version`.
-unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
+pub(super) unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
     let mut found: *mut c_void = ptr::null_mut();
     // SAFETY: the status pointer may be null. The caller vouches for `F`.
     unsafe {

@@ -11,6 +11,7 @@ mod kernels;
 mod library;
 mod module;
 mod nvrtc;
+mod pinned;
 mod pool;
 
 pub(crate) use context::{ContextSource, Cuda};

@@ -7,11 +7,9 @@ use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 use super::call;
 use crate::Result;
 
-/// Freed device memory that the pool keeps even when the program synchronizes.
-const KEPT_BYTES: u64 = 1 << 30;
-
+/// The pool keeps all that is freed, until it is trimmed.
 pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
-    let (mut pool, mut kept) = (ptr::null_mut(), KEPT_BYTES);
+    let (mut pool, mut kept) = (ptr::null_mut(), u64::MAX);
     let threshold = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
     // SAFETY: zero is the default of every property. The location's fields are named differently
     // across cudarc's bindings, but always begin with a type and a device, of 32 bits each.

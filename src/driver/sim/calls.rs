@@ -12,7 +12,7 @@ use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
     Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Stream, StreamRef, query_outcome,
+    Image, LaunchConfig, Module, Params, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -203,14 +203,10 @@ impl Driver for Simulated {
         };
         self.on_stream(name, stream, |state, index| {
             let start = state.memory.allocate(bytes, false);
-            let (start, write) = (start.ok_or_else(|| Error::driver(name, 2))?, true);
+            let start = start.ok_or_else(|| Error::driver(name, 2))?;
             if self.has_pool.load(Relaxed) {
                 // The memory exists only from this point of the stream on.
-                let extent = Extent {
-                    start,
-                    bytes,
-                    write,
-                };
+                let extent = Extent::new(start, bytes, true);
                 let checked = state.memory.access(extent, index, &state.streams);
                 checked.map_err(|what| state.rules.violation(what))?;
                 state.enqueue(index, Command::Allocate, 0)?;
@@ -230,31 +226,37 @@ impl Driver for Simulated {
         })
     }
 
-    fn trim(&self) -> Result<()> {
+    fn trim(&self, _bytes: usize) -> Result<()> {
         self.call("cuMemPoolTrimTo", |_| Ok(()))
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+    fn is_device_memory(&self, address: Address) -> Result<bool> {
+        self.call("cuPointerGetAttributes", |state| {
+            Ok(state.memory.is_on_device(address))
+        })
+    }
+
+    fn allocate_pinned(&self, bytes: usize, _: Stalling<'_>) -> Result<Address> {
         self.call("cuMemHostAlloc", |state| {
             let start = state.memory.allocate(bytes, true);
             start.ok_or_else(|| Error::driver("cuMemHostAlloc", 2))
         })
     }
 
-    unsafe fn free_pinned(&self, address: Address) -> Result<()> {
+    unsafe fn free_pinned(&self, address: Address, _: usize, _: Stalling<'_>) -> Result<()> {
         self.free_now("cuMemFreeHost", address)
     }
 
-    unsafe fn copy(&self, to: Extent, from: Address, stream: StreamRef<'_>) -> Result<()> {
+    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuMemcpyAsync", stream, |state, index| {
-            if state.memory.is_pinned(to.start) && state.memory.is_pinned(from) {
+            if state.memory.is_pinned(to.start) && state.memory.is_pinned(from.start) {
                 state.rules.blocks("a copy from host to host")?;
             }
             state.enqueue(index, Command::Copy(to, from), 1)
         })
     }
 
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()> {
+    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
         self.submit("cuMemcpyAsync", on, Command::Copy(to, from))
     }
 

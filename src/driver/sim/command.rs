@@ -13,7 +13,8 @@ pub(crate) type Twin = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<()> + Send +
 #[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(crate) enum Command {
     Launch(Arc<str>, LaunchConfig, Params),
-    Copy(Extent, Address),
+    /// To the first, from the second.
+    Copy(Extent, Extent),
     Fill(Extent, SmallVec<[u8; 16]>),
     /// Other code's kernel.
     Call(Arc<dyn Fn() + Send + Sync>),
@@ -33,17 +34,7 @@ impl Command {
             Self::Launch(_, _, ref params) => {
                 params.list().iter().filter_map(|it| it.memory).collect()
             }
-            Self::Copy(to, start) => {
-                let (bytes, write) = (to.bytes, false);
-                smallvec![
-                    Extent {
-                        start,
-                        bytes,
-                        write
-                    },
-                    to
-                ]
-            }
+            Self::Copy(to, from) => smallvec![from, to],
             Self::Fill(to, _) => smallvec![to],
             _ => SmallVec::new(),
         }
@@ -76,7 +67,7 @@ impl Command {
             Self::Launch(_, config, params) => twin.map_or(Ok(()), |twin| twin(config, params))?,
             // SAFETY: the caller's promise.
             Self::Copy(to, from) => unsafe {
-                (to.start as *mut u8).copy_from(*from as _, to.bytes)
+                (to.start as *mut u8).copy_from(from.start as _, to.bytes)
             },
             Self::Fill(to, element) => {
                 // SAFETY: the caller's promise.

@@ -13,7 +13,7 @@ const POISON: u8 = 0xDD;
 const KEPT_BLOCKS: usize = 16;
 
 struct Block {
-    /// What the host's allocator returned. The block starts at the next multiple of 256.
+    /// What the host's allocator returned. The block starts at the next page.
     base: *mut u8,
     bytes: usize,
     pinned: bool,
@@ -30,16 +30,17 @@ struct Access {
     at: Position,
     range: Range<Address>,
     write: bool,
+    unordered: bool,
 }
 
 /// Asking for no alignment lets the system hand out zeroed pages lazily.
 fn layout(bytes: usize) -> Option<Layout> {
-    Layout::array::<u8>(bytes.checked_add(256)?).ok()
+    Layout::array::<u8>(bytes.checked_add(4096)?).ok()
 }
 
 impl Block {
     fn start(&self) -> Address {
-        (self.base as Address).next_multiple_of(256)
+        (self.base as Address).next_multiple_of(4096)
     }
 
     fn poison(&mut self) {
@@ -85,6 +86,13 @@ impl Memory {
     pub(super) fn is_pinned(&self, address: Address) -> bool {
         let block = self.blocks.range(..=address).next_back();
         block.is_some_and(|(_, block)| block.pinned)
+    }
+
+    pub(super) fn is_on_device(&self, address: Address) -> bool {
+        let block = self.blocks.range(..=address).next_back();
+        block.is_some_and(|(start, it)| {
+            !it.pinned && !it.freed && address - start < it.bytes as Address
+        })
     }
 
     pub(super) fn allocate(&mut self, bytes: usize, pinned: bool) -> Option<Address> {
@@ -143,6 +151,7 @@ impl Memory {
             .retain(|access| !streams.is_observed(access.at));
         let races = |other: &Access| {
             (other.write || extent.write)
+                && !(other.unordered || extent.unordered)
                 && other.range.start < range.end
                 && range.start < other.range.end
                 && !streams.is_before(other.at, stream)
@@ -153,13 +162,17 @@ impl Memory {
             ));
         }
         let replaces = |other: &Access| {
-            other.at.stream == stream && other.range == range && other.write <= extent.write
+            other.at.stream == stream
+                && other.range == range
+                && other.write <= extent.write
+                && other.unordered >= extent.unordered
         };
         block.accesses.retain(|other| !replaces(other));
         block.accesses.push(Access {
             at: streams.next(stream),
             range,
             write: extent.write,
+            unordered: extent.unordered,
         });
         Ok(())
     }

@@ -47,12 +47,11 @@ fn new_stream(driver: &dyn Driver) -> StreamRef<'static> {
 }
 
 fn target(start: Address, bytes: usize) -> Extent {
-    let write = true;
-    Extent {
-        start,
-        bytes,
-        write,
-    }
+    Extent::new(start, bytes, true)
+}
+
+fn source(start: Address, bytes: usize) -> Extent {
+    Extent::new(start, bytes, false)
 }
 
 impl Bench {
@@ -90,12 +89,14 @@ fn use_after_free() {
 fn freeing_pinned_memory_that_is_in_use() {
     with_bench(|bench| unsafe {
         let driver = &bench.driver;
-        let pinned = driver.in_background(|| driver.allocate_pinned(8)).unwrap();
+        let pinned = driver
+            .in_background(|| driver.allocate_pinned(8, &mut |call| call()))
+            .unwrap();
         driver
-            .copy(target(pinned, 8), bench.block, bench.streams[0])
+            .copy(target(pinned, 8), source(bench.block, 8), bench.streams[0])
             .unwrap();
         bench.caught(
-            driver.in_background(|| driver.free_pinned(pinned)),
+            driver.in_background(|| driver.free_pinned(pinned, 8, &mut |call| call())),
             "while work may be using it",
         );
     });
@@ -106,8 +107,14 @@ fn conflicting_accesses() {
     with_bench(|bench| unsafe {
         let ([a, b], block) = (bench.streams, bench.block);
         // Reads of one range, and writes of different ones, do not conflict.
-        bench.driver.copy(target(block + 2, 2), block, a).unwrap();
-        bench.driver.copy(target(block + 4, 2), block, b).unwrap();
+        bench
+            .driver
+            .copy(target(block + 2, 2), source(block, 2), a)
+            .unwrap();
+        bench
+            .driver
+            .copy(target(block + 4, 2), source(block, 2), b)
+            .unwrap();
         bench.caught(bench.write(b, 3, 1), "conflicting");
         bench.caught(bench.write(b, 1, 1), "conflicting");
         bench.driver.order(a, b).unwrap();
@@ -118,15 +125,20 @@ fn conflicting_accesses() {
 #[test]
 fn a_blocking_call_on_a_callers_thread() {
     with_bench(|bench| {
-        bench.caught(bench.driver.allocate_pinned(8), "which blocks");
+        bench.caught(
+            bench.driver.allocate_pinned(8, &mut |call| call()),
+            "which blocks",
+        );
         bench.caught(bench.driver.create_stream(false), "which blocks");
         let (driver, [stream, _]) = (&bench.driver, bench.streams);
         let ptx = ".version 7.0 .entry deep(.param .b8 x[4096]) { .local .b8 stack[2048]; }";
         let image = Image::check(ptx.into()).unwrap();
         bench.caught(driver.load(&image), "which blocks");
 
-        let pinned = driver.in_background(|| driver.allocate_pinned(8)).unwrap();
-        let copied = unsafe { driver.copy(target(pinned, 4), pinned + 4, stream) };
+        let pinned = driver
+            .in_background(|| driver.allocate_pinned(8, &mut |call| call()))
+            .unwrap();
+        let copied = unsafe { driver.copy(target(pinned, 4), source(pinned + 4, 4), stream) };
         bench.caught(copied, "from host to host");
 
         let module = driver.in_background(|| driver.load(&image)).unwrap();
@@ -148,7 +160,7 @@ fn a_full_launch_queue() {
         let (driver, [first, _]) = (&bench.driver, bench.streams);
         let fill = |stream| unsafe {
             let start = driver.allocate(1, stream)?;
-            (0..1021).try_for_each(|_| driver.copy(target(start, 1), start, stream))
+            (0..1021).try_for_each(|_| driver.copy(target(start, 1), source(start, 1), stream))
         };
         fill(first).unwrap();
         bench.caught(bench.write(first, 0, 1), "full queue");

@@ -27,6 +27,14 @@ pub async fn run(rig: &Rig, demanding: &Demanding, plan: &Plan) -> Result<(), Fa
     let returned = while_held(rig, &world, plan, &mut tasks, &mut rng).await;
     let ended_early = matches!(end_of_hold.is_done(), Ok(true));
     watchdog.release();
+    if returned.is_err() {
+        let names: Vec<_> = plan.steps.iter().map(|step| step.0.name).collect();
+        eprintln!(
+            "with a graph of {} nodes: {}",
+            world.counting.nodes,
+            names.join(" ")
+        );
+    }
     returned?;
     if ended_early {
         return Err(anyhow!("the hold ended before the program did").into());

@@ -1,0 +1,69 @@
+//! Reusing the memory of a dropped buffer before its work has finished.
+//!
+//! If only one timeline still uses a dropped buffer, whatever comes later on that timeline may have
+//! its memory: the stream keeps the two in order. The new region takes over the duty to free it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
+
+use crate::driver::Address;
+use crate::forecast::tuning::SMALLEST_SCRATCH;
+use crate::timeline::Timeline;
+use crate::track::{Region, Tracked};
+
+/// A timeline's address, and a block's size and address.
+type Key = (usize, usize, Address);
+
+/// The allocations that are large enough to be worth reusing.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// Each one's size, which may be more than its region's, and its key if it is in `dropped`.
+    blocks: HashMap<Address, (usize, Option<Key>)>,
+    dropped: BTreeMap<Key, Weak<Region>>,
+}
+
+impl Scratch {
+    pub(super) fn add(&mut self, address: Address, bytes: usize) {
+        if bytes >= SMALLEST_SCRATCH {
+            self.blocks.insert(address, (bytes, None));
+        }
+    }
+
+    /// Forgets a block, and returns its size if it was known.
+    pub(super) fn remove(&mut self, address: Address) -> Option<usize> {
+        let (bytes, key) = self.blocks.remove(&address)?;
+        key.map(|key| self.dropped.remove(&key));
+        Some(bytes)
+    }
+
+    /// The buffer of `region` was dropped, and only `timeline` is still using it.
+    pub(super) fn offer(&mut self, region: &Arc<Region>, timeline: &Arc<Timeline>) {
+        if let Some((bytes, key)) = self.blocks.get_mut(&region.address()) {
+            let key = key.insert((Arc::as_ptr(timeline).addr(), *bytes, region.address()));
+            self.dropped.insert(*key, Arc::downgrade(region));
+        }
+    }
+
+    /// Takes out the smallest offer on `timeline` that has `bytes`, and at most twice that.
+    pub(super) fn take(&mut self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Weak<Region>> {
+        let timeline = Arc::as_ptr(timeline).addr();
+        let fitting = (timeline, bytes, 0)..=(timeline, bytes.saturating_mul(2), Address::MAX);
+        let key = *self.dropped.range(fitting).next()?.0;
+        self.blocks.entry(key.2).and_modify(|block| block.1 = None);
+        self.dropped.remove(&key)
+    }
+}
+
+/// Takes the memory from an offered region, unless that has been freed or leaked meanwhile.
+pub(super) fn take_over(offer: &Weak<Region>, timeline: &Arc<Timeline>) -> Option<Arc<Region>> {
+    let region = offer.upgrade()?;
+    // A timeline's address may have been reused since, so its marks are asked again.
+    let users = region
+        .marks()
+        .conflicts(crate::timeline::Access::Write)
+        .ok()?;
+    let ordered = users
+        .iter()
+        .all(|user| Arc::ptr_eq(&user.timeline, timeline));
+    (ordered && region.marks().give_away()).then_some(region)
+}

@@ -98,6 +98,12 @@ impl Kind {
         };
         self.recent.rotate_right(1);
         self.recent[0] = seen.last_running.max(at_least.min(seen.first_done));
+        // Two in a row that agree, and dwarf all before them, mean that the work has changed.
+        let [last, before, older @ ..] = self.recent;
+        let agree = last.abs_diff(before) < last / 16;
+        if task_naps && agree && older.iter().all(|&older| older < last / 2) {
+            self.recent = [last.min(before); DURATIONS];
+        }
         if !as_expected || !forecast.is_steady() {
             return;
         }
@@ -198,6 +204,16 @@ mod tests {
             },
         );
         assert_eq!(history.forecast(1).shortest, 100 * US);
+    }
+
+    #[test]
+    fn a_napping_task_learns_longer_work_from_two_runs() {
+        let mut history = History::new(true);
+        let shortest = [2, 20, 2, 2, 50, 50].map(|millis| {
+            history.learn(1, Seen::exactly(millis * MILLISECOND));
+            history.forecast(1).shortest / MILLISECOND
+        });
+        assert_eq!(shortest, [2, 2, 2, 2, 2, 50]);
     }
 
     #[test]

@@ -66,13 +66,6 @@ pub(crate) struct Plan {
     pub(crate) task_naps: bool,
 }
 
-impl Plan {
-    /// The nap, if the poller has to take it.
-    pub(crate) fn poller_nap(self) -> Nanos {
-        self.nap.max(if self.task_naps { SHORTEST_NAP } else { 0 })
-    }
-}
-
 impl WaitPolicy {
     /// How much longer the poller sleeps when nobody depends on it.
     pub(crate) fn backstop(self) -> Nanos {
@@ -177,8 +170,8 @@ impl Wait {
                 deep,
                 (2 * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP),
             ),
-            // Busy workers look at the reactor only between tasks, so ask for the very next time.
-            _ if self.workers_busy => 0,
+            // Busy workers do not sleep, so looking often costs them little.
+            _ if self.workers_busy => SHORTEST_NAP,
             Some(left) => left.min(SHALLOW_NAP),
             None => (length / 64)
                 .clamp(SHORTEST_NAP, TASK_NAP)

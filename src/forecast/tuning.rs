@@ -44,7 +44,7 @@ pub(crate) const NAP_TIMERS: usize = 4;
 pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;
 /// A late nap counts as much as this many on time. With over two outstanding the poller helps out,
 /// so a hiccup changes nothing.
-pub(super) const LATE_NAP_WEIGHT: u8 = 16;
+pub(super) const LATE_NAP_WEIGHT: u8 = 24;
 /// No work is done sooner than this after it was submitted.
 pub(crate) const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
 /// With this many submissions in flight, a worker likely has other tasks to run.

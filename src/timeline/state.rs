@@ -228,7 +228,7 @@ impl Timeline {
     pub(super) fn poller_nap(&self, state: &State, plan: Plan, needed: bool) -> Nanos {
         let sleeps = |oldest: &InFlight| oldest.waker.is_some() && !state.task_waits;
         match needed || state.is_left_to_poller() || state.in_flight.front().is_some_and(sleeps) {
-            true => plan.poller_nap(),
+            true => plan.nap,
             false => plan.nap + self.engine.config.policy.backstop(),
         }
     }

@@ -194,14 +194,14 @@ impl std::error::Error for Error {
     }
 }
 
-/// A conversion that failed, with the value that it was given.
+/// A call that failed, with the value that it was given.
 ///
 /// `?` turns it into an [`Error`] and drops the value.
 #[non_exhaustive]
 pub struct Refused<T> {
-    /// Why the conversion failed.
+    /// Why the call failed.
     pub error: Error,
-    /// The value, unchanged.
+    /// The value that it was given.
     pub value: T,
 }
 

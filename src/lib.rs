@@ -53,6 +53,7 @@ mod track;
 pub use {bytemuck, cudarc};
 
 pub use driver::{Dim, ForeignStream, LaunchConfig, Signal};
+pub use encode::Rows;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use forecast::WaitPolicy;
 pub use future::{Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, Timing};

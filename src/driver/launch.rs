@@ -145,6 +145,22 @@ impl Extent {
     }
 }
 
+/// One side of a copy of rows. The pitch is in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Pitched {
+    pub(crate) extent: Extent,
+    pub(crate) pitch: usize,
+}
+
+/// One entry in the table of a scattered copy. It has offsets into the two sides.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Span {
+    pub(crate) to: u64,
+    pub(crate) from: u64,
+    pub(crate) bytes: u64,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Param {
     first_word: usize,

@@ -20,7 +20,7 @@ pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
 pub(crate) use image::{Image, source_text};
 pub use launch::{Dim, LaunchConfig};
-pub(crate) use launch::{Extent, Function, Params, TypeTag};
+pub(crate) use launch::{Extent, Function, Params, Pitched, Span, TypeTag};
 
 use crate::{Error, Result};
 
@@ -93,6 +93,10 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn is_device_memory(&self, address: Address) -> Result<bool>;
     /// Gives memory that starts on a page. *Blocks.*
     fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address>;
+    /// The same for a few MiB, on any thread. It waits for no work.
+    fn allocate_pinned_inline(&self, bytes: usize) -> Result<Address> {
+        self.allocate_pinned(bytes, &mut |call| call())
+    }
     /// *Blocks.*
     unsafe fn free_pinned(
         &self,
@@ -105,6 +109,32 @@ pub(crate) trait Driver: Any + Send + Sync {
     unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()>;
     /// Copies with a kernel, which never blocks.
     unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()>;
+    /// Copies device memory of any contexts.
+    unsafe fn copy_peer(
+        &self,
+        to: (Extent, Context),
+        from: (Extent, Context),
+        on: StreamRef<'_>,
+    ) -> Result<()>;
+    /// Copies `rows` of `width` bytes. `on_host` says that a side is, so that the bus sets the pace.
+    unsafe fn copy_rows(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()>;
+    /// Copies each `Span` of a `table` in pinned memory.
+    unsafe fn copy_spans(
+        &self,
+        to: Extent,
+        from: Extent,
+        table: Extent,
+        on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()>;
     /// Repeats `element` over `to`. That takes a command for each `FILL_BYTES` of the element, and
     /// one more if those are several.
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()>;

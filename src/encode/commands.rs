@@ -1,5 +1,7 @@
 //! Copies, fills and launches.
 
+use std::sync::Arc;
+
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
@@ -11,6 +13,13 @@ impl Encoder {
     pub(crate) fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
         require_same_len(from.len, to.len)?;
         assert_eq!(from.bytes, to.bytes, "the elements are of one type");
+        let is_peers = |it: &Operand<'_>| {
+            it.engine()
+                .is_some_and(|it| !Arc::ptr_eq(it, self.engine()))
+        };
+        if [from, to].iter().any(is_peers) && !from.is_pinned() && !to.is_pinned() {
+            return self.copy_between_gpus(from, to);
+        }
         let source = self.claim(from, Access::Read)?;
         let target = self.claim(to, Access::Write)?;
         if to.bytes == 0 {
@@ -30,6 +39,32 @@ impl Encoder {
         })?;
         self.captured().inspect(|it| it.borrow_mut().copies += 1);
         Ok(())
+    }
+
+    /// Marks and events work across `Gpu`s, so both buffers are ordered and held as our own are.
+    fn copy_between_gpus(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
+        self.refuse_in_graph("a buffer of another Gpu")?;
+        let claim = |operand: Operand<'_>, access| {
+            let owner = operand.engine().unwrap_or(self.engine());
+            let reachable = self
+                .engine()
+                .driver()
+                .require_family(owner.driver().family());
+            reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
+            owner.health.failure().cloned().map_or(Ok(()), Err)?;
+            Ok::<_, Error>((
+                self.claim_of_any_gpu(operand, access)?,
+                owner.driver().context(),
+            ))
+        };
+        let (source, target) = (claim(from, Access::Read)?, claim(to, Access::Write)?);
+        if to.bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the submission holds both ranges, which have the same size.
+        self.enqueue(Cost::plain(to.bytes as u64), |driver, on| unsafe {
+            driver.copy_peer(target, source, on)
+        })
     }
 
     /// Sets every element of `to` to the bytes of `element`.

@@ -23,6 +23,7 @@ mod cost;
 mod encoder;
 mod operand;
 mod order;
+mod ranges;
 
 pub(crate) use capture::Replayable;
 pub(crate) use commands::require_same_len;
@@ -30,3 +31,4 @@ pub(crate) use cost::Cost;
 pub(crate) use encoder::Encoder;
 pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
+pub use ranges::Rows;

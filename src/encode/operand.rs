@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::encoder::Encoder;
 use crate::driver::{Address, Extent};
+use crate::runtime::Engine;
 use crate::timeline::Access;
 use crate::track::{Region, cast_len};
 use crate::{Error, Result};
@@ -107,6 +108,11 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// The engine of the `Gpu` that it belongs to, unless it is foreign.
+    pub(super) fn engine(&self) -> Option<&'a Arc<Engine>> {
+        self.region().map(|region| region.storage().engine())
+    }
+
     pub(super) fn is_pinned(&self) -> bool {
         self.region().is_some_and(|it| it.storage().is_pinned())
     }
@@ -116,9 +122,15 @@ impl Encoder {
     /// Holds the memory, waits for the submissions that `access` conflicts with, and returns where
     /// the memory is.
     pub(crate) fn claim(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
+        operand
+            .engine()
+            .map_or(Ok(()), |owner| self.require_own(owner, "buffer"))?;
+        self.claim_of_any_gpu(operand, access)
+    }
+
+    pub(super) fn claim_of_any_gpu(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
         let start = match operand.backing {
             Backing::Region(region) => {
-                self.require_own(region.storage().engine(), "buffer")?;
                 if operand.is_pinned() {
                     // A replay could write it while the host has a slice of it.
                     self.refuse_in_graph("pinned memory")?;

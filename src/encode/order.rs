@@ -33,6 +33,19 @@ impl Encoder {
         Ok(())
     }
 
+    /// The work on other `Gpu`s that the submission waits for. If that fails, so has the submission,
+    /// whatever its own event says.
+    pub(crate) fn peers(&self) -> Vec<Point> {
+        let waited = self.waited.borrow();
+        let elsewhere = |point: &&Point| !Arc::ptr_eq(point.timeline.engine(), self.engine());
+        waited
+            .iter()
+            .filter(elsewhere)
+            .filter(|it| it.outcome().is_none_or(|it| it.is_err()))
+            .cloned()
+            .collect()
+    }
+
     /// Orders what is enqueued next after all that is now on `other`, a stream of this context.
     pub(crate) fn join(&self, other: StreamRef<'_>) -> Result<()> {
         self.order(other, other, self.timeline.stream())

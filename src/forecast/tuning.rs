@@ -113,6 +113,8 @@ pub(crate) const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
 
 /// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
 pub(crate) const BLOCK_BYTES: usize = 8 << 20;
+/// The step for a pool that must grow inside a closure: the least that the driver pins.
+pub(crate) const INLINE_BLOCK_BYTES: usize = 2 << 20;
 /// The most that a block is made larger than its request, in the hope of serving later ones.
 pub(crate) const LARGEST_ROUNDING: usize = 256 << 20;
 /// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
@@ -122,6 +124,17 @@ pub(crate) const STAGING_BYTES: usize = 4 * WINDOW * PIECE_BYTES;
 /// While transfers wait for staging, a finished piece that nobody has collected for this long
 /// moves to the heap.
 pub(crate) const SPILL_PERIOD: Nanos = 5 * MILLISECOND;
+/// A download up to this size stays in the cache, as its caller will likely read it next.
+pub(crate) const CACHED_DOWNLOAD: usize = 4 << 20;
+/// The pieces that a bulk transfer has waiting for each thread, so that none idles while the task
+/// wakes.
+pub(crate) const JOBS_PER_THREAD: usize = 2;
+/// More threads than this cannot copy faster than the bus.
+pub(crate) const DEFAULT_COPY_THREADS: usize = 16;
+/// A scattered copy is cut into about this many spans, for the device's warps to share.
+pub(crate) const SPANS_PER_COPY: u64 = 4096;
+/// Each span costs the device a read across the bus, so shorter ranges are not cut.
+pub(crate) const SMALLEST_SPAN: u64 = 16 << 10;
 /// The most slots of each size that are kept for reuse. One poll may have to free them all.
 pub(crate) const SPARE_SLOTS: usize = 1024;
 

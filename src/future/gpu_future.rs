@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures::future::FusedFuture;
+use futures::future::{FusedFuture, TryJoinAll, try_join_all};
 use pin_project::{pin_project, pinned_drop};
 
 use super::deliver::{Deliver, Done, Visit};
@@ -53,6 +53,8 @@ enum State {
         own: Watcher,
         /// Other work that the payload was given to.
         other: Option<Watcher>,
+        /// Work on other `Gpu`s that this waits for on the device.
+        peers: Option<Box<TryJoinAll<Watcher>>>,
     },
     /// The engine is there until someone has seen the error.
     Refused(Error, Option<Arc<Engine>>),
@@ -63,9 +65,21 @@ impl<D> GpuFuture<D> {
     pub(crate) fn new(point: Point, payload: D) -> Self {
         let (own, other) = (Watcher::new(point), None);
         Self {
-            state: State::InFlight { own, other },
+            state: State::InFlight {
+                own,
+                other,
+                peers: None,
+            },
             payload: Some(payload),
         }
+    }
+
+    /// Also fails if any of this work on other `Gpu`s does.
+    pub(crate) fn after_peers(mut self, points: Vec<Point>) -> Self {
+        if let (State::InFlight { peers, .. }, [_, ..]) = (&mut self.state, &points[..]) {
+            *peers = Some(Box::new(try_join_all(points.into_iter().map(Watcher::new))));
+        }
+        self
     }
 
     pub(crate) fn refused(error: Error, engine: &Arc<Engine>) -> Self {
@@ -108,8 +122,8 @@ impl<D: Deliver> Future for GpuFuture<D> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         const RESOLVED: &str = "`GpuFuture` polled after completion";
         let this = self.project();
-        let (own, other) = match this.state {
-            State::InFlight { own, other } => (own, other),
+        let (own, other, peers) = match this.state {
+            State::InFlight { own, other, peers } => (own, other, peers),
             State::Refused(error, unseen) => {
                 unseen.take().expect(RESOLVED);
                 return Poll::Ready(Err(error.clone()));
@@ -117,7 +131,13 @@ impl<D: Deliver> Future for GpuFuture<D> {
         };
         let payload = this.payload.as_mut().expect(RESOLVED);
         let mut wait = || -> Poll<Result<()>> {
-            ready!(Pin::new(&mut *own).poll(cx))?;
+            // Both are polled, so that a failure on either side is seen at once.
+            let own = Pin::new(&mut *own).poll(cx)?;
+            if let Some(all) = peers {
+                ready!(Pin::new(&mut **all).poll(cx))?;
+                *peers = None;
+            }
+            ready!(own);
             loop {
                 if let Some(other) = other {
                     ready!(Pin::new(other).poll(cx))?;

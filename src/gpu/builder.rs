@@ -10,8 +10,9 @@ use super::Gpu;
 use crate::admission::DeviceRoom;
 use crate::driver::Driver;
 use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
+use crate::forecast::tuning::DEFAULT_COPY_THREADS;
 use crate::memory::Limits;
-use crate::runtime::{Config, Engine, spawn};
+use crate::runtime::{Config, Engine, cores, spawn};
 use crate::{Error, Result, WaitPolicy};
 
 /// With the queues' last closures on top, this stays under what the driver holds.
@@ -50,6 +51,7 @@ impl Default for GpuBuilder {
             config: Config {
                 name: None,
                 policy: WaitPolicy::default(),
+                copy_threads: (cores() / 2).clamp(1, DEFAULT_COPY_THREADS),
                 warn_after: Duration::from_secs(30),
                 handler: Arc::new(log),
             },
@@ -111,6 +113,16 @@ impl GpuBuilder {
         self
     }
 
+    /// Sets how many threads copy for [`Queue::upload_owned`](crate::Queue::upload_owned),
+    /// [`Queue::read_file`](crate::Queue::read_file) and the like: 1 to 64. The default is half of the
+    /// cores, and at most 16.
+    ///
+    /// They exist only while they are needed. The staging that they use grows to 4 MiB for each.
+    pub fn copy_threads(mut self, threads: usize) -> Self {
+        self.config.copy_threads = threads;
+        self
+    }
+
     /// Sets how long work may be pending before a `tracing` warning names its queue and label. The
     /// default is 30 seconds.
     pub fn warn_after(mut self, pending: Duration) -> Self {
@@ -155,6 +167,7 @@ impl GpuBuilder {
     /// Blocks.
     pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
         Error::require_at_most("a device's room", self.room, MOST_ROOM)?;
+        Error::require_at_most("the number of copy threads", self.config.copy_threads, 64)?;
         let Limits {
             pinned,
             pinned_reserve,
@@ -179,6 +192,7 @@ impl fmt::Debug for GpuBuilder {
             .field("wait_policy", &self.config.policy)
             .field("room", &self.room)
             .field("limits", &self.limits)
+            .field("copy_threads", &self.config.copy_threads)
             .field("warn_after", &self.config.warn_after)
             .finish_non_exhaustive()
     }

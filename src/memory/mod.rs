@@ -11,6 +11,7 @@ mod pinned;
 mod scratch;
 mod slot;
 mod staging;
+mod streaming;
 mod view;
 
 use std::sync::Arc;
@@ -19,7 +20,8 @@ pub use device::DeviceBuffer;
 pub use host::{HostBuffer, Lengths};
 pub use operand::{Source, Target};
 pub use slot::Slot;
-pub(crate) use staging::{Piece, Staging, StagingWaiter};
+pub(crate) use staging::{Contents, Piece, Staging, StagingWaiter};
+pub(crate) use streaming::copy_past_cache;
 pub use view::{View, ViewMut};
 
 use crate::Result;

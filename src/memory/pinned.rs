@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::forecast::tuning::{BLOCK_BYTES, LARGEST_ROUNDING, PIECE_BYTES};
+use crate::forecast::tuning::{BLOCK_BYTES, INLINE_BLOCK_BYTES, LARGEST_ROUNDING, PIECE_BYTES};
 use crate::runtime::{Budget, Engine, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
 use crate::{Error, Result};
@@ -130,6 +130,25 @@ impl PinnedPool {
     ) -> Result<Option<Region>> {
         let starts = self.line.try_take(self.want([bytes]))?.transpose()?;
         Ok(starts.map(|[start, ..]| granted(start, bytes, storage)))
+    }
+
+    /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if it
+    /// must. That takes about a millisecond, and waits for no work. The context is bound.
+    pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<Region> {
+        let (engine, want) = (self.engine(), self.want([bytes]));
+        loop {
+            if let Ok([start, ..]) = self.line.change(|pinned| pinned.blocks.take_all(want)) {
+                return Ok(granted(start, bytes, self));
+            }
+            let size = want[0].next_multiple_of(INLINE_BLOCK_BYTES);
+            let start = engine.driver().allocate_pinned_inline(size);
+            let start = start.map_err(|error| engine.observe(error))?;
+            engine
+                .counters
+                .pinned_reserved_bytes
+                .fetch_add(size, Relaxed);
+            self.line.change(|pinned| pinned.blocks.add(start, size));
+        }
     }
 
     pub(super) fn give_back(&self, region: &Region) {

@@ -1,11 +1,11 @@
 //! The pinned memory through which plain slices are copied, a piece at a time.
 //!
-//! All queues share `STAGING_BYTES`, but a queue that holds none may always take one piece, for
+//! All queues share a limited amount, but a queue that holds none may always take one piece, for
 //! which the pool grows. So transfers behind a stuck queue stop no other queue's. Each queue has its
 //! own line, and a waiter in it is sure to be woken, because its queue holds a piece that will come
 //! back.
 //!
-//! A download's piece comes back when its future collects it. If that future is not being polled,
+//! A piece that has been written comes back when its future collects it. If that future is not being polled,
 //! and others are short of staging, the piece is spilled to the heap instead.
 
 use std::sync::atomic::AtomicUsize;
@@ -26,11 +26,11 @@ pub(crate) struct StagingPool {
     pinned: Arc<PinnedPool>,
     /// Bytes that all queues hold.
     used: AtomicUsize,
-    downloads: Mutex<Downloads>,
+    uncollected: Mutex<Uncollected>,
 }
 
 #[derive(Default)]
-struct Downloads {
+struct Uncollected {
     /// Each with its memory, until the submission that writes that has been seen done.
     pieces: Vec<(Weak<Piece>, Option<Weak<Region>>)>,
     /// The timer that spills is set.
@@ -43,7 +43,7 @@ impl StagingPool {
         Ok(Arc::new(Self {
             pinned: PinnedPool::open(room, usize::MAX, STAGING_BYTES, ALIGNMENT)?,
             used: 0.into(),
-            downloads: Mutex::new(Downloads::default()),
+            uncollected: Mutex::new(Uncollected::default()),
         }))
     }
 
@@ -52,8 +52,13 @@ impl StagingPool {
         self.pinned.trim()
     }
 
+    /// Pinned memory for a table that a command reads, at once.
+    pub(crate) fn table(&self, bytes: usize) -> Result<Region> {
+        self.pinned.take_now(bytes)
+    }
+
     fn start_spilling(self: &Arc<Self>) {
-        if !std::mem::replace(&mut self.downloads.lock().spilling, true) {
+        if !std::mem::replace(&mut self.uncollected.lock().spilling, true) {
             let pool = Arc::clone(self);
             self.pinned
                 .engine()
@@ -63,15 +68,15 @@ impl StagingPool {
 
     /// Spills the pieces that were already done at the last call.
     fn spill(&self) -> Option<Nanos> {
-        let (engine, mut downloads) = (self.pinned.engine(), self.downloads.lock());
-        let stale = downloads
+        let (engine, mut uncollected) = (self.pinned.engine(), self.uncollected.lock());
+        let stale = uncollected
             .pieces
             .extract_if(.., |(_, region)| region.is_none());
         let stale: Vec<_> = stale.map(|(piece, _)| piece).collect();
         // Dropped after the lock, as returning a region wakes a task.
         let mut seen = Vec::new();
         let mut again = engine.counters.waiting.load(Relaxed) > 0;
-        for (_, unseen) in &mut downloads.pieces {
+        for (_, unseen) in &mut uncollected.pieces {
             let region = unseen.as_ref().and_then(Weak::upgrade);
             let is_done = |it: &Arc<Region>| it.host_pointer::<u8>(Access::Read).is_ok();
             again |= unseen
@@ -79,8 +84,8 @@ impl StagingPool {
                 .is_some();
             seen.push(region);
         }
-        downloads.spilling = again;
-        drop((downloads, seen));
+        uncollected.spilling = again;
+        drop((uncollected, seen));
         if stale.iter().any(|piece| piece.strong_count() > 0) {
             engine.defer(Role::Memory, move |_| {
                 stale
@@ -107,15 +112,16 @@ struct Share {
 }
 
 impl Supply for Share {
-    type Want = usize;
+    /// Bytes, and how many all queues may then hold.
+    type Want = (usize, usize);
     type Grant = ();
 
-    fn ready(&mut self, bytes: usize, _: &Arc<Line<Self>>) -> bool {
-        self.held == 0 || self.pool.used.load(Relaxed) + bytes <= STAGING_BYTES
+    fn ready(&mut self, (bytes, limit): Self::Want, _: &Arc<Line<Self>>) -> bool {
+        self.held == 0 || self.pool.used.load(Relaxed) + bytes <= limit
     }
 
-    fn take(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> Option<()> {
-        self.ready(bytes, line).then(|| {
+    fn take(&mut self, (bytes, limit): Self::Want, line: &Arc<Line<Self>>) -> Option<()> {
+        self.ready((bytes, limit), line).then(|| {
             self.held += bytes;
             self.pool.used.fetch_add(bytes, Relaxed);
         })
@@ -148,9 +154,14 @@ impl Staging {
         self: &Arc<Self>,
         waiter: &mut StagingWaiter,
         bytes: usize,
+        limit: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Region>> {
-        if self.line.poll_take(&mut waiter.0, bytes, cx)?.is_pending() {
+        if self
+            .line
+            .poll_take(&mut waiter.0, (bytes, limit), cx)?
+            .is_pending()
+        {
             self.pool.start_spilling();
             return Poll::Pending;
         }
@@ -166,11 +177,11 @@ impl Staging {
         self.line.change(|share| share.held -= bytes);
     }
 
-    /// Makes a piece of staging that a submission has been told to write.
+    /// Makes a piece of staging that a thread has written, or a submission has been told to.
     pub(crate) fn piece(&self, region: Arc<Region>) -> Arc<Piece> {
         let unseen = Some(Arc::downgrade(&region));
         let piece = Arc::new(Piece(Mutex::new(Contents::Staged(region))));
-        let pieces = &mut self.pool.downloads.lock().pieces;
+        let pieces = &mut self.pool.uncollected.lock().pieces;
         pieces.retain(|(piece, _)| piece.strong_count() > 0);
         pieces.push((Arc::downgrade(&piece), unseen));
         piece
@@ -196,21 +207,21 @@ impl Storage for Staging {
     }
 }
 
-/// Part of a download.
+/// Part of a transfer, until its future takes it.
 pub(crate) struct Piece(Mutex<Contents>);
 
-enum Contents {
+pub(crate) enum Contents {
     Staged(Arc<Region>),
     Spilled(Vec<u8>),
 }
 
 impl Contents {
     /// Fails unless the submission that writes the bytes has finished.
-    fn bytes(&self) -> Result<&[u8]> {
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
         match self {
             Self::Staged(region) => {
                 let start = region.host_pointer(Access::Read)?;
-                // SAFETY: one submission writes a piece, and it is done.
+                // SAFETY: a piece is written once, and that is done.
                 Ok(unsafe { std::slice::from_raw_parts(start, region.bytes()) })
             }
             Self::Spilled(bytes) => Ok(bytes),
@@ -219,9 +230,8 @@ impl Contents {
 }
 
 impl Piece {
-    pub(crate) fn copy_to(&self, target: &mut [u8]) -> Result<()> {
-        target.copy_from_slice(self.0.lock().bytes()?);
-        Ok(())
+    pub(crate) fn take(self: Arc<Self>) -> Contents {
+        std::mem::replace(&mut self.0.lock(), Contents::Spilled(Vec::new()))
     }
 
     fn spill(&self) {

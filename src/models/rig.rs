@@ -35,6 +35,7 @@ impl Rig {
         let config = Config {
             name: None,
             policy,
+            copy_threads: 1,
             warn_after: Duration::MAX,
             handler: Arc::new(drop),
         };

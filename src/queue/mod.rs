@@ -2,6 +2,7 @@
 
 mod admission;
 mod builder;
+mod copies;
 mod graph;
 mod handle;
 mod offload;

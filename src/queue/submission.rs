@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -15,8 +14,8 @@ use crate::future::{Stopwatch, Visit};
 use crate::timeline::{Access, Resource};
 use crate::track::Kept;
 use crate::{
-    Args, Deliver, DeviceBuffer, Download, Error, Fence, ForeignStream, GpuFuture, HostBuffer,
-    Kernel, LaunchConfig, Owned, Result, Slot, Source, Target, Timing,
+    Args, Deliver, DeviceBuffer, Fence, ForeignStream, GpuFuture, Kernel, LaunchConfig, Owned,
+    Result, Slot, Source, Timing,
 };
 
 /// What a closure enqueues work with. It records all that the device will touch.
@@ -48,7 +47,8 @@ impl Admitted {
         for stopwatch in submission.stopwatches.into_inner() {
             stopwatch.stop(&encoder)?;
         }
-        Ok(GpuFuture::new(encoder.commit()?, payload))
+        let peers = encoder.peers();
+        Ok(GpuFuture::new(encoder.commit()?, payload).after_peers(peers))
     }
 }
 
@@ -81,68 +81,6 @@ impl Submission {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(&self.encoder, &config.into(), args) }
-    }
-
-    /// Copies between buffers, views or slots of equal length, in any direction.
-    pub fn copy<T: Pod>(
-        &self,
-        from: &impl Source<Element = T>,
-        to: &mut impl Target<Element = T>,
-    ) -> Result<()> {
-        self.encoder.copy(from.operand(), to.operand())
-    }
-
-    /// Copies a range of a buffer or view to another place in it, which starts at `to`.
-    ///
-    /// # Errors
-    ///
-    /// Fails if either range is out of bounds, or the two overlap.
-    pub fn copy_within<T: Pod>(
-        &self,
-        buffer: &mut impl Target<Element = T>,
-        from: impl RangeBounds<usize>,
-        to: usize,
-    ) -> Result<()> {
-        let all = buffer.operand();
-        let from = all.slice::<T>(from)?;
-        self.encoder
-            .copy(from, all.slice::<T>(to..to.saturating_add(from.len))?)
-    }
-
-    /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
-    ///
-    /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`].
-    pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
-        let pool = &self.queue.0.pools.device;
-        let mut buffer = DeviceBuffer::uninit(pool, &self.encoder, from.operand().len)?;
-        self.copy(from, &mut buffer)?;
-        Ok(buffer)
-    }
-
-    /// Copies all of `from` to the start of `to`, which may be longer.
-    ///
-    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`. For a
-    /// future that borrows nothing, [`copy`](Self::copy) instead, and return the buffer itself.
-    pub fn download<'a, T: Pod>(
-        &self,
-        from: &impl Source<Element = T>,
-        to: &'a mut HostBuffer<T>,
-    ) -> Result<Download<'a, T>> {
-        let len = from.operand().len;
-        if len > to.len() {
-            return Err(Error::invalid(format!(
-                "the source has {len} elements, and the host buffer only {}",
-                to.len()
-            )));
-        }
-        self.copy(from, &mut to.slice_mut(..len)?)?;
-        Ok(Download { host: to, len })
-    }
-
-    /// Sets every element to `value`.
-    pub fn fill<T: Pod>(&self, target: &mut impl Target<Element = T>, value: T) -> Result<()> {
-        self.encoder
-            .fill(target.operand(), bytemuck::bytes_of(&value))
     }
 
     /// Allocates `len` zeroed elements on the device.

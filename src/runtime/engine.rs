@@ -21,6 +21,7 @@ use crate::{Error, ErrorKind, Result, WaitPolicy};
 pub(crate) struct Config {
     pub(crate) name: Option<String>,
     pub(crate) policy: WaitPolicy,
+    pub(crate) copy_threads: usize,
     pub(crate) warn_after: Duration,
     pub(crate) handler: Arc<dyn Fn(Error) + Send + Sync>,
 }
@@ -54,6 +55,7 @@ pub(crate) struct Engine {
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
     pub(crate) compilers: Arc<ThreadPool>,
+    pub(crate) copiers: Arc<ThreadPool>,
     /// One for each `Role`.
     pub(super) threads: [JobThread; 3],
 }
@@ -73,6 +75,7 @@ impl Engine {
     ) -> Arc<Self> {
         Arc::new(Self {
             driver,
+            copiers: ThreadPool::new("copier", config.copy_threads),
             config,
             health: Health::new(),
             counters: CachePadded::default(),

@@ -58,9 +58,9 @@ pub(crate) struct Health {
 }
 
 /// A transfer that a shutdown waits for, until this is dropped.
-pub(crate) struct Transfer<'a>(&'a Health);
+pub(crate) struct Begun<'a>(&'a Health);
 
-impl Drop for Transfer<'_> {
+impl Drop for Begun<'_> {
     fn drop(&mut self) {
         if self.0.count.fetch_sub(ONE_TRANSFER, AcqRel) & WATCHED != 0 {
             self.0.announce();
@@ -127,9 +127,9 @@ impl Health {
         ((self.count.load(Acquire) & !WATCHED) / ONE_TRANSFER) as usize
     }
 
-    pub(crate) fn begin_transfer(&self) -> Result<Transfer<'_>> {
+    pub(crate) fn begin_transfer(&self) -> Result<Begun<'_>> {
         self.count.fetch_add(ONE_TRANSFER, AcqRel);
-        let transfer = Transfer(self);
+        let transfer = Begun(self);
         self.admitting().map(|()| transfer)
     }
 

@@ -10,8 +10,8 @@ mod reactor;
 mod schedule;
 mod threads;
 
-pub(crate) use engine::{Config, Engine};
-pub(crate) use health::{Phase, Recheck};
+pub(crate) use engine::{Config, Engine, cores};
+pub(crate) use health::{Begun, Phase, Recheck};
 pub(crate) use jobs::Role;
 pub(crate) use pace::Budget;
 pub(crate) use reactor::NapTimer;

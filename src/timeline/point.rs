@@ -57,6 +57,13 @@ impl Point {
         }
     }
 
+    /// Has the poller look for the end of the work, although nobody awaits it.
+    pub(crate) fn hurry(&self) {
+        if !self.is_done() {
+            self.timeline.hurry(self.position);
+        }
+    }
+
     /// Makes `stream` wait on the device for this point. `engine`'s context is bound.
     ///
     /// Returns `false` if the submission is still open, so that the wait covers only what it has

@@ -110,6 +110,10 @@ impl Timeline {
         }
     }
 
+    pub(super) fn hurry(&self, position: u64) {
+        self.leave_to_poller(self.state.lock(), position);
+    }
+
     /// Checks the oldest submission, and settles it if it is done. Otherwise arranges for the task
     /// to be polled again.
     pub(super) fn wait(&self, position: u64, id: u64, wait: OwnWait, cx: &mut Context<'_>) {

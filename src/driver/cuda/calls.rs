@@ -13,7 +13,7 @@ use super::{Cuda, call, check, context, graph, module, nvrtc, pool};
 use crate::Result;
 use crate::driver::{
     Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Stalling, Stream, StreamRef, query_outcome,
+    Image, LaunchConfig, Module, Params, Pitched, Stalling, Stream, StreamRef, query_outcome,
 };
 
 /// A call whose only pointers are live handles and references. The types in `handles` keep the
@@ -201,6 +201,55 @@ impl Driver for Cuda {
     unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe { self.own().kernels.copy(to, from.start, on) }
+    }
+
+    unsafe fn copy_peer(
+        &self,
+        to: (Extent, Context),
+        from: (Extent, Context),
+        on: StreamRef<'_>,
+    ) -> Result<()> {
+        let ((to, target), (from, source), on) = (to, from, on.0 as _);
+        let (target, source) = (target.0 as _, source.0 as _);
+        // SAFETY: the trait's contract.
+        unsafe {
+            call!(cuMemcpyPeerAsync(
+                to.start, target, from.start, source, to.bytes, on
+            ))
+        }
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe {
+            self.own()
+                .kernels
+                .copy_rows(to, from, [width, rows], on_host, stream)
+        }
+    }
+
+    unsafe fn copy_spans(
+        &self,
+        to: Extent,
+        from: Extent,
+        table: Extent,
+        on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe {
+            self.own()
+                .kernels
+                .copy_spans([to, from, table], on_host, stream)
+        }
     }
 
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Launching the crate's own kernels, from `kernels.cu`.
 //!
 //! The driver's copy from host to host waits for the stream. Its fills repeat at most four bytes,
-//! and in a graph each takes two places in the launch queue. A kernel has none of these faults.
+//! and in a graph each takes two places in the launch queue. Its scattered copies take a
+//! command for each range, or block. A kernel has none of these faults.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -12,17 +13,19 @@ use super::call;
 use super::library::Optional;
 use super::module::{find, load, prepare};
 use crate::Result;
-use crate::driver::{Address, Extent, FILL_BYTES, Image, Module, StreamRef};
+use crate::driver::{Address, Extent, FILL_BYTES, Image, Module, Pitched, Span, StreamRef};
 
 const BLOCK: u32 = 256;
 /// Enough blocks to fill the bus, and few enough that users' kernels keep the device.
-const COPY_BLOCKS: usize = 16;
+const BUS_BLOCKS: usize = 24;
 /// Enough blocks to write at the speed of device memory.
-const FILL_BLOCKS: usize = 1024;
+const DEVICE_BLOCKS: usize = 1024;
 
 pub(super) struct Kernels {
     pub(super) module: Module,
     copy: usize,
+    copy_rows: usize,
+    copy_spans: usize,
     fill: usize,
     repeat: usize,
 }
@@ -31,12 +34,14 @@ impl Kernels {
     pub(super) fn load(optional: &Optional) -> Result<Self> {
         let module = load(&Image::check(include_bytes!("kernels.ptx").into())?)?;
         // SAFETY: the function is of a module that is loaded.
-        let ready = |name: &CStr| Ok(unsafe { prepare(optional, find(&module, name)?) }?.raw);
-        let [copy, fill, repeat]: [Result<usize>; 3] = [c"copy", c"fill", c"repeat"].map(ready);
+        let ready =
+            |name: &CStr| unsafe { prepare(optional, find(&module, name)?) }.map(|it| it.raw);
         Ok(Self {
-            copy: copy?,
-            fill: fill?,
-            repeat: repeat?,
+            copy: ready(c"copy")?,
+            copy_rows: ready(c"copy_rows")?,
+            copy_spans: ready(c"copy_spans")?,
+            fill: ready(c"fill")?,
+            repeat: ready(c"repeat")?,
             module,
         })
     }
@@ -47,7 +52,62 @@ impl Kernels {
     pub(super) unsafe fn copy(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()> {
         let args = [arg(&to.start), arg(&from), arg(&to.bytes)];
         // SAFETY: the caller's promise.
-        unsafe { launch(self.copy, blocks(to.bytes, COPY_BLOCKS), args, on) }
+        unsafe { launch(self.copy, blocks(to.bytes, BUS_BLOCKS), args, on) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Driver::copy_rows`.
+    pub(super) unsafe fn copy_rows(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        [width, rows]: [usize; 2],
+        on_host: bool,
+        on: StreamRef<'_>,
+    ) -> Result<()> {
+        let (target, source) = (to.extent.start, from.extent.start);
+        let args = [
+            arg(&target),
+            arg(&to.pitch),
+            arg(&source),
+            arg(&from.pitch),
+            arg(&width),
+            arg(&rows),
+        ];
+        // SAFETY: the caller's promise.
+        unsafe {
+            launch(
+                self.copy_rows,
+                blocks(width * rows, most_blocks(on_host)),
+                args,
+                on,
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Driver::copy_spans`.
+    pub(super) unsafe fn copy_spans(
+        &self,
+        [to, from, table]: [Extent; 3],
+        on_host: bool,
+        on: StreamRef<'_>,
+    ) -> Result<()> {
+        const WARP: usize = 32;
+        let count = table.bytes / size_of::<Span>();
+        let blocks = (count * WARP)
+            .div_ceil(BLOCK as usize)
+            .min(most_blocks(on_host));
+        let args = [
+            arg(&to.start),
+            arg(&from.start),
+            arg(&table.start),
+            arg(&count),
+        ];
+        // SAFETY: the caller's promise.
+        unsafe { launch(self.copy_spans, blocks as u32, args, on) }
     }
 
     /// # Safety
@@ -59,7 +119,7 @@ impl Kernels {
             pattern[..width].copy_from_slice(part);
             let args = [arg(&start), arg(&bytes), arg(&width), arg(&pattern)];
             // SAFETY: the range is part of `to`.
-            unsafe { launch(self.fill, blocks(bytes, FILL_BLOCKS), args, on) }
+            unsafe { launch(self.fill, blocks(bytes, DEVICE_BLOCKS), args, on) }
         };
         let width = element.len();
         if width <= FILL_BYTES {
@@ -74,8 +134,12 @@ impl Kernels {
         let rest = to.bytes - width;
         let args = [arg(&next), arg(&rest), arg(&width)];
         // SAFETY: the range is the rest of `to`.
-        unsafe { launch(self.repeat, blocks(rest, FILL_BLOCKS), args, on) }
+        unsafe { launch(self.repeat, blocks(rest, DEVICE_BLOCKS), args, on) }
     }
+}
+
+fn most_blocks(on_host: bool) -> usize {
+    if on_host { BUS_BLOCKS } else { DEVICE_BLOCKS }
 }
 
 /// A thread for every 16 bytes, up to `most` blocks.

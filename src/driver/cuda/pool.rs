@@ -22,8 +22,30 @@ pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
         (*properties).allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         call!(cuMemPoolCreate(&mut pool, properties))?;
         call!(cuMemPoolSetAttribute(pool, threshold, kept))?;
+        grant_peers(pool, device);
     }
     Ok(pool)
+}
+
+/// Lets every device that can reach this one use the pool's memory, for direct copies and for NCCL.
+/// Where that fails, the driver copies through the host instead.
+unsafe fn grant_peers(pool: sys::CUmemoryPool, device: sys::CUdevice) {
+    const READ_WRITE: i32 = 3;
+    let (mut count, on_device) = (
+        0,
+        sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+    );
+    // SAFETY: the pool is live. An access is a location and its flags, of 32 bits each.
+    unsafe {
+        sys::cuDeviceGetCount(&mut count);
+        for peer in (0..count).filter(|&peer| peer != device) {
+            let (mut can, access) = (0, [on_device, peer, READ_WRITE]);
+            sys::cuDeviceCanAccessPeer(&mut can, peer, device);
+            if can != 0 {
+                sys::cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1);
+            }
+        }
+    }
 }
 
 /// Bytes that `ours` and the device's default pool hold, and that nobody uses. The driver takes

@@ -12,7 +12,7 @@ use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
     Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Stalling, Stream, StreamRef, query_outcome,
+    Image, LaunchConfig, Module, Params, Pitched, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -243,6 +243,13 @@ impl Driver for Simulated {
         })
     }
 
+    fn allocate_pinned_inline(&self, bytes: usize) -> Result<Address> {
+        self.call("cuMemCreate", |state| {
+            let start = state.memory.allocate(bytes, true);
+            start.ok_or_else(|| Error::driver("cuMemCreate", 2))
+        })
+    }
+
     unsafe fn free_pinned(&self, address: Address, _: usize, _: Stalling<'_>) -> Result<()> {
         self.free_now("cuMemFreeHost", address)
     }
@@ -258,6 +265,51 @@ impl Driver for Simulated {
 
     unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
         self.submit("cuMemcpyAsync", on, Command::Copy(to, from))
+    }
+
+    unsafe fn copy_peer(
+        &self,
+        to: (Extent, Context),
+        from: (Extent, Context),
+        on: StreamRef<'_>,
+    ) -> Result<()> {
+        self.submit("cuMemcpyPeerAsync", on, Command::Copy(to.0, from.0))
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+        _on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        self.submit(
+            "cuMemcpyAsync",
+            stream,
+            Command::CopyRows {
+                to,
+                from,
+                width,
+                rows,
+            },
+        )
+    }
+
+    unsafe fn copy_spans(
+        &self,
+        to: Extent,
+        from: Extent,
+        table: Extent,
+        _on_host: bool,
+        stream: StreamRef<'_>,
+    ) -> Result<()> {
+        self.submit(
+            "cuMemcpyAsync",
+            stream,
+            Command::CopySpans { to, from, table },
+        )
     }
 
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use crate::Result;
-use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params};
+use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params, Pitched, Span};
 
 pub(crate) type Twin = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<()> + Send + Sync>;
 
@@ -15,6 +15,17 @@ pub(crate) enum Command {
     Launch(Arc<str>, LaunchConfig, Params),
     /// To the first, from the second.
     Copy(Extent, Extent),
+    CopyRows {
+        to: Pitched,
+        from: Pitched,
+        width: usize,
+        rows: usize,
+    },
+    CopySpans {
+        to: Extent,
+        from: Extent,
+        table: Extent,
+    },
     Fill(Extent, SmallVec<[u8; 16]>),
     /// Other code's kernel.
     Call(Arc<dyn Fn() + Send + Sync>),
@@ -35,6 +46,8 @@ impl Command {
                 params.list().iter().filter_map(|it| it.memory).collect()
             }
             Self::Copy(to, from) => smallvec![from, to],
+            Self::CopyRows { to, from, .. } => smallvec![from.extent, to.extent],
+            Self::CopySpans { to, from, table } => smallvec![table, from, to],
             Self::Fill(to, _) => smallvec![to],
             _ => SmallVec::new(),
         }
@@ -52,7 +65,11 @@ impl Command {
             Self::Fill(_, element) if element.len() > FILL_BYTES => {
                 element.len().div_ceil(FILL_BYTES) + 1
             }
-            Self::Copy(..) | Self::Fill(..) | Self::Stamp(_) => 1,
+            Self::Copy(..)
+            | Self::CopyRows { .. }
+            | Self::CopySpans { .. }
+            | Self::Fill(..)
+            | Self::Stamp(_) => 1,
             _ => 0,
         }
     }
@@ -63,12 +80,48 @@ impl Command {
     ///
     /// Its extents are allocated.
     pub(super) unsafe fn execute(&self, twin: Option<Twin>) -> Result<()> {
+        let copy = |to: &Extent, at: usize, from: &Extent, start: usize, bytes: usize| {
+            assert!(at + bytes <= to.bytes && start + bytes <= from.bytes);
+            // SAFETY: the caller's promise, and both ranges are within their extents.
+            unsafe {
+                (to.start as *mut u8)
+                    .add(at)
+                    .copy_from((from.start as *const u8).add(start), bytes)
+            };
+        };
         match self {
             Self::Launch(_, config, params) => twin.map_or(Ok(()), |twin| twin(config, params))?,
-            // SAFETY: the caller's promise.
-            Self::Copy(to, from) => unsafe {
-                (to.start as *mut u8).copy_from(from.start as _, to.bytes)
-            },
+            Self::Copy(to, from) => copy(to, 0, from, 0, to.bytes),
+            Self::CopyRows {
+                to,
+                from,
+                width,
+                rows,
+            } => {
+                for row in 0..*rows {
+                    copy(
+                        &to.extent,
+                        row * to.pitch,
+                        &from.extent,
+                        row * from.pitch,
+                        *width,
+                    );
+                }
+            }
+            Self::CopySpans { to, from, table } => {
+                let count = table.bytes / size_of::<Span>();
+                // SAFETY: the caller's promise.
+                for span in unsafe { std::slice::from_raw_parts(table.start as *const Span, count) }
+                {
+                    copy(
+                        to,
+                        span.to as usize,
+                        from,
+                        span.from as usize,
+                        span.bytes as usize,
+                    );
+                }
+            }
             Self::Fill(to, element) => {
                 // SAFETY: the caller's promise.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.start as *mut u8, to.bytes) };

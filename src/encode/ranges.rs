@@ -1,0 +1,202 @@
+//! Copies of many ranges, or of rows, each as one command.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::cost::Cost;
+use super::encoder::Encoder;
+use super::operand::Operand;
+use crate::driver::{Extent, Pitched, Span};
+use crate::forecast::tuning::{SMALLEST_SPAN, SPANS_PER_COPY};
+use crate::timeline::Access;
+use crate::track::Region;
+use crate::{Error, Result};
+
+/// The most ranges in one copy. Their table then takes 24 MiB.
+const MOST_RANGES: usize = 1 << 20;
+
+/// The shape of a [`Submission::copy_2d`](crate::Submission::copy_2d), in elements.
+///
+/// A pitch is the distance from the start of one row to the start of the next. By default each is the
+/// width, so that the rows are packed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Rows {
+    count: usize,
+    width: usize,
+    source_pitch: usize,
+    target_pitch: usize,
+}
+
+impl Rows {
+    /// `count` rows of `width` elements each.
+    pub fn new(count: usize, width: usize) -> Self {
+        Self {
+            count,
+            width,
+            source_pitch: width,
+            target_pitch: width,
+        }
+    }
+
+    /// Sets the pitch of the source.
+    pub fn source_pitch(mut self, elements: usize) -> Self {
+        self.source_pitch = elements;
+        self
+    }
+
+    /// Sets the pitch of the target.
+    pub fn target_pitch(mut self, elements: usize) -> Self {
+        self.target_pitch = elements;
+        self
+    }
+
+    /// The part of `operand` that the rows lie in.
+    fn within<'a, T>(&self, operand: Operand<'a>, pitch: usize, side: &str) -> Result<Operand<'a>> {
+        let Self { count, width, .. } = *self;
+        if pitch < width {
+            let message = format!("the {side}'s pitch of {pitch} is below the width of {width}");
+            return Err(Error::invalid(message));
+        }
+        let end = count
+            .checked_sub(1)
+            .map_or(0, |last| last.saturating_mul(pitch).saturating_add(width));
+        let outside = |error: Error| error.during(format_args!("{count} rows of the {side}"));
+        operand.slice::<T>(..end).map_err(outside)
+    }
+}
+
+impl Encoder {
+    pub(crate) fn copy_rows<T>(
+        &self,
+        from: Operand<'_>,
+        to: Operand<'_>,
+        rows: Rows,
+    ) -> Result<()> {
+        let from = rows.within::<T>(from, rows.source_pitch, "source")?;
+        let to = rows.within::<T>(to, rows.target_pitch, "target")?;
+        let (source, target) = (
+            self.claim(from, Access::Read)?,
+            self.claim(to, Access::Write)?,
+        );
+        let width = rows.width * size_of::<T>();
+        if width == 0 || rows.count == 0 {
+            return Ok(());
+        }
+        // With one row, a pitch may be anything, and is not used.
+        let pitched = |extent, pitch: usize| Pitched {
+            extent,
+            pitch: pitch.wrapping_mul(size_of::<T>()),
+        };
+        let (source, target) = (
+            pitched(source, rows.source_pitch),
+            pitched(target, rows.target_pitch),
+        );
+        let (cost, on_host) = (
+            Cost::plain((width * rows.count) as u64),
+            from.is_pinned() || to.is_pinned(),
+        );
+        // SAFETY: the submission holds both operands, and the rows lie within them.
+        self.enqueue(cost, |driver, stream| unsafe {
+            driver.copy_rows(target, source, width, rows.count, on_host, stream)
+        })
+    }
+
+    /// Copies each range of `from` to the index that it comes with. Without `from`, both are of `to`.
+    /// `pin` gives pinned memory for the table that the device reads.
+    pub(crate) fn copy_ranges<T>(
+        &self,
+        from: Option<Operand<'_>>,
+        to: Operand<'_>,
+        ranges: impl Iterator<Item = (Range<usize>, usize)>,
+        pin: impl FnOnce(usize) -> Result<Region>,
+    ) -> Result<()> {
+        let (within, from) = (from.is_none(), from.unwrap_or(to));
+        let mut spans = check::<T>(from, to, ranges)?;
+        require_disjoint(&mut spans, within, size_of::<T>())?;
+        let total = spans.iter().map(|span| span.bytes).sum::<u64>();
+        let (source, target) = (
+            self.claim(from, Access::Read)?,
+            self.claim(to, Access::Write)?,
+        );
+        if total == 0 {
+            return Ok(());
+        }
+        // The device shares the work out by spans, so long ones are cut.
+        let longest = (total / SPANS_PER_COPY)
+            .next_power_of_two()
+            .max(SMALLEST_SPAN);
+        let count: u64 = spans.iter().map(|span| span.bytes.div_ceil(longest)).sum();
+        let mut table = pin(count as usize * size_of::<Span>())?;
+        let cut = spans.iter().flat_map(|&Span { to, from, bytes }| {
+            let piece = move |at| Span {
+                to: to + at,
+                from: from + at,
+                bytes: longest.min(bytes - at),
+            };
+            (0..bytes).step_by(longest as usize).map(piece)
+        });
+        let entries = table.host_bytes()?.chunks_exact_mut(size_of::<Span>());
+        for (entry, Span { to, from, bytes }) in entries.zip(cut) {
+            entry.copy_from_slice(bytemuck::bytes_of(&[to, from, bytes]));
+        }
+        let list = Extent::new(table.address(), table.bytes(), false);
+        self.hold(&Arc::new(table));
+        let on_host = from.is_pinned() || to.is_pinned();
+        // SAFETY: the submission holds the table and both operands, and each span lies within them.
+        self.enqueue(Cost::plain(total), |driver, stream| unsafe {
+            driver.copy_spans(target, source, list, on_host, stream)
+        })
+    }
+}
+
+/// The ranges that are not empty, in bytes, if all are in bounds.
+fn check<T>(
+    from: Operand<'_>,
+    to: Operand<'_>,
+    ranges: impl Iterator<Item = (Range<usize>, usize)>,
+) -> Result<Vec<Span>> {
+    let mut spans = Vec::with_capacity(ranges.size_hint().0.min(MOST_RANGES));
+    for (index, (range, start)) in ranges.enumerate() {
+        if index == MOST_RANGES {
+            return Err(Error::invalid(format!(
+                "one copy takes at most {MOST_RANGES} ranges"
+            )));
+        }
+        let outside =
+            |side| move |error: Error| error.during(format_args!("the {side} of range {index}"));
+        let source = from.slice::<T>(range.clone()).map_err(outside("source"))?;
+        to.slice::<T>(start..start.saturating_add(source.len))
+            .map_err(outside("target"))?;
+        let [to, from, bytes] =
+            [start, range.start, source.len].map(|n| (n * size_of::<T>()) as u64);
+        spans.extend((bytes > 0).then_some(Span { to, from, bytes }));
+    }
+    Ok(spans)
+}
+
+/// Sorts the spans by target. Fails if targets overlap, or if `within` one buffer, any source
+/// overlaps a target.
+fn require_disjoint(spans: &mut [Span], within: bool, element: usize) -> Result<()> {
+    spans.sort_unstable_by_key(|span| span.to);
+    let refuse = |what: &str, byte: u64| {
+        let element = byte / element as u64;
+        Err(Error::invalid(format!(
+            "{what} overlap at element {element}"
+        )))
+    };
+    if let Some(pair) = spans
+        .windows(2)
+        .find(|pair| pair[0].to + pair[0].bytes > pair[1].to)
+    {
+        return refuse("two targets", pair[1].to);
+    }
+    for source in spans.iter().filter(|_| within) {
+        let next =
+            spans.get(spans.partition_point(|target| target.to + target.bytes <= source.from));
+        if let Some(target) = next.filter(|target| target.to < source.from + source.bytes) {
+            return refuse("a source and a target", target.to.max(source.from));
+        }
+    }
+    Ok(())
+}

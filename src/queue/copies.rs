@@ -1,0 +1,151 @@
+//! The copies and fills that a closure can enqueue.
+
+use std::ops::{Range, RangeBounds};
+
+use bytemuck::Pod;
+
+use super::Submission;
+use crate::{DeviceBuffer, Download, Error, HostBuffer, Result, Rows, Source, Target};
+
+impl Submission {
+    /// Copies between buffers, views or slots of equal length, in any direction.
+    ///
+    /// In a copy between device buffers, either may belong to another `Gpu`. It is ordered and kept
+    /// alive there as it is here, and the copy is direct if the two devices allow it. If work that it
+    /// waits for there fails, so does this submission's future.
+    pub fn copy<T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &mut impl Target<Element = T>,
+    ) -> Result<()> {
+        self.encoder.copy(from.operand(), to.operand())
+    }
+
+    /// Copies a range of a buffer or view to another place in it, which starts at `to`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if either range is out of bounds, or the two overlap.
+    pub fn copy_within<T: Pod>(
+        &self,
+        buffer: &mut impl Target<Element = T>,
+        from: impl RangeBounds<usize>,
+        to: usize,
+    ) -> Result<()> {
+        let all = buffer.operand();
+        let from = all.slice::<T>(from)?;
+        self.encoder
+            .copy(from, all.slice::<T>(to..to.saturating_add(from.len))?)
+    }
+
+    /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.
+    ///
+    /// It is one command, and moves blocks of a few KiB at nearly the speed of one large copy. It is
+    /// fastest if each range starts at a multiple of 16 bytes on both sides.
+    ///
+    /// # Errors
+    ///
+    /// Copies nothing if a range is out of bounds, two targets overlap, or there are more than 2²⁰
+    /// ranges.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let (cache, mut host) = (queue.upload(&[0, 1, 2, 3, 4, 5]).await?, gpu.host_buffer(4).await?);
+    /// queue.run(|s| s.copy_ranges(&cache, &mut host, [(4..6, 0), (0..2, 2)])).await?;
+    /// assert_eq!(host.read().await?, [4, 5, 0, 1]);
+    /// # Ok(()) }
+    /// ```
+    pub fn copy_ranges<T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &mut impl Target<Element = T>,
+        ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
+    ) -> Result<()> {
+        let pin = |bytes| self.queue.0.pools.staging.table(bytes);
+        self.encoder
+            .copy_ranges::<T>(Some(from.operand()), to.operand(), ranges.into_iter(), pin)
+    }
+
+    /// Like [`copy_ranges`](Self::copy_ranges), within one buffer or view. No source may overlap any
+    /// target.
+    pub fn copy_ranges_within<T: Pod>(
+        &self,
+        buffer: &mut impl Target<Element = T>,
+        ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
+    ) -> Result<()> {
+        let pin = |bytes| self.queue.0.pools.staging.table(bytes);
+        self.encoder
+            .copy_ranges::<T>(None, buffer.operand(), ranges.into_iter(), pin)
+    }
+
+    /// Copies rows that lie a fixed distance apart, as one command. The first row of each side is at
+    /// its start.
+    ///
+    /// # Errors
+    ///
+    /// Copies nothing if a pitch is below the width, or the rows do not fit in either side.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Rows;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let (matrix, mut host) = (queue.upload(&[1, 2, 3, 4, 5, 6]).await?, gpu.host_buffer(4).await?);
+    /// let last_two_columns = Rows::new(2, 2).source_pitch(3);
+    /// queue.run(|s| s.copy_2d(&matrix.slice(1..)?, &mut host, last_two_columns)).await?;
+    /// assert_eq!(host.read().await?, [2, 3, 5, 6]);
+    /// # Ok(()) }
+    /// ```
+    pub fn copy_2d<T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &mut impl Target<Element = T>,
+        rows: Rows,
+    ) -> Result<()> {
+        self.encoder
+            .copy_rows::<T>(from.operand(), to.operand(), rows)
+    }
+
+    /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
+    ///
+    /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`](crate::Queue::upload).
+    pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
+        let pool = &self.queue.0.pools.device;
+        let mut buffer = DeviceBuffer::uninit(pool, &self.encoder, from.operand().len)?;
+        self.copy(from, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Copies all of `from` to the start of `to`, which may be longer.
+    ///
+    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`. For a
+    /// future that borrows nothing, [`copy`](Self::copy) instead, and return the buffer itself.
+    pub fn download<'a, T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &'a mut HostBuffer<T>,
+    ) -> Result<Download<'a, T>> {
+        let len = from.operand().len;
+        if len > to.len() {
+            return Err(Error::invalid(format!(
+                "the source has {len} elements, and the host buffer only {}",
+                to.len()
+            )));
+        }
+        self.copy(from, &mut to.slice_mut(..len)?)?;
+        Ok(Download { host: to, len })
+    }
+
+    /// Sets every element to `value`.
+    pub fn fill<T: Pod>(&self, target: &mut impl Target<Element = T>, value: T) -> Result<()> {
+        self.encoder
+            .fill(target.operand(), bytemuck::bytes_of(&value))
+    }
+}

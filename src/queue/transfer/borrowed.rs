@@ -1,0 +1,118 @@
+//! Transfers of borrowed slices, which the calling task copies to and from staging.
+
+use std::collections::VecDeque;
+
+use bytemuck::Pod;
+
+use super::pieces::{Arrivals, Transfer, piece_at};
+use crate::encode::{Operand, require_same_len};
+use crate::forecast::tuning::{CACHED_DOWNLOAD, WINDOW};
+use crate::memory::copy_past_cache;
+use crate::timeline::Access;
+use crate::track::byte_size;
+use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Target};
+
+impl Queue {
+    /// Copies a slice into a new buffer on the device.
+    ///
+    /// It goes through pinned staging, and lets other tasks run after each MiB. A
+    /// [`HostBuffer`](crate::HostBuffer) spares that copy, and [`upload_owned`](Self::upload_owned)
+    /// makes it on other threads.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future frees the new buffer.
+    pub async fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
+        let transfer = Transfer::begin(self, "upload")?;
+        let buffer = transfer.allocate(byte_size::<T>(from.len())?).await?;
+        transfer
+            .upload_slice(bytemuck::cast_slice(from), buffer.operand())
+            .await?;
+        Ok(DeviceBuffer::new(buffer.region, from.len()))
+    }
+
+    /// Copies a slice into a buffer or view of the same length.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the first part of `to` may still be written.
+    pub async fn upload_into<T: Pod>(
+        &self,
+        from: &[T],
+        to: &mut impl Target<Element = T>,
+    ) -> Result<()> {
+        let to = to.operand();
+        require_same_len(from.len(), to.len)?;
+        let transfer = Transfer::begin(self, "upload")?;
+        transfer.upload_slice(bytemuck::cast_slice(from), to).await
+    }
+
+    /// Copies a buffer or view into a new `Vec`.
+    ///
+    /// It goes through pinned staging, and lets other tasks run after each MiB.
+    /// [`Submission::download`] spares that copy, and
+    /// [`download_owned_into`](Self::download_owned_into) makes it on other threads.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect on `from`.
+    pub async fn download<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<Vec<T>> {
+        let len = from.operand().len;
+        let mut to = bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
+            let message = format!("the host has no memory for {len} elements");
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        self.download_into(from, &mut to).await?;
+        Ok(to)
+    }
+
+    /// Copies a buffer or view into a slice of the same length.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the first part of `to` may have been written. It is not written
+    /// after that.
+    pub async fn download_into<T: Pod>(
+        &self,
+        from: &impl Source<Element = T>,
+        to: &mut [T],
+    ) -> Result<()> {
+        let from = from.operand();
+        require_same_len(from.len, to.len())?;
+        let (transfer, to) = (
+            Transfer::begin(self, "download")?,
+            bytemuck::cast_slice_mut(to),
+        );
+        let side = transfer.device_side(from, Access::Read).await?;
+        let mut arrivals = Arrivals::new(&transfer, side.operand());
+        while let Some((range, piece)) = arrivals.next().await? {
+            match from.bytes <= CACHED_DOWNLOAD {
+                true => to[range.clone()].copy_from_slice(piece.bytes()?),
+                false => copy_past_cache(&mut to[range.clone()], piece.bytes()?),
+            }
+            drop(piece);
+            self.engine().pace(range.len()).await;
+        }
+        side.require_no_replay()
+    }
+}
+
+impl Transfer<'_> {
+    async fn upload_slice(&self, from: &[u8], to: Operand<'_>) -> Result<()> {
+        let side = self.device_side(to, Access::Write).await?;
+        let (mut submitted, mut in_flight) = (0, VecDeque::<GpuFuture<()>>::new());
+        while let Some(range) = piece_at(submitted, from.len()) {
+            if in_flight.len() == WINDOW {
+                in_flight.pop_front().expect("there are some").await?;
+            }
+            submitted = range.end;
+            let (bytes, to) = (&from[range.clone()], side.operand().slice::<u8>(range)?);
+            in_flight.push_back(self.upload_piece(bytes, to).await?);
+            self.queue.engine().pace(bytes.len()).await;
+        }
+        for piece in in_flight {
+            piece.await?;
+        }
+        self.finish_upload(side).await
+    }
+}

@@ -1,0 +1,99 @@
+//! Transfers whose pieces are copied to and from staging by threads of ours.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::pieces::{Arrivals, Transfer, piece_at};
+use crate::encode::Operand;
+use crate::forecast::tuning::{JOBS_PER_THREAD, PIECE_BYTES};
+use crate::memory::StagingWaiter;
+use crate::timeline::Access;
+use crate::{GpuFuture, Queue, Result};
+
+impl<'a> Transfer<'a> {
+    pub(super) fn begin_bulk(queue: &'a Queue, label: &'static str) -> Result<Self> {
+        let mut transfer = Self::begin(queue, label)?;
+        // As much again for the pieces that the device has.
+        transfer.staging_limit += 2 * transfer.most_jobs() * PIECE_BYTES;
+        Ok(transfer)
+    }
+
+    fn most_jobs(&self) -> usize {
+        self.queue.engine().config.copy_threads * JOBS_PER_THREAD
+    }
+
+    /// Writes `to` with what `read` gives for each offset.
+    pub(super) async fn upload_bulk(
+        &self,
+        to: Operand<'_>,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
+        let (engine, side) = (
+            self.queue.engine(),
+            self.device_side(to, Access::Write).await?,
+        );
+        let (to, mut started, mut jobs) = (side.operand(), 0, VecDeque::new());
+        let mut last: Option<GpuFuture<()>> = None;
+        loop {
+            while jobs.len() < self.most_jobs()
+                && let Some(range) = piece_at(started, to.bytes)
+            {
+                // With jobs under way it must go on to submit those, and so does not wait.
+                let (mut waiter, may_wait) = (StagingWaiter::new(), jobs.is_empty());
+                let staged = poll_fn(|cx| match self.poll_staging(&mut waiter, range.len(), cx) {
+                    Poll::Pending if !may_wait => Poll::Ready(Ok(None)),
+                    staged => staged.map_ok(Some),
+                });
+                let Some(mut staged) = staged.await? else {
+                    break;
+                };
+                let (read, staging) = (read.clone(), Arc::clone(&self.queue.0.staging));
+                let fill = move |_: &_| {
+                    read(started, staged.host_bytes()?)?;
+                    Ok(staging.piece(Arc::new(staged)))
+                };
+                started = range.end;
+                jobs.push_back((range, engine.call_in(&engine.copiers, fill)?));
+            }
+            let Some((range, job)) = jobs.pop_front() else {
+                break;
+            };
+            let submitted = self
+                .upload_filled(job.await?, to.slice::<u8>(range)?)
+                .await?;
+            // A queue runs in order, so only the last piece needs awaiting.
+            last.replace(submitted).map(GpuFuture::into_payload);
+        }
+        if let Some(last) = last {
+            last.await?;
+        }
+        self.finish_upload(side).await
+    }
+
+    /// Gives `write` each piece of `from` once, with its offset, in any order and on any thread.
+    pub(super) async fn download_bulk(
+        &self,
+        from: Operand<'_>,
+        write: impl Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
+        let (engine, side) = (
+            self.queue.engine(),
+            self.device_side(from, Access::Read).await?,
+        );
+        let (mut arrivals, mut jobs) = (Arrivals::new(self, side.operand()), VecDeque::new());
+        while let Some((range, piece)) = arrivals.next().await? {
+            let write = write.clone();
+            let drain = move |_: &_| write(range.start, piece.bytes()?);
+            jobs.push_back(engine.call_in(&engine.copiers, drain)?);
+            if jobs.len() == self.most_jobs() {
+                jobs.pop_front().expect("there are some").await?;
+            }
+        }
+        for job in jobs {
+            job.await?;
+        }
+        side.require_no_replay()
+    }
+}

@@ -1,0 +1,141 @@
+//! Transfers from and to files.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+#[cfg(unix)]
+use std::os::unix::fs::FileExt;
+#[cfg(windows)]
+use std::os::windows::fs::FileExt;
+use std::sync::Arc;
+
+use super::pieces::Transfer;
+use crate::{Error, Queue, Result, Source, Target};
+
+#[cfg(unix)]
+const READ_AT: fn(&File, &mut [u8], u64) -> io::Result<usize> = File::read_at;
+#[cfg(unix)]
+const WRITE_AT: fn(&File, &[u8], u64) -> io::Result<usize> = File::write_at;
+#[cfg(windows)]
+const READ_AT: fn(&File, &mut [u8], u64) -> io::Result<usize> = File::seek_read;
+#[cfg(windows)]
+const WRITE_AT: fn(&File, &[u8], u64) -> io::Result<usize> = File::seek_write;
+
+impl Queue {
+    /// Fills a buffer or view with the bytes of `file` from `offset` on.
+    ///
+    /// The file is read on [several threads](crate::GpuBuilder::copy_threads) and on no worker, and
+    /// memory use does not grow with its size. Many small reads, as of a checkpoint's tensors, are as
+    /// fast as one large one if they are awaited together.
+    ///
+    /// # Errors
+    ///
+    /// If the file is too short or cannot be read, the error names the offset, and
+    /// [downcasts](Error::downcast_ref) to an [`io::Error`]. The first part of `to` may have been
+    /// written.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the transfer stops within a few pieces.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let (queue, file) = (gpu.queue().await?, std::sync::Arc::new(tempfile::tempfile()?));
+    /// queue.write_file(&file, 0, &queue.upload(b"header, tensor").await?).await?;
+    ///
+    /// let mut tensor = queue.alloc_zeroed::<u8>(6).await?;
+    /// queue.read_file(&file, 8, &mut tensor).await?;
+    /// assert_eq!(queue.download(&tensor).await?, b"tensor");
+    /// # Ok(()) }
+    /// ```
+    pub async fn read_file(
+        &self,
+        file: &Arc<File>,
+        offset: u64,
+        to: &mut impl Target,
+    ) -> Result<()> {
+        let (file, to) = (Arc::clone(file), to.operand());
+        require_in_range(offset, to.bytes)?;
+        let read = move |start: usize, piece: &mut [u8]| {
+            let (len, ended) = (piece.len(), ErrorKind::UnexpectedEof);
+            let step = |done: usize, at| READ_AT(&file, &mut piece[done..], at);
+            repeat("reading", offset + start as u64, len, ended, step)
+        };
+        Transfer::begin_bulk(self, "read_file")?
+            .upload_bulk(to, read)
+            .await
+    }
+
+    /// Writes the bytes of a buffer or view to `file`, from `offset` on.
+    ///
+    /// Several threads write pieces in any order, so the file must not have been opened to append.
+    /// Like any write, it is on the disk only after [`File::sync_all`].
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be written, as on a full disk, the error names the offset, and
+    /// [downcasts](Error::downcast_ref) to an [`io::Error`]. Other parts may have been written.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, pieces that threads have begun to write are still finished.
+    pub async fn write_file(
+        &self,
+        file: &Arc<File>,
+        offset: u64,
+        from: &impl Source,
+    ) -> Result<()> {
+        let (file, from) = (Arc::clone(file), from.operand());
+        require_in_range(offset, from.bytes)?;
+        let write = move |start: usize, piece: &[u8]| {
+            let step = |done: usize, at| WRITE_AT(&file, &piece[done..], at);
+            repeat(
+                "writing",
+                offset + start as u64,
+                piece.len(),
+                ErrorKind::WriteZero,
+                step,
+            )
+        };
+        Transfer::begin_bulk(self, "write_file")?
+            .download_bulk(from, write)
+            .await
+    }
+}
+
+fn require_in_range(offset: u64, bytes: usize) -> Result<()> {
+    if offset.saturating_add(bytes as u64) <= i64::MAX as u64 {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{bytes} bytes at offset {offset} are past the end of any file"
+    )))
+}
+
+/// Calls `step` until it has moved `len` bytes. Unlike `read_exact_at`, it knows where it failed.
+fn repeat(
+    doing: &str,
+    offset: u64,
+    len: usize,
+    if_none_move: ErrorKind,
+    mut step: impl FnMut(usize, u64) -> io::Result<usize>,
+) -> Result<()> {
+    let mut done = 0;
+    while done < len {
+        let at = offset + done as u64;
+        let cause = match step(done, at) {
+            Ok(0) => if_none_move.into(),
+            Ok(moved) => {
+                done += moved;
+                continue;
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) => error,
+        };
+        let message = format!("{doing} the file at offset {at}: {cause}");
+        return Err(Error::other(io::Error::new(cause.kind(), message)));
+    }
+    Ok(())
+}

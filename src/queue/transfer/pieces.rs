@@ -1,0 +1,244 @@
+//! What all transfers share: beginning and ending, and submitting their pieces.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use crate::encode::Operand;
+use crate::forecast::tuning::{OFFLOADED_ALLOCATION, PIECE_BYTES, STAGING_BYTES, WINDOW};
+use crate::memory::{Contents, Piece, StagingWaiter, copy_past_cache};
+use crate::queue::admission::{Admission, Admitted, Destination};
+use crate::runtime::{Begun, Phase};
+use crate::timeline::{Access, Point};
+use crate::track::{Region, Tracked};
+use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Submission};
+
+/// One upload or download. A shutdown lets it submit the rest of its pieces.
+pub(super) struct Transfer<'a> {
+    pub(super) queue: &'a Queue,
+    label: &'static str,
+    /// The staging that all queues may hold for it to take a second piece.
+    pub(super) staging_limit: usize,
+    _begun: Begun<'a>,
+}
+
+/// The device's side of a transfer, in bytes.
+///
+/// A graph uses buffers that it does not borrow, so it could be replayed between two pieces. A
+/// transfer of such a buffer goes through a temporary one on the device, in one copy.
+pub(super) struct DeviceSide<'a> {
+    buffer: Operand<'a>,
+    temporary: Option<DeviceBuffer<u8>>,
+    /// How often the buffer had been replayed, if there was no memory for the temporary.
+    replays: Option<u64>,
+}
+
+impl DeviceSide<'_> {
+    pub(super) fn operand(&self) -> Operand<'_> {
+        self.temporary.as_ref().map_or(self.buffer, Source::operand)
+    }
+
+    fn replayed(&self) -> Option<u64> {
+        self.buffer.region().map(|region| region.marks().replayed())
+    }
+
+    pub(super) fn require_no_replay(&self) -> Result<()> {
+        if self.replays.is_none() || self.replays == self.replayed() {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Busy,
+            "a graph that uses the buffer was replayed during the transfer, and the device had no \
+             memory for a temporary copy; transfer it between replays, or in smaller parts",
+        ))
+    }
+}
+
+/// The piece of `bytes` that starts at `start`, if any is left.
+pub(super) fn piece_at(start: usize, bytes: usize) -> Option<Range<usize>> {
+    (start < bytes).then(|| start..bytes.min(start + PIECE_BYTES))
+}
+
+impl<'a> Transfer<'a> {
+    pub(super) fn begin(queue: &'a Queue, label: &'static str) -> Result<Self> {
+        Ok(Self {
+            queue,
+            label,
+            staging_limit: STAGING_BYTES,
+            _begun: queue.engine().health.begin_transfer()?,
+        })
+    }
+
+    fn admission(&self) -> Admission {
+        let mut admission = Admission::new(Destination::Queue(self.queue.clone()), Phase::Closed);
+        admission.label = self.label;
+        admission
+    }
+
+    async fn admit(&self) -> Result<Admitted> {
+        let mut admission = self.admission();
+        poll_fn(|cx| admission.poll(cx)).await
+    }
+
+    pub(super) async fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<GpuFuture<()>> {
+        self.admit().await?.run(|s| s.encoder.copy(from, to))
+    }
+
+    /// Allocates uninitialised memory, without waiting for the queue to reach the allocation.
+    pub(super) async fn allocate(&self, bytes: usize) -> Result<DeviceBuffer<u8>> {
+        let allocate =
+            move |s: &Submission| DeviceBuffer::uninit(&s.queue.0.pools.device, &s.encoder, bytes);
+        let admitted = self.admit().await?;
+        let allocated = match bytes < OFFLOADED_ALLOCATION {
+            true => admitted.run(allocate)?,
+            false => admitted.offload(Box::new(allocate))?.await?,
+        };
+        Ok(allocated.into_payload())
+    }
+
+    /// Gets `buffer` ready to be read, or written. An upload then ends with `finish_upload`.
+    pub(super) async fn device_side<'b>(
+        &self,
+        buffer: Operand<'b>,
+        access: Access,
+    ) -> Result<DeviceSide<'b>> {
+        let (buffer, temporary, replays) = (buffer.as_bytes(), None, None);
+        let mut side = DeviceSide {
+            buffer,
+            temporary,
+            replays,
+        };
+        let in_graph = buffer
+            .region()
+            .is_some_and(|it| it.marks().graph_conflicts(access));
+        if in_graph && buffer.bytes > PIECE_BYTES {
+            match self.allocate(buffer.bytes).await {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    side.replays = side.replayed()
+                }
+                temporary => side.temporary = Some(temporary?),
+            }
+        }
+        if let (Some(temporary), Access::Read) = (&side.temporary, access) {
+            self.copy(buffer, temporary.operand()).await?.into_payload();
+        }
+        Ok(side)
+    }
+
+    pub(super) async fn finish_upload(&self, side: DeviceSide<'_>) -> Result<()> {
+        match &side.temporary {
+            Some(temporary) => self.copy(temporary.operand(), side.buffer).await?.await,
+            None => side.require_no_replay(),
+        }
+    }
+
+    pub(super) fn poll_staging(
+        &self,
+        waiter: &mut StagingWaiter,
+        bytes: usize,
+        cx: &mut std::task::Context<'_>,
+    ) -> Poll<Result<Region>> {
+        let staged = self
+            .queue
+            .0
+            .staging
+            .poll_take(waiter, bytes, self.staging_limit, cx);
+        if staged.is_pending() {
+            // Staging comes back when earlier pieces are settled, and nobody may be awaiting those.
+            Point::end_of(self.queue.timeline()).hurry();
+        }
+        staged
+    }
+
+    /// Takes the turn and staging together. It holds neither while it waits for the other, as this
+    /// future may never be polled again. Gives nothing if there is no staging and it may not `wait`.
+    async fn admit_piece(&self, bytes: usize, wait: bool) -> Result<Option<(Admitted, Region)>> {
+        let (mut admission, mut waiter) = (self.admission(), StagingWaiter::new());
+        poll_fn(|cx| {
+            let admitted = ready!(admission.poll(cx))?;
+            match self.poll_staging(&mut waiter, bytes, cx)? {
+                Poll::Ready(staged) => Poll::Ready(Ok(Some((admitted, staged)))),
+                Poll::Pending if !wait => Poll::Ready(Ok(None)),
+                Poll::Pending => {
+                    admission.retry(admitted);
+                    Poll::Pending
+                }
+            }
+        })
+        .await
+    }
+
+    /// Copies one piece into staging, on this task, and submits it.
+    pub(super) async fn upload_piece(
+        &self,
+        bytes: &[u8],
+        to: Operand<'_>,
+    ) -> Result<GpuFuture<()>> {
+        let staged = self.admit_piece(bytes.len(), true).await?;
+        let (admitted, mut staged) = staged.expect("it waited");
+        copy_past_cache(staged.host_bytes()?, bytes);
+        let staged = Arc::new(staged);
+        admitted.run(|s| s.encoder.copy(Operand::whole(&staged, bytes.len()), to))
+    }
+
+    /// Submits a piece that another thread has filled.
+    pub(super) async fn upload_filled(
+        &self,
+        piece: Arc<Piece>,
+        to: Operand<'_>,
+    ) -> Result<GpuFuture<()>> {
+        let admitted = self.admit().await?;
+        match piece.take() {
+            Contents::Staged(staged) => {
+                admitted.run(|s| s.encoder.copy(Operand::whole(&staged, to.len), to))
+            }
+            Contents::Spilled(bytes) => {
+                drop(admitted);
+                self.upload_piece(&bytes, to).await
+            }
+        }
+    }
+}
+
+/// The pieces of a download, as they arrive in staging.
+pub(super) struct Arrivals<'a> {
+    transfer: &'a Transfer<'a>,
+    from: Operand<'a>,
+    submitted: usize,
+    in_flight: VecDeque<(Range<usize>, Arc<Piece>, GpuFuture<()>)>,
+}
+
+impl<'a> Arrivals<'a> {
+    pub(super) fn new(transfer: &'a Transfer<'a>, from: Operand<'a>) -> Self {
+        Self {
+            transfer,
+            from,
+            submitted: 0,
+            in_flight: VecDeque::new(),
+        }
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<(Range<usize>, Contents)>> {
+        // A download that holds staging never waits for more, or many could wait for each other.
+        while self.in_flight.len() < WINDOW
+            && let Some(range) = piece_at(self.submitted, self.from.bytes)
+            && let Some((admitted, staged)) = self
+                .transfer
+                .admit_piece(range.len(), self.in_flight.is_empty())
+                .await?
+        {
+            let (from, staged) = (self.from.slice::<u8>(range.clone())?, Arc::new(staged));
+            let copied =
+                admitted.run(|s| s.encoder.copy(from, Operand::whole(&staged, from.len)))?;
+            self.submitted = range.end;
+            self.in_flight
+                .push_back((range, self.transfer.queue.0.staging.piece(staged), copied));
+        }
+        let Some((range, piece, copied)) = self.in_flight.pop_front() else {
+            return Ok(None);
+        };
+        copied.await.map(|()| Some((range, piece.take())))
+    }
+}

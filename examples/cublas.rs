@@ -13,7 +13,7 @@
 //! So pad sizes to a few buckets, and warm each bucket before serving. After that, `run` will do.
 
 use anyhow::Context;
-use cuda_await::{DeviceBuffer, Error, Gpu, Owned, Result, Submission};
+use cuda_await::{DeviceBuffer, Error, Gpu, Owned, Result, Submission, WaitPolicy};
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 
@@ -25,7 +25,8 @@ const BUCKETS: [usize; 3] = [16, 64, 256];
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let gpu = Gpu::open(0).await?;
+    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+    let gpu = builder.open(0).await?;
     let queue = gpu.queue().await?;
 
     // Making a handle blocks, as does the first product of each shape. Warming goes through the

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_await::{Gpu, LaunchConfig, Queue, Result, Submission};
+use cuda_await::{Gpu, LaunchConfig, Queue, Result, Submission, WaitPolicy};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let gpu = Gpu::open(0).await?;
+    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+    let gpu = builder.open(0).await?;
     let module = gpu
         .compile(r#"extern "C" __global__ void empty() {}"#)
         .await?;

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Kernel, LaunchConfig, Queue, Result, Submission};
+use cuda_await::{
+    DeviceBuffer, Gpu, HostBuffer, Kernel, LaunchConfig, Queue, Result, Submission, WaitPolicy,
+};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -94,7 +96,8 @@ impl Pipeline {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let gpu = Gpu::open(0).await?;
+    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+    let gpu = builder.open(0).await?;
     let mut pipeline = Pipeline {
         up: gpu.queue().await?,
         compute: gpu.queue().await?,

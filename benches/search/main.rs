@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use cuda_await::Gpu;
+use cuda_await::{Gpu, WaitPolicy};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -134,7 +134,8 @@ fn start(way: &str) -> Result<Child> {
 async fn serve(way: &str) -> Result<()> {
     let (vectors, (jobs, waiting)) = (vectors(), tokio::sync::mpsc::channel(1024));
     if way == WAYS[0] {
-        let mut index = index::Index::new(&Gpu::open(0).await?, &vectors).await?;
+        let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+        let mut index = index::Index::new(&builder.open(0).await?, &vectors).await?;
         tokio::spawn(batcher::run(waiting, async move |queries| {
             index.search(queries).await
         }));

@@ -5,14 +5,15 @@
 use std::time::Duration;
 
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, LaunchConfig, Result};
+use cuda_await::{ErrorKind, Gpu, LaunchConfig, Result, WaitPolicy};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let gpu = match Gpu::open(0).await {
+    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+    let gpu = match builder.clone().open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             println!("No GPU: {error}");
-            Gpu::simulated(&simulator()).await?
+            builder.simulated(&simulator()).await?
         }
         opened => opened?,
     };

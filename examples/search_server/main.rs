@@ -24,7 +24,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use cuda_await::{ErrorKind, Gpu};
+use cuda_await::{ErrorKind, Gpu, WaitPolicy};
 use tokio::net::TcpListener;
 
 use vectors::Vectors;
@@ -52,10 +52,11 @@ async fn main() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port)).await;
     let listener = listener.with_context(|| format!("cannot listen on port {}", options.port))?;
 
-    let (gpu, rows) = match Gpu::open(0).await {
+    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
+    let (gpu, rows) = match builder.clone().open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             println!("No GPU: {error}");
-            (Gpu::simulated(&twins::simulator()).await?, 10_000)
+            (builder.simulated(&twins::simulator()).await?, 10_000)
         }
         opened => (opened?, 1_000_000),
     };

@@ -10,7 +10,12 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn owned_and_borrowed_results_under_every_policy() -> Result<()> {
-    for policy in [WaitPolicy::Adaptive, WaitPolicy::Spin, WaitPolicy::Sleep] {
+    for policy in [
+        WaitPolicy::Adaptive,
+        WaitPolicy::Spin,
+        WaitPolicy::Sleep,
+        WaitPolicy::Reactor,
+    ] {
         let rig = Rig::with(Gpu::builder().wait_policy(policy)).await;
         let (queue, kernels) = (&rig.queue, &rig.kernels);
         let mut x = queue.upload(&[1, 2, 3]).await?;

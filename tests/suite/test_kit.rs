@@ -32,7 +32,14 @@ async fn a_ten_second_kernel_loses_to_five_and_beats_fifteen_every_time() -> Res
 
 #[tokio::test(start_paused = true)]
 async fn a_paused_clock_waits_for_all_of_the_crates_threads() {
-    for policy in [WaitPolicy::Adaptive, WaitPolicy::Spin, WaitPolicy::Sleep].repeat(10) {
+    for policy in [
+        WaitPolicy::Adaptive,
+        WaitPolicy::Spin,
+        WaitPolicy::Sleep,
+        WaitPolicy::Reactor,
+    ]
+    .repeat(10)
+    {
         let all = async {
             let rig = Rig::simulated(Gpu::builder().wait_policy(policy).room(2)).await;
             rig.sim().set_duration("empty", SECOND);

@@ -39,13 +39,13 @@ impl Load {
 
 /// The settings of the `Gpu` that `seed` runs on.
 pub fn builder(seed: u64) -> GpuBuilder {
-    use WaitPolicy::{Adaptive, Sleep, Spin};
+    use WaitPolicy::{Adaptive, Reactor, Sleep, Spin};
     let mut rng = Rng::with_seed(seed / SEEDS_PER_GPU);
     let room = match Load::of(seed) {
         Load::Heavy => pick(&mut rng, &[2048, 4096, 4096]),
         Load::Light => 512,
     };
-    let policy = pick(&mut rng, &[Adaptive, Adaptive, Sleep, Spin]);
+    let policy = pick(&mut rng, &[Adaptive, Reactor, Sleep, Spin]);
     Gpu::builder().room(room).wait_policy(policy)
 }
 

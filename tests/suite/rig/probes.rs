@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use cuda_await::{ErrorKind, Result, Submission};
+use cuda_await::{ErrorKind, Refused, Result, Submission};
 
 /// A hang fails the test after this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -54,6 +54,14 @@ pub fn assert_error<T>(result: Result<T>, kind: ErrorKind, words: &str) {
         error.kind() == kind && error.to_string().contains(words),
         "expected {kind:?} with {words:?}, got {error:?}"
     );
+}
+
+/// The value that an `InvalidInput` error with these `words` gave back.
+#[track_caller]
+pub fn given_back<T, U>(result: Result<T, Refused<U>>, words: &str) -> U {
+    let Refused { error, value, .. } = result.err().expect("it succeeded");
+    assert_error(Err::<(), _>(error), ErrorKind::InvalidInput, words);
+    value
 }
 
 /// A closure that keeps its thread for long enough to count as a stall.

@@ -1,0 +1,156 @@
+//! Memory that the crate keeps alive, but does not order or does not own.
+
+use cuda_await::ErrorKind::{Faulted, Shutdown};
+use cuda_await::{DeviceBuffer, Gpu, Result};
+
+use crate::rig::*;
+
+/// Adopts a buffer of the crate's own, which stands in for another library's.
+async fn adopted(rig: &Rig, values: &[u32], drops: &Drops) -> Result<DeviceBuffer<u32>> {
+    let theirs = rig.queue.upload(values).await?;
+    let (address, owner) = (theirs.address(), (theirs, drops.token()));
+    // SAFETY: the owner has the values, and nothing else uses them.
+    Ok(unsafe { rig.gpu.adopt_raw_memory(address, values.len(), owner) }?)
+}
+
+#[tokio::test]
+async fn unordered_work_neither_waits_nor_is_waited_for() -> Result<()> {
+    let rig = Rig::new().await;
+    let (other, kernels) = (rig.another_queue().await, &rig.kernels);
+    let cache = rig.queue.upload(&[1, 2, 3, 4]).await?;
+    // SAFETY: the two queues use different elements.
+    let (mut held, mut free) = unsafe { (cache.unordered(), cache.unordered()) };
+    let hold = rig.hold_watched(&rig.queue).await;
+    let behind = rig.queue.try_submit(|s| {
+        // Like a kernel with a block table, it is given all and touches only some.
+        kernels.sum(s, &held, 1)?;
+        kernels.add(s, &mut held.slice_mut(..1)?, 1, 10)?;
+        kernels.sum(s, &cache.slice(1..2)?, 1)
+    })?;
+    let written = other.run(|s| {
+        kernels.add(s, &mut free.slice_mut(2..)?, 2, 20)?;
+        kernels.sum(s, &cache.slice(2..)?, 2)
+    });
+    assert_eq!(promptly(written).await?, 47);
+    rig.release(hold).await;
+    assert_eq!(behind.await?, 2);
+    assert_eq!(other.download(&cache).await?, [11, 2, 23, 24]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn unordered_work_keeps_its_memory_when_cancelled_or_forgotten() -> Result<()> {
+    let rig = Rig::new().await;
+    for lose in [drop, std::mem::forget] {
+        let cache = rig.queue.alloc_zeroed::<u8>(1024).await?;
+        let hold = rig.hold(&rig.queue).await;
+        // SAFETY: nothing else uses it.
+        let mut view = unsafe { cache.unordered() };
+        lose(rig.queue.try_submit(|s| s.fill(&mut view, 1))?);
+        drop(cache);
+        rig.settle().await;
+        assert_eq!(rig.gpu.stats().device_bytes, 1024);
+        drop(hold);
+        eventually(0, || rig.gpu.stats().device_bytes).await;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_keeps_the_memory_of_an_unordered_view() -> Result<()> {
+    let rig = Rig::new().await;
+    let cache = rig.queue.alloc_zeroed::<u8>(1024).await?;
+    // SAFETY: nothing else uses it.
+    let mut view = unsafe { cache.unordered() };
+    let graph = rig.queue.capture(|s| s.fill(&mut view, 1)).await?;
+    drop(cache);
+    rig.queue.run(|s| s.replay(&graph)).await?;
+    assert_eq!(rig.gpu.stats().device_bytes, 1024);
+    drop(graph);
+    eventually(0, || rig.gpu.stats().device_bytes).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn adopted_memory_is_a_buffer_like_any_other() -> Result<()> {
+    let rig = Rig::new().await;
+    let (other, drops) = (rig.another_queue().await, Drops::default());
+    let mut x = adopted(&rig, &[1, 2, 3], &drops).await?;
+    assert_eq!(x.slice(2..)?.address(), x.address() + 8);
+    let hold = rig.hold(&rig.queue).await;
+    drop(
+        rig.queue
+            .try_submit(|s| rig.kernels.add(s, &mut x, 3, 10))?,
+    );
+    let sum = other.try_submit(|s| rig.kernels.sum(s, &x, 3))?;
+    drop(hold);
+    assert_eq!((sum.await?, drops.count()), (36, 0));
+
+    drop((x, adopted(&rig, &[], &drops).await?));
+    eventually((2, 0), || (drops.count(), rig.gpu.stats().device_bytes)).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_owner_drops_off_the_workers_after_the_last_part_and_its_work() -> Result<()> {
+    let rig = Rig::new().await;
+    for lose in [drop, std::mem::forget] {
+        let drops = Drops::default();
+        let mut front = adopted(&rig, &[1, 2], &drops).await?;
+        let (mut back, hold) = (front.split_off(1)?, rig.hold(&rig.queue).await);
+        lose(rig.queue.try_submit(|s| s.fill(&mut back, 7))?);
+        drop((front, back));
+        rig.settle().await;
+        assert_eq!(drops.count(), 0);
+        drop(hold);
+        eventually(vec!["gpu-cleanup".to_owned()], || drops.threads()).await;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_fault_leaks_unordered_memory_and_owners_that_are_in_use() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (busy, idle) = (Drops::default(), Drops::default());
+    let mut x = adopted(&rig, &[1], &busy).await?;
+    let unused = adopted(&rig, &[1], &idle).await?;
+    let cache = rig.queue.alloc_zeroed::<u8>(1024).await?;
+    let _hold = rig.hold(&rig.queue).await;
+    let work = rig.queue.try_submit(|s| {
+        s.fill(&mut x, 1)?;
+        // SAFETY: nothing else uses it.
+        s.fill(&mut unsafe { cache.unordered() }, 1)
+    })?;
+    rig.fault();
+    assert_error(promptly(work).await, Faulted, "");
+    drop((x, unused, cache));
+    rig.settle().await;
+    let stats = rig.gpu.stats();
+    assert_eq!((stats.leaked_bytes, stats.leaked_values), (4 + 1024, 1));
+    assert_eq!((busy.count(), idle.count()), (0, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bad_address_or_length_gives_the_owner_back() -> Result<()> {
+    let rig = Rig::new().await;
+    let x = rig.queue.upload(&[1_u32, 2]).await?;
+    let (pinned, pageable) = (rig.gpu.host_buffer::<u32>(1).await?, [0_u32]);
+    // SAFETY: each is refused.
+    let adopt = |address, len| unsafe { rig.gpu.adopt_raw_memory::<u32, _>(address, len, 7) };
+    for (address, len, words) in [
+        (x.address() + 1, 1, "aligned"),
+        (x.address(), usize::MAX, "overflows"),
+        (x.address(), 1 << 58, "device memory"),
+        (0, 1, "device memory"),
+        (u64::MAX - 3, 2, "device memory"),
+        (pageable.as_ptr() as u64, 1, "device memory"),
+        (pinned.address(), 1, "device memory"),
+    ] {
+        println!("{len} elements at {address:#x}");
+        assert_eq!(given_back(adopt(address, len), words), 7);
+    }
+    rig.gpu.shutdown(PATIENCE).await;
+    assert_eq!(adopt(x.address(), 2).unwrap_err().error.kind(), Shutdown);
+    Ok(())
+}

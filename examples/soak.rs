@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, Kernel, LaunchConfig, Owned, Queue, Submission, Target};
+use cuda_await::{
+    ErrorKind, Gpu, Kernel, LaunchConfig, Owned, Queue, Submission, Target, WaitPolicy,
+};
 use fastrand::Rng;
 
 const SOURCE: &str = r#"
@@ -28,6 +30,10 @@ struct Options {
     /// How long to run
     #[arg(default_value_t = 10)]
     seconds: u32,
+
+    /// Wait under the default policy, and not under `WaitPolicy::Reactor`
+    #[arg(long)]
+    adaptive: bool,
 }
 
 struct Soak {
@@ -66,7 +72,7 @@ impl Soak {
         );
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
-        let right = match rng.u32(..10) {
+        let right = match rng.u32(..14) {
             0..5 => {
                 let work = self.gpu.run(|s| {
                     let mut slot = s.slot()?;
@@ -95,6 +101,10 @@ impl Soak {
                 });
                 is_right(added.await?)
             }
+            9 => is_right(&self.parts([first, second], len, value, amount).await?),
+            10 => is_right(&self.adopted([first, second], len, value, amount).await?),
+            11 => is_right(&self.scratch(first, len, value, amount).await?),
+            12 => is_right(&self.bytes(first, len, value, amount).await?),
             _ => {
                 let mut values = first.upload(&vec![value; len]).await?;
                 drop(
@@ -107,6 +117,70 @@ impl Soak {
         };
         ensure!(right, "a wrong result of {len} values");
         Ok(())
+    }
+
+    /// Two queues each work on a part of one buffer.
+    async fn parts(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let mut front = first.upload(&vec![value; 3 * len]).await?;
+        let mut back = front.split_off(len)?;
+        drop(first.submit(|s| s.fill(&mut front, 0)).await?);
+        drop(front);
+        let added = second.run(|s| {
+            self.add(s, &mut back.split_at_mut(len)?.0, len, amount)?;
+            s.copy_within(&mut back, ..len, len)
+        });
+        added.await?;
+        Ok(first.download(&back.slice(len..)?).await?)
+    }
+
+    /// One buffer owns the memory of another, which is written through an unordered view.
+    async fn adopted(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let owner = first.upload(&vec![value; len]).await?;
+        // SAFETY: the owner has `len` values, and nothing else uses them.
+        let values = unsafe { self.gpu.adopt_raw_memory(owner.address(), len, owner) }?;
+        // SAFETY: each use is awaited before the next.
+        let mut view = unsafe { values.unordered() };
+        second.run(|s| self.add(s, &mut view, len, amount)).await?;
+        Ok(first.download(&values).await?)
+    }
+
+    /// The values may get the memory of a temporary, of this task's or another's.
+    async fn scratch(
+        &self,
+        queue: &Queue,
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let padded = len.max(16 << 10);
+        let values = queue.run(|s| {
+            s.fill(&mut s.alloc_zeroed(padded)?, u32::MAX)?;
+            let mut values = s.alloc_zeroed(padded)?;
+            self.add(s, &mut values.slice_mut(..len)?, len, value + amount)?;
+            Ok(values)
+        });
+        Ok(queue.download(&values.await?.slice(..len)?).await?)
+    }
+
+    /// A part of a host buffer is cast, and read as `Bytes`.
+    async fn bytes(&self, queue: &Queue, len: usize, value: u32, amount: u32) -> Result<Vec<u32>> {
+        let mut host = self.gpu.host_buffer::<u8>(4 + 4 * len).await?;
+        let mut values = host.split_off(4)?.cast()?;
+        values.write().await?.fill(value);
+        queue.run(|s| self.add(s, &mut values, len, amount)).await?;
+        Ok(bytemuck::cast_slice(&values.into_bytes()?).to_vec())
     }
 
     async fn work(self: Arc<Self>, mut rng: Rng, end: Instant) -> Result<()> {
@@ -167,10 +241,15 @@ impl Soak {
 
 #[tokio::main(worker_threads = 4)]
 async fn main() -> Result<()> {
-    let length = Duration::from_secs(Options::parse().seconds.into());
-    let gpu = match Gpu::open(0).await {
+    let options = Options::parse();
+    let length = Duration::from_secs(options.seconds.into());
+    let builder = match options.adaptive {
+        true => Gpu::builder(),
+        false => Gpu::builder().wait_policy(WaitPolicy::Reactor),
+    };
+    let gpu = match builder.clone().open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
-            Gpu::simulated(&simulator()).await?
+            builder.simulated(&simulator()).await?
         }
         opened => opened?,
     };

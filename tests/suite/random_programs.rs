@@ -1,6 +1,6 @@
 //! Random programs over several queues, against a model in which all work runs at once.
 
-use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Slot};
+use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Slot, WaitPolicy};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -8,6 +8,8 @@ use crate::rig::*;
 
 const QUEUES: usize = 3;
 const BUFFERS: usize = 3;
+/// The largest is reused as scratch.
+const LENGTHS: [usize; 4] = [1, 1, 8, 16 << 10];
 
 /// Which future a step means is a number, taken modulo how many there are.
 #[derive(Clone, Debug)]
@@ -24,7 +26,25 @@ enum Step {
     Replace {
         queue: usize,
         buffer: usize,
+        len: usize,
+        adopted: bool,
     },
+    /// The back half takes the place of the next buffer.
+    Split(usize),
+    /// Copies the front half to the back, as bytes.
+    CopyWithin {
+        queue: usize,
+        buffer: usize,
+    },
+    /// Adds 1 to the front half and 2 to the back, through two views.
+    AddToHalves {
+        queue: usize,
+        buffer: usize,
+    },
+    /// Adds to the queue's own element of the cache.
+    Unordered(usize),
+    /// Dirties a temporary, whose memory a later one, or a new buffer, may get.
+    Scratch(usize),
     Chain {
         queue: usize,
         future: usize,
@@ -44,7 +64,13 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         40 => (queue(), buffer(), 1..100_u32).prop_map(|(queue, buffer, amount)| Step::Add { queue, buffer, amount }),
         15 => (queue(), buffer()).prop_map(|(queue, from)| Step::Copy { queue, from }),
-        10 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::Replace { queue, buffer }),
+        15 => (queue(), buffer(), prop::sample::select(&LENGTHS[..]), prop::bool::weighted(0.2))
+            .prop_map(|(queue, buffer, len, adopted)| Step::Replace { queue, buffer, len, adopted }),
+        8 => buffer().prop_map(Step::Split),
+        5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::CopyWithin { queue, buffer }),
+        5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::AddToHalves { queue, buffer }),
+        5 => queue().prop_map(Step::Unordered),
+        15 => queue().prop_map(Step::Scratch),
         15 => (queue(), future()).prop_map(|(queue, future)| Step::Chain { queue, future }),
         15 => future().prop_map(Step::Poll),
         15 => future().prop_map(Step::Cancel),
@@ -64,7 +90,9 @@ struct World {
     queues: Vec<cuda_await::Queue>,
     holds: [Option<cuda_await::sim::Hold>; QUEUES],
     buffers: Vec<DeviceBuffer<u32>>,
-    model: [u32; BUFFERS],
+    model: [Vec<u32>; BUFFERS],
+    cache: DeviceBuffer<u32>,
+    cache_model: [u32; QUEUES],
     futures: Vec<Pending>,
     /// Forgotten until the end, when they must still be right.
     forgotten: Vec<Pending>,
@@ -98,11 +126,12 @@ impl World {
             self.tokens += 1;
             let token = s.own(self.drops.token()).1;
             change(s, self)?;
-            Ok((self.rig.kernels.sum(s, &self.buffers[read], 1)?, token))
+            let buffer = &self.buffers[read];
+            Ok((self.rig.kernels.sum(s, buffer, buffer.len())?, token))
         });
         let future = self.check(submitted);
         self.futures
-            .extend(future.map(|future| (future, self.model[read])));
+            .extend(future.map(|future| (future, self.model[read].iter().sum())));
     }
 
     async fn take(&mut self, step: Step) {
@@ -112,21 +141,68 @@ impl World {
                 buffer,
                 amount,
             } => self.submit(queue, buffer, |s, world| {
-                world.model[buffer] += amount;
-                world
-                    .rig
-                    .kernels
-                    .add(s, &mut world.buffers[buffer], 1, amount)
+                let (values, model) = (&mut world.buffers[buffer], &mut world.model[buffer]);
+                model.iter_mut().for_each(|value| *value += amount);
+                world.rig.kernels.add(s, values, model.len(), amount)
             }),
             Step::Copy { queue, from } => self.submit(queue, from, |s, world| {
                 let to = (from + 1) % BUFFERS;
-                world.model[to] = world.model[from];
+                world.model[to][0] = world.model[from][0];
                 let [from, to] = world.buffers.get_disjoint_mut([from, to]).unwrap();
-                s.copy(from, to)
+                s.copy(&from.slice(..1)?, &mut to.slice_mut(..1)?)
             }),
-            Step::Replace { queue, buffer } => self.submit(queue, buffer, |s, world| {
-                (world.buffers[buffer], world.model[buffer]) = (s.alloc_zeroed(1)?, 0);
+            Step::Replace {
+                queue,
+                buffer,
+                len,
+                adopted,
+            } => self.submit(queue, buffer, |s, world| {
+                let mut new = s.alloc_zeroed(len)?;
+                if adopted {
+                    world.tokens += 1;
+                    let (address, owner) = (new.address(), (new, world.drops.token()));
+                    // SAFETY: the owner has the elements. The fill orders later uses after its own.
+                    new = unsafe { world.rig.gpu.adopt_raw_memory(address, len, owner) }?;
+                    s.fill(&mut new, 0)?;
+                }
+                (world.buffers[buffer], world.model[buffer]) = (new, vec![0; len]);
                 Ok(())
+            }),
+            Step::Split(buffer) => {
+                let (next, half) = ((buffer + 1) % BUFFERS, self.model[buffer].len() / 2);
+                if half > 0 {
+                    self.buffers[next] = self.buffers[buffer].split_off(half).unwrap();
+                    self.model[next] = self.model[buffer].split_off(half);
+                }
+            }
+            Step::CopyWithin { queue, buffer } => self.submit(queue, buffer, |s, world| {
+                let half = world.model[buffer].len() / 2;
+                world.model[buffer].copy_within(..half, half);
+                let mut bytes = world.buffers[buffer].slice_mut(..)?.cast::<u8>()?;
+                s.copy_within(&mut bytes, ..4 * half, 4 * half)
+            }),
+            Step::AddToHalves { queue, buffer } => self.submit(queue, buffer, |s, world| {
+                let half = world.model[buffer].len() / 2;
+                let views = <[_; 2]>::from(world.buffers[buffer].split_at_mut(half)?);
+                let models = <[_; 2]>::from(world.model[buffer].split_at_mut(half));
+                let halves = views.into_iter().zip(models).zip(1..);
+                for ((mut view, model), amount) in halves.filter(|it| !it.0.1.is_empty()) {
+                    model.iter_mut().for_each(|value| *value += amount);
+                    world.rig.kernels.add(s, &mut view, model.len(), amount)?;
+                }
+                Ok(())
+            }),
+            Step::Scratch(queue) => self.submit(queue, 0, |s, _| {
+                s.fill(&mut s.alloc_zeroed(LENGTHS[3])?, u32::MAX)
+            }),
+            Step::Unordered(queue) => self.submit(queue, 0, |s, world| {
+                world.cache_model[queue] += 1;
+                // SAFETY: each queue has its own element, which is read only after all work.
+                let mut cache = unsafe { world.cache.unordered() };
+                world
+                    .rig
+                    .kernels
+                    .add(s, &mut cache.slice_mut(queue..=queue)?, 1, 1)
             }),
             Step::Chain { queue, future } => {
                 let Some((future, expected)) = self.pick(future) else {
@@ -174,21 +250,23 @@ impl World {
     }
 }
 
-async fn run(program: Vec<Step>) {
-    let rig = Rig::simulated(Gpu::builder().room(40)).await;
+async fn run(program: Vec<Step>, policy: WaitPolicy) {
+    let rig = Rig::simulated(Gpu::builder().room(40).wait_policy(policy)).await;
     let (mut queues, mut buffers) = (Vec::new(), Vec::new());
     for _ in 0..QUEUES {
         queues.push(rig.queue_with_room(20).await);
     }
     for _ in 0..BUFFERS {
-        buffers.push(rig.queue.upload(&[0]).await.unwrap());
+        buffers.push(rig.queue.upload(&[0; 8]).await.unwrap());
     }
     let mut world = World {
+        cache: rig.queue.upload(&[0; QUEUES]).await.unwrap(),
+        cache_model: [0; QUEUES],
         rig,
         queues,
         holds: Default::default(),
         buffers,
-        model: [0; BUFFERS],
+        model: std::array::from_fn(|_| vec![0; 8]),
         futures: Vec::new(),
         forgotten: Vec::new(),
         drops: Drops::default(),
@@ -208,21 +286,27 @@ async fn run(program: Vec<Step>) {
     for (future, expected) in std::mem::take(&mut world.forgotten) {
         world.expect(promptly(future).await, expected);
     }
-    for (buffer, expected) in world.buffers.iter().zip(world.model) {
+    let cache = (&world.cache, &world.cache_model.to_vec());
+    for (buffer, expected) in world.buffers.iter().zip(&world.model).chain([cache]) {
         let values = world.check(promptly(world.rig.queue.download(buffer)).await);
-        assert!(values.is_none_or(|values| values == [expected]));
+        assert!(values.is_none_or(|values| values == *expected));
     }
+    world.buffers.clear();
     world.rig.settle().await;
     let leaked = world.rig.gpu.stats().leaked_values;
     assert_eq!(world.drops.count() + leaked, world.tokens);
     assert!(world.faulted || leaked == 0);
+    assert!(world.faulted || world.rig.gpu.stats().device_bytes == size_of::<[u32; QUEUES]>());
 }
 
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn results_are_right_and_payloads_drop_once_or_are_counted(program in prop::collection::vec(step(), 0..80)) {
-        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(run(program));
+    fn results_are_right_and_payloads_drop_once_or_are_counted(
+        program in prop::collection::vec(step(), 0..80),
+        policy in prop::sample::select(&[WaitPolicy::Adaptive, WaitPolicy::Reactor][..]),
+    ) {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(run(program, policy));
     }
 }

@@ -12,6 +12,7 @@ mod launches;
 mod locking;
 mod memory;
 mod ordering;
+mod parts;
 mod transfers;
 
 use anyhow::Result;
@@ -69,6 +70,17 @@ pub static OPERATIONS: &[Operation] = operations! {
     "slots", Plain, 8, memory::slots;
     "host_buffer", Plain, 4, memory::host_buffer;
     "use_on_host", Plain, 1, memory::use_on_host;
+
+    "split_device", Plain, 2, parts::split_device;
+    "split_host", Plain, 1, parts::split_host;
+    "split_view", Plain, 8, parts::split_view;
+    "cast", Plain, 8, parts::cast;
+    "copy_within_device", Plain, 600, parts::copy_within::<Device>;
+    "copy_within_host", Plain, 8, parts::copy_within::<Host>;
+    "unordered", Plain, 100, parts::unordered;
+    "adopt_memory", BehindLock, 2, parts::adopt_memory;
+    "reuse_scratch", Plain, 100, parts::reuse_scratch;
+    "into_bytes", Plain, 1, parts::into_bytes;
 
     "run", Plain, 1200, launches::run;
     "launch_on_device", Plain, 600, launches::add::<Device>;

@@ -69,6 +69,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
     /// A number that no other stream ever has. The stream is not being captured.
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64>;
+    fn priority(&self, stream: StreamRef<'_>) -> Result<i32>;
     fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool>;
     /// *Blocks.*
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()>;

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use super::cost::{Cost, MOST_PLACES};
 use super::encoder::{Encoder, Mode};
@@ -60,6 +61,9 @@ pub(crate) struct Replayable {
     /// Locked while it is launched, and taken only by `drop`.
     graph: Mutex<Option<Graph>>,
     cost: Cost,
+    nodes: usize,
+    /// That of the stream that it was last launched on.
+    priority: AtomicI32,
     captured: Captured,
 }
 
@@ -82,6 +86,8 @@ impl Replayable {
         let replayable = Self {
             engine: Arc::clone(engine),
             cost: Cost::replay(&graph, captured.copies, engine.now()),
+            nodes: graph.nodes,
+            priority: 0.into(),
             graph: Mutex::new(Some(graph)),
             captured,
         };
@@ -154,10 +160,15 @@ impl Encoder {
             self.track(Arc::clone(resource), access)?;
         }
         self.hold(replayable);
-        self.enqueue(replayable.cost, |driver, stream| {
+        let priority = self.call(|driver, stream| driver.priority(stream))?;
+        let cost = match replayable.priority.swap(priority, Relaxed) == priority {
+            true => replayable.cost,
+            false => replayable.cost.with_upload(replayable.nodes),
+        };
+        self.enqueue(cost, |driver, stream| {
             // Workers wait for the graph's lock, so it must not be held while a launch blocks.
             let pending = self.timeline.room().used() + self.cost.get().places;
-            let before = pending - replayable.cost.places;
+            let before = pending - cost.places;
             if self.is_offloaded() && pending / MOST_PLACES > before / MOST_PLACES {
                 driver.synchronize(stream)?;
             }

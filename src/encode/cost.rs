@@ -19,6 +19,8 @@ const LAUNCH_BYTES: usize = 2304;
 pub(crate) struct Cost {
     commands: usize,
     pub(super) places: usize,
+    /// Those of the places that depend on what other closures did, and so never fail this one.
+    unforeseen: usize,
     /// Equal for work that should take equally long.
     pub(super) kind: u64,
 }
@@ -45,11 +47,19 @@ impl Cost {
         Self::new(1 + graph.nodes / 2048 + 2 * others, kind)
     }
 
+    /// The driver uploads a graph again if its priority has changed.
+    pub(super) fn with_upload(mut self, nodes: usize) -> Self {
+        self.unforeseen = nodes / 12;
+        self.places += self.unforeseen;
+        self
+    }
+
     fn new(places: usize, kind: u64) -> Self {
-        let commands = 1;
+        let (commands, unforeseen) = (1, 0);
         Self {
             commands,
             places,
+            unforeseen,
             kind,
         }
     }
@@ -58,6 +68,7 @@ impl Cost {
         Self {
             commands: self.commands + command.commands,
             places: self.places + command.places,
+            unforeseen: self.unforeseen + command.unforeseen,
             kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
         }
     }
@@ -71,7 +82,7 @@ impl Cost {
                  thread; split it, use `Queue::offload`, or capture a graph"
             )));
         }
-        if self.places > most {
+        if self.places - self.unforeseen > most {
             return Err(Error::invalid(format!(
                 "a closure on a queue with room for {room} may take at most {most} places in the \
                  driver's launch queue, and this one's large arguments or graphs take {}; split it, \

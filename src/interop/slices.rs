@@ -181,7 +181,9 @@ impl<T: Pod> DeviceBuffer<T> {
         );
         let waiter = stream.describe().stream_in(driver)?;
         if marks.graph_conflicts(Access::Write) {
-            return Err(Error::invalid("a graph holds the buffer; drop it first"));
+            return Err(Error::invalid(
+                "a graph holds the buffer; drop it and await its replays first",
+            ));
         }
         if !region.storage().is_drivers_own() {
             return Err(Error::invalid(

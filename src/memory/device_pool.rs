@@ -73,24 +73,24 @@ impl DevicePool {
         bytes: usize,
     ) -> Result<Arc<Region>> {
         encoder.refuse_in_graph("an allocation")?;
-        let region = match bytes {
-            0 => Ok(self.region(0, 0)),
-            _ => encoder.enqueue(Cost::plain(1), |driver, stream| {
-                let reused = self.reuse(encoder.timeline(), bytes);
-                let new = || {
-                    self.find(driver, bytes, stream)
-                        .map(|at| self.count(at, bytes))
-                };
-                reused
-                    .map_or_else(new, Ok)
-                    .map(|address| self.region(address, bytes))
-            }),
+        let held = |address| {
+            let region = self.region(address, bytes);
+            encoder.hold_and_mark(Arc::clone(&region) as _);
+            region
         };
-        let during =
-            |error: Error| error.during(format_args!("allocating {bytes} bytes on the device"));
-        let region = region.map_err(during)?;
-        encoder.hold_and_mark(Arc::clone(&region) as _);
-        Ok(region)
+        if bytes == 0 {
+            return Ok(held(0));
+        }
+        let region = encoder.enqueue(Cost::plain(1), |driver, stream| {
+            let new = || {
+                self.find(driver, bytes, stream)
+                    .map(|at| self.count(at, bytes))
+            };
+            self.reuse(encoder.timeline(), bytes)
+                .map_or_else(new, Ok)
+                .map(held)
+        });
+        region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
     }
 
     fn reuse(&self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Address> {

@@ -7,31 +7,26 @@
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     use std::arch::x86_64::{
-        _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+        _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
 
     const LINE: usize = 64;
-    const PAGE: usize = 4096;
-    /// The prefetcher stops at the end of a page, so several pages are read side by side.
-    const STRIDE: usize = 4 * PAGE;
+    /// The processor's own prefetching stops at the end of each page.
+    const AHEAD: usize = 2048;
 
     assert_eq!(to.len(), from.len());
     let head = to.as_ptr().align_offset(LINE).min(to.len());
-    let end = head + (to.len() - head) / STRIDE * STRIDE;
+    let end = head + (to.len() - head) / LINE * LINE;
     to[..head].copy_from_slice(&from[..head]);
     to[end..].copy_from_slice(&from[end..]);
     let (to, from) = (to.as_mut_ptr(), from.as_ptr());
     // SAFETY: every line is between `head` and `end`, and is aligned in `to`. The fence completes the
     // stores before anything else can use them.
     unsafe {
-        for stride in (head..end).step_by(STRIDE) {
-            for line in (stride..stride + PAGE).step_by(LINE) {
-                for at in (line..stride + STRIDE).step_by(PAGE) {
-                    _mm_prefetch(from.wrapping_add(at + 4 * LINE).cast(), _MM_HINT_T0);
-                    for at in [at, at + 16, at + 32, at + 48] {
-                        _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-                    }
-                }
+        for line in (head..end).step_by(LINE) {
+            _mm_prefetch(from.wrapping_add(line + AHEAD).cast(), _MM_HINT_T1);
+            for at in [line, line + 16, line + 32, line + 48] {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
             }
         }
         _mm_sfence();

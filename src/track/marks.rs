@@ -133,10 +133,10 @@ impl Marks {
         ours
     }
 
-    /// Returns `true` the first time.
+    /// Returns whether the resource was ours until now.
     pub(crate) fn set_leaked(&self, cause: &Error, access: Access) -> bool {
         let mut state = self.0.lock();
-        let first = state.leaked.is_none();
+        let first = state.is_ours();
         let leaked = state.leaked.get_or_insert_with(|| (access, cause.clone()));
         leaked.0 = leaked.0.max(access);
         first

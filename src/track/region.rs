@@ -83,7 +83,9 @@ impl Region {
         sizes: impl Iterator<Item = usize>,
     ) -> Result<Vec<Arc<Self>>> {
         if self.marks.graph_conflicts(Access::Write) {
-            return Err(Error::invalid("a graph holds the buffer; drop it first"));
+            return Err(Error::invalid(
+                "a graph holds the buffer; drop it and await its replays first",
+            ));
         }
         let storage: Arc<dyn Storage> = match self.storage.whole() {
             Some(_) => Arc::clone(&self.storage),

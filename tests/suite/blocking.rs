@@ -131,6 +131,30 @@ async fn replays_of_a_librarys_memsets_wait_for_room() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn replays_at_alternating_priorities_wait_for_room() -> Result<()> {
+    let rig = Rig::new().await;
+    let high = rig.gpu.queue_builder().priority(cuda_await::Priority::High);
+    let (queues, mut count) = (
+        [rig.queue.clone(), high.create().await?],
+        rig.queue.upload(&[0]).await?,
+    );
+    let graph = rig
+        .queue
+        .capture(|s| (0..4000).try_for_each(|_| rig.kernels.add(s, &mut count, 1, 1)));
+    let graph = graph.await?;
+
+    let hold = rig.hold_watched(&rig.queue).await;
+    let replay = |index: usize| queues[index % 2].run(|s| s.replay(&graph));
+    let mut replays: Vec<_> = (0..14).map(replay).collect();
+    replays.iter_mut().for_each(assert_pending);
+    assert_ne!(rig.gpu.stats().waiting, 0);
+    rig.release(hold).await;
+    promptly(try_join_all(replays)).await?;
+    assert_eq!(rig.queue.download(&count).await?, [14 * 4000]);
+    Ok(())
+}
+
 /// Adds 1 to `total`, with 4 KiB of arguments.
 fn add_last(s: &Submission, kernel: &Kernel, total: &mut DeviceBuffer<u32>) -> Result<()> {
     let mut table: Table = [0; _];

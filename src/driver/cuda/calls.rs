@@ -89,6 +89,11 @@ impl Driver for Cuda {
         safe_call!(cuStreamGetId(stream.0 as _, &mut id)).map(|()| id)
     }
 
+    fn priority(&self, stream: StreamRef<'_>) -> Result<i32> {
+        let mut priority = 0;
+        safe_call!(cuStreamGetPriority(stream.0 as _, &mut priority)).map(|()| priority)
+    }
+
     fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;

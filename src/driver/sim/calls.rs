@@ -62,9 +62,12 @@ impl Driver for Simulated {
         self.device.0.lock().enter("cuEventQuery", None)
     }
 
-    fn create_stream(&self, _high_priority: bool) -> Result<Stream> {
+    fn create_stream(&self, high_priority: bool) -> Result<Stream> {
         self.call("cuStreamCreate", |state| {
-            Ok(Stream::created(state.streams.create(self.id()), None))
+            Ok(Stream::created(
+                state.streams.create(self.id(), high_priority),
+                None,
+            ))
         })
     }
 
@@ -82,6 +85,13 @@ impl Driver for Simulated {
     /// It does not wait, as no launch by one of our threads ever does here.
     fn synchronize(&self, _stream: StreamRef<'_>) -> Result<()> {
         self.call("cuStreamSynchronize", |_| Ok(()))
+    }
+
+    fn priority(&self, stream: StreamRef<'_>) -> Result<i32> {
+        self.call("cuStreamGetPriority", |state| {
+            let index = state.stream(stream, None)?;
+            Ok(-i32::from(state.streams.all[index].high_priority))
+        })
     }
 
     fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool> {
@@ -441,17 +451,30 @@ impl Driver for Simulated {
         })
     }
 
-    /// A launch takes one place, and another for every 4,000 nodes. It comes after the graph's last
+    /// A launch takes one place, and another for every 4,000 nodes, or every 20 if the priority has
+    /// changed. It comes after the graph's last
     /// launch, on whatever stream.
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuGraphLaunch", stream, |state, index| {
             let GraphState { commands, last } = &state.code.graphs[&graph.raw];
-            let commands = commands.clone();
+            let (commands, all) = (commands.clone(), &state.streams.all);
+            let was_high = last
+                .as_ref()
+                .is_some_and(|last| all[last.0.stream].high_priority);
+            let nodes_per_place = if was_high == all[index].high_priority {
+                4000
+            } else {
+                20
+            };
             if let Some((at, before)) = last.as_ref().filter(|last| last.0.stream != index) {
                 state.streams.wait(index, *at, before);
             }
             for (number, command) in commands.iter().enumerate() {
-                state.enqueue(index, command.clone(), usize::from(number % 4000 == 0))?;
+                state.enqueue(
+                    index,
+                    command.clone(),
+                    usize::from(number % nodes_per_place == 0),
+                )?;
             }
             let before = state.streams.clock(index);
             let last = before.last().copied().map(|at| (at, before));

@@ -39,6 +39,7 @@ pub(super) enum Progress {
 #[derive(Default)]
 pub(super) struct StreamState {
     pub(super) context: usize,
+    pub(super) high_priority: bool,
     pub(super) destroyed: bool,
     pub(super) pending: VecDeque<Pending>,
     pub(super) places_taken: usize,
@@ -87,9 +88,10 @@ pub(super) struct Streams {
 const FIRST_HANDLE: usize = 16;
 
 impl Streams {
-    pub(super) fn create(&mut self, context: usize) -> usize {
+    pub(super) fn create(&mut self, context: usize, high_priority: bool) -> usize {
         self.all.push(StreamState {
             context,
+            high_priority,
             ..StreamState::default()
         });
         self.all.len() - 1 + FIRST_HANDLE

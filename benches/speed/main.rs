@@ -5,6 +5,7 @@
 mod common;
 mod heap;
 mod idle;
+mod moves;
 mod options;
 mod report;
 mod supervisor;

@@ -107,6 +107,8 @@ fn heading(metric: Metric) -> &'static str {
         Metric::BytesPerWaiter => "bytes/waiter",
         Metric::Queries => "queries",
         Metric::Wakeups => "wake-ups",
+        Metric::KernelUs => "kernel alone µs",
+        Metric::SlowdownPct => "slowed by %",
     }
 }
 

@@ -47,7 +47,7 @@ pub fn bulk(runtime: &Runtime, copy: impl Bulk, rounds: usize, bystander: bool) 
 }
 
 /// Gives the transfer back, with the microseconds that each round took.
-fn repeat<T: Transfer>(
+pub fn repeat<T: Transfer>(
     runtime: &Runtime,
     transfer: T,
     rounds: usize,

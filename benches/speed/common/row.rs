@@ -30,6 +30,10 @@ pub enum Metric {
     Queries,
     /// How often the poller's thread woke up.
     Wakeups,
+    /// How long a kernel takes with the device to itself.
+    KernelUs,
+    /// How much longer it takes beside other work.
+    SlowdownPct,
 }
 
 pub type Metrics = BTreeMap<Metric, f64>;

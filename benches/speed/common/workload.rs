@@ -31,6 +31,19 @@ pub enum Job {
         route: Route,
         rounds: usize,
     },
+    /// Transfers of 256 MiB or 1 GiB.
+    Moves {
+        what: Move,
+        rounds: usize,
+    },
+    /// 300 tensors of a cached file, 1 GiB in all, are allocated and read together.
+    Checkpoint {
+        rounds: usize,
+    },
+    /// Batches of a 1 ms kernel that fills the device, alone and then beside scattered downloads.
+    BesideScatter {
+        rounds: usize,
+    },
     /// This many tasks wait at once.
     Waiters {
         tasks: usize,
@@ -57,6 +70,20 @@ pub enum Route {
     PinnedDown,
     SliceUp,
     SliceDown,
+}
+
+#[derive(Clone, Copy)]
+pub enum Move {
+    /// 1 GiB in a `Vec` that the call takes and gives back. `blocking` makes a pageable copy.
+    OwnedUp,
+    OwnedDown,
+    /// 1 GiB from a cached file. `blocking` reads 64 MiB at a time and copies that.
+    FileUp,
+    /// 16,384 shuffled blocks of 16 KiB, in one call. `blocking` makes one pinned copy of 256 MiB.
+    ScatterUp,
+    ScatterDown,
+    /// 256 MiB of an `f64`. `blocking` runs a plain kernel.
+    Fill,
 }
 
 #[rustfmt::skip]
@@ -94,6 +121,12 @@ pub static STANDARD: &[Workload] = &[
     copies("pinned-down", Route::PinnedDown, 80).by(ways::PINNED),
     copies("slice-up", Route::SliceUp, 16).with_bystander().by(ways::SLICE),
     copies("slice-down", Route::SliceDown, 16).with_bystander().by(ways::SLICE),
+    moves("owned-up", Move::OwnedUp, 3).with_bystander(),
+    moves("owned-down", Move::OwnedDown, 3).with_bystander(),
+    moves("file-up", Move::FileUp, 3).with_bystander(),
+    moves("scatter-up", Move::ScatterUp, 16),
+    moves("scatter-down", Move::ScatterDown, 16),
+    moves("fill", Move::Fill, 500),
 ];
 
 /// The workloads that run only on request.
@@ -107,6 +140,8 @@ pub static EXTRA: &[Workload] = &[
     many_tasks("two-cores-queues", 64, STREAMS, Fixed(0), 300).on(Host::TwoCores).with_bystander().on_simulator(),
     new("waiters-20k", Job::Waiters { tasks: 20_000 }).by(&[Ours]).on_simulator(),
     new("waiters-200k", Job::Waiters { tasks: 200_000 }).by(&[Ours]).on_simulator(),
+    new("checkpoint", Job::Checkpoint { rounds: 3 }).by(&[Ours]),
+    new("beside-scatter", Job::BesideScatter { rounds: 9 }).by(&[Ours]),
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];
 
@@ -206,6 +241,10 @@ const fn many_tasks(
 
 const fn copies(name: &'static str, route: Route, rounds: usize) -> Workload {
     new(name, Job::Copies { route, rounds })
+}
+
+const fn moves(name: &'static str, what: Move, rounds: usize) -> Workload {
+    new(name, Job::Moves { what, rounds }).by(ways::PINNED)
 }
 
 impl Workload {

@@ -16,6 +16,7 @@ pub struct Driver {
     spin: sys::CUfunction,
     other_spin: sys::CUfunction,
     store: sys::CUfunction,
+    fill: sys::CUfunction,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and none is ever changed or destroyed.
@@ -41,6 +42,7 @@ impl Driver {
             spin: function(c"spin")?,
             other_spin: function(c"other_spin")?,
             store: function(c"store")?,
+            fill: function(c"fill")?,
         })))
     }
 
@@ -81,6 +83,31 @@ impl Driver {
         let mut arguments = [(&raw mut target).cast(), (&raw mut value).cast()];
         // SAFETY: the kernel takes an address and a `u32`; the caller vouches for the address.
         unsafe { self.launch(self.store, stream, &mut arguments) }
+    }
+
+    /// # Safety
+    ///
+    /// `target` must hold `count` values until the kernel has run.
+    pub unsafe fn fill(
+        &self,
+        stream: usize,
+        mut target: sys::CUdeviceptr,
+        mut count: u32,
+        mut value: f64,
+    ) -> Result<()> {
+        const BLOCK: u32 = 256;
+        let (grid, block, stream) = (
+            (count.div_ceil(BLOCK), 1, 1),
+            (BLOCK, 1, 1),
+            self.stream(stream)?,
+        );
+        let mut arguments = [
+            (&raw mut target).cast(),
+            (&raw mut count).cast(),
+            (&raw mut value).cast(),
+        ];
+        // SAFETY: these are the kernel's arguments, and the caller vouches for the address.
+        Ok(unsafe { result::launch_kernel(self.fill, grid, block, 0, stream, &mut arguments) }?)
     }
 
     pub fn synchronize(&self, stream: usize) -> Result<()> {

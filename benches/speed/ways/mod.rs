@@ -1,10 +1,14 @@
 //! The ways that this binary measures, and which job each can do.
 
+mod beside_scatter;
+mod checkpoint;
 mod driver;
 mod memcpy;
 pub mod ours;
+mod ours_moves;
 mod ours_transfers;
 mod raw;
+mod raw_moves;
 mod raw_transfers;
 
 use std::sync::Arc;
@@ -22,7 +26,7 @@ use crate::common::launches;
 use crate::common::runtime::warm_up;
 use crate::common::way::Way;
 use crate::common::workload::{Job, scaled};
-use crate::{idle, transfers, waiters};
+use crate::{idle, moves, transfers, waiters};
 
 /// Measures the workloads of `child` in this process.
 pub fn serve(child: Child, scale: f64) -> Result<()> {
@@ -59,6 +63,22 @@ fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
                 let copier = runtime.block_on(ours_transfers::Copier::new(ours, route))?;
                 transfers::bulk(runtime, copier, scaled(rounds, scale), workload.bystander)
             }
+            Job::Moves { what, rounds } => {
+                let mover = runtime.block_on(ours_moves::Mover::new(ours, what))?;
+                moves::measure(runtime, mover, scaled(rounds, scale), workload.bystander)
+            }
+            Job::Checkpoint { rounds } => {
+                let checkpoint = checkpoint::Checkpoint::new(ours)?;
+                moves::measure(
+                    runtime,
+                    checkpoint,
+                    scaled(rounds, scale),
+                    workload.bystander,
+                )
+            }
+            Job::BesideScatter { rounds } => {
+                runtime.block_on(beside_scatter::measure(ours, scaled(rounds, scale)))
+            }
             Job::Waiters { tasks } => waiters::measure(runtime, ours, tasks, scale),
             Job::Idle => Ok(idle::measure(&ours.gpu)),
         }
@@ -79,7 +99,14 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
                 let copier = raw_transfers::Copier::new(way.0, route)?;
                 transfers::bulk(runtime, copier, scaled(rounds, scale), workload.bystander)
             }
-            Job::Waiters { .. } | Job::Idle => bail!("this way cannot run it"),
+            Job::Moves { what, rounds } => {
+                let mover = raw_moves::Mover::new(way.0, what)?;
+                moves::measure(runtime, mover, scaled(rounds, scale), workload.bystander)
+            }
+            Job::Checkpoint { .. }
+            | Job::BesideScatter { .. }
+            | Job::Waiters { .. }
+            | Job::Idle => bail!("this way cannot run it"),
         }
     })
 }

@@ -26,6 +26,7 @@ pub struct Ours {
     pub gpu: Gpu,
     pub queues: Vec<Queue>,
     pub store: Kernel,
+    pub compute: Kernel,
     spin: Kernel,
     other_spin: Kernel,
     simulator: Option<Simulator>,
@@ -47,6 +48,7 @@ impl Ours {
             gpu,
             queues,
             store: module.kernel("store")?,
+            compute: module.kernel("compute")?,
             spin: module.kernel("spin")?,
             other_spin: module.kernel("other_spin")?,
             simulator,
@@ -113,7 +115,7 @@ impl Stall {
 /// A simulator on which the spinning kernels do nothing and take no time.
 fn simulator() -> Simulator {
     let simulator = Simulator::new();
-    for name in ["spin", "other_spin", "store"] {
+    for name in ["spin", "other_spin", "store", "compute"] {
         simulator.kernel(name, |_launch| Ok(()));
     }
     simulator

@@ -44,13 +44,13 @@ pub struct Copier {
     host: HostMemory,
 }
 
-enum HostMemory {
+pub enum HostMemory {
     Pinned(PinnedMemory),
     Plain(Vec<u8>),
 }
 
 impl HostMemory {
-    fn bytes(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self) -> &mut [u8] {
         match self {
             Self::Pinned(pinned) => pinned.bytes(),
             Self::Plain(plain) => plain,
@@ -102,14 +102,14 @@ impl Bulk for Copier {
 }
 
 /// Device memory that is used only on the first stream.
-struct DeviceMemory {
-    driver: &'static Driver,
-    address: sys::CUdeviceptr,
-    len: usize,
+pub struct DeviceMemory {
+    pub driver: &'static Driver,
+    pub address: sys::CUdeviceptr,
+    pub len: usize,
 }
 
 impl DeviceMemory {
-    fn new(driver: &'static Driver, len: usize) -> Result<Self> {
+    pub fn new(driver: &'static Driver, len: usize) -> Result<Self> {
         driver.bind()?;
         // SAFETY: any bytes that the memory holds are valid `u8`s.
         let address = unsafe { result::malloc_sync(len) }?;
@@ -120,14 +120,14 @@ impl DeviceMemory {
         })
     }
 
-    fn upload(&mut self, source: &[u8]) -> Result<()> {
+    pub fn upload(&mut self, source: &[u8]) -> Result<()> {
         assert_eq!(source.len(), self.len);
         // SAFETY: the lengths match, and `source` stays borrowed until the stream is done.
         unsafe { result::memcpy_htod_async(self.address, source, self.driver.stream(0)?) }?;
         self.driver.synchronize(0)
     }
 
-    fn download(&self, target: &mut [u8]) -> Result<()> {
+    pub fn download(&self, target: &mut [u8]) -> Result<()> {
         assert_eq!(target.len(), self.len);
         // SAFETY: the lengths match, and `target` stays borrowed until the stream is done.
         unsafe { result::memcpy_dtoh_async(target, self.address, self.driver.stream(0)?) }?;
@@ -144,13 +144,13 @@ impl Drop for DeviceMemory {
 }
 
 /// Owns its bytes, which are initialised.
-struct PinnedMemory(NonNull<[u8]>);
+pub struct PinnedMemory(NonNull<[u8]>);
 
 // SAFETY: it owns plain bytes, like a `Box<[u8]>`.
 unsafe impl Send for PinnedMemory {}
 
 impl PinnedMemory {
-    fn new(driver: &Driver, len: usize) -> Result<Self> {
+    pub fn new(driver: &Driver, len: usize) -> Result<Self> {
         driver.bind()?;
         // SAFETY: the memory is initialised below, before anything reads it.
         let start = unsafe { result::malloc_host(len, 0) }?;
@@ -160,7 +160,7 @@ impl PinnedMemory {
         Ok(Self(NonNull::slice_from_raw_parts(start, len)))
     }
 
-    fn bytes(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are owned and initialised, and the device touches them only while a
         // copy borrows this slice.
         unsafe { self.0.as_mut() }

@@ -92,3 +92,10 @@ pub async fn promptly<T>(future: impl Future<Output = T>) -> T {
         output = future => output,
     }
 }
+
+/// Bytes with no period, so that a piece in the wrong place shows.
+pub fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}

@@ -171,3 +171,24 @@ async fn graphs_ranges_and_unrelated_devices_are_refused() -> Result<()> {
     assert_eq!(rig.queue.download(&to).await?, [0]);
     Ok(())
 }
+
+#[tokio::test]
+async fn the_other_gpu_reads_a_target_only_after_the_copy() -> Result<()> {
+    let rig = Rig::new().await;
+    let other = rig.another_gpu().await;
+    let theirs = other.queue().await?;
+    let (from, mut to) = (
+        rig.queue.upload(&[1_u32]).await?,
+        theirs.upload(&[0_u32]).await?,
+    );
+    let hold = rig.hold(&rig.queue).await;
+    drop(rig.queue.try_submit(|s| s.copy(&from, &mut to))?);
+    let mut download = Box::pin(theirs.download(&to));
+    assert_pending(&mut download);
+    rig.settle().await;
+    assert_pending(&mut download);
+    drop(hold);
+    assert_eq!(promptly(download).await?, [1]);
+    other.shutdown(Duration::MAX).await;
+    Ok(())
+}

@@ -34,8 +34,6 @@ mod overload;
 mod owned_transfers;
 mod parts;
 mod pausing;
-mod pausing;
-mod payloads;
 mod payloads;
 mod peers;
 mod pinned_memory;

@@ -83,17 +83,23 @@ impl<'a> Transfer<'a> {
             self.device_side(from, Access::Read).await?,
         );
         let (mut arrivals, mut jobs) = (Arrivals::new(self, side.operand()), VecDeque::new());
-        while let Some((range, piece)) = arrivals.next().await? {
-            let write = write.clone();
-            let drain = move |_: &_| write(range.start, piece.bytes()?);
-            jobs.push_back(engine.call_in(&engine.copiers, drain)?);
-            if jobs.len() == self.most_jobs() {
-                jobs.pop_front().expect("there are some").await?;
+        let started = async {
+            while let Some((range, piece)) = arrivals.next().await? {
+                let write = write.clone();
+                let drain = move |_: &_| write(range.start, piece.bytes()?);
+                jobs.push_back(engine.call_in(&engine.copiers, drain)?);
+                if jobs.len() == self.most_jobs() {
+                    jobs.pop_front().expect("there are some").await?;
+                }
             }
-        }
+            Ok(())
+        };
+        // Also after an error, so that nothing is written once this has returned.
+        let mut outcome = started.await;
         for job in jobs {
-            job.await?;
+            outcome = outcome.and(job.await);
         }
+        outcome?;
         side.require_no_replay()
     }
 }

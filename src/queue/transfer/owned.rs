@@ -86,8 +86,8 @@ impl Queue {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the transfer stops within a few pieces, the new buffer is freed, and
-    /// `from` is dropped off the workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few pieces, the new
+    /// buffer is freed, and `from` is dropped off the workers.
     ///
     /// # Examples
     ///
@@ -120,8 +120,7 @@ impl Queue {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the first part of `to` may still be written, and `from` is dropped
-    /// off the workers.
+    /// As for `upload_owned`. The first part of `to` may still be written.
     pub async fn upload_owned_into<T: Pod, O>(
         &self,
         from: O,
@@ -150,8 +149,8 @@ impl Queue {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the transfer stops within a few pieces, and `to` is dropped off the
-    /// workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few pieces, and `to`
+    /// is dropped off the workers.
     pub async fn download_owned_into<T: Pod + Send + Sync>(
         &self,
         from: &impl Source<Element = T>,
@@ -164,10 +163,8 @@ impl Queue {
                 let (_keeps_the_vec, start) = (&to, (first + start) as *mut u8);
                 // SAFETY: each piece is a range of the `Vec` that no other is, and nothing else uses
                 // the `Vec` while it is lent.
-                copy_past_cache(
-                    unsafe { std::slice::from_raw_parts_mut(start, piece.len()) },
-                    piece,
-                );
+                let part = unsafe { std::slice::from_raw_parts_mut(start, piece.len()) };
+                copy_past_cache(part, piece);
                 Ok(())
             };
             Transfer::begin_bulk(self, "download")?

@@ -30,9 +30,15 @@ fn cudarc_stream(step: &Step) -> Result<&Arc<CudaStream>, Skipped> {
     }
 }
 
+/// A buffer whose address has escaped cannot be converted while work may be using it.
 fn into_cudarc(step: &Step, buffer: Device) -> Result<CudaSlice<u32>> {
-    let converted = buffer.into_cudarc(cudarc_stream(step)?);
-    Ok(converted.map_err(cuda_await::Error::from)?)
+    match buffer.into_cudarc(cudarc_stream(step)?) {
+        Ok(slice) => Ok(slice),
+        Err(refused) => match cuda_await::Error::from(refused) {
+            error if error.kind() == cuda_await::ErrorKind::Busy => Err(Skipped.into()),
+            error => Err(error.into()),
+        },
+    }
 }
 
 pub async fn when_stream(step: Step) -> Result<()> {

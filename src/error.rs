@@ -153,6 +153,14 @@ fn explain(code: u32) -> (ErrorKind, &'static str) {
             InvalidInput,
             "the block needs too many registers or threads",
         ),
+        720 => (
+            InvalidInput,
+            "the cooperative grid does not fit on the device",
+        ),
+        912 => (
+            InvalidInput,
+            "the kernel cannot run in clusters of this size",
+        ),
         801 => (Unavailable, "the device does not support this"),
         900..=908 => (InvalidInput, "not allowed during a graph capture"),
         700 => (

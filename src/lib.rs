@@ -29,7 +29,8 @@
 //! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
 //! | test without a GPU | [`sim`] |
 //!
-//! The feature `bytes` adds `HostBuffer::into_bytes`, and `metrics` adds `Gpu::publish_metrics`.
+//! The feature `bytes` adds `HostBuffer::into_bytes`, `half` makes `f16` and `bf16` usable as arguments
+//! and elements, and `metrics` adds `Gpu::publish_metrics`.
 
 mod admission;
 mod driver;
@@ -58,8 +59,8 @@ pub use error::{Error, ErrorKind, Refused, Result};
 pub use forecast::WaitPolicy;
 pub use future::{Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, Timing};
 pub use gpu::{Gpu, GpuBuilder, ShutdownReport, Stats};
-pub use interop::{DeviceMut, DeviceRef, RawEvent, RawStream};
-pub use kernel::{Arg, Args, ByValue, Kernel, Module};
+pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
+pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
 pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, ViewMut};
 pub use queue::{Graph, Offload, Priority, Queue, QueueBuilder, Run, Submission, Submit};
 

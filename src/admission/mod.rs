@@ -6,4 +6,4 @@ mod room;
 
 pub(crate) use device::DeviceRoom;
 pub(crate) use line::{Line, Supply, Waiter};
-pub(crate) use room::{Charge, Room, Turn, Turns};
+pub(crate) use room::{Charge, MOST_PLACES, Room, Turn, Turns};

@@ -19,6 +19,11 @@ use crate::forecast::tuning::OFFLOAD_SHARE;
 use crate::runtime::{Phase, Recheck};
 use crate::sync::AtomicUsize;
 
+/// The places that one stream may have in use. The driver blocks at 1,021.
+pub(crate) const MOST_PLACES: usize = 1000;
+/// Set in `used` while a waiter needs more than the ordinary room, so that any return looks full.
+const WANTED: usize = 1 << (usize::BITS - 1);
+
 pub(crate) struct Room {
     line: Arc<Line<Turns>>,
     level: Arc<Level>,
@@ -35,37 +40,54 @@ struct Level {
 pub(crate) struct Turns {
     level: Arc<Level>,
     taken: bool,
+    /// `WANTED` is set.
+    wanted: bool,
     /// This queue is among those that wait for the device's room.
     blocked: bool,
 }
 
 impl Turns {
-    fn admits(&mut self, line: &Arc<Line<Self>>, take: bool) -> bool {
+    fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> bool {
         let Level {
             used,
             limit,
             device,
         } = &*self.level;
-        !self.taken && used.load(Acquire) < *limit && device.admits(line, &mut self.blocked, take)
+        self.wanted |= asked > 0;
+        let word = if asked > 0 {
+            used.fetch_or(WANTED, AcqRel)
+        } else {
+            used.load(Acquire)
+        };
+        let fits = word & !WANTED < *limit && (word & !WANTED) + asked <= MOST_PLACES;
+        !self.taken && fits && device.admits(line, &mut self.blocked, take)
     }
 }
 
 impl Supply for Turns {
-    type Want = ();
+    /// The places that a closure has asked for beforehand, or zero.
+    type Want = usize;
     type Grant = ();
 
-    fn ready(&mut self, (): (), line: &Arc<Line<Self>>) -> bool {
-        self.admits(line, false)
+    fn size(asked: usize) -> usize {
+        asked.max(1)
     }
 
-    fn take(&mut self, (): (), line: &Arc<Line<Self>>) -> Option<()> {
-        self.admits(line, true).then(|| {
+    fn ready(&mut self, asked: usize, line: &Arc<Line<Self>>) -> bool {
+        self.admits(asked, line, false)
+    }
+
+    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<()> {
+        self.admits(asked, line, true).then(|| {
             self.taken = true;
             self.level.used.fetch_add(1, AcqRel);
         })
     }
 
     fn unwanted(&mut self, line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
+        if std::mem::take(&mut self.wanted) {
+            self.level.used.fetch_and(!WANTED, AcqRel);
+        }
         std::mem::take(&mut self.blocked).then(|| {
             self.level.device.withdraw(line);
             Arc::clone(&self.level.device) as _
@@ -90,6 +112,7 @@ impl Room {
         let turns = Turns {
             level: Arc::clone(&level),
             taken: false,
+            wanted: false,
             blocked: false,
         };
         let line = Line::new(device.engine(), turns);
@@ -105,7 +128,7 @@ impl Room {
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.level.used.load(Acquire)
+        self.level.used.load(Acquire) & !WANTED
     }
 
     /// Whether the next submitter would have to wait for work to finish.
@@ -118,23 +141,25 @@ impl Room {
     }
 
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
-        let granted = self.line.try_take(())?;
-        Ok(granted.map(|()| self.turn(Phase::Draining)))
+        let granted = self.line.try_take(0)?;
+        Ok(granted.map(|()| self.turn(Phase::Draining, 0)))
     }
 
     pub(crate) fn poll_turn(
         self: &Arc<Self>,
         waiter: &mut Waiter<Turns>,
+        asked: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Turn>> {
-        ready!(self.line.poll_take(waiter, (), cx))?;
-        Poll::Ready(Ok(self.turn(waiter.refused_from())))
+        ready!(self.line.poll_take(waiter, asked, cx))?;
+        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked)))
     }
 
-    fn turn(self: &Arc<Self>, refused_from: Phase) -> Turn {
+    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize) -> Turn {
         Turn {
             room: Arc::clone(self),
             refused_from,
+            asked,
             offloaded: false,
             charged: false,
         }
@@ -163,6 +188,8 @@ pub(crate) struct Turn {
     room: Arc<Room>,
     /// The phase from which the submission is refused after all.
     pub(crate) refused_from: Phase,
+    /// The places that the closure asked for beforehand.
+    pub(crate) asked: usize,
     offloaded: bool,
     /// A submission has taken over the turn's own place.
     charged: bool,

@@ -74,3 +74,26 @@ fn elf_end(image: &[u8]) -> Option<u64> {
     }
     Some(end)
 }
+
+/// CUDA C, and how to compile it.
+pub(crate) struct Program {
+    pub(crate) source: CString,
+    pub(crate) options: Vec<String>,
+    /// The C++ names of kernels to instantiate.
+    pub(crate) kernels: Vec<String>,
+}
+
+pub(crate) struct Compiled {
+    pub(crate) image: Vec<u8>,
+    /// What the image calls each of the program's `kernels`.
+    pub(crate) symbols: Vec<String>,
+}
+
+/// A C++ name with only the spaces that it needs, so that its spellings compare equal.
+pub(crate) fn canonical_name(name: &str) -> String {
+    let is_word = |character: char| character.is_alphanumeric() || character == '_';
+    name.split_whitespace().fold(String::new(), |all, next| {
+        let space = all.ends_with(is_word) && next.starts_with(is_word);
+        all + if space { " " } else { "" } + next
+    })
+}

@@ -56,6 +56,12 @@ pub struct LaunchConfig {
     pub block: Dim,
     /// Bytes of dynamic shared memory for each block.
     pub shared_memory: u32,
+    /// Blocks in a cluster, if the launch sets that.
+    pub cluster: Option<Dim>,
+    /// Whether all blocks run at once.
+    pub cooperative: bool,
+    /// Whether the kernel may start before the one before it has ended.
+    pub programmatic: bool,
 }
 
 impl LaunchConfig {
@@ -65,6 +71,9 @@ impl LaunchConfig {
             grid: grid.into(),
             block: block.into(),
             shared_memory: 0,
+            cluster: None,
+            cooperative: false,
+            programmatic: false,
         }
     }
 
@@ -84,11 +93,49 @@ impl LaunchConfig {
         self.shared_memory = bytes;
         self
     }
+
+    /// Groups the blocks into clusters, which run together and can use each other's shared memory.
+    ///
+    /// A cluster has at most 8 blocks, and must divide the grid. It needs compute capability 9.0.
+    #[must_use]
+    pub fn with_cluster(mut self, blocks: impl Into<Dim>) -> Self {
+        self.cluster = Some(blocks.into());
+        self
+    }
+
+    /// Runs all blocks at once, so that the grid can synchronize.
+    ///
+    /// There may be at most [`Kernel::resident_blocks`](crate::Kernel::resident_blocks).
+    #[must_use]
+    pub fn cooperative(mut self) -> Self {
+        self.cooperative = true;
+        self
+    }
+
+    /// Makes this a programmatic dependent launch, which may start before the kernel before it has
+    /// ended. It needs compute capability 9.0.
+    ///
+    /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that earlier
+    /// work on its queue uses, new buffers included.
+    #[must_use]
+    pub fn programmatic(mut self) -> Self {
+        self.programmatic = true;
+        self
+    }
 }
 
 /// A grid too large for `u32` stays too large, and the launch refuses it.
 fn blocks_for(count: usize, threads: usize) -> u32 {
     u32::try_from(count.div_ceil(threads).max(1)).unwrap_or(u32::MAX)
+}
+
+/// What a launch needs to know of the device.
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    /// Such as 90, for compute capability 9.0.
+    pub(crate) version: u32,
+    pub(crate) multiprocessors: u32,
+    pub(crate) cooperative: bool,
 }
 
 /// A kernel of a loaded module, and what it accepts.
@@ -99,6 +146,7 @@ pub(crate) struct Function {
     pub(crate) stack_bytes: usize,
     /// The size of each parameter, where the driver can tell.
     pub(crate) param_sizes: Option<Vec<usize>>,
+    pub(crate) registers: u32,
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,
 }
@@ -108,6 +156,7 @@ pub(crate) struct Function {
 pub(crate) struct TypeTag {
     pub(crate) id: TypeId,
     pub(crate) name: &'static str,
+    pub(crate) align: usize,
 }
 
 impl TypeTag {
@@ -115,6 +164,7 @@ impl TypeTag {
         Self {
             id: TypeId::of::<T>(),
             name: type_name::<T>(),
+            align: align_of::<T>(),
         }
     }
 }
@@ -189,7 +239,9 @@ impl Params {
 
     #[inline]
     pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
-        let (first_word, size) = (self.words.len(), bytes.len());
+        // Padded as the driver will, so that `size` is at least what the driver takes.
+        let first_word = self.words.len().next_multiple_of(tag.align.div_ceil(8));
+        let size = bytes.len();
         self.words.resize(first_word + size.div_ceil(8), 0);
         bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
         self.list.push(Param {

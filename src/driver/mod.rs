@@ -18,9 +18,9 @@ pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
 pub(crate) use foreign::{Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
-pub(crate) use image::{Image, source_text};
+pub(crate) use image::{Compiled, Image, Program, canonical_name, source_text};
+pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
 pub use launch::{Dim, LaunchConfig};
-pub(crate) use launch::{Extent, Function, Params, Pitched, Span, TypeTag};
 
 use crate::{Error, Result};
 
@@ -47,6 +47,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// The device's number, if it is a real one.
     #[cfg(feature = "metrics")]
     fn ordinal(&self) -> Option<usize>;
+    fn capabilities(&self) -> Capabilities;
     fn context(&self) -> Context;
     /// Drivers of one family can wait for each other's events.
     fn family(&self) -> usize;
@@ -141,7 +142,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()>;
 
     /// Compiles CUDA C to an image. *Blocks.*
-    fn compile(&self, source: &CStr, options: &[String]) -> Result<Vec<u8>>;
+    fn compile(&self, program: &Program) -> Result<Compiled>;
     /// *Stalls.*
     fn load(&self, image: &Image) -> Result<Module>;
     /// *Blocks.*
@@ -150,6 +151,19 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>>;
     /// Readies one kernel of a module whose kernels cannot be listed.
     fn function(&self, module: &Module, name: &CStr) -> Result<Function>;
+    /// *Stalls.*
+    fn variable(&self, module: &Module, name: &CStr) -> Result<Extent>;
+    /// What to launch in place of the library call `name`, unless the device is real.
+    fn stand_in(&self, _name: &str) -> Option<Function> {
+        None
+    }
+    /// How many blocks of this shape fit on one multiprocessor at once.
+    unsafe fn occupancy(
+        &self,
+        function: &Function,
+        threads: u32,
+        shared_memory: u32,
+    ) -> Result<u32>;
     /// Gives each thread on the device a stack of at least `bytes`. *Stalls.*
     fn reserve_stack(&self, bytes: usize) -> Result<()>;
     /// *Stalls* if the kernel needs more stack than is reserved.

@@ -2,17 +2,18 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use super::cost::{Cost, MOST_PLACES};
+use super::cost::Cost;
 use super::encoder::{Encoder, Mode};
-use crate::admission::DeviceRoom;
-use crate::driver::{Capture, Graph};
+use crate::admission::{DeviceRoom, MOST_PLACES};
+use crate::driver::{Address, Capture, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Resource};
-use crate::track::Tracked;
+use crate::track::{Region, Tracked};
 use crate::{Error, Result};
 
 /// What the commands of a capture use, each by its address.
@@ -20,8 +21,10 @@ use crate::{Error, Result};
 pub(crate) struct Captured {
     tracked: HashMap<usize, (Arc<dyn Tracked>, Access)>,
     held: HashMap<usize, Arc<dyn Resource>>,
-    /// How many of the commands are copies of ours.
+    /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
+    /// What it has allocated, by size.
+    allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
 
 impl Captured {
@@ -62,6 +65,8 @@ pub(crate) struct Replayable {
     graph: Mutex<Option<Graph>>,
     cost: Cost,
     nodes: usize,
+    /// The host buffers that it uses.
+    on_host: Vec<(Range<Address>, Access)>,
     /// That of the stream that it was last launched on.
     priority: AtomicI32,
     captured: Captured,
@@ -87,6 +92,10 @@ impl Replayable {
             engine: Arc::clone(engine),
             cost: Cost::replay(&graph, captured.copies, engine.now()),
             nodes: graph.nodes,
+            on_host: captured
+                .uses()
+                .filter_map(|(it, access)| Some((it.on_host()?, access)))
+                .collect(),
             priority: 0.into(),
             graph: Mutex::new(Some(graph)),
             captured,
@@ -152,9 +161,46 @@ impl Encoder {
         (capture, captured.into_inner())
     }
 
-    pub(crate) fn replay(&self, replayable: &Arc<Replayable>) -> Result<()> {
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.captured().is_some()
+    }
+
+    /// Memory for a capture. A graph runs in order, so it may be that of a buffer that this capture
+    /// made and dropped. Otherwise it comes from `allocate`.
+    pub(crate) fn scratch(
+        &self,
+        bytes: usize,
+        allocate: impl FnOnce() -> Result<Arc<Region>>,
+    ) -> Result<Arc<Region>> {
+        let captured = self.captured().expect("the encoder is capturing");
+        let mut captured = captured.borrow_mut();
+        let earlier = captured.allocated.entry(bytes).or_default();
+        // Temporaries are dropped soon, so only the latest few are looked at.
+        let mut latest = (0..earlier.len()).rev().take(16);
+        let dropped = latest.find(|&index| earlier[index].marks().reclaim());
+        let region = dropped.map_or_else(allocate, |index| Ok(earlier.remove(index)))?;
+        earlier.push(Arc::clone(&region));
+        Ok(region)
+    }
+
+    /// `lent` is the memory that the caller has borrowed for this replay.
+    pub(crate) fn replay(&self, replayable: &Arc<Replayable>, lent: &[Extent]) -> Result<()> {
         self.require_own(&replayable.engine, "graph")?;
         self.refuse_in_graph("another graph")?;
+        for (host, access) in &replayable.on_host {
+            // Only a borrow proves that the host has no slice that the replay would race with.
+            let borrows = |it: &Extent| {
+                it.bytes > 0 && host.contains(&it.start) && (it.write || *access == Access::Read)
+            };
+            if !lent.iter().any(borrows) {
+                let how = [
+                    "reads a host buffer; lend it as `&`",
+                    "writes a host buffer; lend it as `&mut`",
+                ];
+                let message = format!("the graph {} to `replay_with`", how[*access as usize]);
+                return Err(Error::invalid(message));
+            }
+        }
         for (resource, access) in replayable.captured.uses() {
             resource.marks().count_replay();
             self.track(Arc::clone(resource), access)?;

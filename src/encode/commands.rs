@@ -37,7 +37,9 @@ impl Encoder {
                 false => driver.copy(target, source, stream),
             }
         })?;
-        self.captured().inspect(|it| it.borrow_mut().copies += 1);
+        let on_device = !from.is_pinned() && !to.is_pinned();
+        self.captured()
+            .inspect(|it| it.borrow_mut().copies += usize::from(on_device));
         Ok(())
     }
 

@@ -3,13 +3,12 @@
 //! Measured with driver 580: the queue has 1,021 places and 4 MiB, and a launch blocks when either
 //! is used up. Waits and untimed events take nothing.
 
+use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Graph, Params};
 use crate::{Error, Result};
 
 /// The most commands in one closure.
 const MOST_COMMANDS: usize = 256;
-/// The places that a queue's room and one closure may take together.
-pub(super) const MOST_PLACES: usize = 1000;
 const PLACE_BYTES: usize = 4096;
 /// What a launch takes beside its arguments.
 const LAUNCH_BYTES: usize = 2304;
@@ -54,6 +53,13 @@ impl Cost {
         self
     }
 
+    pub(super) fn only_kind(self) -> Self {
+        Self {
+            kind: self.kind,
+            ..Self::default()
+        }
+    }
+
     fn new(places: usize, kind: u64) -> Self {
         let (commands, unforeseen) = (1, 0);
         Self {
@@ -73,13 +79,14 @@ impl Cost {
         }
     }
 
-    /// Fails if a closure of this cost could block its thread, on a queue with this `room`.
-    pub(super) fn require_fit(self, room: usize) -> Result<()> {
-        let most = MOST_PLACES - room;
-        if self.commands > MOST_COMMANDS {
+    /// Fails if a closure of this cost could block its thread, on a queue with this `room`. It may
+    /// have `asked` for more places beforehand.
+    pub(super) fn require_fit(self, room: usize, asked: usize) -> Result<()> {
+        let (most, most_commands) = (asked.max(MOST_PLACES - room), asked.max(MOST_COMMANDS));
+        if self.commands > most_commands {
             return Err(Error::invalid(format!(
-                "a closure may enqueue at most {MOST_COMMANDS} commands, as more could block its \
-                 thread; split it, use `Queue::offload`, or capture a graph"
+                "a closure may enqueue at most {most_commands} commands, as more could block its \
+                 thread; ask for more with `Run::room`, split it, use `Queue::offload`, or capture a graph"
             )));
         }
         if self.places - self.unforeseen > most {

@@ -35,6 +35,7 @@ pub(crate) struct Encoder {
     pub(super) failure: OnceCell<Error>,
     /// Work that the submission does not cover may be using what it holds.
     uncovered: Cell<bool>,
+    in_call: Cell<bool>,
     pub(super) trace: Trace,
     opened: Nanos,
     saved: Saved,
@@ -85,6 +86,7 @@ impl Encoder {
             has_side_streams: Cell::new(false),
             failure: OnceCell::new(),
             uncovered: Cell::new(false),
+            in_call: Cell::new(false),
             trace,
             opened,
             saved,
@@ -207,12 +209,31 @@ impl Encoder {
         let total = self.cost.get().plus(command);
         if let Mode::Live(turn) = &self.mode {
             if !turn.is_offloaded() {
-                total.require_fit(self.timeline.room().limit())?;
+                total.require_fit(self.timeline.room().limit(), turn.asked)?;
             }
             self.refuse_captured()?;
         }
         self.cost.set(total);
         Ok(())
+    }
+
+    /// Counts one command for other code's `call`, however many guards that takes.
+    pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.count(Cost::plain(0))?;
+        let before = self.in_call.replace(true);
+        let called = call();
+        self.in_call.set(before);
+        called
+    }
+
+    /// Counts the foreign call that a guard stands for, unless that has been counted.
+    pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
+        let cost = Cost::plain(bytes as u64);
+        self.count(if self.in_call.get() {
+            cost.only_kind()
+        } else {
+            cost
+        })
     }
 
     /// Counts and enqueues one command.

@@ -7,8 +7,8 @@
 //!   an `InFlight`.
 //! - **Capture.** Commands go into a graph. It owns the turn, collects what they use instead of
 //!   marking it, and ends with nothing in flight.
-//! - **Foreign.** Other code has already enqueued the work, on another stream. It needs no turn,
-//!   enqueues nothing, and its event is recorded on that stream.
+//! - **Foreign.** Other code has already enqueued the work, on another stream. It takes no
+//!   room, and its event is recorded on that stream. The device pool allocates for graphs this way too.
 //!
 //! The invariant: whatever the device may be using is held by a submission in flight, or is leaked.
 //! So a resource is held *before* the command that uses it is enqueued, and an encoder that is

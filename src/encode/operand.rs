@@ -131,10 +131,6 @@ impl Encoder {
     pub(super) fn claim_of_any_gpu(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
         let start = match operand.backing {
             Backing::Region(region) => {
-                if operand.is_pinned() {
-                    // A replay could write it while the host has a slice of it.
-                    self.refuse_in_graph("pinned memory")?;
-                }
                 match operand.unordered {
                     true => self.hold(region),
                     false => self.track(Arc::clone(region) as _, access)?,

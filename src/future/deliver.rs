@@ -136,6 +136,9 @@ plain!(
     f64
 );
 
+#[cfg(feature = "half")]
+plain!(half::f16, half::bf16);
+
 impl<T: Pod> Deliver for Slot<T> {
     type Output = T;
 

@@ -144,10 +144,18 @@ impl Gpu {
     ///
     /// If the future is dropped, the module is unloaded again.
     pub async fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        Module::load(self.0.timelines.room(), image.as_ref().to_vec()).await
+        Module::load(
+            self.0.timelines.room(),
+            image.as_ref().to_vec(),
+            Default::default(),
+        )
+        .await
     }
 
     /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
+    ///
+    /// CUDA's headers are found beside NVRTC, or in the toolkit that `CUDA_HOME` names. Several
+    /// compiles run side by side, each on a thread of its own.
     ///
     /// # Errors
     ///
@@ -167,8 +175,40 @@ impl Gpu {
     ///
     /// As for [`load`](Self::load).
     pub async fn compile_with(&self, source: impl AsRef<[u8]>, options: &[&str]) -> Result<Module> {
-        let options = options.iter().map(|&option| option.into()).collect();
-        Module::compile(self.0.timelines.room(), source.as_ref().to_vec(), options).await
+        self.compile_kernels(source, &[], options).await
+    }
+
+    /// Like [`compile_with`](Self::compile_with), and makes these `kernels` available to
+    /// [`Module::kernel`] under their C++ names. Templates are instantiated, and no `extern "C"` is
+    /// needed.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`load`](Self::load).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let source = "template <class T, int N> __global__ void scale(T *x) { x[threadIdx.x] *= N; }";
+    /// let module = gpu.compile_kernels(source, &["scale<float, 64>"], &[]).await?;
+    /// let scale = module.kernel("scale<float, 64>")?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn compile_kernels(
+        &self,
+        source: impl AsRef<[u8]>,
+        kernels: &[&str],
+        options: &[&str],
+    ) -> Result<Module> {
+        Module::compile(
+            self.0.timelines.room(),
+            source.as_ref().to_vec(),
+            kernels,
+            options,
+        )
+        .await
     }
 
     /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its

@@ -11,7 +11,7 @@ use cudarc::driver::{
 
 use super::signals::event_ref;
 use crate::driver::{Address, EventRef, StreamRef};
-use crate::encode::{Cost, Encoder, Operand};
+use crate::encode::{Encoder, Operand};
 use crate::timeline::{Access, SideStream};
 use crate::{Error, ErrorKind, Result, Signal, Source, Submission, Target};
 
@@ -68,8 +68,7 @@ impl Submission {
     fn guard(&self, operand: Operand<'_>, access: Access) -> Result<Guard<'_>> {
         let stream = self.stream()?;
         let address = self.encoder.claim(operand, access)?.start;
-        // It stands for the foreign call that is about to be made.
-        self.encoder.count(Cost::plain(operand.bytes as u64))?;
+        self.encoder.count_guard(operand.bytes)?;
         Ok(Guard {
             encoder: &self.encoder,
             stream,

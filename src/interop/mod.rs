@@ -1,10 +1,12 @@
 //! All that meets cudarc's types, above the driver.
 
+mod call;
 mod convert;
 mod gpu;
 mod guard;
 mod signals;
 mod slices;
 
+pub use call::{CallArg, CallArgs};
 pub use guard::{DeviceMut, DeviceRef};
 pub use signals::{RawEvent, RawStream};

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::driver::{Params, TypeTag};
+use crate::driver::{Extent, Params, TypeTag};
 use crate::encode::{Encoder, Operand};
 use crate::timeline::Access;
 use crate::{Result, Source, Target, View, ViewMut};
@@ -13,10 +13,11 @@ use crate::{Result, Source, Target, View, ViewMut};
 ///
 /// | Rust | The kernel sees |
 /// |---|---|
-/// | an integer, a float or a `bool` | the value |
+/// | an integer, a float, a `bool`, or the `half` feature's `f16` or `bf16` | the value |
 /// | [`ByValue(value)`](ByValue), for a struct or an array | the value |
 /// | `&x`, for any [`Source`], or a [`View`] | `const T*` |
 /// | `&mut x`, for any [`Target`], or a [`ViewMut`] | `T*` |
+/// | an `Option` of any of those two | the same, or a null pointer |
 /// | `&` or `&mut` of cudarc's `CudaSlice` and its views | `const T*` or `T*` |
 ///
 /// The launch is ordered with a cudarc slice's own stream, before and after.
@@ -30,7 +31,8 @@ pub trait Arg {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()>;
 }
 
-/// A tuple of up to 32 [`Arg`]s. One argument is written `(x,)`.
+/// A tuple of up to 32 [`Arg`]s. One argument is written `(x,)`. For a list that is built at run
+/// time, see [`DynArgs`](crate::DynArgs).
 ///
 /// This trait is sealed.
 #[diagnostic::on_unimplemented(
@@ -53,7 +55,7 @@ impl<F: FnOnce(&mut ArgList<'_>) -> Result<()>> Rest for F {}
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct ArgList<'a> {
     pub(crate) encoder: &'a Encoder,
-    pub(super) params: &'a mut Params,
+    pub(crate) params: &'a mut Params,
 }
 
 impl ArgList<'_> {
@@ -83,6 +85,30 @@ macro_rules! scalars {
     )*};
 }
 scalars!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
+
+#[cfg(feature = "half")]
+scalars!(half::f16, half::bf16);
+
+macro_rules! nullable {
+    ($(impl[$($generics:tt)*] $type:ty, $element:ty, $write:literal;)*) => {$(
+        impl<$($generics)*> Arg for Option<$type> {
+            fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
+                if let Some(pointer) = self {
+                    return pointer.lend(to, rest);
+                }
+                let nothing = Some(Extent::new(0, 0, $write));
+                to.params.push(&[0; 8], TypeTag::of::<$element>(), nothing);
+                rest(to)
+            }
+        }
+    )*};
+}
+nullable! {
+    impl[S: Source] &S, S::Element, false;
+    impl[S: Target] &mut S, S::Element, true;
+    impl[T: Pod] View<'_, T>, T, false;
+    impl[T: Pod] ViewMut<'_, T>, T, true;
+}
 
 impl Arg for bool {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {

@@ -2,15 +2,56 @@
 
 use super::args::ArgList;
 use super::{Args, Kernel};
-use crate::driver::Params;
+use crate::driver::{Bound, Params};
 use crate::encode::Encoder;
-use crate::{Dim, Error, LaunchConfig, Result};
+use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
 /// The same on every device that CUDA 12 supports.
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
 
+const LARGEST_CLUSTER: u64 = 8;
+
 impl Kernel {
+    /// Returns the most threads that a block of this kernel may have.
+    pub fn max_threads(&self) -> u32 {
+        self.0.function.max_threads
+    }
+
+    /// Returns the most bytes of dynamic shared memory that a block of this kernel may have.
+    pub fn max_shared_memory(&self) -> u32 {
+        self.0.function.max_shared_memory
+    }
+
+    /// Returns the registers that each thread uses.
+    pub fn registers(&self) -> u32 {
+        self.0.function.registers
+    }
+
+    /// Returns how many blocks of `config`'s shape fit on one multiprocessor at once. Its grid does
+    /// not matter.
+    ///
+    /// # Errors
+    ///
+    /// Refuses a shape that could not be launched.
+    pub fn occupancy(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
+        let (config, engine) = (config.into(), self.0.code.room.engine());
+        self.check_shape(&config)?;
+        let (driver, threads) = (&**engine.driver(), count(config.block) as u32);
+        // SAFETY: we keep the module loaded.
+        let ask =
+            |_bound| unsafe { driver.occupancy(&self.0.function, threads, config.shared_memory) };
+        Bound::new(driver)
+            .and_then(ask)
+            .map_err(|error| engine.observe(error))
+    }
+
+    /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative grid.
+    pub fn resident_blocks(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
+        let device = self.0.code.room.engine().driver().capabilities();
+        Ok(self.occupancy(config)? * device.multiprocessors)
+    }
+
     /// # Safety
     ///
     /// See `Submission::launch`.
@@ -21,8 +62,9 @@ impl Kernel {
         args: impl Args,
     ) -> Result<()> {
         let launch = || {
-            encoder.require_own(&self.0.code.engine, "kernel")?;
+            encoder.require_own(self.0.code.room.engine(), "kernel")?;
             self.check_shape(config)?;
+            self.check_features(config)?;
             let params = &mut Params::new();
             args.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
@@ -64,6 +106,54 @@ impl Kernel {
         Ok(())
     }
 
+    fn check_features(&self, config: &LaunchConfig) -> Result<()> {
+        if config.cluster.is_none() && !config.cooperative && !config.programmatic {
+            return Ok(());
+        }
+        let (device, grid) = (
+            self.0.code.room.engine().driver().capabilities(),
+            config.grid,
+        );
+        let lacking = [
+            (config.cluster.is_some() && device.version < 90, "clusters"),
+            (
+                config.programmatic && device.version < 90,
+                "programmatic dependent launches",
+            ),
+            (
+                config.cooperative && !device.cooperative,
+                "cooperative launches",
+            ),
+        ];
+        if let Some((_, feature)) = lacking.into_iter().find(|lacks| lacks.0) {
+            let (major, minor) = (device.version / 10, device.version % 10);
+            let message =
+                format!("this device, of compute capability {major}.{minor}, has no {feature}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        if let Some(cluster @ Dim { x, y, z }) = config.cluster {
+            let divides = [(grid.x, x), (grid.y, y), (grid.z, z)].map(|(a, b)| a.is_multiple_of(b));
+            if divides.contains(&false) || count(cluster) > LARGEST_CLUSTER {
+                return Err(Error::invalid(format!(
+                    "the cluster of {x} x {y} x {z} must divide the grid of {} x {} x {}, and have at \
+                     most {LARGEST_CLUSTER} blocks",
+                    grid.x, grid.y, grid.z
+                )));
+            }
+        }
+        match config
+            .cooperative
+            .then(|| self.resident_blocks(*config))
+            .transpose()?
+        {
+            Some(most) if count(grid) > u64::from(most) => Err(Error::invalid(format!(
+                "the cooperative grid has {} blocks, and only {most} fit on the device at once",
+                count(grid)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn check_params(&self, params: &Params) -> Result<()> {
         let (Some(sizes), given) = (&self.0.function.param_sizes, params.list()) else {
             return Ok(());
@@ -86,4 +176,8 @@ impl Kernel {
             ))),
         }
     }
+}
+
+fn count(Dim { x, y, z }: Dim) -> u64 {
+    (u64::from(x) * u64::from(y)).saturating_mul(z.into())
 }

@@ -1,9 +1,12 @@
 //! Modules, kernels, and launching them.
 
 mod args;
+mod dynamic;
 mod launch;
 mod module;
+mod variable;
 
 pub use args::{Arg, Args, ByValue};
 pub(crate) use args::{ArgList, Rest};
+pub use dynamic::DynArgs;
 pub use module::{Kernel, Module};

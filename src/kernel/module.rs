@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::admission::DeviceRoom;
 use crate::driver::cuda::PendingCall;
-use crate::driver::{self, Bound, Function, Image, source_text};
+use crate::driver::{self, Bound, Function, Image, Program, canonical_name, source_text};
 use crate::runtime::{Engine, Role};
+use crate::sync::Mutex;
 use crate::timeline::Resource;
+use crate::track::{Region, Storage};
 use crate::{Error, Result};
 
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
@@ -18,7 +20,7 @@ use crate::{Error, Result};
 /// Cloning is cheap. The code is unloaded, in the background, when its kernels and all work that
 /// launched them are gone too.
 #[derive(Clone)]
-pub struct Module(Arc<Code>);
+pub struct Module(pub(super) Arc<Code>);
 
 /// A function that [`Submission::launch`](crate::Submission::launch) can run.
 ///
@@ -38,26 +40,31 @@ pub(super) struct Entry {
 impl Resource for Entry {}
 
 pub(super) struct Code {
-    pub(super) engine: Arc<Engine>,
+    pub(super) room: Arc<DeviceRoom>,
     /// Taken only by `drop`.
-    owner: Option<Owner>,
+    pub(super) owner: Option<Owner>,
     /// Found while loading, because asking the driver later would wait for any other load. Absent
     /// if the driver cannot list them.
     functions: Option<HashMap<String, Function>>,
+    /// The symbol of each kernel that was compiled by its C++ name.
+    symbols: HashMap<String, String>,
+    pub(super) variables: Mutex<HashMap<String, Weak<Region>>>,
 }
 
-enum Owner {
+pub(super) enum Owner {
     Ours(driver::Module),
     /// Other code's value, which keeps the module loaded.
     Foreign(Arc<dyn Send + Sync>),
 }
 
 impl Code {
-    fn new(engine: &Arc<Engine>, owner: Owner) -> Self {
+    fn new(room: &Arc<DeviceRoom>, owner: Owner) -> Self {
         Self {
-            engine: Arc::clone(engine),
+            room: Arc::clone(room),
             owner: Some(owner),
             functions: None,
+            symbols: HashMap::new(),
+            variables: Mutex::new(HashMap::new()),
         }
     }
 
@@ -74,11 +81,11 @@ impl Code {
 impl Drop for Code {
     fn drop(&mut self) {
         let owner = self.owner.take();
-        if self.engine.health.failure().is_some() {
+        if self.engine().health.failure().is_some() {
             // Work that was given up may still be running it.
             return std::mem::forget(owner);
         }
-        self.engine.defer(Role::Loader, |engine| match owner {
+        self.engine().defer(Role::Loader, |engine| match owner {
             Some(Owner::Ours(module)) => engine.driver().unload(module),
             Some(Owner::Foreign(value)) => {
                 drop(value);
@@ -93,50 +100,86 @@ impl Module {
     pub(crate) async fn compile(
         room: &Arc<DeviceRoom>,
         source: Vec<u8>,
-        options: Vec<String>,
+        kernels: &[&str],
+        options: &[&str],
     ) -> Result<Self> {
-        if let Some(option) = options.iter().find(|option| option.contains('\0')) {
-            return Err(Error::invalid(format!("the option {option:?} has a NUL")));
+        if let Some(text) = options
+            .iter()
+            .chain(kernels)
+            .find(|text| text.contains('\0'))
+        {
+            return Err(Error::invalid(format!(
+                "the option or name {text:?} has a NUL"
+            )));
         }
         let (engine, pending) = (room.engine(), PendingCall::new());
         engine.health.admitting()?;
+        let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
+        let (kernels, options) = (names.clone(), options.iter().map(|&it| it.into()).collect());
         let compile = move |engine: &Arc<Engine>| {
             let (driver, _pending) = (engine.driver(), pending);
             let source = source_text(&source, "CUDA C")?;
-            driver.in_background(|| driver.compile(&source, &options))
+            driver.in_background(|| {
+                driver.compile(&Program {
+                    source,
+                    options,
+                    kernels,
+                })
+            })
         };
-        let image = engine.call_in(&engine.compilers, compile)?.await?;
-        Self::load(room, image).await
+        let compiled = engine.call_in(&engine.compilers, compile)?.await?;
+        Self::load(
+            room,
+            compiled.image,
+            names.into_iter().zip(compiled.symbols).collect(),
+        )
+        .await
     }
 
-    pub(crate) async fn load(room: &Arc<DeviceRoom>, image: Vec<u8>) -> Result<Self> {
+    pub(crate) async fn load(
+        room: &Arc<DeviceRoom>,
+        image: Vec<u8>,
+        symbols: HashMap<String, String>,
+    ) -> Result<Self> {
         let (engine, room) = (room.engine(), Arc::clone(room));
         engine.health.admitting()?;
-        let load = move |engine: &Arc<Engine>| {
+        let load = move |_: &_| {
             let image = Image::check(image)?;
-            let loaded = room.paused(|| Self::load_here(engine, &image));
+            let loaded = room.paused(|| Self::load_here(&room, &image, symbols));
             loaded.map_err(|error| error.during("loading a module"))
         };
         engine.call(Role::Loader, load).await
     }
 
     /// Does all that a kernel's first launch would otherwise wait for the device to do.
-    fn load_here(engine: &Arc<Engine>, image: &Image) -> Result<Self> {
-        let (driver, module) = (engine.driver(), engine.driver().load(image)?);
+    fn load_here(
+        room: &Arc<DeviceRoom>,
+        image: &Image,
+        symbols: HashMap<String, String>,
+    ) -> Result<Self> {
+        let driver = room.engine().driver();
+        let module = driver.load(image)?;
         let functions = driver.functions(&module);
-        let mut code = Code::new(engine, Owner::Ours(module));
+        let mut code = Code::new(room, Owner::Ours(module));
+        code.symbols = symbols;
         code.functions = functions?.map(HashMap::from_iter);
         let all = code.functions.iter().flat_map(HashMap::values);
         driver.reserve_stack(all.map(|it| it.stack_bytes).max().unwrap_or(0))?;
         Ok(Self(Arc::new(code)))
     }
 
-    /// Finds a kernel by name. One written in CUDA C must be declared `extern "C"`.
+    /// Finds a kernel by name. One written in CUDA C must be declared `extern "C"`, or have been
+    /// named to [`Gpu::compile_kernels`](crate::Gpu::compile_kernels).
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const NOT_FOUND: u32 = 500;
-        let (engine, driver) = (&self.0.engine, self.0.engine.driver());
-        let function = match (&self.0.functions, &self.0.owner, CString::new(name)) {
-            (Some(functions), ..) => functions.get(name).cloned(),
+        let (engine, driver) = (self.0.engine(), self.0.engine().driver());
+        let symbol = self
+            .0
+            .symbols
+            .get(&canonical_name(name))
+            .map_or(name, |symbol| symbol);
+        let function = match (&self.0.functions, &self.0.owner, CString::new(symbol)) {
+            (Some(functions), ..) => functions.get(symbol).cloned(),
             (None, Some(Owner::Ours(module)), Ok(symbol)) => {
                 match Bound::new(&**driver).and_then(|_bound| driver.function(module, &symbol)) {
                     Err(error) if error.driver_code() == Some(NOT_FOUND) => None,
@@ -148,7 +191,8 @@ impl Module {
         let kernel = function.map(|function| self.0.kernel(name, function));
         kernel.ok_or_else(|| {
             Error::invalid(format!(
-                "the module has no kernel {name:?}; in CUDA C, declare it extern \"C\" __global__"
+                "the module has no kernel {name:?}; in CUDA C, declare it extern \"C\" __global__, or name it \
+                 to `Gpu::compile_kernels`"
             ))
         })
     }
@@ -164,7 +208,7 @@ impl Kernel {
     ) -> Result<Self> {
         let (engine, room, owner) = (room.engine(), Arc::clone(room), Arc::new(owner));
         let adopt = move |engine: &Arc<Engine>| {
-            let code = Arc::new(Code::new(engine, Owner::Foreign(Arc::clone(&owner) as _)));
+            let code = Arc::new(Code::new(&room, Owner::Foreign(Arc::clone(&owner) as _)));
             room.paused(|| {
                 let function = ready(engine, &owner)?;
                 engine.driver().reserve_stack(function.stack_bytes)?;

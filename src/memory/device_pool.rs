@@ -12,11 +12,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::scratch::{Scratch, take_over};
 use crate::driver::{Address, Driver, StreamRef};
-use crate::encode::{Cost, Encoder};
+use crate::encode::{Cost, Encoder, Operand};
 use crate::forecast::tuning::{CHECKED_ALLOCATION, RELEASE_PERIOD, SMALLEST_SCRATCH};
 use crate::runtime::{Engine, Role};
 use crate::sync::{Mutex, Nanos};
-use crate::timeline::{Timeline, Timelines};
+use crate::timeline::{Timeline, Timelines, Trace};
 use crate::track::{Region, Storage, Tracked};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,8 +24,9 @@ use crate::{Error, ErrorKind, Result};
 const POOL_STEP: usize = 32 << 20;
 
 pub(crate) struct DevicePool {
-    /// Its stream carries only frees.
+    /// Its stream carries only frees, and the allocations of graphs.
     service: Arc<Timeline>,
+    service_turn: Mutex<()>,
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
     stream_ordered: bool,
     /// The most bytes that stay cached.
@@ -58,6 +59,7 @@ impl DevicePool {
                 created => created.map(|()| true)?,
             },
             kept,
+            service_turn: Mutex::new(()),
             state: Mutex::new(State::default()),
             freeing: Mutex::new(Vec::new()),
         };
@@ -72,7 +74,9 @@ impl DevicePool {
         encoder: &Encoder,
         bytes: usize,
     ) -> Result<Arc<Region>> {
-        encoder.refuse_in_graph("an allocation")?;
+        if encoder.is_capturing() {
+            return encoder.scratch(bytes, || self.allocate_for_graph(bytes));
+        }
         let held = |address| {
             let region = self.region(address, bytes);
             encoder.hold_and_mark(Arc::clone(&region) as _);
@@ -91,6 +95,23 @@ impl DevicePool {
                 .map(held)
         });
         region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
+    }
+
+    /// A graph keeps its memory from one replay to the next, so that is allocated at once, by a
+    /// submission of our own. It is zeroed, as its buffer may be read before any replay.
+    fn allocate_for_graph(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
+        let _turn = self.service_turn.lock();
+        let encoder = Encoder::foreign(&self.service, Trace::default())?;
+        // Recording first makes the encoder go in flight however it ends.
+        encoder.end_on(self.service.stream())?;
+        let region = self.allocate(&encoder, bytes);
+        let zeroed =
+            region.and_then(|it| encoder.fill(Operand::whole(&it, bytes), &[0]).map(|()| it));
+        encoder
+            .end_on(self.service.stream())
+            .inspect_err(|error| encoder.uncover(error.clone()))?;
+        encoder.commit()?.hurry();
+        zeroed
     }
 
     fn reuse(&self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Address> {

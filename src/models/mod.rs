@@ -194,7 +194,7 @@ fn room_passes_on_from_a_waiter_that_leaves() {
             assert!(
                 second
                     .room()
-                    .poll_turn(&mut leaver, &mut Context::from_waker(&waker))
+                    .poll_turn(&mut leaver, 0, &mut Context::from_waker(&waker))
                     .is_pending()
             );
             let finisher = first.clone();
@@ -217,7 +217,7 @@ fn a_waiter_is_overtaken_at_most_once_and_an_unclaimed_offer_passes_on() {
         let poll = |waiter: &mut _| {
             timeline
                 .room()
-                .poll_turn(waiter, &mut Context::from_waker(&waker))
+                .poll_turn(waiter, 0, &mut Context::from_waker(&waker))
         };
         let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
         assert!(poll(&mut first).is_pending() && poll(&mut second).is_pending());
@@ -243,7 +243,7 @@ fn a_task_keeps_its_futures_in_order_and_a_waiter_keeps_its_place_between_takes(
         let poll = |waiter: &mut _| {
             timeline
                 .room()
-                .poll_turn(waiter, &mut Context::from_waker(&waker))
+                .poll_turn(waiter, 0, &mut Context::from_waker(&waker))
         };
         let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
         assert!(poll(&mut first).is_pending());

@@ -114,7 +114,7 @@ pub(super) fn waiter() -> Waiter<Turns> {
 /// A lost wake-up shows as a deadlock.
 pub(super) fn wait_for_turn(timeline: &Timeline) -> Result<Turn> {
     let mut waiter = waiter();
-    loom::future::block_on(poll_fn(|cx| timeline.room().poll_turn(&mut waiter, cx)))
+    loom::future::block_on(poll_fn(|cx| timeline.room().poll_turn(&mut waiter, 0, cx)))
 }
 
 /// Counts its wakes, or its releases.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::{Queue, SharedQueues};
-use crate::Result;
-use crate::admission::{Turn, Turns, Waiter};
+use crate::admission::{MOST_PLACES, Turn, Turns, Waiter};
 use crate::runtime::{Budget, Phase};
-use crate::timeline::Trace;
+use crate::timeline::{Point, Trace};
+use crate::{Error, Result};
 
 pub(super) enum Destination {
     Queue(Queue),
@@ -18,6 +18,8 @@ pub(super) enum Destination {
 
 pub(super) struct Admission {
     pub(super) label: &'static str,
+    /// The places that the closure asks for beforehand.
+    pub(super) asked: usize,
     destination: Destination,
     budget: Budget,
     waiter: Waiter<Turns>,
@@ -36,6 +38,7 @@ impl Admission {
     pub(super) fn new(destination: Destination, refused_from: Phase) -> Self {
         Self {
             label: "",
+            asked: 0,
             destination,
             budget: Budget::default(),
             waiter: Waiter::until(refused_from),
@@ -51,10 +54,21 @@ impl Admission {
             Destination::Shared(queues) => queues.least_loaded()?,
             Destination::Reached => panic!("a submission was polled after completion"),
         };
+        if self.asked > 0 {
+            Error::require_at_most("a submission's room", self.asked, MOST_PLACES)?;
+        }
         let trace = self.trace.take();
         let mut trace =
             trace.unwrap_or_else(|| Trace::new(queue.engine(), queue.name(), self.label));
-        let Poll::Ready(turn) = queue.timeline().room().poll_turn(&mut self.waiter, cx) else {
+        let Poll::Ready(turn) = queue
+            .timeline()
+            .room()
+            .poll_turn(&mut self.waiter, self.asked, cx)
+        else {
+            if self.asked > 0 {
+                // The queue may not be full, and then nothing else has the poller look.
+                Point::end_of(queue.timeline()).hurry();
+            }
             (self.destination, self.trace) = (Destination::Queue(queue), Some(trace));
             return Poll::Pending;
         };

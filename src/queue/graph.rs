@@ -4,10 +4,14 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Queue, Submission};
-use crate::Result;
+use crate::driver::Params;
 use crate::encode::{Encoder, Replayable};
+use crate::kernel::ArgList;
 use crate::runtime::Role;
+use crate::{Args, Result};
 
 /// Captured work that [`Submission::replay`] launches as one command, from [`Queue::capture`].
 ///
@@ -19,10 +23,10 @@ pub struct Graph(Arc<Replayable>);
 impl Queue {
     /// Captures what `work` enqueues into a [`Graph`], without running any of it.
     ///
-    /// A graph can hold launches, copies and fills on device buffers, foreign calls on
-    /// [`Submission::stream`], and values given to [`Submission::keep`]. Allocate, wait for other
-    /// work, and copy to or from the host outside it, around [`Submission::replay`]. The graph
-    /// does not keep a foreign call's own operands alive.
+    /// A graph can hold launches, copies and fills, foreign calls on [`Submission::stream`], and values
+    /// given to [`Submission::keep`]. What it allocates is allocated once, and kept for all replays. If
+    /// it uses host buffers, replay it with [`Submission::replay_with`]. Wait for other work outside
+    /// it. The graph does not keep a foreign call's own operands alive.
     ///
     /// Making the graph may wait for the device, and other tasks' submissions wait meanwhile. So
     /// capture at start-up.
@@ -69,7 +73,38 @@ impl Submission {
     /// A graph writes buffers that it does not borrow. If a closure on another thread uses one of
     /// them at this very moment, the two are not ordered, and the buffer's contents are unspecified.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        self.encoder.replay(&graph.0)
+        self.encoder.replay(&graph.0, &[])
+    }
+
+    /// Like [`replay`](Self::replay), for a graph that uses host buffers.
+    ///
+    /// Pass each of those in a tuple, as `&mut` if the graph writes it, and otherwise as `&`. The borrow
+    /// proves that the host is not looking at it. They are then busy like any other.
+    ///
+    /// # Errors
+    ///
+    /// Fails if one is missing, as does `replay`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// let (mut input, mut output) = (gpu.host_buffer::<u32>(1).await?, gpu.host_buffer(1).await?);
+    /// let graph = queue.capture(|s| s.copy(&s.upload(&input)?, &mut output)).await?;
+    ///
+    /// input.write().await?[0] = 7;
+    /// queue.run(|s| s.replay_with(&graph, (&input, &mut output))).await?;
+    /// assert_eq!(output.read().await?, [7]);
+    /// # Ok(()) }
+    /// ```
+    pub fn replay_with(&self, graph: &Graph, host_buffers: impl Args) -> Result<()> {
+        let (encoder, params) = (&self.encoder, &mut Params::new());
+        host_buffers.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
+            let lent = all.params.list().iter().filter_map(|it| it.memory);
+            encoder.replay(&graph.0, &lent.collect::<SmallVec<[_; 8]>>())
+        })
     }
 }
 

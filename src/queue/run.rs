@@ -44,6 +44,16 @@ impl<F, D> Submit<F, D> {
         self.admission.label = label;
         self
     }
+
+    /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which is
+    /// what the driver safely holds for a stream.
+    ///
+    /// The submission waits until the queue has that many places free, so two in flight may have 500
+    /// each. Each command takes the worker a few microseconds.
+    pub fn room(mut self, commands: usize) -> Self {
+        self.admission.asked = commands;
+        self
+    }
 }
 
 impl<F, D: Deliver> Future for Submit<F, D> {
@@ -88,6 +98,18 @@ impl<F, D> Run<F, D> {
     pub fn label(mut self, label: &'static str) -> Self {
         if let Stage::Waiting(submit) = &mut self.0 {
             submit.admission.label = label;
+        }
+        self
+    }
+
+    /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which is
+    /// what the driver safely holds for a stream.
+    ///
+    /// The submission waits until the queue has that many places free, so two in flight may have 500
+    /// each. Each command takes the worker a few microseconds.
+    pub fn room(mut self, commands: usize) -> Self {
+        if let Stage::Waiting(submit) = &mut self.0 {
+            submit.admission.asked = commands;
         }
         self
     }

@@ -24,8 +24,8 @@ use crate::{
 /// One event covers the whole closure. While the closure runs, the `Gpu`'s context is current on
 /// its thread.
 ///
-/// A closure may enqueue at most 256 commands. Beyond that, use [`Queue::offload`] or a
-/// [`Graph`](crate::Graph).
+/// A closure may enqueue at most 256 commands. Beyond that, ask for [more room](crate::Run::room),
+/// or use [`Queue::offload`] or a [`Graph`](crate::Graph).
 pub struct Submission {
     pub(crate) encoder: Encoder,
     pub(crate) queue: Queue,

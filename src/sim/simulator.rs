@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Launch;
 use crate::driver::StreamRef;
-use crate::driver::sim::{Device, Simulated, paused_runtime};
+use crate::driver::sim::{Device, Simulated, Twin, paused_runtime};
 use crate::{Gpu, GpuBuilder, LaunchConfig, Queue, Result, WaitPolicy};
 
 /// A simulated device, and the controls that a test has over it.
@@ -54,19 +54,63 @@ impl Simulator {
 
     /// Sets the host twin of the kernel `name`: a function that does a whole launch's work.
     ///
+    /// The name may also be a template's, such as `scale<float, 64>`, or that of a
+    /// [`Submission::call`](crate::Submission::call).
+    ///
     /// It runs on the simulator's thread. If it fails or panics, the device faults.
     pub fn kernel<F>(&self, name: &str, twin: F) -> &Self
     where
         F: Fn(&Launch<'_>) -> Result<()> + Send + Sync + 'static,
     {
-        let twin = move |config: &_, params: &_| twin(&Launch::new(config, params));
-        self.device().set_twin(name, Arc::new(twin));
+        self.device().set_twin(name, self.of_launch(twin));
         self
+    }
+
+    fn of_launch<T>(
+        &self,
+        function: impl Fn(&Launch<'_>) -> Result<T> + Send + Sync + 'static,
+    ) -> Twin<T> {
+        let device = Arc::downgrade(self.device());
+        Arc::new(move |config, params| function(&Launch::new(config, params, &device)))
     }
 
     /// Makes each launch of `name` take `duration` on Tokio's clock. By default it takes none.
     pub fn set_duration(&self, name: &str, duration: Duration) -> &Self {
-        self.device().set_duration(name, duration);
+        self.set_duration_with(name, move |_| Ok(duration))
+    }
+
+    /// Like [`set_duration`](Self::set_duration), for a duration that depends on the launch.
+    ///
+    /// `duration` runs on the simulator's thread as each launch starts, before its twin.
+    pub fn set_duration_with<F>(&self, name: &str, duration: F) -> &Self
+    where
+        F: Fn(&Launch<'_>) -> Result<Duration> + Send + Sync + 'static,
+    {
+        self.device().set_duration(name, self.of_launch(duration));
+        self
+    }
+
+    /// Gives every module a variable, for [`Module::variable`](crate::Module::variable) and
+    /// [`Launch::variable`].
+    ///
+    /// # Panics
+    ///
+    /// Panics if there is one of this name already, or the device has no memory for it.
+    pub fn variable<T: bytemuck::Pod>(&self, name: &str, initial: &[T]) -> &Self {
+        let added = self
+            .device()
+            .add_variable(name, bytemuck::cast_slice(initial));
+        assert!(
+            added,
+            "the variable {name:?} exists already, or does not fit"
+        );
+        self
+    }
+
+    /// Sets the device's compute capability, which decides what launches it takes. The default is 9.0.
+    pub fn set_compute_capability(&self, major: u8, minor: u8) -> &Self {
+        self.device()
+            .set_capability(u32::from(major) * 10 + u32::from(minor));
         self
     }
 

@@ -3,11 +3,13 @@
 use std::any::{TypeId, type_name};
 use std::cell::RefCell;
 use std::ptr::NonNull;
+use std::sync::Weak;
 use std::{fmt, slice};
 
 use bytemuck::{CheckedBitPattern, Pod};
 use smallvec::SmallVec;
 
+use crate::driver::sim::Device;
 use crate::driver::{Extent, Params};
 use crate::{Error, LaunchConfig, Result};
 
@@ -17,15 +19,21 @@ use crate::{Error, LaunchConfig, Result};
 pub struct Launch<'a> {
     config: &'a LaunchConfig,
     params: &'a Params,
+    device: &'a Weak<Device>,
     /// The memory that has been lent to the twin, and whether for writing.
     lent: RefCell<SmallVec<[Extent; 16]>>,
 }
 
 impl<'a> Launch<'a> {
-    pub(super) fn new(config: &'a LaunchConfig, params: &'a Params) -> Self {
+    pub(super) fn new(
+        config: &'a LaunchConfig,
+        params: &'a Params,
+        device: &'a Weak<Device>,
+    ) -> Self {
         Self {
             config,
             params,
+            device,
             lent: RefCell::default(),
         }
     }
@@ -42,7 +50,7 @@ impl<'a> Launch<'a> {
         value.map_err(|error| Error::invalid(format!("argument {index}: {error}")))
     }
 
-    /// Returns the elements of a buffer, view or slot.
+    /// Returns the elements of a buffer, view or slot. A null pointer has none.
     pub fn slice<T: Pod>(&self, index: usize) -> Result<&[T]> {
         let (start, len) = self.lend::<T>(index, false)?;
         // SAFETY: the memory is allocated while the launch runs, and is not lent for writing.
@@ -54,6 +62,21 @@ impl<'a> Launch<'a> {
     pub fn slice_mut<T: Pod>(&self, index: usize) -> Result<&mut [T]> {
         let (start, len) = self.lend::<T>(index, true)?;
         // SAFETY: the memory is allocated and busy while the launch runs, and is not lent.
+        Ok(unsafe { slice::from_raw_parts_mut(start, len) })
+    }
+
+    /// Returns the elements of a [variable](super::Simulator::variable). Ask only once.
+    #[allow(clippy::mut_from_ref, reason = "borrows are checked at run time")]
+    pub fn variable<T: Pod>(&self, name: &str) -> Result<&mut [T]> {
+        let extent = self
+            .device
+            .upgrade()
+            .and_then(|device| device.variable(name));
+        let extent =
+            extent.ok_or_else(|| Error::invalid(format!("there is no variable {name:?}")))?;
+        crate::track::cast_len::<T>(extent.start, extent.bytes)?;
+        let (start, len) = self.borrow(extent, true, format_args!("the variable {name:?}"))?;
+        // SAFETY: the variable lives as long as the device, is aligned, and is not lent.
         Ok(unsafe { slice::from_raw_parts_mut(start, len) })
     }
 
@@ -85,12 +108,21 @@ impl<'a> Launch<'a> {
             let message = format!("argument {index} was passed as `&`, so it must not be written");
             return Err(Error::invalid(message));
         }
+        self.borrow(extent, write, format_args!("argument {index}"))
+    }
+
+    fn borrow<T>(
+        &self,
+        extent: Extent,
+        write: bool,
+        what: fmt::Arguments<'_>,
+    ) -> Result<(*mut T, usize)> {
         let clashes = |other: &Extent| {
             (write || other.write) && other.start < extent.end() && extent.start < other.end()
         };
         let mut lent = self.lent.borrow_mut();
         if lent.iter().any(clashes) {
-            let message = format!("argument {index} is already borrowed; keep the first slice");
+            let message = format!("{what} is already borrowed; keep the first slice");
             return Err(Error::invalid(message));
         }
         lent.push(Extent { write, ..extent });

@@ -180,7 +180,9 @@ impl Timeline {
     pub(crate) fn open(&self) -> Result<(u64, Arc<Event>)> {
         let mut state = self.state.lock();
         let unused = |event: &mut Arc<Event>| Arc::strong_count(event) == 1;
-        let (position, spare) = (state.last + 1, state.spare_events.pop_front_if(unused));
+        let is_free = state.spare_events.front_mut().is_some_and(unused);
+        let spare = is_free.then(|| state.spare_events.pop_front()).flatten();
+        let position = state.last + 1;
         drop(state);
         let create = || self.engine.driver().create_event(false).map(Arc::new);
         let event = spare.map_or_else(create, Ok)?;

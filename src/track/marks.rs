@@ -1,9 +1,11 @@
 //! The marks that say which submissions are using a resource.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::driver::Address;
 use crate::runtime::Engine;
 use crate::sync::Mutex;
 use crate::timeline::{Access, Point, Progress, Resource, Timeline};
@@ -12,6 +14,11 @@ use crate::{Error, Result};
 /// A resource whose uses are ordered.
 pub(crate) trait Tracked: Resource {
     fn marks(&self) -> &Marks;
+
+    /// Where it is, if it is memory that the host can have a slice of.
+    fn on_host(&self) -> Option<Range<Address>> {
+        None
+    }
 
     /// It has been given to a submission on `engine`.
     fn held_by(&self, _engine: &Arc<Engine>) {}
@@ -28,6 +35,7 @@ struct State {
     given_away: bool,
     /// It may be used in ways that leave no mark here.
     escaped: bool,
+    buffer_dropped: bool,
     /// The graphs that only read it, and those that write it.
     graphs: [usize; 2],
     replays: u64,
@@ -154,6 +162,16 @@ impl Marks {
 
     pub(crate) fn has_escaped(&self) -> bool {
         self.0.lock().escaped
+    }
+
+    pub(super) fn set_buffer_dropped(&self) {
+        self.0.lock().buffer_dropped = true;
+    }
+
+    /// Whether a new buffer may be made of the resource, as its last is gone and left no way to it.
+    pub(crate) fn reclaim(&self) -> bool {
+        let mut state = self.0.lock();
+        state.is_ours() && !state.escaped && std::mem::take(&mut state.buffer_dropped)
     }
 
     /// The one timeline that is using the resource, if it is sure that nothing else is or could.

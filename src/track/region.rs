@@ -1,6 +1,6 @@
 //! One piece of memory, shared between its buffer and the submissions that use it.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -167,6 +167,11 @@ impl Tracked for Region {
     fn marks(&self) -> &Marks {
         &self.marks
     }
+
+    fn on_host(&self) -> Option<Range<Address>> {
+        let all = self.address..self.address + self.bytes as Address;
+        (self.storage.is_pinned() && self.bytes > 0).then_some(all)
+    }
 }
 
 impl Drop for Region {
@@ -218,6 +223,7 @@ impl Deref for BufferRegion {
 impl Drop for BufferRegion {
     fn drop(&mut self) {
         if Arc::strong_count(&self.0) > 1 {
+            self.0.marks.set_buffer_dropped();
             self.0.storage.buffer_dropped(&self.0);
         }
     }

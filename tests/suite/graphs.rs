@@ -66,17 +66,11 @@ async fn a_graph_keeps_its_buffers_kernels_and_values_alive() -> Result<()> {
 #[tokio::test]
 async fn a_capture_refuses_what_a_replay_could_not_repeat() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, host, stream) = (
-        &rig.queue,
-        rig.gpu.host_buffer::<u32>(1).await?,
-        rig.stream(),
-    );
-    let (mut x, empty) = (queue.upload(&[0]).await?, queue.capture(|_| Ok(())).await?);
+    let (queue, stream) = (&rig.queue, rig.stream());
+    let empty = queue.capture(|_| Ok(())).await?;
     let refused = async |words, work: &mut dyn FnMut(&Submission) -> Result<()>| {
         assert_error(queue.capture(work).await, InvalidInput, words);
     };
-    refused("an allocation", &mut |s| s.alloc_zeroed::<u8>(1).map(drop)).await;
-    refused("pinned memory", &mut |s| s.copy(&host, &mut x)).await;
     refused("slot", &mut |s| s.slot::<u8>().map(drop)).await;
     refused("timing", &mut |s| s.time().map(drop)).await;
     refused("wait for other work", &mut |s| s.after(&queue.fence())).await;

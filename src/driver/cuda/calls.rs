@@ -1,19 +1,19 @@
 //! The driver trait, call for call.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cudarc::driver::sys;
-use smallvec::SmallVec;
 
 use super::exit::{self, Call};
-use super::{Cuda, call, check, context, graph, module, nvrtc, pool};
+use super::{Cuda, call, check, context, graph, launch, module, nvrtc, pool};
 use crate::Result;
 use crate::driver::{
-    Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Pitched, Stalling, Stream, StreamRef, query_outcome,
+    Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
+    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, Program, Stalling,
+    Stream, StreamRef, query_outcome,
 };
 
 /// A call whose only pointers are live handles and references. The types in `handles` keep the
@@ -33,6 +33,10 @@ impl Driver for Cuda {
     #[cfg(feature = "metrics")]
     fn ordinal(&self) -> Option<usize> {
         Some(self.cudarc().ordinal())
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
     fn context(&self) -> Context {
@@ -262,8 +266,8 @@ impl Driver for Cuda {
         unsafe { self.own().kernels.fill(to, element, stream) }
     }
 
-    fn compile(&self, source: &CStr, options: &[String]) -> Result<Vec<u8>> {
-        nvrtc::compile(self.cudarc(), source, options)
+    fn compile(&self, program: &Program) -> Result<Compiled> {
+        nvrtc::compile(program, self.capabilities.version)
     }
 
     fn load(&self, image: &Image) -> Result<Module> {
@@ -283,6 +287,36 @@ impl Driver for Cuda {
         unsafe { module::prepare(&self.optional, module::find(module, name)?) }
     }
 
+    fn variable(&self, module: &Module, name: &CStr) -> Result<Extent> {
+        let (mut start, mut bytes, module) = (0, 0, module.0 as _);
+        safe_call!(cuModuleGetGlobal_v2(
+            &mut start,
+            &mut bytes,
+            module,
+            name.as_ptr()
+        ))?;
+        Ok(Extent::new(start, bytes, true))
+    }
+
+    unsafe fn occupancy(
+        &self,
+        function: &Function,
+        threads: u32,
+        shared_memory: u32,
+    ) -> Result<u32> {
+        let (mut blocks, raw, bytes) = (0, function.raw as _, shared_memory as usize);
+        // SAFETY: the trait's contract.
+        unsafe {
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                raw,
+                threads as i32,
+                bytes
+            ))
+        }?;
+        Ok(blocks as u32)
+    }
+
     fn reserve_stack(&self, bytes: usize) -> Result<()> {
         let (mut reserved, stack) = (0, sys::CUlimit::CU_LIMIT_STACK_SIZE);
         safe_call!(cuCtxGetLimit(&mut reserved, stack))?;
@@ -299,27 +333,8 @@ impl Driver for Cuda {
         params: &Params,
         stream: StreamRef<'_>,
     ) -> Result<()> {
-        let mut pointers = SmallVec::<[*mut c_void; 16]>::new();
-        for param in params.list() {
-            pointers.push(params.bytes(param).as_ptr().cast_mut().cast());
-        }
-        let (grid, block) = (config.grid, config.block);
-        // SAFETY: the trait's contract. The driver only reads the parameters, before it returns.
-        unsafe {
-            call!(cuLaunchKernel(
-                function.raw as _,
-                grid.x,
-                grid.y,
-                grid.z,
-                block.x,
-                block.y,
-                block.z,
-                config.shared_memory,
-                stream.0 as _,
-                pointers.as_mut_ptr(),
-                ptr::null_mut(),
-            ))
-        }
+        // SAFETY: the trait's contract.
+        unsafe { launch::launch(&self.optional, function, config, params, stream) }
     }
 
     fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()> {

@@ -11,7 +11,7 @@ use super::kernels::Kernels;
 use super::library::{self, Optional};
 use super::pinned::Pinning;
 use super::{call, module};
-use crate::driver::{CaptureMode, Context, Driver, Event, Function, Stream};
+use crate::driver::{Capabilities, CaptureMode, Context, Driver, Event, Function, Stream};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) enum ContextSource {
@@ -25,6 +25,7 @@ pub(crate) struct Cuda {
     context: ManuallyDrop<ContextView>,
     tracking: ContextView,
     pub(super) name: String,
+    pub(super) capabilities: Capabilities,
     pub(super) optional: Optional,
     /// A pool of our own, so that the default pool's settings stay the program's.
     pub(super) pool: OnceLock<usize>,
@@ -57,6 +58,7 @@ impl Cuda {
         exit::during(Call::Load, || {
             let mut cuda = Self {
                 name: result::device::get_name(context.view.cu_device())?,
+                capabilities: capabilities(context.view.cu_device())?,
                 tracking: context.with_tracking()?,
                 pinning: Pinning::choose(context.view.cu_device()),
                 context: ManuallyDrop::new(context),
@@ -235,4 +237,16 @@ fn primary_context(ordinal: usize) -> Result<Arc<CudaContext>> {
         ));
     }
     Ok(CudaContext::new(ordinal)?)
+}
+
+fn capabilities(device: sys::CUdevice) -> Result<Capabilities> {
+    use sys::CUdevice_attribute as Attribute;
+    // SAFETY: the device is that of a live context.
+    let get = |name| unsafe { result::device::get_attribute(device, name) }.map(|it| it as u32);
+    let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok(Capabilities {
+        version: major * 10 + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        cooperative: get(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
+    })
 }

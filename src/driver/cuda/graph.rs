@@ -15,7 +15,13 @@ pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Gr
     // SAFETY: the capture and the stream are live.
     unsafe {
         let (nodes, kernels) = count_nodes(captured)?;
-        call!(cuGraphInstantiateWithFlags(&mut raw, captured, 0))?;
+        // What other code allocated in the capture, and kept, is allocated anew by each launch.
+        const AUTO_FREE_ON_LAUNCH: u64 = 1;
+        call!(cuGraphInstantiateWithFlags(
+            &mut raw,
+            captured,
+            AUTO_FREE_ON_LAUNCH
+        ))?;
         call!(cuGraphUpload(raw, stream))
             .and_then(|()| call!(cuStreamSynchronize(stream)))
             .inspect_err(|_| _ = sys::cuGraphExecDestroy(raw))?;

@@ -6,6 +6,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUmodule};
 
 use super::call;
+use super::launch::Extended;
 use crate::{Error, ErrorKind, Result};
 
 /// Defines a function that tells whether cudarc can load a library.
@@ -53,12 +54,15 @@ pub(super) fn init() -> Result<i32> {
     Ok(version)
 }
 
+type Args = *mut *mut c_void;
+
 /// Looked up by name: cudarc's bindings may lack them, and panic if the driver does.
 pub(super) struct Optional {
     pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
     pub(super) count: Option<unsafe extern "C" fn(*mut u32, CUmodule) -> u32>,
     pub(super) enumerate: Option<unsafe extern "C" fn(*mut CUfunction, u32, CUmodule) -> u32>,
     pub(super) name: Option<unsafe extern "C" fn(*mut *const c_char, CUfunction) -> u32>,
+    pub(super) launch: Option<unsafe extern "C" fn(*const Extended, CUfunction, Args, Args) -> u32>,
     pub(super) load: Option<unsafe extern "C" fn(CUfunction) -> u32>,
     pub(super) param:
         Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32>,
@@ -74,6 +78,7 @@ impl Optional {
                 count: find(c"cuModuleGetFunctionCount", version),
                 enumerate: find(c"cuModuleEnumerateFunctions", version),
                 name: find(c"cuFuncGetName", version),
+                launch: find(c"cuLaunchKernelEx", version),
                 load: find(c"cuFuncLoad", version),
                 param: find(c"cuFuncGetParamInfo", version),
             }

@@ -110,6 +110,7 @@ pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Fu
             raw: raw as usize,
             stack_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize,
             param_sizes,
+            registers: get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
             max_threads: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
             max_shared_memory: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?,
         })

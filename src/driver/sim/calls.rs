@@ -11,8 +11,9 @@ use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
-    Address, Capture, CaptureMode, Context, Driver, Event, EventRef, Extent, Function, Graph,
-    Image, LaunchConfig, Module, Params, Pitched, Stalling, Stream, StreamRef, query_outcome,
+    Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
+    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, Program, Stalling,
+    Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -24,6 +25,14 @@ impl Driver for Simulated {
     #[cfg(feature = "metrics")]
     fn ordinal(&self) -> Option<usize> {
         None
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            version: self.device.0.lock().code.capability.unwrap_or(90),
+            multiprocessors: 132,
+            cooperative: true,
+        }
     }
 
     fn context(&self) -> Context {
@@ -326,10 +335,9 @@ impl Driver for Simulated {
         self.submit("cuMemsetAsync", stream, Command::Fill(to, element.into()))
     }
 
-    fn compile(&self, source: &CStr, _options: &[String]) -> Result<Vec<u8>> {
-        self.call("nvrtcCompileProgram", |_| {
-            source::compile(&source.to_string_lossy())
-        })
+    fn compile(&self, program: &Program) -> Result<Compiled> {
+        self.call("nvrtcCompileProgram", |_| Ok(()))?;
+        source::compile(program)
     }
 
     fn load(&self, image: &Image) -> Result<Module> {
@@ -365,6 +373,26 @@ impl Driver for Simulated {
         };
         self.call("cuModuleGetFunction", |state| {
             Ok(state.code.declare(module.0, kernel).1)
+        })
+    }
+
+    fn variable(&self, _module: &Module, name: &CStr) -> Result<Extent> {
+        self.call("cuModuleGetGlobal", |state| {
+            let extent = state.code.variables.get(&*name.to_string_lossy()).copied();
+            extent.ok_or_else(|| Error::driver("cuModuleGetGlobal", 500))
+        })
+    }
+
+    fn stand_in(&self, name: &str) -> Option<Function> {
+        Some(self.device.0.lock().code.library_call(name))
+    }
+
+    /// Only threads and shared memory limit it, as on an H100.
+    unsafe fn occupancy(&self, _: &Function, threads: u32, shared_memory: u32) -> Result<u32> {
+        let blocks =
+            (2048 / threads.next_multiple_of(32)).min((228 << 10) / (shared_memory + 1024));
+        self.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", |_| {
+            Ok(blocks.min(32))
         })
     }
 

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::command::Command;
-use super::source::Declaration;
+use super::source::{self, Declaration};
 use super::streams::{Before, Position};
-use crate::driver::Function;
+use crate::driver::{Extent, Function};
 
 /// The stack that a real driver gives each thread at first.
 const FIRST_STACK_BYTES: usize = 1024;
@@ -19,7 +19,14 @@ pub(super) struct Code {
     functions: Vec<(usize, Arc<str>)>,
     pub(super) graphs: HashMap<usize, GraphState>,
     pub(super) reserved_stack: usize,
+    /// Every module has each of them.
+    pub(super) variables: HashMap<String, Extent>,
+    pub(super) capability: Option<u32>,
+    library_calls: HashMap<String, Function>,
 }
+
+/// The module of the functions that stand in for libraries. No handle is zero.
+const NO_MODULE: usize = 0;
 
 pub(super) struct GraphState {
     pub(super) commands: Arc<[Command]>,
@@ -29,21 +36,36 @@ pub(super) struct GraphState {
 
 impl Code {
     pub(super) fn declare(&mut self, module: usize, kernel: Declaration) -> (String, Function) {
-        self.functions.push((module, kernel.name.as_str().into()));
+        self.functions
+            .push((module, source::twin_name(&kernel.name).into()));
         let function = Function {
             raw: self.functions.len() - 1,
             stack_bytes: kernel.stack_bytes,
             param_sizes: kernel.param_sizes,
+            registers: 32,
             max_threads: 1024,
             max_shared_memory: 227 << 10,
         };
         (kernel.name, function)
     }
 
+    pub(super) fn library_call(&mut self, name: &str) -> Function {
+        if !self.library_calls.contains_key(name) {
+            let call = Declaration {
+                name: name.into(),
+                param_sizes: None,
+                stack_bytes: 0,
+            };
+            let (name, function) = self.declare(NO_MODULE, call);
+            self.library_calls.insert(name, function);
+        }
+        self.library_calls[name].clone()
+    }
+
     /// The name of a function, unless its module was unloaded.
     pub(super) fn name(&self, function: &Function) -> Option<Arc<str>> {
         let (module, name) = self.functions.get(function.raw)?;
-        self.modules.contains_key(module).then(|| Arc::clone(name))
+        (*module == NO_MODULE || self.modules.contains_key(module)).then(|| Arc::clone(name))
     }
 
     pub(super) fn has_stack_for(&self, function: &Function) -> bool {

@@ -7,7 +7,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::Result;
 use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params, Pitched, Span};
 
-pub(crate) type Twin = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<()> + Send + Sync>;
+/// A test's function of a launch. It does the launch's work, or says how long that takes.
+pub(crate) type Twin<T = ()> = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<T> + Send + Sync>;
 
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]

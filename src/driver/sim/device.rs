@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::command::Twin;
 use super::state::{Hold, LAUNCH_LOG, State};
 use super::thread::Shared;
-use crate::driver::{LaunchConfig, StreamRef};
+use crate::driver::{Extent, LaunchConfig, StreamRef, canonical_name};
 
 /// A handle to the device. Its thread ends when the last is dropped.
 pub(crate) struct Device(pub(super) Arc<Shared>);
@@ -32,12 +32,44 @@ impl Device {
     }
 
     pub(crate) fn set_twin(&self, name: &str, twin: Twin) {
-        let replaced = self.0.lock().twins.insert(name.into(), twin);
+        let replaced = self.0.lock().twins.insert(canonical_name(name), twin);
         drop(replaced);
     }
 
-    pub(crate) fn set_duration(&self, name: &str, duration: Duration) {
-        self.0.lock().durations.insert(name.into(), duration);
+    pub(crate) fn set_duration(&self, name: &str, duration: Twin<Duration>) {
+        let replaced = self
+            .0
+            .lock()
+            .durations
+            .insert(canonical_name(name), duration);
+        drop(replaced);
+    }
+
+    pub(crate) fn set_capability(&self, version: u32) {
+        self.0.lock().code.capability = Some(version);
+    }
+
+    /// Returns `false` if there is one of this name already, or no memory.
+    pub(crate) fn add_variable(&self, name: &str, initial: &[u8]) -> bool {
+        let mut state = self.0.lock();
+        let is_new = !state.code.variables.contains_key(name);
+        let Some(start) = is_new
+            .then(|| state.memory.allocate(initial.len(), false))
+            .flatten()
+        else {
+            return false;
+        };
+        // SAFETY: the block was just allocated, with this size.
+        unsafe { (start as *mut u8).copy_from(initial.as_ptr(), initial.len()) };
+        state
+            .code
+            .variables
+            .insert(name.into(), Extent::new(start, initial.len(), true));
+        true
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<Extent> {
+        self.0.lock().code.variables.get(name).copied()
     }
 
     pub(crate) fn set_capacity(&self, bytes: usize) {
@@ -113,6 +145,7 @@ impl Device {
             + state.memory.live_blocks()
             + state.code.modules.len()
             + state.code.graphs.len()
+            - state.code.variables.len()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reads just enough of PTX and CUDA C to know their kernels.
 
+use crate::driver::{Compiled, Program, canonical_name};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Declaration {
@@ -89,7 +90,8 @@ fn size_of_param(param: &str) -> Option<usize> {
 
 /// Stands in for NVRTC: an image that names each `__global__` function. Source with no `extern "C"`
 /// has only mangled names, which nobody would ask for.
-pub(super) fn compile(source: &str) -> Result<Vec<u8>> {
+pub(super) fn compile(program: &Program) -> Result<Compiled> {
+    let source = &*program.source.to_string_lossy();
     let code = code_of(source, "CUDA C")?;
     let mut image = String::from(".version 7.0\n");
     let unmangled = source
@@ -104,5 +106,33 @@ pub(super) fn compile(source: &str) -> Result<Vec<u8>> {
         });
         image += &format!(".entry {}(?)\n", name.unwrap_or_default());
     }
-    Ok(image.into_bytes())
+    let symbols: Vec<_> = program.kernels.iter().map(|name| mangle(name)).collect();
+    for symbol in &symbols {
+        image += &format!(".entry {symbol}(?)\n");
+    }
+    Ok(Compiled {
+        image: image.into_bytes(),
+        symbols,
+    })
+}
+
+const MANGLED: &str = "_Z$";
+
+/// Stands in for C++'s mangling: a symbol from which `twin_name` gets the name back.
+fn mangle(name: &str) -> String {
+    let codes = canonical_name(name)
+        .chars()
+        .map(|it| format!("{}_", u32::from(it)))
+        .collect::<String>();
+    format!("{MANGLED}{codes}")
+}
+
+/// The name that a test gives the twin of `symbol`.
+pub(super) fn twin_name(symbol: &str) -> String {
+    let decode = |code: &str| char::from_u32(code.parse().ok()?);
+    let codes = symbol.strip_prefix(MANGLED).map(|codes| codes.split('_'));
+    codes.map_or_else(
+        || canonical_name(symbol),
+        |codes| codes.filter_map(decode).collect(),
+    )
 }

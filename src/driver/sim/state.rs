@@ -26,7 +26,7 @@ pub(super) struct State {
     pub(super) rules: Rules,
     pub(super) clock: Clock,
     pub(super) twins: HashMap<String, Twin>,
-    pub(super) durations: HashMap<String, Duration>,
+    pub(super) durations: HashMap<String, Twin<Duration>>,
     pub(super) log: VecDeque<(Arc<str>, LaunchConfig)>,
     pub(super) launches: u64,
     pub(super) holds: Vec<Hold>,
@@ -156,14 +156,20 @@ impl State {
         }
     }
 
-    pub(super) fn duration_to_start(&self, index: usize) -> Option<Duration> {
+    /// How to find the duration of a stream's first command, if it has one that has not started.
+    pub(super) fn duration_to_start(
+        &self,
+        index: usize,
+    ) -> Option<impl FnOnce() -> Result<Duration> + use<>> {
         let stream = &self.streams.all[index];
-        match (&stream.pending[0].command, stream.progress) {
-            (Command::Launch(name, ..), Progress::NotStarted) => {
-                self.durations.get(&**name).copied()
-            }
-            _ => None,
-        }
+        let (Command::Launch(name, config, params), Progress::NotStarted) =
+            (&stream.pending[0].command, stream.progress)
+        else {
+            return None;
+        };
+        let duration = Arc::clone(self.durations.get(&**name)?);
+        let (config, params) = (*config, params.clone());
+        Some(move || duration(&config, &params))
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {

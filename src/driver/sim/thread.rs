@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::command::Command;
 use super::state::State;
 use super::streams::Progress;
-use crate::Error;
+use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Shared {
@@ -56,7 +56,15 @@ impl Shared {
             };
             state.take_step(index);
             if let Some(duration) = state.duration_to_start(index) {
-                state = self.start_duration(state, index, duration);
+                drop(state);
+                let duration = unless_it_panics(duration);
+                state = self.lock();
+                match duration {
+                    Ok(duration) => state = self.start_duration(state, index, duration),
+                    Err(error) => state
+                        .rules
+                        .fault(719, format!("a kernel's duration: {error}")),
+                }
                 continue;
             }
             let stream = &mut state.streams.all[index];
@@ -93,8 +101,7 @@ impl Shared {
         drop(state);
         // SAFETY: each extent was checked when it was enqueued, and a free that is not ordered
         // after it is refused.
-        let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { command.execute(twin) }));
-        let outcome = outcome.unwrap_or_else(|_| Err(Error::other("it panicked")));
+        let outcome = unless_it_panics(|| unsafe { command.execute(twin) });
         let fault = outcome.err().map(|error| match &command {
             Command::Launch(name, ..) => error.during(format_args!("the host twin of {name:?}")),
             _ => error,
@@ -127,7 +134,7 @@ impl Shared {
         duration: Duration,
     ) -> MutexGuard<'a, State> {
         // A century is as good as for ever, and can be added to a time.
-        let end = state.clock.now() + duration.min(Duration::from_hours(100 * 365 * 24));
+        let end = state.clock.now() + duration.min(Duration::from_secs(100 * 365 * 24 * 3600));
         let Some(runtime) = state.clock.paused.clone() else {
             state.streams.all[stream].progress = Progress::Until(end.into_std());
             return state;
@@ -169,4 +176,8 @@ impl Shared {
             }
         }
     }
+}
+
+fn unless_it_panics<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(Error::other("it panicked")))
 }

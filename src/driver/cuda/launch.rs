@@ -1,0 +1,115 @@
+//! Launching a user's kernel.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys;
+use smallvec::SmallVec;
+
+use super::library::Optional;
+use super::{call, check};
+use crate::Result;
+use crate::driver::{Dim, Function, LaunchConfig, Params, StreamRef};
+
+/// A `CUlaunchAttribute`, whose fields are named differently across cudarc's bindings.
+#[repr(C, align(8))]
+struct Attribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct Extended {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_memory: u32,
+    stream: usize,
+    attributes: *const Attribute,
+    count: u32,
+}
+
+/// Part of an argument that needs more alignment than `Params` gives, as a tensor map does.
+#[derive(Clone, Copy)]
+#[repr(align(128))]
+struct Aligned([u8; 128]);
+
+/// # Safety
+///
+/// As for `Driver::launch`.
+pub(super) unsafe fn launch(
+    optional: &Optional,
+    function: &Function,
+    config: &LaunchConfig,
+    params: &Params,
+    stream: StreamRef<'_>,
+) -> Result<()> {
+    let (mut pointers, mut copies) = (SmallVec::<[*mut c_void; 16]>::new(), Vec::new());
+    for param in params.list() {
+        let bytes = params.bytes(param);
+        if param.tag.align <= 8 || param.memory.is_some() {
+            pointers.push(bytes.as_ptr().cast_mut().cast());
+            continue;
+        }
+        let mut copy = vec![Aligned([0; 128]); bytes.len().div_ceil(128)];
+        for (to, from) in copy.iter_mut().zip(bytes.chunks(128)) {
+            to.0[..from.len()].copy_from_slice(from);
+        }
+        pointers.push(copy.as_mut_ptr().cast());
+        copies.push(copy);
+    }
+    let (f, args, none) = (function.raw as _, pointers.as_mut_ptr(), ptr::null_mut());
+    let (g, b, shared_memory) = (config.grid, config.block, config.shared_memory);
+    if config.cluster.is_none() && !config.cooperative && !config.programmatic {
+        let on = stream.0 as _;
+        // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
+        return unsafe {
+            call!(cuLaunchKernel(
+                f,
+                g.x,
+                g.y,
+                g.z,
+                b.x,
+                b.y,
+                b.z,
+                shared_memory,
+                on,
+                args,
+                none
+            ))
+        };
+    }
+    let attributes = attributes(config);
+    let extended = Extended {
+        grid: [g.x, g.y, g.z],
+        block: [b.x, b.y, b.z],
+        shared_memory,
+        stream: stream.0,
+        attributes: attributes.as_ptr(),
+        count: attributes.len() as u32,
+    };
+    const NOT_SUPPORTED: u32 = 801;
+    // SAFETY: as above.
+    let launch = optional
+        .launch
+        .map(|launch| unsafe { launch(&extended, f, args, none) });
+    check("cuLaunchKernelEx", launch.unwrap_or(NOT_SUPPORTED))
+}
+
+fn attributes(config: &LaunchConfig) -> SmallVec<[Attribute; 3]> {
+    const COOPERATIVE: u32 = 2;
+    const CLUSTER: u32 = 4;
+    const PROGRAMMATIC: u32 = 6;
+    let wanted = [
+        config.cooperative.then_some((COOPERATIVE, [1, 0, 0])),
+        config.cluster.map(|Dim { x, y, z }| (CLUSTER, [x, y, z])),
+        config.programmatic.then_some((PROGRAMMATIC, [1, 0, 0])),
+    ];
+    let attribute = |(id, words): (u32, [u32; 3])| Attribute {
+        id,
+        padding: 0,
+        value: std::array::from_fn(|index| words.get(index).copied().unwrap_or(0)),
+    };
+    wanted.into_iter().flatten().map(attribute).collect()
+}

@@ -1,0 +1,78 @@
+//! A module's variables, as buffers.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::module::{Code, Module, Owner};
+use crate::runtime::{Engine, Role};
+use crate::track::{Region, Storage, cast_len};
+use crate::{DeviceBuffer, Error, Result};
+
+/// A variable's memory is its module's, and goes with it.
+impl Storage for Code {
+    fn engine(&self) -> &Arc<Engine> {
+        self.room.engine()
+    }
+
+    fn is_pinned(&self) -> bool {
+        false
+    }
+
+    fn take_back(self: Arc<Self>, _: &Region) {}
+}
+
+impl Module {
+    /// Returns a `__device__` or `__constant__` variable, as a buffer that keeps the module loaded.
+    ///
+    /// Copies and fills of it are ordered as for any buffer. A kernel that names the variable is not
+    /// seen to use it, so keep the two on one queue, or order them with a fence. Like loading, this may
+    /// wait for the device, so do it at start-up.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such variable, or it is not a whole number of `T`s.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn variable<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
+        let (code, owned) = (Arc::clone(&self.0), name.to_owned());
+        self.0.engine().health.admitting()?;
+        let region = self
+            .0
+            .engine()
+            .call(Role::Loader, move |_| code.variable(owned));
+        let region = region.await?;
+        let len = cast_len::<T>(region.address(), region.bytes());
+        let len = len.map_err(|error| error.during(format_args!("the variable {name:?}")))?;
+        Ok(DeviceBuffer::new(region, len))
+    }
+}
+
+impl Code {
+    /// Runs on the loader thread. All buffers of one variable share a region, and so its marks.
+    fn variable(self: Arc<Self>, name: String) -> Result<Arc<Region>> {
+        const NOT_FOUND: u32 = 500;
+        if let Some(known) = self.variables.lock().get(&name).and_then(|it| it.upgrade()) {
+            return Ok(known);
+        }
+        let unknown = || Error::invalid(format!("the module has no variable {name:?}"));
+        let (Some(Owner::Ours(module)), Ok(symbol)) = (&self.owner, CString::new(&*name)) else {
+            return Err(unknown());
+        };
+        let extent = match self
+            .room
+            .paused(|| self.engine().driver().variable(module, &symbol))
+        {
+            Err(error) if error.driver_code() == Some(NOT_FOUND) => return Err(unknown()),
+            found => found?,
+        };
+        // SAFETY: the storage keeps the module loaded.
+        let region =
+            Arc::new(unsafe { Region::new(extent.start, extent.bytes, Arc::clone(&self) as _) });
+        self.variables.lock().insert(name, Arc::downgrade(&region));
+        Ok(region)
+    }
+}

@@ -57,6 +57,8 @@ pub enum ErrorKind {
     Driver,
     /// The caller's own error, from [`Error::other`], or one of the operating system.
     Other,
+    /// The work was [asked to stop](crate::GpuFuture::stop), and may be incomplete.
+    Stopped,
 }
 
 impl Error {

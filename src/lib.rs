@@ -25,6 +25,7 @@
 //! |---|---|
 //! | launch a kernel | [`Gpu::load`], [`Gpu::compile`], [`Submission::launch`] |
 //! | await what cudarc, cuBLAS or candle launched | [`Gpu::adopt`], [`Gpu::when`], [`Queue::offload`] |
+//! | hear from a running kernel, or stop it | [`Gpu::channel`], [`Submission::stop_token`] |
 //! | order work on the device | [`Submission::chain`], [`Fence`], [`Graph`] |
 //! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
 //! | test without a GPU | [`sim`] |
@@ -33,6 +34,7 @@
 //! and elements, and `metrics` adds `Gpu::publish_metrics`.
 
 mod admission;
+mod channel;
 mod driver;
 mod encode;
 mod error;
@@ -53,16 +55,21 @@ mod track;
 
 pub use {bytemuck, cudarc};
 
+pub use channel::{Receiver, Sender};
 pub use driver::{Dim, ForeignStream, LaunchConfig, Signal};
 pub use encode::Rows;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use forecast::WaitPolicy;
-pub use future::{Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, Timing};
+pub use future::{
+    Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, StopHandle, Timing,
+};
 pub use gpu::{Gpu, GpuBuilder, ShutdownReport, Stats};
 pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
 pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
 pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, ViewMut};
-pub use queue::{Graph, Offload, Priority, Queue, QueueBuilder, Run, Submission, Submit};
+pub use queue::{
+    Graph, Offload, Priority, Queue, QueueBuilder, Run, StopToken, Submission, Submit,
+};
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]

@@ -252,6 +252,11 @@ impl Params {
         });
     }
 
+    /// Adds a struct of ours, which points to `memory`.
+    pub(crate) fn push_pointing<T: bytemuck::Pod>(&mut self, value: &T, memory: Extent) {
+        self.push(bytemuck::bytes_of(value), TypeTag::of::<T>(), Some(memory));
+    }
+
     /// The size of all arguments, each padded to 8 bytes.
     pub(crate) fn size(&self) -> usize {
         self.words.len() * 8

@@ -5,6 +5,7 @@
 mod binding;
 pub(crate) mod cuda;
 mod foreign;
+pub(crate) mod format;
 mod handles;
 mod image;
 mod launch;

@@ -184,7 +184,11 @@ impl Encoder {
     }
 
     /// `lent` is the memory that the caller has borrowed for this replay.
-    pub(crate) fn replay(&self, replayable: &Arc<Replayable>, lent: &[Extent]) -> Result<()> {
+    pub(crate) fn require_replayable(
+        &self,
+        replayable: &Replayable,
+        lent: &[Extent],
+    ) -> Result<()> {
         self.require_own(&replayable.engine, "graph")?;
         self.refuse_in_graph("another graph")?;
         for (host, access) in &replayable.on_host {
@@ -201,6 +205,11 @@ impl Encoder {
                 return Err(Error::invalid(message));
             }
         }
+        Ok(())
+    }
+
+    /// The graph has passed `require_replayable`.
+    pub(crate) fn replay(&self, replayable: &Arc<Replayable>) -> Result<()> {
         for (resource, access) in replayable.captured.uses() {
             resource.marks().count_replay();
             self.track(Arc::clone(resource), access)?;

@@ -159,12 +159,13 @@ impl Encoder {
     }
 
     pub(super) fn hold_for(&self, resource: Arc<dyn Tracked>, access: Access) -> Conflicts {
-        resource.held_by(self.engine());
         if let Some(captured) = self.captured() {
+            resource.held_by(self.engine());
             captured.borrow_mut().track(resource, access);
             return Ok(SmallVec::new());
         }
         let (news, conflicts) = self.mark(resource.marks(), access);
+        resource.held_by(self.engine());
         if news {
             self.held.borrow_mut().push((resource, access));
         }
@@ -288,10 +289,15 @@ impl Encoder {
     /// Puts the submission in flight, for a future to await.
     pub(crate) fn commit(mut self) -> Result<Point> {
         self.close(Interest::Awaited)?;
-        Ok(Point {
+        Ok(self.end())
+    }
+
+    /// Where the submission will end.
+    pub(crate) fn end(&self) -> Point {
+        Point {
             timeline: Arc::clone(&self.timeline),
             position: self.position,
-        })
+        }
     }
 
     fn close(&mut self, interest: Interest) -> Result<()> {

@@ -40,6 +40,9 @@ pub(super) const LONGEST_APPROACH: Nanos = 500 * MICROSECOND;
 pub(super) const CHECKED_WORK: Nanos = 400 * MICROSECOND;
 /// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
 pub(crate) const NAP_TIMERS: usize = 4;
+/// A receiver's naps are this share of its wait, which adds 2% to that on average. A wait of 2 ms
+/// takes 70 naps, and one ten times as long twice as many.
+pub(super) const ITEM_NAP_SHARE: Nanos = 24;
 /// A nap that overruns by this much, and by twice its length, was kept waiting for a worker.
 pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;
 /// A late nap counts as much as this many on time. With over two outstanding the poller helps out,

@@ -1,5 +1,6 @@
 //! Work in flight, with its payload.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use futures::future::{FusedFuture, TryJoinAll, try_join_all};
 use pin_project::{pin_project, pinned_drop};
 
 use super::deliver::{Deliver, Done, Visit};
+use super::stop::{StopHandle, Stops};
 use crate::encode::Encoder;
 use crate::runtime::Engine;
 use crate::timeline::{Point, Watcher};
@@ -20,9 +22,10 @@ use crate::{Error, Fence, Result};
 ///
 /// # Cancel safety
 ///
-/// Polling by reference, as in `select!`, loses nothing. Dropping or forgetting it does not stop
-/// the work: all that the work uses is kept until the device is done with it, and an error then
-/// goes to the [handler](crate::GpuBuilder::on_error).
+/// Polling by reference, as in `select!`, loses nothing. Dropping it raises the work's
+/// [stop token](crate::Submission::stop_token), and otherwise the work goes on. Dropped or forgotten,
+/// all that the work uses is kept until the device is done with it, and an error then goes to the
+/// [handler](crate::GpuBuilder::on_error).
 ///
 /// # Panics
 ///
@@ -40,12 +43,13 @@ use crate::{Error, Fence, Result};
 /// assert_eq!(first.len() + second.len(), 48);
 /// # Ok(()) }
 /// ```
-#[must_use = "dropping it discards the result, and does not stop the work"]
+#[must_use = "dropping it discards the result, and stops only kernels that take a stop token"]
 #[pin_project(PinnedDrop)]
 pub struct GpuFuture<D> {
     state: State,
     /// Gone once it has resolved.
     payload: Option<D>,
+    stops: Stops,
 }
 
 enum State {
@@ -71,6 +75,7 @@ impl<D> GpuFuture<D> {
                 peers: None,
             },
             payload: Some(payload),
+            stops: Stops::default(),
         }
     }
 
@@ -82,14 +87,35 @@ impl<D> GpuFuture<D> {
         self
     }
 
+    pub(crate) fn with_stops(mut self, stops: Stops) -> Self {
+        self.stops = stops;
+        self
+    }
+
     pub(crate) fn refused(error: Error, engine: &Arc<Engine>) -> Self {
         Self {
             state: State::Refused(error, Some(Arc::clone(engine))),
             payload: None,
+            stops: Stops::default(),
         }
     }
 
-    /// Returns a fence for the end of this work.
+    /// Raises the work's [stop token](crate::Submission::stop_token), and those of the work that it
+    /// is [chained](crate::Submission::chain) to. It makes no driver call.
+    ///
+    /// The future then resolves when the work has ended, with
+    /// [`Stopped`](crate::ErrorKind::Stopped), even if the kernel finished without noticing. Work
+    /// that has no token, or is known to have ended, is not affected.
+    pub fn stop(&self) {
+        self.stops.0.stop();
+    }
+
+    /// Returns a handle with which other tasks and threads can [`stop`](Self::stop) this work.
+    pub fn stop_handle(&self) -> StopHandle {
+        self.stops.0.clone()
+    }
+
+    /// Returns a fence for the end of this work, whether or not it is stopped.
     pub fn fence(&self) -> Fence {
         Fence::new(match &self.state {
             State::InFlight { own, .. } => Ok(own.point().clone()),
@@ -102,8 +128,8 @@ impl<D> GpuFuture<D> {
         self.payload.take().expect("it has not resolved")
     }
 
-    /// Orders the open submission after this, and takes the payload.
-    pub(crate) fn chain(mut self, encoder: &Encoder) -> Result<D> {
+    /// Orders the open submission after this, and takes the payload and the stop flags.
+    pub(crate) fn chain(mut self, encoder: &Encoder, stops: &RefCell<Stops>) -> Result<D> {
         match &mut self.state {
             State::InFlight { own, .. } => encoder.after(own.point())?,
             State::Refused(error, unseen) => {
@@ -111,6 +137,7 @@ impl<D> GpuFuture<D> {
                 return Err(error.clone());
             }
         }
+        stops.borrow_mut().take_over(&mut self.stops);
         let resolved = || Error::invalid("the future has already given its result");
         self.payload.take().ok_or_else(resolved)
     }
@@ -148,7 +175,7 @@ impl<D: Deliver> Future for GpuFuture<D> {
                 }
             }
         };
-        let outcome = ready!(wait());
+        let outcome = ready!(wait()).and_then(|()| this.stops.outcome());
         let payload = this.payload.take().expect(RESOLVED);
         Poll::Ready(outcome.and_then(|()| payload.deliver(&Done(()))))
     }

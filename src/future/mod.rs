@@ -6,6 +6,7 @@ mod fence;
 mod gpu_future;
 mod owned;
 mod raw;
+mod stop;
 mod timing;
 
 pub use deliver::Deliver;
@@ -15,5 +16,7 @@ pub use fence::Fence;
 pub use gpu_future::GpuFuture;
 pub use owned::Owned;
 pub use raw::{RawBox, RawMut, RawRef};
+pub use stop::StopHandle;
+pub(crate) use stop::{StopFlag, Stops};
 pub(crate) use timing::Stopwatch;
 pub use timing::Timing;

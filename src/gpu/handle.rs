@@ -15,7 +15,7 @@ use crate::runtime::{Engine, Role};
 use crate::timeline::Timelines;
 use crate::{
     Deliver, DeviceBuffer, ForeignStream, HostBuffer, Lengths, Module, Queue, QueueBuilder,
-    Refused, Result, Run, Submission, Submit,
+    Receiver, Refused, Result, Run, Sender, Submission, Submit,
 };
 
 /// One CUDA context, with the threads and pools that serve it.
@@ -154,7 +154,8 @@ impl Gpu {
 
     /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
     ///
-    /// CUDA's headers are found beside NVRTC, or in the toolkit that `CUDA_HOME` names. Several
+    /// CUDA's headers are found beside NVRTC, or in the toolkit that `CUDA_HOME` names, and
+    /// `<cuda_await.cuh>` is built in. Several
     /// compiles run side by side, each on a thread of its own.
     ///
     /// # Errors
@@ -246,6 +247,51 @@ impl Gpu {
     /// ```
     pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {
         self.0.pools.pinned.buffers(lengths).await
+    }
+
+    /// Makes a channel from running kernels to one task, with room for `capacity` items.
+    ///
+    /// Any thread of a kernel calls `try_send`, which never waits: it returns false if the ring is
+    /// full. The ring is pinned memory, so this waits as [`host_buffer`](Self::host_buffer) does.
+    ///
+    /// A kernel that tries again until there is room waits for your task. That task must then wait
+    /// for nothing that waits for the device, such as loading a module.
+    ///
+    /// # Errors
+    ///
+    /// Refuses a capacity of zero, a ring above the [limit](GpuBuilder::pinned_limit), and items of
+    /// no size or of over 4 KiB.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for `host_buffer`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::{Gpu, LaunchConfig, sim::Simulator};
+    /// use futures::TryStreamExt;
+    ///
+    /// const SOURCE: &str = r#"
+    ///     #include <cuda_await.cuh>
+    ///     extern "C" __global__ void squares(cuda_await::Sender<unsigned> out) {
+    ///         for (unsigned i = 1; i <= 3; i++) out.try_send(i * i);
+    ///     }"#;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = Simulator::new();
+    /// # simulator.kernel("squares", |launch| (1..=3_u32).try_for_each(|i| launch.try_send(0, i * i).map(drop)));
+    /// # let gpu = Gpu::simulated(&simulator).await?;
+    /// let squares = gpu.compile(SOURCE).await?.kernel("squares")?;
+    /// let (sender, receiver) = gpu.channel::<u32>(16).await?;
+    /// // SAFETY: the kernel takes a sender of `u32`s.
+    /// let work = gpu.run(|s| unsafe { s.launch(&squares, LaunchConfig::new(1, 1), (sender,)) });
+    /// let ((), all): (_, Vec<_>) = futures::try_join!(work, receiver.try_collect())?;
+    /// assert_eq!(all, [1, 4, 9]);
+    /// # Ok(()) }
+    /// ```
+    pub async fn channel<T: Pod>(&self, capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
+        crate::channel::open(&self.0.pools, capacity).await
     }
 
     /// Makes a buffer of `len` elements of device memory that something else owns, such as a PyTorch

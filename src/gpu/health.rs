@@ -58,8 +58,8 @@ impl Gpu {
     /// Stops admission, waits up to `deadline` for work in flight, and frees the pools.
     ///
     /// Those waiting for room or memory get [`Shutdown`](ErrorKind::Shutdown) at once. Those whose
-    /// work is still running at the deadline get it then, and what that work uses is leaked. The
-    /// deadline is in real time, also under a paused Tokio clock.
+    /// work is still running at the deadline get it then, its stop tokens are raised, and what
+    /// it uses is leaked. The deadline is in real time, also under a paused Tokio clock.
     ///
     /// An upload or download that has begun goes on to its end, unless its future is not polled
     /// for a second.

@@ -18,6 +18,7 @@ use crate::{Result, Source, Target, View, ViewMut};
 /// | `&x`, for any [`Source`], or a [`View`] | `const T*` |
 /// | `&mut x`, for any [`Target`], or a [`ViewMut`] | `T*` |
 /// | an `Option` of any of those two | the same, or a null pointer |
+/// | a [`StopToken`](crate::StopToken) or a [`Sender<T>`](crate::Sender) | the same from `<cuda_await.cuh>` |
 /// | `&` or `&mut` of cudarc's `CudaSlice` and its views | `const T*` or `T*` |
 ///
 /// The launch is ordered with a cudarc slice's own stream, before and after.

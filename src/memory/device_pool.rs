@@ -24,7 +24,7 @@ use crate::{Error, ErrorKind, Result};
 const POOL_STEP: usize = 32 << 20;
 
 pub(crate) struct DevicePool {
-    /// Its stream carries only frees, and the allocations of graphs.
+    /// Its stream carries only frees, and what is allocated apart.
     service: Arc<Timeline>,
     service_turn: Mutex<()>,
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
@@ -75,7 +75,7 @@ impl DevicePool {
         bytes: usize,
     ) -> Result<Arc<Region>> {
         if encoder.is_capturing() {
-            return encoder.scratch(bytes, || self.allocate_for_graph(bytes));
+            return encoder.scratch(bytes, || self.allocate_apart(bytes));
         }
         let held = |address| {
             let region = self.region(address, bytes);
@@ -97,9 +97,9 @@ impl DevicePool {
         region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
     }
 
-    /// A graph keeps its memory from one replay to the next, so that is allocated at once, by a
-    /// submission of our own. It is zeroed, as its buffer may be read before any replay.
-    fn allocate_for_graph(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
+    /// Zeroed memory from a submission of our own, which waits behind no user's work. It is for what
+    /// outlives any one submission, as a graph's scratch and a channel's state do.
+    pub(crate) fn allocate_apart(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
         let _turn = self.service_turn.lock();
         let encoder = Encoder::foreign(&self.service, Trace::default())?;
         // Recording first makes the encoder go in flight however it ends.

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Queue, Submission};
-use crate::driver::Params;
+use crate::driver::{Extent, Params};
 use crate::encode::{Encoder, Replayable};
 use crate::kernel::ArgList;
 use crate::runtime::Role;
+use crate::track::Region;
 use crate::{Args, Result};
 
 /// Captured work that [`Submission::replay`] launches as one command, from [`Queue::capture`].
@@ -18,7 +19,11 @@ use crate::{Args, Result};
 /// It keeps its buffers and kernels alive. The buffers stay yours: put new input in and read output
 /// between replays, from any queue. Cloning is cheap.
 #[derive(Clone)]
-pub struct Graph(Arc<Replayable>);
+pub struct Graph {
+    replayable: Arc<Replayable>,
+    /// That of its stop token, if it has one.
+    stop_state: Option<Arc<Region>>,
+}
 
 impl Queue {
     /// Captures what `work` enqueues into a [`Graph`], without running any of it.
@@ -54,16 +59,21 @@ impl Queue {
         let mut admission = self.admission();
         admission.label = "capture";
         let admitted = poll_fn(|cx| admission.poll(cx)).await?;
-        let (capture, captured) = {
+        let ((capture, captured), stop_state) = {
             let encoder = Encoder::live(self.timeline(), admitted.turn, admitted.trace)?;
             let submission = Submission::new(admitted.queue, encoder.begin_capture()?);
             work(&submission)?;
-            submission.encoder.end_capture()?
+            let stop_state = submission.stopping.state.into_inner();
+            (submission.encoder.end_capture()?, stop_state)
         };
         let room = Arc::clone(self.timeline().room().device());
         let instantiate = move |_: &_| Replayable::new(&room, capture, captured);
         let replayable = self.engine().call(Role::Loader, instantiate).await?;
-        Ok(Graph(Arc::new(replayable)))
+        let replayable = Arc::new(replayable);
+        Ok(Graph {
+            replayable,
+            stop_state,
+        })
     }
 }
 
@@ -73,7 +83,7 @@ impl Submission {
     /// A graph writes buffers that it does not borrow. If a closure on another thread uses one of
     /// them at this very moment, the two are not ordered, and the buffer's contents are unspecified.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        self.encoder.replay(&graph.0, &[])
+        self.launch_graph(graph, &[])
     }
 
     /// Like [`replay`](Self::replay), for a graph that uses host buffers.
@@ -103,8 +113,17 @@ impl Submission {
         let (encoder, params) = (&self.encoder, &mut Params::new());
         host_buffers.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
             let lent = all.params.list().iter().filter_map(|it| it.memory);
-            encoder.replay(&graph.0, &lent.collect::<SmallVec<[_; 8]>>())
+            self.launch_graph(graph, &lent.collect::<SmallVec<[_; 8]>>())
         })
+    }
+
+    fn launch_graph(&self, graph: &Graph, lent: &[Extent]) -> Result<()> {
+        self.encoder.require_replayable(&graph.replayable, lent)?;
+        graph
+            .stop_state
+            .iter()
+            .try_for_each(|state| self.arm(state))?;
+        self.encoder.replay(&graph.replayable)
     }
 }
 

@@ -8,6 +8,7 @@ mod handle;
 mod offload;
 mod run;
 mod shared;
+mod stop;
 mod submission;
 mod transfer;
 
@@ -17,4 +18,5 @@ pub use handle::Queue;
 pub use offload::Offload;
 pub use run::{Run, Submit};
 pub(crate) use shared::SharedQueues;
+pub use stop::StopToken;
 pub use submission::Submission;

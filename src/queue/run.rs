@@ -78,8 +78,8 @@ impl<F, D: Deliver> FusedFuture for Submit<F, D> {
 /// # Cancel safety
 ///
 /// Polling by reference, as in `select!`, loses nothing. If it is dropped while it waits for room,
-/// the closure never runs. After that, dropping it is like dropping a [`GpuFuture`]: the work goes
-/// on, and all that it uses is kept until it is done.
+/// the closure never runs. After that, dropping it is like dropping a [`GpuFuture`]: its stop token
+/// is raised, and all that the work uses is kept until it is done.
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Run<F, D>(Stage<F, D>);

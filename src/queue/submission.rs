@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::Queue;
 use super::admission::Admitted;
+use super::stop::Stopping;
 use crate::encode::Encoder;
 use crate::future::{Stopwatch, Visit};
 use crate::timeline::{Access, Resource};
@@ -30,6 +31,7 @@ pub struct Submission {
     pub(crate) encoder: Encoder,
     pub(crate) queue: Queue,
     stopwatches: RefCell<SmallVec<[Arc<Stopwatch>; 1]>>,
+    pub(super) stopping: Stopping,
 }
 
 impl Admitted {
@@ -48,7 +50,8 @@ impl Admitted {
             stopwatch.stop(&encoder)?;
         }
         let peers = encoder.peers();
-        Ok(GpuFuture::new(encoder.commit()?, payload).after_peers(peers))
+        let future = GpuFuture::new(encoder.commit()?, payload).after_peers(peers);
+        Ok(future.with_stops(submission.stopping.stops.into_inner()))
     }
 }
 
@@ -58,6 +61,7 @@ impl Submission {
             encoder,
             queue,
             stopwatches: RefCell::default(),
+            stopping: Stopping::default(),
         }
     }
 
@@ -156,6 +160,8 @@ impl Submission {
 
     /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
     ///
+    /// Stopping this work also stops that, and this is stopped if that is.
+    ///
     /// # Examples
     ///
     /// ```
@@ -172,7 +178,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn chain<D>(&self, future: GpuFuture<D>) -> Result<D> {
-        future.chain(&self.encoder)
+        future.chain(&self.encoder, &self.stopping.stops)
     }
 
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.

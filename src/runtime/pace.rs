@@ -32,6 +32,11 @@ impl Budget {
         Poll::Ready(())
     }
 
+    /// Follows the copying of `bytes`, so that the task yields the sooner.
+    pub(crate) fn charge(bytes: usize) {
+        (0..bytes / BYTES_PER_BUDGET).all(|_| spend());
+    }
+
     pub(crate) async fn proceed() {
         let mut budget = Self::default();
         poll_fn(|cx| budget.poll(cx)).await;
@@ -52,8 +57,7 @@ impl Engine {
     /// lets Tokio look at its timers and sockets.
     pub(crate) async fn pace(self: &Arc<Self>, bytes: usize) {
         if bytes < PIECE_BYTES {
-            (0..bytes / BYTES_PER_BUDGET).all(|_| spend());
-            return;
+            return Budget::charge(bytes);
         }
         let mut waker = None;
         poll_fn(|cx| {

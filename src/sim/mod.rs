@@ -1,6 +1,7 @@
 #![doc = include_str!("../../docs/testing.md")]
 
 mod foreign;
+mod running;
 mod simulator;
 mod twin;
 

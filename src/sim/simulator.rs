@@ -71,10 +71,10 @@ impl Simulator {
         function: impl Fn(&Launch<'_>) -> Result<T> + Send + Sync + 'static,
     ) -> Twin<T> {
         let device = Arc::downgrade(self.device());
-        Arc::new(move |config, params| function(&Launch::new(config, params, &device)))
+        Arc::new(move |config, params, step| function(&Launch::new(config, params, step, &device)))
     }
 
-    /// Makes each launch of `name` take `duration` on Tokio's clock. By default it takes none.
+    /// Makes each launch of `name`, or each of its steps, take `duration` on Tokio's clock. By default it takes none.
     pub fn set_duration(&self, name: &str, duration: Duration) -> &Self {
         self.set_duration_with(name, move |_| Ok(duration))
     }
@@ -238,6 +238,8 @@ impl Hold {
     }
 
     /// Lets one submission run: the oldest that is held, or else the next to come.
+    ///
+    /// If a twin asks for [another step](Launch::another_step), that takes another call.
     pub fn step(&self) {
         self.device.step(self.id);
     }

@@ -9,7 +9,7 @@ use std::{fmt, slice};
 use bytemuck::{CheckedBitPattern, Pod};
 use smallvec::SmallVec;
 
-use crate::driver::sim::Device;
+use crate::driver::sim::{Device, Step};
 use crate::driver::{Extent, Params};
 use crate::{Error, LaunchConfig, Result};
 
@@ -19,6 +19,7 @@ use crate::{Error, LaunchConfig, Result};
 pub struct Launch<'a> {
     config: &'a LaunchConfig,
     params: &'a Params,
+    pub(super) step: &'a Step,
     device: &'a Weak<Device>,
     /// The memory that has been lent to the twin, and whether for writing.
     lent: RefCell<SmallVec<[Extent; 16]>>,
@@ -28,11 +29,13 @@ impl<'a> Launch<'a> {
     pub(super) fn new(
         config: &'a LaunchConfig,
         params: &'a Params,
+        step: &'a Step,
         device: &'a Weak<Device>,
     ) -> Self {
         Self {
             config,
             params,
+            step,
             device,
             lent: RefCell::default(),
         }
@@ -80,7 +83,11 @@ impl<'a> Launch<'a> {
         Ok(unsafe { slice::from_raw_parts_mut(start, len) })
     }
 
-    fn argument<T: 'static>(&self, index: usize, pointer: bool) -> Result<(&[u8], Option<Extent>)> {
+    pub(super) fn argument<T: 'static>(
+        &self,
+        index: usize,
+        pointer: bool,
+    ) -> Result<(&[u8], Option<Extent>)> {
         let list = self.params.list();
         let Some(param) = list.get(index) else {
             let message = format!(

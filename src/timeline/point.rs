@@ -64,6 +64,11 @@ impl Point {
         }
     }
 
+    /// Notes that the work was asked to stop, and so will end sooner than its forecast says.
+    pub(crate) fn expect_stop(&self) {
+        self.timeline.expect_stop(self.position);
+    }
+
     /// Makes `stream` wait on the device for this point. `engine`'s context is bound.
     ///
     /// Returns `false` if the submission is still open, so that the wait covers only what it has

@@ -202,6 +202,22 @@ impl Timeline {
         drop(waker);
     }
 
+    /// Stopping is forecast as a kind of work of its own, which starts now.
+    pub(super) fn expect_stop(&self, position: u64) {
+        let (now, mut state) = (self.engine.now(), self.state.lock());
+        let Some(submission) = state.at(position) else {
+            return;
+        };
+        submission.kind = !submission.kind;
+        let kind = submission.kind;
+        state.left_to_poller = state.left_to_poller.max(position);
+        if position == state.first() {
+            state.forecaster.start(kind, now, now);
+            state.task_waits = false;
+        }
+        self.reschedule(state, now);
+    }
+
     /// The future of the submission at `position` was dropped without seeing how it ended.
     pub(super) fn cancel(&self, position: u64) {
         let (engine, mut state) = (&self.engine, self.state.lock());

@@ -20,7 +20,7 @@ pub(crate) trait Tracked: Resource {
         None
     }
 
-    /// It has been given to a submission on `engine`.
+    /// It has been given to a submission on `engine`, and marked.
     fn held_by(&self, _engine: &Arc<Engine>) {}
 }
 

@@ -10,6 +10,8 @@ use super::headers;
 use crate::driver::{Compiled, Program};
 use crate::{Error, ErrorKind, Result};
 
+const HEADER: &str = concat!(include_str!("../../../include/cuda_await.cuh"), "\0");
+
 /// `capability` is the device's, such as 90.
 pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
     if !exit::during(Call::Finite, super::library::has_nvrtc) {
@@ -121,9 +123,9 @@ fn run(program: &Program, options: &[String]) -> Result<Compiled> {
             &mut raw,
             source,
             c"source.cu".as_ptr(),
-            0,
-            ptr::null(),
-            ptr::null(),
+            1,
+            &HEADER.as_ptr().cast(),
+            &c"cuda_await.cuh".as_ptr(),
         ))?;
         let handle = Handle(raw);
         for name in &names {

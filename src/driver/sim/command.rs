@@ -1,5 +1,6 @@
 //! What a stream can be given to do.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
@@ -8,7 +9,22 @@ use crate::Result;
 use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params, Pitched, Span};
 
 /// A test's function of a launch. It does the launch's work, or says how long that takes.
-pub(crate) type Twin<T = ()> = Arc<dyn Fn(&LaunchConfig, &Params) -> Result<T> + Send + Sync>;
+pub(crate) type Twin<T = ()> =
+    Arc<dyn Fn(&LaunchConfig, &Params, &Step) -> Result<T> + Send + Sync>;
+
+/// One call of a launch's twin.
+pub(crate) struct Step {
+    pub(crate) index: u64,
+    /// The twin has asked to be called again.
+    pub(crate) another: Cell<bool>,
+}
+
+impl Step {
+    pub(super) fn new(index: u64) -> Self {
+        let another = Cell::new(false);
+        Self { index, another }
+    }
+}
 
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
@@ -80,7 +96,7 @@ impl Command {
     /// # Safety
     ///
     /// Its extents are allocated.
-    pub(super) unsafe fn execute(&self, twin: Option<Twin>) -> Result<()> {
+    pub(super) unsafe fn execute(&self, twin: Option<Twin>, step: &Step) -> Result<()> {
         let copy = |to: &Extent, at: usize, from: &Extent, start: usize, bytes: usize| {
             assert!(at + bytes <= to.bytes && start + bytes <= from.bytes);
             // SAFETY: the caller's promise, and both ranges are within their extents.
@@ -91,7 +107,9 @@ impl Command {
             };
         };
         match self {
-            Self::Launch(_, config, params) => twin.map_or(Ok(()), |twin| twin(config, params))?,
+            Self::Launch(_, config, params) => {
+                twin.map_or(Ok(()), |twin| twin(config, params, step))?
+            }
             Self::Copy(to, from) => copy(to, 0, from, 0, to.bytes),
             Self::CopyRows {
                 to,

@@ -22,6 +22,6 @@ mod tests;
 mod thread;
 
 pub(crate) use clock::paused_runtime;
-pub(crate) use command::{Command, Twin};
+pub(crate) use command::{Command, Step, Twin};
 pub(crate) use context::Simulated;
 pub(crate) use device::Device;

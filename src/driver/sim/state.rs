@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::clock::Clock;
 use super::code::Code;
-use super::command::{Command, Twin};
+use super::command::{Command, Step, Twin};
 use super::memory::Memory;
 use super::rules::{
     BLOCKING, CONTEXT, DEVICE_PLACES, MODE, Rules, STREAM_PLACES, UNSAFE_IN_CAPTURE,
@@ -17,6 +17,8 @@ use crate::driver::{CaptureMode, LaunchConfig, StreamRef};
 
 /// How many launches are remembered.
 pub(super) const LAUNCH_LOG: usize = 1024;
+/// Lets the thread rest, and a paused clock move, while a twin takes step after step.
+const STEP_GAP: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
 pub(super) struct State {
@@ -167,9 +169,12 @@ impl State {
         else {
             return None;
         };
-        let duration = Arc::clone(self.durations.get(&**name)?);
-        let (config, params) = (*config, params.clone());
-        Some(move || duration(&config, &params))
+        let duration = self.durations.get(&**name).cloned();
+        let runs_free = stream.steps > 0 && !self.holds.iter().any(|hold| hold.covers(index));
+        (duration.is_some() || runs_free).then(|| {
+            let (config, params, step) = (*config, params.clone(), Step::new(stream.steps));
+            move || duration.map_or(Ok(STEP_GAP), |it| it(&config, &params, &step))
+        })
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {

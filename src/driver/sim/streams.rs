@@ -49,7 +49,9 @@ pub(super) struct StreamState {
     observed: u64,
     before: Before,
     pub(super) progress: Progress,
-    /// A step has let its current submission through.
+    /// How often the twin of the first pending command has been called.
+    pub(super) steps: u64,
+    /// A hold's step has let its current submission through.
     pub(super) passing: bool,
     /// The stream whose capture this one is part of.
     pub(super) captured_by: Option<usize>,
@@ -124,10 +126,19 @@ impl Streams {
         });
     }
 
+    /// Puts back a launch that has another step, to run after all that can run now.
+    pub(super) fn repeat(&mut self, index: usize, launch: Pending) {
+        self.arrivals += 1;
+        let (stream, arrival) = (&mut self.all[index], self.arrivals);
+        (stream.progress, stream.passing) = (Progress::NotStarted, false);
+        stream.steps += 1;
+        stream.pending.push_front(Pending { arrival, ..launch });
+    }
+
     pub(super) fn finish(&mut self, index: usize, places: usize) {
         let stream = &mut self.all[index];
         stream.done += 1;
-        stream.progress = Progress::NotStarted;
+        (stream.progress, stream.steps) = (Progress::NotStarted, 0);
         stream.places_taken -= places;
         self.places_taken -= places;
         if stream.enqueued == stream.done {

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::command::Command;
+use super::command::{Command, Step};
 use super::state::State;
-use super::streams::Progress;
+use super::streams::{Pending, Progress};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -70,30 +70,37 @@ impl Shared {
             let stream = &mut state.streams.all[index];
             let pending = stream.pending.pop_front().expect("it is active");
             stream.passing &= !matches!(pending.command, Command::Record);
-            state = self.run(state, pending.command);
-            state.streams.finish(index, pending.places);
+            let (places, step) = (pending.places, Step::new(stream.steps));
+            let unfinished;
+            (state, unfinished) = self.run(state, pending, &step);
+            match unfinished {
+                Some(launch) => state.streams.repeat(index, launch),
+                None => state.streams.finish(index, places),
+            }
         }
         state.busy = false;
         self.rest.notify_all();
     }
 
+    /// Gives the command back if it has another step.
     fn run<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
-        command: Command,
-    ) -> MutexGuard<'a, State> {
-        let mut twin = None;
-        match &command {
-            Command::Allocate | Command::Record | Command::Wait(..) => return state,
+        pending: Pending,
+        step: &Step,
+    ) -> (MutexGuard<'a, State>, Option<Pending>) {
+        let (command, mut twin) = (&pending.command, None);
+        match command {
+            Command::Allocate | Command::Record | Command::Wait(..) => return (state, None),
             Command::Free(start) => {
                 state.memory.reclaim(*start);
-                return state;
+                return (state, None);
             }
             Command::Stamp(event) => {
                 let now = state.clock.now();
                 let event = state.streams.events.get_mut(event);
                 event.into_iter().for_each(|event| event.stamp = Some(now));
-                return state;
+                return (state, None);
             }
             Command::Launch(name, ..) => twin = state.twins.get(&**name).cloned(),
             _ => {}
@@ -101,17 +108,17 @@ impl Shared {
         drop(state);
         // SAFETY: each extent was checked when it was enqueued, and a free that is not ordered
         // after it is refused.
-        let outcome = unless_it_panics(|| unsafe { command.execute(twin) });
-        let fault = outcome.err().map(|error| match &command {
+        let outcome = unless_it_panics(|| unsafe { command.execute(twin, step) });
+        let fault = outcome.err().map(|error| match command {
             Command::Launch(name, ..) => error.during(format_args!("the host twin of {name:?}")),
             _ => error,
         });
-        drop(command);
+        let unfinished = step.another.get().then_some(pending);
         let mut state = self.lock();
         if let Some(fault) = fault {
             state.rules.fault(719, fault.to_string());
         }
-        state
+        (state, unfinished)
     }
 }
 

@@ -9,11 +9,14 @@
 
 mod batcher;
 mod body;
+#[path = "../common/connections.rs"]
 mod connections;
 mod index;
 mod layout;
 mod search;
 mod server;
+#[path = "../common/signal.rs"]
+mod signal;
 #[cfg(test)]
 mod tests;
 mod twins;
@@ -27,6 +30,7 @@ use clap::Parser;
 use cuda_await::{ErrorKind, Gpu, WaitPolicy};
 use tokio::net::TcpListener;
 
+use signal::stop_signal;
 use vectors::Vectors;
 
 /// Serves nearest-neighbour searches.
@@ -63,22 +67,4 @@ async fn main() -> Result<()> {
     println!("Running on: {}", gpu.name());
     let vectors = from_file.unwrap_or_else(|| Vectors::generate(rows, 128, 0));
     server::serve(gpu, vectors, options.limits, listener, stop_signal()?).await
-}
-
-#[cfg(unix)]
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }

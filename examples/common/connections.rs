@@ -51,6 +51,8 @@ impl Connections {
                 accepted = self.accept() => accepted,
                 () = &mut stop => break,
             };
+            // A streamed response is many small writes.
+            _ = stream.set_nodelay(true);
             let mut stream = TimeoutStream::new(stream);
             stream.set_write_timeout(Some(self.idle));
             let service = TowerToHyperService::new(app.clone());

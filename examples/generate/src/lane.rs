@@ -1,0 +1,105 @@
+//! A queue with a graph of the model for each size of pass.
+//!
+//! Passes are padded to a power of two. That keeps the graphs few, and lets cuBLAS load the kernel
+//! for each shape at start-up, where the stall hurts nobody.
+
+use std::sync::Arc;
+
+use cuda_await::{DeviceBuffer, Fence, Gpu, GpuFuture, Graph, Owned, Queue, Result, Slot};
+
+use crate::kernels::Blas;
+use crate::model::{MOST_ROWS, Model, PassState};
+
+/// As in kernels.cu.
+pub const PREVIOUS: u32 = 1 << 31;
+
+#[derive(Clone, Copy)]
+pub enum Input {
+    Token(u32),
+    /// What the lane's last pass chose for this row. So a pass need not wait for the host.
+    Previous(usize),
+}
+
+pub struct Row<'a> {
+    pub input: Input,
+    pub position: usize,
+    pub blocks: &'a [u32],
+}
+
+/// A pass in flight. It gives the token that was chosen for each row.
+pub type Pass = GpuFuture<Slot<[u32; MOST_ROWS]>>;
+
+pub struct Lane {
+    gpu: Gpu,
+    queue: Queue,
+    /// For 1, 2, 4 rows and so on.
+    graphs: Vec<Graph>,
+    row_len: usize,
+    rows: DeviceBuffer<u32>,
+    chosen: DeviceBuffer<u32>,
+}
+
+impl Lane {
+    /// Passes have up to `most_rows`, and choose tokens for the first `most_outputs`.
+    pub async fn new(
+        gpu: &Gpu,
+        queue: Queue,
+        model: &Arc<Model>,
+        most_rows: usize,
+        most_outputs: usize,
+    ) -> Result<Self> {
+        let mut state = PassState {
+            blas: Blas::new(&queue).await?,
+            rows: queue.alloc_zeroed(MOST_ROWS * model.row_len()).await?,
+            chosen: queue.alloc_zeroed(MOST_ROWS).await?,
+        };
+        let mut graphs = Vec::new();
+        for count in (0..=most_rows.next_power_of_two().ilog2()).map(|power| 1 << power) {
+            let (shared, outputs) = (Arc::clone(model), most_outputs.min(count));
+            let warm_up = queue.offload(move |s| {
+                shared.pass(s, &mut state, count, outputs)?;
+                Ok(Owned::new(state))
+            });
+            state = warm_up.await?;
+            graphs.push(
+                queue
+                    .capture(|s| model.pass(s, &mut state, count, outputs))
+                    .await?,
+            );
+        }
+        #[cfg(feature = "untracked")]
+        std::mem::forget((Arc::clone(model), state.blas));
+        let (gpu, row_len, rows, chosen) = (gpu.clone(), model.row_len(), state.rows, state.chosen);
+        Ok(Self {
+            gpu,
+            queue,
+            graphs,
+            row_len,
+            rows,
+            chosen,
+        })
+    }
+
+    /// Starts a pass, which first waits on the device for `after`.
+    pub async fn submit(&mut self, rows: &[Row<'_>], after: Option<&Fence>) -> Result<Pass> {
+        let count = rows.len().next_power_of_two();
+        let mut host = self.gpu.host_buffer::<u32>(count * self.row_len).await?;
+        for (to, row) in host.try_write()?.chunks_mut(self.row_len).zip(rows) {
+            to[0] = match row.input {
+                Input::Token(token) => token,
+                Input::Previous(row) => PREVIOUS | row as u32,
+            };
+            to[1] = row.position as u32 + 1;
+            to[2..][..row.blocks.len()].copy_from_slice(row.blocks);
+        }
+        let pass = self.queue.submit(|s| {
+            after.map_or(Ok(()), |fence| s.after(fence))?;
+            s.copy(&host, &mut self.rows.slice_mut(..host.len())?)?;
+            s.replay(&self.graphs[count.ilog2() as usize])?;
+            let mut tokens = s.slot::<[u32; MOST_ROWS]>()?;
+            s.copy(&self.chosen.slice(..)?.cast()?, &mut tokens)?;
+            Ok(tokens)
+        });
+        pass.await
+    }
+}

@@ -1,0 +1,88 @@
+//! `POST /v1/completions`. A client that hangs up drops its `Completion`, which stops its work.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::sse::{Event, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use futures::{FutureExt, Stream, StreamExt, stream};
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
+
+use crate::connections::Connections;
+use crate::openai::{Envelope, Failure, Options, Prompt};
+use crate::{Completion, Engine};
+
+const MOST_CONNECTIONS: usize = 1024;
+const LARGEST_BODY: usize = 256 << 10;
+/// How long a client may idle, take over its request, or leave an answer unread.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a stop waits for the requests under way.
+const DRAIN: Duration = Duration::from_secs(30);
+
+/// Serves until `stop` resolves, and then finishes the requests that it has.
+pub async fn serve(
+    engine: Engine,
+    model: String,
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+) {
+    let app = Router::new().route("/v1/completions", post(complete));
+    let (app, stop) = (app.with_state(Arc::new((engine, model))), stop.shared());
+    tokio::select! {
+        () = Connections::new(listener, MOST_CONNECTIONS, PATIENCE).serve(app, stop.clone()) => {}
+        () = stop.then(|()| sleep(DRAIN)) => tracing::warn!("gave up on unfinished requests"),
+    }
+}
+
+async fn complete(
+    State(state): State<Arc<(Engine, String)>>,
+    body: Body,
+) -> Result<Response, Failure> {
+    let (engine, envelope) = (&state.0, Envelope::new(&state.1));
+    let body = timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await;
+    let body =
+        body.map_err(|_| Failure(StatusCode::REQUEST_TIMEOUT, "the body took too long".into()))?;
+    let too_large = format!("the body is cut short, or has over {LARGEST_BODY} bytes");
+    let options =
+        Options::parse(&body.map_err(|_| Failure(StatusCode::PAYLOAD_TOO_LARGE, too_large))?)?;
+    let prompt = match options.prompt {
+        Prompt::Text(text) | Prompt::ListOfOne([text]) => engine.encode(text).await?,
+        Prompt::Tokens(tokens) => tokens,
+    };
+    let mut completion = engine.complete(prompt, options.max_tokens.unwrap_or(16))?;
+    if options.stream == Some(true) {
+        let usage = options.stream_options.is_some_and(|it| it.include_usage);
+        return Ok(Sse::new(events(completion, envelope, usage)).into_response());
+    }
+    let text = completion.text().await?;
+    Ok(Json(envelope.with(&completion, Some(&text), true)).into_response())
+}
+
+fn events(
+    completion: Completion,
+    envelope: Envelope,
+    usage: bool,
+) -> impl Stream<Item = Result<Event, Infallible>> {
+    let parts = stream::unfold(Some((completion, envelope)), move |state| async move {
+        let (mut completion, envelope) = state?;
+        match completion.next().await {
+            Ok(Some(text)) => Some((
+                envelope.with(&completion, Some(&text), false),
+                Some((completion, envelope)),
+            )),
+            Ok(None) => usage.then(|| (envelope.with(&completion, None, true), None)),
+            Err(error) => Some((Failure::from(error).json(), None)),
+        }
+    });
+    let data = parts
+        .map(|json| json.to_string())
+        .chain(stream::iter(["[DONE]".into()]));
+    data.map(|data| Ok(Event::default().data(data)))
+}

@@ -146,7 +146,7 @@ impl DevicePool {
         let available = catch_up().and_then(|_| driver.available_memory())?;
         if available < bytes {
             const OUT_OF_MEMORY: u32 = 2;
-            let detail = format_args!("only {available} bytes are free");
+            let detail = format!("only {available} bytes are free");
             return Err(Error::driver("the allocation", OUT_OF_MEMORY).with_detail(detail));
         }
         driver.allocate(bytes, stream)

@@ -90,7 +90,8 @@ impl Driver for Cuda {
 
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64> {
         let mut id = 0;
-        safe_call!(cuStreamGetId(stream.0 as _, &mut id)).map(|()| id)
+        // SAFETY: the stream is borrowed.
+        unsafe { super::bindings::stream_id(stream.0 as _, &mut id) }.map(|()| id)
     }
 
     fn priority(&self, stream: StreamRef<'_>) -> Result<i32> {

@@ -1,7 +1,6 @@
 //! Finds the driver, and those of its functions that not every driver has.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUmodule};
 
@@ -90,17 +89,9 @@ impl Optional {
 ///
 /// `F` is the function pointer type of `name` as of `version`.
 pub(super) unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
-    let mut found: *mut c_void = ptr::null_mut();
-    // SAFETY: the status pointer may be null. The caller vouches for `F`.
+    // SAFETY: the caller vouches for `F`.
     unsafe {
-        call!(cuGetProcAddress_v2(
-            name.as_ptr(),
-            &mut found,
-            version,
-            0,
-            ptr::null_mut()
-        ))
-        .ok()?;
+        let found = super::bindings::address(name.as_ptr(), version).ok()?;
         (!found.is_null()).then(|| std::mem::transmute_copy(&found))
     }
 }

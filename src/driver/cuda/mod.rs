@@ -3,6 +3,7 @@
 //! cudarc's safe calls first return any error that an earlier `Drop` stored, and skip their own
 //! work, so ours go through `sys`.
 
+mod bindings;
 mod calls;
 mod context;
 mod exit;

@@ -18,6 +18,7 @@ mod failing_calls;
 mod fairness;
 mod faults;
 mod files;
+mod finding_kernels;
 mod foreign_work;
 #[cfg(unix)]
 mod forking;

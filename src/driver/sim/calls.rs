@@ -337,7 +337,7 @@ impl Driver for Simulated {
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
         self.call("nvrtcCompileProgram", |_| Ok(()))?;
-        source::compile(program)
+        source::compile(program, self.capabilities().version)
     }
 
     fn load(&self, image: &Image) -> Result<Module> {

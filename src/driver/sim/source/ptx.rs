@@ -1,24 +1,14 @@
-//! Reads just enough of PTX and CUDA C to know their kernels.
+//! Reads just enough of PTX to know its kernels.
 
-use crate::driver::{Compiled, Program, canonical_name};
-use crate::{Error, ErrorKind, Result};
-
-pub(super) struct Declaration {
-    pub(super) name: String,
-    pub(super) param_sizes: Option<Vec<usize>>,
-    pub(super) stack_bytes: usize,
-}
-
-fn refuse(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Compile, message)
-}
+use super::{Declaration, refuse};
+use crate::Result;
 
 fn is_name(character: char) -> bool {
     character.is_alphanumeric() || "_$%".contains(character)
 }
 
 /// Blanks comments and quoted text, and checks that braces match.
-fn code_of(text: &str, language: &str) -> Result<String> {
+fn code_of(text: &str) -> Result<String> {
     let (mut code, mut rest) = (String::new(), text);
     while let Some(first) = rest.chars().next() {
         let closer = [("//", "\n"), ("/*", "*/"), ("\"", "\""), ("'", "'")];
@@ -30,18 +20,18 @@ fn code_of(text: &str, language: &str) -> Result<String> {
         rest = skipped.unwrap_or(&rest[first.len_utf8()..]);
     }
     if code.matches('{').count() != code.matches('}').count() {
-        return Err(refuse(format!("the {language} has unmatched braces")));
+        return Err(refuse("the PTX has unmatched braces"));
     }
     Ok(code)
 }
 
 /// The kernels of an image. A binary does not tell.
-pub(super) fn declarations(image: &[u8]) -> Result<Option<Vec<Declaration>>> {
+pub(crate) fn declarations(image: &[u8]) -> Result<Option<Vec<Declaration>>> {
     let text = std::ffi::CStr::from_bytes_with_nul(image).map(|text| text.to_str());
     let Ok(Ok(text)) = text else {
         return Ok(None);
     };
-    let code = code_of(text, "PTX")?;
+    let code = code_of(text)?;
     if !code.trim_start().starts_with(".version") {
         return Err(refuse("the PTX does not start with .version"));
     }
@@ -86,53 +76,4 @@ fn size_of_param(param: &str) -> Option<usize> {
         Some((_, count)) => (bits / 8).checked_mul(count.split(']').next()?.trim().parse().ok()?),
         None => Some(bits / 8),
     }
-}
-
-/// Stands in for NVRTC: an image that names each `__global__` function. Source with no `extern "C"`
-/// has only mangled names, which nobody would ask for.
-pub(super) fn compile(program: &Program) -> Result<Compiled> {
-    let source = &*program.source.to_string_lossy();
-    let code = code_of(source, "CUDA C")?;
-    let mut image = String::from(".version 7.0\n");
-    let unmangled = source
-        .split("extern")
-        .skip(1)
-        .any(|rest| rest.trim_start().starts_with("\"C\""));
-    for function in code.split("__global__").skip(1).filter(|_| unmangled) {
-        let mut before_each_list = function.split('(');
-        let name = before_each_list.find_map(|before| {
-            let name = before.trim_end().rsplit(|c| !is_name(c)).next()?;
-            (!name.starts_with("__")).then_some(name)
-        });
-        image += &format!(".entry {}(?)\n", name.unwrap_or_default());
-    }
-    let symbols: Vec<_> = program.kernels.iter().map(|name| mangle(name)).collect();
-    for symbol in &symbols {
-        image += &format!(".entry {symbol}(?)\n");
-    }
-    Ok(Compiled {
-        image: image.into_bytes(),
-        symbols,
-    })
-}
-
-const MANGLED: &str = "_Z$";
-
-/// Stands in for C++'s mangling: a symbol from which `twin_name` gets the name back.
-fn mangle(name: &str) -> String {
-    let codes = canonical_name(name)
-        .chars()
-        .map(|it| format!("{}_", u32::from(it)))
-        .collect::<String>();
-    format!("{MANGLED}{codes}")
-}
-
-/// The name that a test gives the twin of `symbol`.
-pub(super) fn twin_name(symbol: &str) -> String {
-    let decode = |code: &str| char::from_u32(code.parse().ok()?);
-    let codes = symbol.strip_prefix(MANGLED).map(|codes| codes.split('_'));
-    codes.map_or_else(
-        || canonical_name(symbol),
-        |codes| codes.filter_map(decode).collect(),
-    )
 }

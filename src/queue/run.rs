@@ -48,8 +48,10 @@ impl<F, D> Submit<F, D> {
     /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which is
     /// what the driver safely holds for a stream.
     ///
-    /// The submission waits until the queue has that many places free, so two in flight may have 500
-    /// each. Each command takes the worker a few microseconds.
+    /// The submission waits until the queue has that many places free, and like any other until
+    /// the queue is not full. So two in flight may have 500 each, on a queue whose
+    /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
+    /// microseconds.
     pub fn room(mut self, commands: usize) -> Self {
         self.admission.asked = commands;
         self
@@ -105,8 +107,10 @@ impl<F, D> Run<F, D> {
     /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which is
     /// what the driver safely holds for a stream.
     ///
-    /// The submission waits until the queue has that many places free, so two in flight may have 500
-    /// each. Each command takes the worker a few microseconds.
+    /// The submission waits until the queue has that many places free, and like any other until
+    /// the queue is not full. So two in flight may have 500 each, on a queue whose
+    /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
+    /// microseconds.
     pub fn room(mut self, commands: usize) -> Self {
         if let Stage::Waiting(submit) = &mut self.0 {
             submit.admission.asked = commands;

@@ -116,7 +116,8 @@ impl LaunchConfig {
     /// ended. It needs compute capability 9.0.
     ///
     /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that earlier
-    /// work on its queue uses, new buffers included.
+    /// work on its queue uses, new buffers included. Under NVRTC, that function needs
+    /// `#include <cuda_device_runtime_api.h>`.
     #[must_use]
     pub fn programmatic(mut self) -> Self {
         self.programmatic = true;

@@ -1,19 +1,16 @@
-//! Awaits a cuBLAS matrix product on this crate's buffers. It needs a GPU and cuBLAS.
+//! Awaits a cuBLAS matrix product on this crate's buffers.
+//!
+//! It runs on the first GPU, where it needs cuBLAS, or on the simulator if there is none. Each use of
+//! the library is a `Submission::call`, for which the simulator runs a twin.
 //!
 //! cuBLAS picks a kernel by shape, and loads it at first use. That load waits for the device, and
-//! stalls every thread that launches meanwhile, even if it happens in `offload`. On a busy H100:
-//!
-//! | Preparation | Shapes that stalled |
-//! |---|---|
-//! | One warm-up call, of another shape | 6 of 7 |
-//! | `CUDA_MODULE_LOADING=EAGER` | 5 of 7 |
-//! | Warming a shape close to each | 3 of 7 |
-//! | Warming every exact shape, at start-up in `offload` | none |
-//!
-//! So pad sizes to a few buckets, and warm each bucket before serving. After that, `run` will do.
+//! stalls every thread that launches meanwhile, even if it happens in `offload`. So pad sizes to a
+//! few buckets, and warm each bucket before serving. After that, `run` will do. docs/interop.md
+//! compares other ways of warming.
 
 use anyhow::Context;
-use cuda_await::{DeviceBuffer, Error, Gpu, Owned, Result, Submission, WaitPolicy};
+use cuda_await::sim::Simulator;
+use cuda_await::{DeviceBuffer, Error, ErrorKind, Gpu, Owned, Result, Submission, WaitPolicy};
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 
@@ -26,16 +23,22 @@ const BUCKETS: [usize; 3] = [16, 64, 256];
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = builder.open(0).await?;
+    let gpu = match builder.clone().open(0).await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => {
+            builder.simulated(&simulator()).await?
+        }
+        opened => opened?,
+    };
+    println!("Running on: {}", gpu.name());
     let queue = gpu.queue().await?;
 
     // Making a handle blocks, as does the first product of each shape. Warming goes through the
     // same function as serving, so that the types and layouts match too.
     let blas = queue.offload(|s| {
-        let blas = CudaBlas::new(s.stream()?.clone()).map_err(Error::other)?;
+        let blas = Blas::new(s)?;
         let weights = s.alloc_zeroed(N * N)?;
         for columns in BUCKETS {
-            multiply(s, &blas, &weights, &s.alloc_zeroed(N * columns)?)?;
+            blas.multiply(s, &weights, &s.alloc_zeroed(N * columns)?)?;
         }
         Ok(Owned::new(blas))
     });
@@ -52,7 +55,7 @@ async fn main() -> anyhow::Result<()> {
     let mut host = gpu.host_buffer::<f32>(N * columns).await?;
 
     let product = queue.run(|s| {
-        let padded = multiply(s, &blas, &weights, &batch)?;
+        let padded = blas.multiply(s, &weights, &batch)?;
         s.download(&padded.slice(..N * columns)?, &mut host)
     });
     for (index, &value) in product.await?.iter().enumerate() {
@@ -67,29 +70,70 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Enqueues `weights` times `batch`.
-fn multiply(
-    s: &Submission,
-    blas: &CudaBlas,
-    weights: &DeviceBuffer<f32>,
-    batch: &DeviceBuffer<f32>,
-) -> Result<DeviceBuffer<f32>> {
-    assert_eq!(weights.len(), N * N);
-    let config = GemmConfig {
-        transa: CUBLAS_OP_N,
-        transb: CUBLAS_OP_N,
-        m: N as i32,
-        n: (batch.len() / N) as i32,
-        k: N as i32,
-        alpha: 1.0,
-        lda: N as i32,
-        ldb: N as i32,
-        beta: 0.0,
-        ldc: N as i32,
-    };
-    let mut product = s.alloc_zeroed(batch.len())?;
-    let (a, b) = (s.device_ref(weights)?, s.device_ref(batch)?);
-    // SAFETY: the weights are N by N, and the batch and the product each have `n` columns of N.
-    unsafe { blas.gemm(config, &a, &b, &mut s.device_mut(&mut product)?) }.map_err(Error::other)?;
-    Ok(product)
+/// The handle is made inside a call and used only inside calls, so the simulator needs none.
+struct Blas(Option<CudaBlas>);
+
+impl Blas {
+    fn new(s: &Submission) -> Result<Self> {
+        let mut handle = None;
+        let create = |()| -> Result<()> {
+            handle = Some(CudaBlas::new(s.stream()?.clone()).map_err(Error::other)?);
+            Ok(())
+        };
+        // SAFETY: it uses no buffer.
+        unsafe { s.call("cublasCreate", (), create) }?;
+        Ok(Self(handle))
+    }
+
+    /// Enqueues `weights` times `batch`.
+    fn multiply(
+        &self,
+        s: &Submission,
+        weights: &DeviceBuffer<f32>,
+        batch: &DeviceBuffer<f32>,
+    ) -> Result<DeviceBuffer<f32>> {
+        assert_eq!(weights.len(), N * N);
+        let config = GemmConfig {
+            transa: CUBLAS_OP_N,
+            transb: CUBLAS_OP_N,
+            m: N as i32,
+            n: (batch.len() / N) as i32,
+            k: N as i32,
+            alpha: 1.0,
+            lda: N as i32,
+            ldb: N as i32,
+            beta: 0.0,
+            ldc: N as i32,
+        };
+        let mut product = s.alloc_zeroed(batch.len())?;
+        // SAFETY: the weights are N by N, and the batch and the product each have `n` columns of N.
+        unsafe {
+            s.call("sgemm", (weights, batch, &mut product), |(a, b, mut c)| {
+                let handle = self
+                    .0
+                    .as_ref()
+                    .expect("calls run on a GPU, so `new` made it");
+                handle.gemm(config, &a, &b, &mut c)
+            })
+        }?;
+        Ok(product)
+    }
+}
+
+fn simulator() -> Simulator {
+    let simulator = Simulator::new();
+    simulator.kernel("cublasCreate", |_| Ok(()));
+    simulator.kernel("sgemm", |call| {
+        let (weights, batch) = (call.slice::<f32>(0)?, call.slice::<f32>(1)?);
+        for (sums, column) in call.slice_mut::<f32>(2)?.chunks_mut(N).zip(batch.chunks(N)) {
+            sums.fill(0.0);
+            for (weights, factor) in weights.chunks(N).zip(column) {
+                for (sum, weight) in sums.iter_mut().zip(weights) {
+                    *sum += weight * factor;
+                }
+            }
+        }
+        Ok(())
+    });
+    simulator
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cuda_await::sim::Simulator;
 use cuda_await::{
-    ErrorKind, Gpu, Kernel, LaunchConfig, Owned, Queue, Submission, Target, WaitPolicy,
+    ErrorKind, Gpu, Kernel, LaunchConfig, Owned, Queue, Rows, Submission, Target, WaitPolicy,
 };
 use fastrand::Rng;
 
@@ -72,7 +72,7 @@ impl Soak {
         );
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
-        let right = match rng.u32(..14) {
+        let right = match rng.u32(..18) {
             0..5 => {
                 let work = self.gpu.run(|s| {
                     let mut slot = s.slot()?;
@@ -105,6 +105,10 @@ impl Soak {
             10 => is_right(&self.adopted([first, second], len, value, amount).await?),
             11 => is_right(&self.scratch(first, len, value, amount).await?),
             12 => is_right(&self.bytes(first, len, value, amount).await?),
+            13 => is_right(&self.ranges([first, second], len, value, amount).await?),
+            14 => is_right(&self.rows([first, second], len, value, amount).await?),
+            15 => is_right(&self.owned([first, second], len, value, amount).await?),
+            16 => is_right(&self.file([first, second], len, value, amount).await?),
             _ => {
                 let mut values = first.upload(&vec![value; len]).await?;
                 drop(
@@ -181,6 +185,84 @@ impl Soak {
         values.write().await?.fill(value);
         queue.run(|s| self.add(s, &mut values, len, amount)).await?;
         Ok(bytemuck::cast_slice(&values.into_bytes()?).to_vec())
+    }
+
+    /// Ranges of the values are gathered in a host buffer.
+    async fn ranges(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let mut host = self.gpu.host_buffer(len).await?;
+        let mut values = first.upload(&vec![value; len]).await?;
+        drop(
+            first
+                .submit(|s| self.add(s, &mut values, len, amount))
+                .await?,
+        );
+        let ranges = (0..len).step_by(100).map(|to| (0..(len - to).min(100), to));
+        second
+            .run(|s| s.copy_ranges(&values, &mut host, ranges))
+            .await?;
+        Ok(host.read().await?.to_vec())
+    }
+
+    /// The first column of a matrix is copied out of it.
+    async fn rows(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let matrix = first.upload(&[value, 0].repeat(len)).await?;
+        let column = second.run(|s| {
+            let mut column = s.alloc_zeroed(len)?;
+            s.copy_2d(&matrix, &mut column, Rows::new(len, 1).source_pitch(2))?;
+            self.add(s, &mut column, len, amount).map(|()| column)
+        });
+        Ok(first.download(&column.await?).await?)
+    }
+
+    /// One `Vec` goes to the device and comes back, on the crate's threads.
+    async fn owned(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let (mut values, vec) = first.upload_owned(vec![value; len]).await?;
+        drop(
+            second
+                .submit(|s| self.add(s, &mut values, len, amount))
+                .await?,
+        );
+        Ok(first.download_owned_into(&values, vec).await?)
+    }
+
+    /// The values pass through a file.
+    async fn file(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let file = Arc::new(tempfile::tempfile()?);
+        first
+            .write_file(&file, 3, &first.upload(&vec![value; len]).await?)
+            .await?;
+        let mut values = second.alloc_zeroed(len).await?;
+        second.read_file(&file, 3, &mut values).await?;
+        drop(
+            first
+                .submit(|s| self.add(s, &mut values, len, amount))
+                .await?,
+        );
+        Ok(second.download(&values).await?)
     }
 
     async fn work(self: Arc<Self>, mut rng: Rng, end: Instant) -> Result<()> {

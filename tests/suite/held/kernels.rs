@@ -1,7 +1,7 @@
 //! Kernels with large arguments or a large stack, and their host twins.
 
 use cuda_await::sim::Launch;
-use cuda_await::{Kernel, Result};
+use cuda_await::{Kernel, Module, Result};
 use cudarc::driver::sys::CUlimit;
 
 use crate::rig::device::DEVICE;
@@ -12,6 +12,7 @@ pub const WORDS_32K: usize = 8188;
 
 /// Over 4 KiB of arguments need PTX 8.1, which is newer than what is checked in.
 const LAST_OF_32K: &str = r#"
+    __constant__ unsigned setting, late_setting;
     struct Words { unsigned at[8188]; };
     extern "C" __global__ void last_of_32k(unsigned *target, Words words) {
         *target = words.at[8187];
@@ -23,6 +24,8 @@ pub struct Demanding {
     pub last_of_4k: Kernel,
     pub last_of_32k: Kernel,
     pub stacks: [Kernel; 2],
+    /// It has the variables `setting` and `late_setting`.
+    pub module: Module,
 }
 
 impl Demanding {
@@ -33,13 +36,18 @@ impl Demanding {
                 .kernel("last_of_4k", last_of::<WORDS_4K>)
                 .kernel("last_of_32k", last_of::<WORDS_32K>)
                 .kernel("stack_2k", store)
-                .kernel("stack_6k", store);
+                .kernel("stack_6k", store)
+                .kernel("clear", clear)
+                .variable("setting", &[0_u32])
+                .variable("late_setting", &[0_u32]);
         }
         let module = rig.gpu.load(include_str!("kernels.ptx")).await?;
+        let compiled = rig.gpu.compile(LAST_OF_32K).await?;
         Ok(Self {
             last_of_4k: module.kernel("last_of_4k")?,
-            last_of_32k: rig.gpu.compile(LAST_OF_32K).await?.kernel("last_of_32k")?,
+            last_of_32k: compiled.kernel("last_of_32k")?,
             stacks: [module.kernel("stack_2k")?, module.kernel("stack_6k")?],
+            module: compiled,
         })
     }
 }
@@ -57,6 +65,11 @@ pub fn shrink_stack() -> Result<()> {
 
 fn last_of<const WORDS: usize>(launch: &Launch<'_>) -> Result<()> {
     launch.slice_mut::<u32>(0)?[0] = launch.value::<[u32; WORDS]>(1)?[WORDS - 1];
+    Ok(())
+}
+
+fn clear(launch: &Launch<'_>) -> Result<()> {
+    launch.slice_mut::<u32>(0)?.fill(0);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use anyhow::{Result, ensure};
-use cuda_await::{DeviceBuffer, HostBuffer, Target, View};
+use cuda_await::{DeviceBuffer, HostBuffer, Target, View, ViewMut};
 
 use super::world::World;
 
@@ -25,6 +25,9 @@ pub trait Stocked: Target<Element = u32> + Sized + 'static {
     fn stock(world: &World) -> &Stock<Self>;
 
     fn element(&self, index: usize) -> cuda_await::Result<View<'_, u32>>;
+
+    /// All but the first element.
+    fn tail(&mut self) -> cuda_await::Result<ViewMut<'_, u32>>;
 }
 
 impl Stocked for Device {
@@ -35,6 +38,10 @@ impl Stocked for Device {
     fn element(&self, index: usize) -> cuda_await::Result<View<'_, u32>> {
         self.slice(index..=index)
     }
+
+    fn tail(&mut self) -> cuda_await::Result<ViewMut<'_, u32>> {
+        self.slice_mut(1..)
+    }
 }
 
 impl Stocked for Host {
@@ -44,6 +51,10 @@ impl Stocked for Host {
 
     fn element(&self, index: usize) -> cuda_await::Result<View<'_, u32>> {
         self.slice(index..=index)
+    }
+
+    fn tail(&mut self) -> cuda_await::Result<ViewMut<'_, u32>> {
+        self.slice_mut(1..)
     }
 }
 

@@ -34,6 +34,9 @@ pub struct World {
     pub on_host: Stock<Host>,
     pub fences: RefCell<Vec<Fence>>,
     pub counting: Counting,
+    pub relay: RefCell<Option<Relay>>,
+    /// A variable of a module.
+    pub setting: RefCell<Option<Device>>,
     /// The only handle to its module.
     pub spare_module: RefCell<Option<Module>>,
     /// Dropping a value of cudarc's calls the driver, so these are kept until after the hold.
@@ -86,6 +89,32 @@ impl Counting {
     }
 }
 
+/// A graph that copies `input` to scratch, adds 1, and copies that to `output`.
+pub struct Relay {
+    pub graph: Graph,
+    pub input: Host,
+    pub output: Host,
+}
+
+impl Relay {
+    pub async fn capture(
+        queue: &Queue,
+        kernels: &Kernels,
+        (input, mut output): (Host, Host),
+    ) -> Result<Self> {
+        let graph = queue.capture(|s| {
+            let mut scratch = s.upload(&input)?;
+            kernels.add(s, &mut scratch, input.len(), 1)?;
+            s.copy(&scratch, &mut output)
+        });
+        Ok(Self {
+            graph: graph.await?,
+            input,
+            output,
+        })
+    }
+}
+
 impl World {
     pub async fn new(rig: &Rig, demanding: &Demanding, plan: &Plan, rng: &mut Rng) -> Result<Self> {
         let gpu = &rig.gpu;
@@ -107,6 +136,11 @@ impl World {
             let mut buffer = gpu.host_buffer(len).await?;
             buffer.try_write()?.fill(value);
             on_host.push(Known { buffer, value });
+        }
+        let mut relay = None;
+        if plan.has("replay_with") {
+            let buffers = gpu.host_buffers((len, len)).await?;
+            relay = Some(Relay::capture(&rig.queue, &rig.kernels, buffers).await?);
         }
         // Leaves memory in the pinned pool, so that the program can take some without growing it.
         drop(gpu.host_buffer::<u8>(4 << 20).await?);
@@ -130,6 +164,8 @@ impl World {
             on_host: RefCell::new(on_host),
             fences: RefCell::default(),
             counting: Counting::capture(rig, rng, plan.load.at_most(most_nodes)).await?,
+            relay: RefCell::new(relay),
+            setting: RefCell::new(Some(demanding.module.variable("setting").await?)),
             spare_module: RefCell::new(spare_module),
             foreign_values: RefCell::default(),
             spawned: RefCell::default(),

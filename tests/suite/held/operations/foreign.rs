@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use cuda_await::{LaunchConfig, Owned};
+use cuda_await::{Error, LaunchConfig, Owned};
 use cudarc::driver::{self, CudaSlice, CudaStream, PushKernelArg};
 
 use super::ordering::any_fence;
@@ -129,5 +129,18 @@ pub async fn lend_to_cudarc(step: Step) -> Result<()> {
     });
     step.expect(added.await?, ());
     step.put(buffer, value + 1);
+    Ok(())
+}
+
+pub async fn call(step: Step) -> Result<()> {
+    let mut buffer = step.take::<Device>()?.buffer;
+    // SAFETY: the memset keeps to the buffer.
+    let cleared = step.submit(|s| unsafe {
+        s.call("clear", (&mut buffer,), |(mut guard,)| {
+            s.stream()?.memset_zeros(&mut guard).map_err(Error::from)
+        })
+    });
+    step.expect(cleared.await?, ());
+    step.put(buffer, 0);
     Ok(())
 }

@@ -6,6 +6,7 @@ use cuda_await::{ByValue, Error, Submission};
 use crate::held::kernels::WORDS_4K;
 use crate::held::step::{Skipped, Step};
 use crate::held::stock::{Device, Known, Stocked};
+use crate::held::world::Relay;
 use crate::rig::kernels::one;
 
 const MOST_COMMANDS: usize = 256;
@@ -43,6 +44,32 @@ pub async fn long_closure(step: Step) -> Result<()> {
     });
     step.expect(added.await?, ());
     step.put(buffer, value + commands as u32 - 1);
+    Ok(())
+}
+
+/// Up to as many commands as a closure may ask for.
+pub async fn room(step: Step) -> Result<()> {
+    let (commands, value) = (step.size(step.load.at_most(1000), 1.0), step.value());
+    let work = |s: &Submission| {
+        (1..commands).try_for_each(|_| step.kernels.empty(s))?;
+        step.kernels.echo(s, value)
+    };
+    let submitted = match step.pooled {
+        true => step.gpu.submit(work),
+        false => step.queue.submit(work),
+    };
+    step.expect(submitted.room(commands).await?, value);
+    Ok(())
+}
+
+pub async fn cooperative(step: Step) -> Result<()> {
+    let (store, value) = (&step.kernels.store, step.value());
+    let launched = step.submit(|s| {
+        let mut slot = s.slot::<u32>()?;
+        // SAFETY: it writes one `u32`.
+        unsafe { s.launch(store, one().cooperative(), (&mut slot, value)) }.map(|()| slot)
+    });
+    step.expect(launched.await?, value);
     Ok(())
 }
 
@@ -89,6 +116,33 @@ pub async fn replay(step: Step) -> Result<()> {
         (0..times).try_for_each(|_| s.replay(&graph).map(count))
     });
     step.expect(replayed.await?, ());
+    Ok(())
+}
+
+pub async fn replay_with(step: Step) -> Result<()> {
+    let mut relay = step.relay.take().ok_or(Skipped)?;
+    try_relay(&step, &mut relay).await?;
+    step.relay.replace(Some(relay));
+    Ok(())
+}
+
+pub async fn try_relay(step: &Step, relay: &mut Relay) -> Result<()> {
+    let (
+        Relay {
+            graph,
+            input,
+            output,
+        },
+        value,
+    ) = (relay, step.value());
+    let replayed = step.submit(|s| {
+        let mut last = s.slot()?;
+        s.fill(input, value)?;
+        s.replay_with(graph, (&*input, &mut *output))?;
+        s.copy(&output.element(step.len - 1)?, &mut last)
+            .map(|()| last)
+    });
+    step.expect(replayed.await?, value + 1);
     Ok(())
 }
 

@@ -5,8 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use cuda_await::Module;
 
+use super::launches::try_relay;
+use super::memory::write_and_read;
 use crate::held::step::{Skipped, Step};
-use crate::held::stock::{Device, Known, expect_all};
+use crate::held::stock::{Device, Host, Known, expect_all};
+use crate::held::world::Relay;
 use crate::rig::kernels::{PTX, one};
 
 const STORE: &str =
@@ -63,6 +66,17 @@ pub async fn capture(step: Step) -> Result<()> {
     step.expect(step.submit(|s| s.replay(&graph)).await?, ());
     step.put(buffer, value + nodes as u32);
     Ok(())
+}
+
+pub async fn capture_with_memory(step: Step) -> Result<()> {
+    let buffers = (step.take::<Host>()?.buffer, step.take::<Host>()?.buffer);
+    let mut relay = Relay::capture(&step.queue, &step.kernels, buffers).await?;
+    try_relay(&step, &mut relay).await
+}
+
+pub async fn find_variable(step: Step) -> Result<()> {
+    let mut setting = step.demanding.module.variable("late_setting").await?;
+    write_and_read(&step, &mut setting).await
 }
 
 pub async fn trim(step: Step) -> Result<()> {

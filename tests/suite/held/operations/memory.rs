@@ -6,10 +6,10 @@ use std::task::Poll;
 
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
-use cuda_await::{ErrorKind, HostBuffer};
+use cuda_await::{ErrorKind, HostBuffer, Rows};
 
-use crate::held::step::Step;
-use crate::held::stock::{Host, Known, Stocked, expect_all};
+use crate::held::step::{Skipped, Step};
+use crate::held::stock::{Device, Host, Known, Stocked, expect_all};
 
 /// What it costs, in launches, for the device to write one element.
 const ELEMENT: f64 = 1.0 / 1000.0;
@@ -31,6 +31,51 @@ pub async fn copy_to_slot<B: Stocked>(step: Step) -> Result<()> {
     });
     step.expect(copied.await?, value);
     step.put(buffer, value);
+    Ok(())
+}
+
+/// Covers the target with ranges, the last first.
+pub async fn copy_ranges<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
+    let (from, mut to) = (step.take::<A>()?, step.take::<B>()?.buffer);
+    let each = step.len.div_ceil(step.size(256, 0.1));
+    let starts = (0..step.len).step_by(each).rev();
+    let ranges = starts.map(|start| (0..each.min(step.len - start), start));
+    let copied = step.submit(|s| s.copy_ranges(&from.buffer, &mut to, ranges));
+    step.expect(copied.await?, ());
+    step.put(to, from.value);
+    step.put(from.buffer, from.value);
+    Ok(())
+}
+
+/// Copies the even elements, and then the odd ones.
+pub async fn copy_2d<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
+    let (from, mut to) = (step.take::<A>()?, step.take::<B>()?.buffer);
+    let rows = |count| Rows::new(count, 1).target_pitch(2);
+    let copied = step.submit(|s| {
+        s.copy_2d(&from.buffer, &mut to, rows(step.len.div_ceil(2)))?;
+        s.copy_2d(&from.buffer, &mut to.tail()?, rows(step.len / 2))
+    });
+    step.expect(copied.await?, ());
+    step.put(to, from.value);
+    step.put(from.buffer, from.value);
+    Ok(())
+}
+
+pub async fn use_variable(step: Step) -> Result<()> {
+    let mut setting = step.setting.take().ok_or(Skipped)?;
+    write_and_read(&step, &mut setting).await?;
+    step.setting.replace(Some(setting));
+    Ok(())
+}
+
+pub async fn write_and_read(step: &Step, variable: &mut Device) -> Result<()> {
+    let value = step.value();
+    let read = step.submit(|s| {
+        let mut slot = s.slot()?;
+        s.fill(variable, value)?;
+        s.copy(variable, &mut slot).map(|()| slot)
+    });
+    step.expect(read.await?, value);
     Ok(())
 }
 

@@ -60,6 +60,11 @@ pub static OPERATIONS: &[Operation] = operations! {
     "copy_device_to_device", Plain, 600, memory::copy::<Device, Device>;
     "copy_host_to_slot", Plain, 8, memory::copy_to_slot::<Host>;
     "copy_device_to_slot", Plain, 600, memory::copy_to_slot::<Device>;
+    "copy_ranges_to_host", Plain, 8, memory::copy_ranges::<Device, Host>;
+    "copy_ranges_on_device", Plain, 300, memory::copy_ranges::<Device, Device>;
+    "copy_2d_from_host", Plain, 8, memory::copy_2d::<Host, Device>;
+    "copy_2d_on_device", Plain, 600, memory::copy_2d::<Device, Device>;
+    "use_variable", Plain, 300, memory::use_variable;
     "fill_host", Plain, 8, memory::fill::<Host>;
     "fill_device", Plain, 600, memory::fill::<Device>;
     "fill_3_bytes", Plain, 4, memory::fill_wide::<u8, 3>;
@@ -86,10 +91,13 @@ pub static OPERATIONS: &[Operation] = operations! {
     "launch_on_device", Plain, 600, launches::add::<Device>;
     "launch_on_host", Plain, 4, launches::add::<Host>;
     "long_closure", Plain, 8, launches::long_closure;
+    "room", Plain, 4, launches::room;
+    "cooperative", Plain, 600, launches::cooperative;
     "arguments_4k", Plain, 600, launches::large_arguments::<WORDS_4K>;
     "arguments_32k", Plain, 200, launches::large_arguments::<WORDS_32K>;
     "large_stack", Plain, 2, launches::large_stack;
     "replay", Plain, 600, launches::replay;
+    "replay_with", Plain, 100, launches::replay_with;
     "offload", Plain, 4, launches::offload;
     "failing_closure", Plain, 8, launches::failing_closure;
 
@@ -101,6 +109,10 @@ pub static OPERATIONS: &[Operation] = operations! {
     "download_from_host", Plain, 2, transfers::download::<Host>;
     "download_large", Plain, 4, transfers::download_large;
     "round_trip", Plain, 2, transfers::round_trip;
+    "upload_owned", Plain, 4, transfers::upload_owned;
+    "download_owned_into", Plain, 4, transfers::download_owned_into;
+    "read_file", Plain, 4, transfers::read_file;
+    "write_file", Plain, 4, transfers::write_file;
 
     "fence", Plain, 300, ordering::fence;
     "after", Plain, 300, ordering::after;
@@ -116,6 +128,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "share_slice", BehindLock, 1, foreign::share_slice;
     "join", Plain, 300, foreign::join;
     "lend_to_cudarc", Plain, 8, foreign::lend_to_cudarc;
+    "call", Plain, 600, foreign::call;
 
     "drop_handles", Plain, 1, handles::drop_one;
     "observe", Plain, 4, handles::observe;
@@ -126,6 +139,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "create_queue", LocksDriver, 64, locking::create_queue;
     "grow_pinned_pool", LocksDriver, 1, locking::grow_pinned_pool;
     "capture", LocksDriver, 1, locking::capture;
+    "capture_with_memory", LocksDriver, 1, locking::capture_with_memory;
+    "find_variable", LocksDriver, 1, locking::find_variable;
     "compile", LocksDriver, 1, locking::compile;
     "trim", LocksDriver, 1, locking::trim;
     "drop_last_module", LocksDriver, 1, locking::drop_last_module;

@@ -1,9 +1,12 @@
-//! Moving plain slices and host buffers to the device and back.
+//! Moving plain slices, files and host buffers to the device and back.
+
+use std::io::{Read, Seek, Write};
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::held::step::Step;
-use crate::held::stock::{Host, Known, Stocked, expect_all};
+use crate::held::stock::{Device, Host, Known, Stocked, expect_all};
 
 /// A little more than all the staging.
 const MOST_ELEMENTS: usize = 17 << 18;
@@ -56,4 +59,43 @@ pub async fn round_trip(step: Step) -> Result<()> {
     expect_all(copied.await?, value)?;
     step.put(to, value);
     Ok(())
+}
+
+pub async fn upload_owned(step: Step) -> Result<()> {
+    let (len, value) = (step.size(MOST_ELEMENTS, ELEMENT), step.value());
+    let uploaded = step.queue.upload_owned([value].repeat(len)).await;
+    let (buffer, _) = uploaded.map_err(|refused| refused.error)?;
+    expect_all(
+        &step.queue.download(&buffer.slice(len - 1..)?).await?,
+        value,
+    )
+}
+
+pub async fn download_owned_into(step: Step) -> Result<()> {
+    let Known { buffer, value } = step.take::<Device>()?;
+    let found = step
+        .queue
+        .download_owned_into(&buffer, vec![0; step.len])
+        .await;
+    step.put(buffer, value);
+    expect_all(&found.map_err(|refused| refused.error)?, value)
+}
+
+pub async fn read_file(step: Step) -> Result<()> {
+    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut file = Arc::new(tempfile::tempfile()?);
+    file.write_all(&value.to_ne_bytes().repeat(step.len))?;
+    step.queue.read_file(&file, 0, &mut buffer).await?;
+    step.put(buffer, value);
+    Ok(())
+}
+
+pub async fn write_file(step: Step) -> Result<()> {
+    let Known { buffer, value } = step.take::<Device>()?;
+    let (mut file, mut found) = (Arc::new(tempfile::tempfile()?), vec![0; step.len]);
+    step.queue.write_file(&file, 0, &buffer).await?;
+    step.put(buffer, value);
+    file.rewind()?;
+    file.read_exact(bytemuck::cast_slice_mut(&mut found))?;
+    expect_all(&found, value)
 }

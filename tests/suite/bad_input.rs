@@ -6,13 +6,6 @@ use cuda_await::{Error, Gpu, HostBuffer, LaunchConfig, Result};
 use crate::rig::kernels::{PTX, one};
 use crate::rig::*;
 
-async fn assert_usable(rig: &Rig) -> Result<()> {
-    assert_eq!(rig.queue.run(|s| rig.kernels.echo(s, 3)).await?, 3);
-    eventually(0, || rig.gpu.stats().in_flight).await;
-    assert!(rig.errors().is_empty());
-    Ok(())
-}
-
 #[tokio::test]
 async fn a_missing_driver_or_device() {
     let error = Gpu::open(4096).await.unwrap_err();
@@ -43,7 +36,7 @@ async fn a_missing_nvrtc() -> Result<()> {
         Unavailable,
         "NVRTC was not found",
     );
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -91,7 +84,7 @@ async fn bad_code() -> Result<()> {
         InvalidInput,
         r#"no kernel "a\0\n""#,
     );
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -141,7 +134,7 @@ async fn wrong_arguments_and_shapes() -> Result<()> {
         Ok(slot)
     });
     assert_eq!(tried.await?, 0);
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -217,7 +210,7 @@ async fn wrong_lengths_and_sizes() -> Result<()> {
         "aligned",
     );
     assert_eq!(queue.download(&three).await?, [1, 2, 3]);
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -260,7 +253,7 @@ async fn what_belongs_to_another_gpu() -> Result<()> {
     );
     assert_eq!(rig.queue.download(&buffer).await?, [1]);
     other.shutdown(std::time::Duration::MAX).await;
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -302,7 +295,7 @@ async fn settings_and_closures_past_their_limits() -> Result<()> {
     };
     assert_error(slots(1025).await, Full, "slots");
     assert_eq!(slots(1024).await?.len(), 1024);
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }
 
 #[tokio::test]
@@ -316,5 +309,5 @@ async fn a_closure_carries_out_an_error_of_its_own() -> Result<()> {
         (error.kind(), error.downcast_ref()),
         (Other, Some(&std::fmt::Error))
     );
-    assert_usable(&rig).await
+    rig.assert_usable().await
 }

@@ -159,13 +159,13 @@ async fn a_cpp_name_must_be_that_of_a_kernel() -> Result<()> {
 async fn bad_directives_are_refused() {
     let rig = Rig::new().await;
     for (source, words) in [
-        ("#if 1\nint a;", "#endif"),
+        ("#if 1\n", "#endif"),
         ("#endif", "#if"),
         (
             "#ifndef TILE\n#error choose a tile\n#endif",
             "choose a tile",
         ),
-        ("#define F(x) x\nF(int a;", "macro"),
+        ("#define F(x) x\nF(", "macro"),
     ] {
         assert_error(rig.gpu.compile(source).await, Compile, words);
     }

@@ -4,6 +4,7 @@
 
 mod adopting;
 mod allocating;
+mod arguments;
 mod bad_input;
 mod bad_parts;
 mod blocking;
@@ -22,15 +23,20 @@ mod finding_kernels;
 mod foreign_work;
 #[cfg(unix)]
 mod forking;
+mod graph_memory;
 mod graphs;
 mod guards;
 mod guest;
 mod held;
 #[cfg(target_os = "linux")]
 mod ipc;
+mod large_closures;
+mod launching;
+mod library_calls;
 mod napping;
 mod observing;
 mod offloading;
+mod other_compilers;
 mod overload;
 mod owned_transfers;
 mod parts;
@@ -48,4 +54,6 @@ mod subscribers;
 mod test_kit;
 mod traits;
 mod transfers;
+mod variables;
 mod with_cudarc;
+mod with_older_cudarc;

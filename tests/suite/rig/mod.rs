@@ -100,6 +100,25 @@ impl Rig {
         self.simulator.as_ref().unwrap()
     }
 
+    /// Gives a kernel its host twin, if this is the simulator.
+    pub fn twin(
+        &self,
+        name: &str,
+        twin: impl Fn(&sim::Launch<'_>) -> cuda_await::Result<()> + Send + Sync + 'static,
+    ) {
+        if let Some(simulator) = &self.simulator {
+            simulator.kernel(name, twin);
+        }
+    }
+
+    /// Fails unless work still runs, and no error went to the handler.
+    pub async fn assert_usable(&self) -> cuda_await::Result<()> {
+        assert_eq!(self.queue.run(|s| self.kernels.echo(s, 3)).await?, 3);
+        eventually(0, || self.gpu.stats().in_flight).await;
+        assert!(self.errors().is_empty());
+        Ok(())
+    }
+
     pub async fn another_queue(&self) -> Queue {
         self.gpu.queue().await.unwrap()
     }

@@ -1,0 +1,112 @@
+//! Captures that allocate, and that use host buffers.
+
+use cuda_await::ErrorKind::{Busy, InvalidInput};
+use cuda_await::{Gpu, HostBuffer, Result};
+
+use crate::rig::*;
+
+type Pair = (HostBuffer<u32>, HostBuffer<u32>);
+
+#[tokio::test]
+async fn each_replay_zeroes_its_scratch_and_marks_its_host_buffers_busy() -> Result<()> {
+    let rig = Rig::new().await;
+    let (mut input, mut output): Pair = rig.gpu.host_buffers((2, 3)).await?;
+    let graph = rig.queue.capture(|s| {
+        let mut scratch = s.alloc_zeroed(3)?;
+        s.copy(&s.upload(&input)?, &mut scratch.slice_mut(..2)?)?;
+        rig.kernels.add(s, &mut scratch, 3, 10)?;
+        s.copy(&scratch, &mut output)
+    });
+    let (graph, other) = (graph.await?, rig.another_queue().await);
+    assert_eq!(output.try_read()?, [0; 3]);
+    for (round, queue) in (1..).zip([&rig.queue, &other, &rig.queue]) {
+        input.try_write()?.copy_from_slice(&[round, 2 * round]);
+        let hold = rig.hold(queue).await;
+        drop(queue.try_submit(|s| s.replay_with(&graph, (&input, &mut output)))?);
+        assert_eq!(input.try_read()?[0], round);
+        assert_error(input.try_write(), Busy, "");
+        assert_error(output.try_read(), Busy, "");
+        drop(hold);
+        assert_eq!(output.read().await?, [10 + round, 10 + 2 * round, 10]);
+        input.write().await?;
+    }
+    drop(graph);
+    eventually(0, || rig.gpu.stats().device_bytes).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replay_must_borrow_each_host_buffer() -> Result<()> {
+    let rig = Rig::new().await;
+    let (input, mut output): Pair = rig.gpu.host_buffers((1, 1)).await?;
+    let queue = &rig.queue;
+    let graph = queue.capture(|s| s.copy(&input, &mut output)).await?;
+    assert_error(
+        queue.run(|s| s.replay(&graph)).await,
+        InvalidInput,
+        "`replay_with`",
+    );
+    let unread = queue.run(|s| s.replay_with(&graph, (&mut output,)));
+    assert_error(unread.await, InvalidInput, "reads a host buffer");
+    let shared = queue.run(|s| s.replay_with(&graph, (&input, &output)));
+    assert_error(shared.await, InvalidInput, "writes a host buffer");
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+async fn a_capture_reuses_dropped_scratch_and_may_hand_a_buffer_out() -> Result<()> {
+    const LEN: usize = 1000;
+    let (rig, mut result) = (Rig::new().await, None);
+    let graph = rig.queue.capture(|s| {
+        let mut layer = s.alloc_zeroed::<u32>(LEN)?;
+        for _ in 0..32 {
+            let mut next = s.alloc_zeroed(LEN)?;
+            s.copy(&layer, &mut next)?;
+            rig.kernels.add(s, &mut next, LEN, 1)?;
+            layer = next;
+        }
+        result = Some(layer);
+        Ok(())
+    });
+    let (graph, result) = (graph.await?, result.unwrap());
+    assert_eq!(rig.gpu.stats().device_bytes, 2 * 4 * LEN);
+    assert_eq!(rig.queue.download(&result).await?, [0; LEN]);
+    for _ in 0..3 {
+        drop(rig.queue.submit(|s| s.replay(&graph)).await?);
+        assert_eq!(rig.queue.download(&result).await?, [32; LEN]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_slice_that_cudarc_allocates_in_a_capture_serves_every_replay() -> Result<()> {
+    let _turn = Rig::real().await;
+    for tracking in [false, true] {
+        let gpu = Gpu::adopt(device::context(tracking)).await?;
+        let queue = gpu.queue().await?;
+        let (mut input, mut output) = (queue.upload(&[0_u32]).await?, queue.upload(&[0]).await?);
+        let graph = queue.capture(|s| {
+            let stream = s.stream()?;
+            let mut slice = stream.alloc_zeros::<u32>(1)?;
+            stream.memcpy_dtod(&s.device_ref(&input)?, &mut slice)?;
+            stream.memcpy_dtod(&slice, &mut s.device_mut(&mut output)?)?;
+            s.keep(slice);
+            Ok(())
+        });
+        let graph = graph.await?;
+        for round in 1..=3 {
+            queue.upload_into(&[round], &mut input).await?;
+            queue.run(|s| s.replay(&graph)).await?;
+            assert_eq!(
+                queue.download(&output).await?,
+                [round],
+                "tracking: {tracking}"
+            );
+        }
+        drop(graph);
+        gpu.check_health().await?;
+        gpu.shutdown(PATIENCE).await;
+    }
+    Ok(())
+}

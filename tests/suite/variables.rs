@@ -1,0 +1,87 @@
+//! A module's `__device__` and `__constant__` variables, as buffers.
+
+use cuda_await::ErrorKind::InvalidInput;
+use cuda_await::{Module, Result};
+
+use crate::rig::kernels::one;
+use crate::rig::*;
+
+const SOURCE: &str = r#"
+    __constant__ unsigned weights[3];
+    __device__ unsigned total = 100;
+    extern "C" __global__ void weigh(unsigned x) {
+        total += weights[0] + weights[1] * x + weights[2] * x * x;
+    }"#;
+
+async fn compile(rig: &Rig) -> Result<Module> {
+    if !on_gpu() {
+        rig.sim()
+            .variable("weights", &[0_u32; 3])
+            .variable("total", &[100_u32]);
+    }
+    rig.twin("weigh", |launch| {
+        let (x, weights) = (launch.value::<u32>(0)?, launch.variable::<u32>("weights")?);
+        launch.variable::<u32>("total")?[0] += weights[0] + weights[1] * x + weights[2] * x * x;
+        Ok(())
+    });
+    rig.gpu.compile(SOURCE).await
+}
+
+#[tokio::test]
+async fn a_kernel_and_copies_see_the_same_variables() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, queue) = (compile(&rig).await?, &rig.queue);
+    let (mut weights, weigh) = (module.variable("weights").await?, module.kernel("weigh")?);
+    let total = module.variable::<u32>("total").await?;
+    assert_eq!(
+        (weights.len(), queue.download(&total).await?),
+        (3, vec![100])
+    );
+
+    queue.upload_into(&[1_u32, 2, 3], &mut weights).await?;
+    // SAFETY: it uses only its module's variables.
+    let weighed = queue.run(|s| unsafe {
+        s.launch(&weigh, one(), (10_u32,))?;
+        s.fill(&mut weights, 1000)?;
+        s.launch(&weigh, one(), (1_u32,))
+    });
+    weighed.await?;
+
+    // The buffer alone keeps the module loaded.
+    drop((module, weigh, weights));
+    rig.settle().await;
+    assert_eq!(queue.download(&total).await?, [100 + 321 + 3000]);
+    assert!(rig.calls("cuModuleUnload").is_none_or(|calls| calls == 0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn two_buffers_of_one_variable_are_ordered() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let mut first = module.variable::<u32>("total").await?;
+    let second = module.variable::<u32>("total").await?;
+    let hold = rig.hold(&rig.queue).await;
+    drop(rig.queue.try_submit(|s| s.fill(&mut first, 7))?);
+    let read = other.try_submit(|s| rig.kernels.sum(s, &second, 1))?;
+    rig.settle().await;
+    drop(hold);
+    assert_eq!(read.await?, 7);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unknown_variable_or_a_wrong_type_is_refused() -> Result<()> {
+    let rig = Rig::new().await;
+    let module = compile(&rig).await?;
+    for name in ["absent", "", "to\0tal"] {
+        let words = format!("no variable {name:?}");
+        assert_error(module.variable::<u32>(name).await, InvalidInput, &words);
+    }
+    assert_error(
+        module.variable::<u64>("weights").await,
+        InvalidInput,
+        "\"weights\"",
+    );
+    rig.assert_usable().await
+}

@@ -1,0 +1,54 @@
+//! A program on cudarc 0.17, whose types are not ours. Raw handles cross, each with a cast.
+
+use anyhow::Result;
+use cuda_await::{Gpu, RawEvent, RawStream};
+use cudarc_017::driver::{CudaContext, DevicePtr, result};
+
+use crate::rig::Rig;
+use crate::rig::kernels::{Kernels, PTX};
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn raw_handles_cross_from_another_version() -> Result<()> {
+    let _turn = Rig::real().await;
+    let context = CudaContext::new(0)?;
+    let stream = context.new_stream()?;
+    // SAFETY: this is the primary context, which the tests never release.
+    let gpu = unsafe { Gpu::builder().adopt_raw(context.cu_ctx().cast()) }.await?;
+    let (queue, kernels) = (gpu.queue().await?, Kernels::of(gpu.load(PTX).await?)?);
+
+    // Await their work, by its event or by its stream.
+    let slice = stream.memcpy_stod(&[1_u32, 2, 3])?;
+    let event = stream.record_event(None)?;
+    // SAFETY: both outlive their wrappers, and the stream is of this context.
+    let (raw_event, raw_stream) = unsafe {
+        (
+            RawEvent::new(event.cu_event().cast()),
+            RawStream::new(stream.cu_stream().cast()),
+        )
+    };
+    gpu.when(&raw_event, ()).await?;
+    gpu.when(&raw_stream, ()).await?;
+
+    // Work on their memory. The slice is dropped after the buffer and its last work.
+    let (address, len) = (slice.device_ptr(&stream).0, slice.len());
+    // SAFETY: the slice owns `len` elements there, and its work so far was awaited.
+    let adopted = unsafe { gpu.adopt_raw_memory::<u32, _>(address, len, slice) };
+    let mut buffer = adopted.map_err(|refused| refused.error)?;
+    let added = queue
+        .submit(|s| kernels.add(s, &mut buffer, len, 10))
+        .await?;
+
+    // Make their stream wait for ours, and give it an address.
+    added.fence().order_before(&raw_stream)?;
+    let copy = stream.alloc_zeros::<u32>(len)?;
+    let target = copy.device_ptr(&stream).0;
+    // SAFETY: both have `len` elements, and live until the stream has been awaited.
+    unsafe { result::memcpy_dtod_async(target, buffer.address(), 4 * len, stream.cu_stream()) }?;
+    gpu.when(&raw_stream, ()).await?;
+    assert_eq!(stream.memcpy_dtov(&copy)?, [11, 12, 13]);
+
+    drop(buffer);
+    assert_eq!(gpu.shutdown(crate::rig::PATIENCE).await.unfinished, 0);
+    Ok(())
+}

@@ -1,7 +1,7 @@
 //! Awaits a cuBLAS matrix product on this crate's buffers.
 //!
-//! It runs on the first GPU, where it needs cuBLAS, or on the simulator if there is none. Each use of
-//! the library is a `Submission::call`, for which the simulator runs a twin.
+//! It runs on the first GPU, where it needs cuBLAS, or on the simulator if there is none. Each use
+//! of the library is a `Submission::call`, for which the simulator runs a twin.
 //!
 //! cuBLAS picks a kernel by shape, and loads it at first use. That load waits for the device, and
 //! stalls every thread that launches meanwhile, even if it happens in `offload`. So pad sizes to a

@@ -1,7 +1,8 @@
 //! Refuses CUDA 11's bindings, with one message.
 //!
 //! cudarc tells no build script which bindings it has, so we cannot leave code out. Instead each
-//! function that CUDA 11 lacks has a fallback, which the glob import shadows if the real one exists.
+//! function that CUDA 11 lacks has a fallback, which the glob import shadows if there is a real
+//! one.
 #![allow(dead_code, non_snake_case, unused_imports)]
 
 use std::ffi::{c_char, c_void};

@@ -104,8 +104,8 @@ impl<'a> Kernels<'a> {
             .filter(is_defined)
     }
 
-    /// Whether an expression such as `math::scale<float>` names a kernel. The arguments of a template
-    /// are not checked.
+    /// Whether an expression such as `math::scale<float>` names a kernel. The arguments of a
+    /// template are not checked.
     pub(super) fn has(&self, expression: &[Token]) -> bool {
         let words: Vec<_> = expression.iter().map(|it| &*it.text).collect();
         // A cast picks an overload, or has the arguments of a template deduced.

@@ -30,7 +30,8 @@ fn refuse(message: impl Into<String>) -> Error {
 /// read. Where the answer may lie in one, the program most likely works on a GPU, and so:
 ///
 /// - A condition that cannot be decided keeps every branch that might be taken. That is one on a
-///   macro of CUDA's that we do not know, or on any unknown macro after a header that is not CUDA's.
+///   macro of CUDA's that we do not know, or on any unknown macro after a header that is not
+///   CUDA's.
 /// - Such a header is taken to declare any kernel that is asked for by its C++ name, and an unknown
 ///   macro of it in front of a kernel is taken for `extern "C"`.
 pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {

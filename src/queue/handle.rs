@@ -13,7 +13,7 @@ use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Result};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
-/// Work in flight is bounded by the queue's [room](QueueBuilder::room) and the
+/// Work in flight is bounded by the queue's [room](crate::QueueBuilder::room) and the
 /// [device's](crate::GpuBuilder::room). Cloning is cheap, and dropping never blocks or stops work.
 ///
 /// | Call | Waits for room | The closure runs | Gives |

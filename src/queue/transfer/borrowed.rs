@@ -50,7 +50,7 @@ impl Queue {
     /// Copies a buffer or view into a new `Vec`.
     ///
     /// It goes through pinned staging, and lets other tasks run after each MiB.
-    /// [`Submission::download`] spares that copy, and
+    /// [`Submission::download`](crate::Submission::download) spares that copy, and
     /// [`download_owned_into`](Self::download_owned_into) makes it on other threads.
     ///
     /// # Cancel safety

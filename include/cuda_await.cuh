@@ -113,7 +113,7 @@ template <typename T>
 class Sender {
 public:
     // Sends an item, from any thread. Returns false if the ring is full or the receiver is gone.
-    __device__ bool try_send(const T& item) const {
+    __device__ bool try_send(T item) const {
         if (!is_compatible()) return false;
         // Threads of a warp that send together take their tickets together.
         const unsigned threads = __match_any_sync(__activemask(), (u64)state);

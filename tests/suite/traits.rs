@@ -37,6 +37,9 @@ shareable!(
     Slot<u8>,
     Download<'static, u8>,
     Timing,
+    Sender<std::cell::Cell<u8>>,
+    Receiver<PhantomPinned>,
+    StopHandle,
     Owned<std::cell::Cell<u8>>,
     RawBox<u8>,
     RawRef<'static, u8>,
@@ -55,6 +58,10 @@ shareable!(
 
 assert_impl_all!(Error: Clone, StdError, From<cudarc::driver::DriverError>);
 assert_impl_all!(GpuFuture<()>: FusedFuture);
+assert_impl_all!(Receiver<u8>: futures::stream::FusedStream);
+assert_impl_all!(Sender<u8>: Clone);
+assert_impl_all!(StopHandle: Clone);
+assert_impl_all!(StopToken<'static>: Copy, Unpin);
 assert_impl_all!(Offload<()>: Send, Unpin, FusedFuture);
 assert_impl_all!(GpuFuture<PhantomPinned>: Unpin);
 assert_impl_all!(Run<PhantomPinned, PhantomPinned>: Unpin);
@@ -68,6 +75,8 @@ assert_not_impl_any!(Owned<u8>: Clone, std::ops::Deref);
 assert_not_impl_any!(DeviceBuffer<u8>: Clone);
 assert_not_impl_any!(ViewMut<'static, u8>: Clone);
 assert_not_impl_any!(Submission: Send, Sync);
+assert_not_impl_any!(StopToken<'static>: Send, Sync);
+assert_not_impl_any!(Receiver<u8>: Clone);
 assert_not_impl_any!(DeviceRef<'static, u8>: Send, Sync);
 assert_not_impl_any!(DeviceMut<'static, u8>: Send, Sync);
 assert_not_impl_any!(View<'static, u8>: Target);

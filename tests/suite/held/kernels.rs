@@ -5,6 +5,7 @@ use cuda_await::{Kernel, Module, Result};
 use cudarc::driver::sys::CUlimit;
 
 use crate::rig::device::DEVICE;
+use crate::rig::running::Running;
 use crate::rig::{Rig, on_gpu};
 
 pub const WORDS_4K: usize = 1022;
@@ -26,6 +27,8 @@ pub struct Demanding {
     pub stacks: [Kernel; 2],
     /// It has the variables `setting` and `late_setting`.
     pub module: Module,
+    /// The kernels that take a sender or a token, which are loaded along with these.
+    pub running: Running,
 }
 
 impl Demanding {
@@ -48,6 +51,7 @@ impl Demanding {
             last_of_32k: compiled.kernel("last_of_32k")?,
             stacks: [module.kernel("stack_2k")?, module.kernel("stack_6k")?],
             module: compiled,
+            running: Running::load(rig).await?,
         })
     }
 }

@@ -4,6 +4,7 @@ pub mod device;
 pub mod kernels;
 mod probes;
 mod process;
+pub mod running;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -13,6 +13,7 @@ mod locking;
 mod memory;
 mod ordering;
 mod parts;
+mod running;
 mod transfers;
 
 use anyhow::Result;
@@ -100,6 +101,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "replay_with", Plain, 100, launches::replay_with;
     "offload", Plain, 4, launches::offload;
     "failing_closure", Plain, 8, launches::failing_closure;
+    "channel", Plain, 8, running::channel;
+    "stop", Plain, 100, running::stop;
 
     "alloc_on_queue", Plain, 4, transfers::alloc_on_queue;
     "upload", Plain, 4, transfers::upload;

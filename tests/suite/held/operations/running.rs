@@ -1,0 +1,36 @@
+//! Channels and stop tokens. No kernel here waits for its receiver, as a load may be waiting for it.
+
+use anyhow::{Result, ensure};
+use cuda_await::ErrorKind::Stopped;
+use futures::TryStreamExt;
+
+use crate::held::step::Step;
+use crate::rig::running::{Batch, Item};
+
+pub async fn channel(step: Step) -> Result<()> {
+    let count = step.size(200, 0.1) as u32;
+    let (sender, receiver) = step.gpu.channel::<Item>(count as usize).await?;
+    let (running, batch) = (&step.demanding.running, Batch::of(1, count).trying_for(0));
+    let work = step.submit(|s| running.send_last(s, sender, batch)).await?;
+    if step.one_in(4) {
+        return Ok(());
+    }
+    let items = (0..count).map(|index| Item::new(0, index));
+    step.expect(receiver.try_collect::<Vec<_>>(), items.collect());
+    step.expect(work, [count, 0]);
+    Ok(())
+}
+
+pub async fn stop(step: Step) -> Result<()> {
+    let running = &step.demanding.running;
+    let work = step.submit(|s| running.glance(s, &mut s.alloc_zeroed(1)?));
+    let work = work.await?;
+    work.stop_handle().stop();
+    // Not every queue is held, so the work may have ended first.
+    let had_ended = work.fence().is_done()?;
+    match work.await {
+        Ok(()) => ensure!(had_ended, "stopped work passed for complete"),
+        Err(error) => ensure!(error.kind() == Stopped, error),
+    }
+    Ok(())
+}

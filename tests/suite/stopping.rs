@@ -1,0 +1,405 @@
+//! Stop tokens: what raises one, and what stopped work then says.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use cuda_await::ErrorKind::{InvalidInput, Other, Shutdown, Stopped};
+use cuda_await::{DeviceBuffer, Error, Gpu, GpuFuture, Owned, Receiver, Result};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::rig::kernels::one;
+use crate::rig::running::{GLANCERS, Running, STARTED, STOPPED};
+use crate::rig::*;
+
+/// A rig, its kernels, and a counter for `glance`.
+async fn set_up() -> Result<(Rig, Running, DeviceBuffer<u32>)> {
+    let rig = Rig::new().await;
+    let (running, ran) = (Running::load(&rig).await?, rig.queue.upload(&[0]).await?);
+    Ok((rig, running, ran))
+}
+
+/// Returns once a kernel is running that only its token ends.
+async fn start(rig: &Rig, running: &Running) -> Result<(GpuFuture<()>, Receiver<u32>)> {
+    let (sender, mut news) = rig.gpu.channel(2).await?;
+    let work = rig.queue.try_submit(|s| running.until_stopped(s, sender))?;
+    assert_eq!(promptly(news.try_next()).await?, Some(STARTED));
+    Ok((work, news))
+}
+
+async fn rest(news: Receiver<u32>) -> Result<Vec<u32>> {
+    promptly(news.try_collect()).await
+}
+
+#[tokio::test]
+async fn dropping_the_future_stops_a_running_kernel() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (mut work, news) = start(&rig, &running).await?;
+    rig.settle().await;
+    assert_pending(&mut work);
+    let fence = work.fence();
+    drop(work);
+    assert_eq!(rest(news).await?, [STOPPED]);
+    promptly(fence).await?;
+    rig.settle().await;
+    assert!(rig.errors().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn dropping_a_run_or_an_offload_stops_its_kernel() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    for offloaded in [false, true] {
+        let (running, (sender, mut news)) = (running.clone(), rig.gpu.channel(2).await?);
+        let launch = move |s: &_| running.until_stopped(s, sender);
+        let work = async {
+            match offloaded {
+                true => rig.queue.offload(launch).await,
+                false => rig.queue.run(launch).await,
+            }
+        };
+        tokio::select! {
+            ended = work => panic!("it ended by itself: {ended:?}"),
+            first = promptly(news.try_next()) => assert_eq!(first?, Some(STARTED)),
+        }
+        assert_eq!(rest(news).await?, [STOPPED]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn work_that_is_stopped_through_its_future_says_so() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (work, news) = start(&rig, &running).await?;
+    work.stop();
+    work.stop();
+    assert_error(promptly(work).await, Stopped, "asked to stop");
+    assert_eq!(rest(news).await?, [STOPPED]);
+    rig.gpu.check_health().await
+}
+
+#[tokio::test]
+async fn a_handle_stops_awaited_work_from_another_thread() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (mut work, news) = start(&rig, &running).await?;
+    drop(work.stop_handle());
+    rig.settle().await;
+    assert_pending(&mut work);
+    let handle = work.stop_handle();
+    std::thread::spawn(move || handle.stop());
+    assert_error(promptly(work).await, Stopped, "");
+    assert_eq!(rest(news).await?, [STOPPED]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_forgotten_future_stops_nothing_and_its_handle_still_works() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (work, news) = start(&rig, &running).await?;
+    let (handle, fence) = (work.stop_handle(), work.fence());
+    std::mem::forget(work);
+    rig.settle().await;
+    assert!(!fence.is_done()?);
+    handle.stop();
+    assert_eq!(rest(news).await?, [STOPPED]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_closure_that_fails_or_panics_stops_what_it_launched() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (sender, news) = rig.gpu.channel(4).await?;
+    let failed = rig.queue.try_submit(|s| {
+        running.until_stopped(s, sender.clone())?;
+        Err::<(), _>(Error::other("on purpose"))
+    });
+    assert_error(failed, Other, "on purpose");
+    let panicking = || {
+        rig.queue.try_submit::<_, ()>(|s| {
+            running.until_stopped(s, sender)?;
+            panic!("on purpose")
+        })
+    };
+    assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
+    assert_eq!(rest(news).await?, [STARTED, STOPPED, STARTED, STOPPED]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_shutdowns_deadline_raises_the_token() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    // The `Gpu` will give the work up, so only the device can then say when it has ended.
+    let (stream, hold) = match on_gpu() {
+        true => (Some(stream_of(&rig.queue).await), None),
+        false => (None, Some(rig.sim().hold(&rig.queue))),
+    };
+    hold.iter().for_each(|hold| hold.step());
+    let (work, mut news) = start(&rig, &running).await?;
+    let report = promptly(rig.gpu.shutdown(Duration::from_millis(1))).await;
+    assert_eq!(report.unfinished, 1);
+    hold.iter().for_each(|hold| hold.step());
+    stream.iter().try_for_each(|stream| stream.synchronize())?;
+    rig.settle().await;
+    assert_eq!(news.try_next().await?, Some(STOPPED));
+    assert_error(work.await, Shutdown, "before this work finished");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_kernel_that_has_not_started_does_nothing() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let hold = rig.hold(&rig.queue).await;
+    let mut glance = || rig.queue.try_submit(|s| running.glance(s, &mut ran));
+    let (dropped, kept, stopped) = (glance()?, glance()?, glance()?);
+    drop(dropped);
+    stopped.stop();
+    drop(hold);
+    promptly(kept).await?;
+    assert_error(promptly(stopped).await, Stopped, "");
+    assert_eq!(rig.queue.download(&ran).await?, [GLANCERS]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn stopped_work_resolves_only_at_its_end_and_delivers_nothing() -> Result<()> {
+    let ((rig, _, _), drops) = (set_up().await?, Drops::default());
+    let hold = rig.hold(&rig.queue).await;
+    // The kernel never looks at the token, and does all its work.
+    let mut work = rig.queue.try_submit(|s| {
+        s.stop_token()?;
+        Ok((rig.kernels.echo(s, 7)?, Owned::new(drops.token())))
+    })?;
+    work.stop();
+    rig.settle().await;
+    assert_pending(&mut work);
+    assert_eq!(drops.count(), 0);
+    drop(hold);
+    assert_error(promptly(work).await, Stopped, "");
+    eventually(1, || drops.count()).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn work_that_is_chained_to_stopped_work_says_so() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let other = rig.another_queue().await;
+    for (offloaded, ended_first) in [(false, false), (false, true), (true, false), (true, true)] {
+        let hold = rig.hold(&rig.queue).await;
+        let first = rig.queue.try_submit(|s| running.glance(s, &mut ran))?;
+        first.stop();
+        let mut hold = Some(hold);
+        if ended_first {
+            hold = None;
+            promptly(first.fence()).await?;
+        }
+        let second = other.try_submit(|s| s.chain(first))?;
+        drop(hold);
+        let third = match offloaded {
+            true => promptly(rig.queue.offload(|s| s.chain(second))).await,
+            false => promptly(rig.queue.run(|s| s.chain(second))).await,
+        };
+        assert_error(third, Stopped, "");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn chaining_stops_nothing_and_stopping_the_last_stops_the_first() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    for dropped in [false, true] {
+        let (first, news) = start(&rig, &running).await?;
+        let mut last = rig.queue.try_submit(|s| s.chain(first))?;
+        rig.settle().await;
+        assert_pending(&mut last);
+        if dropped {
+            drop(last);
+        } else {
+            last.stop();
+            assert_error(promptly(last).await, Stopped, "");
+        }
+        assert_eq!(rest(news).await?, [STOPPED]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn stopping_after_the_end_changes_nothing() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let work = rig.queue.try_submit(|s| running.glance(s, &mut ran))?;
+    let handle = work.stop_handle();
+    promptly(work.fence()).await?;
+    work.stop();
+    work.await?;
+
+    // Nor does an old handle reach the work that follows.
+    let hold = rig.hold(&rig.queue).await;
+    let next = rig.queue.try_submit(|s| running.glance(s, &mut ran))?;
+    handle.stop();
+    drop(hold);
+    promptly(next).await?;
+    assert_eq!(rig.queue.download(&ran).await?, [2 * GLANCERS]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn work_without_a_token_is_not_stopped() -> Result<()> {
+    let (rig, _, mut values) = set_up().await?;
+    let hold = rig.hold(&rig.queue).await;
+    let mut add = || (rig.queue).try_submit(|s| rig.kernels.add(s, &mut values, 1, 1));
+    let (dropped, asked) = (add()?, add()?);
+    drop(dropped);
+    asked.stop();
+    asked.stop_handle().stop();
+    drop(hold);
+    promptly(asked).await?;
+    assert_eq!(rig.queue.download(&values).await?, [2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn raising_makes_no_driver_call_and_work_without_a_token_makes_none_for_it() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (running, mut ran) = (Running::load(&rig).await?, rig.queue.upload(&[0]).await?);
+    // The poller asks about events all along, with the context bound.
+    let commands = || {
+        let mut calls = rig.sim().calls();
+        calls.retain(|name, _| {
+            let words = ["cuLaunch", "cuMem", "cuStreamW", "cuEventRecord"];
+            words.iter().any(|word| name.starts_with(word))
+        });
+        calls.values().sum::<u64>()
+    };
+    let _hold = rig.hold(&rig.queue).await;
+    let work = rig.queue.try_submit(|s| running.glance(s, &mut ran))?;
+    rig.settle().await;
+    let before = commands();
+    work.stop();
+    drop(work);
+    assert_eq!(commands(), before);
+    drop(rig.queue.try_submit(|s| rig.kernels.empty(s))?);
+    assert_eq!(commands(), before + 2, "a launch and an event");
+    Ok(())
+}
+
+#[tokio::test]
+async fn all_tokens_of_one_closure_are_raised_together() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let hold = rig.hold(&rig.queue).await;
+    let thrice = |s: &_| (0..3).try_for_each(|_| running.glance(s, &mut ran));
+    drop((rig.queue.try_submit(thrice)?, hold));
+    assert_eq!(rig.queue.download(&ran).await?, [0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_replay_of_a_graph_has_its_own_token() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let other = rig.another_queue().await;
+    let graph = rig.queue.capture(|s| running.glance(s, &mut ran)).await?;
+    let mut complete = 0;
+    for second_queue in [&rig.queue, &other] {
+        for stopped in [0, 1] {
+            let hold = rig.hold(&rig.queue).await;
+            let replay = |queue: &cuda_await::Queue| queue.try_submit(|s| s.replay(&graph));
+            let mut both = vec![replay(&rig.queue)?, replay(second_queue)?];
+            let stopped = both.remove(stopped);
+            stopped.stop();
+            drop(hold);
+            assert_error(promptly(stopped).await, Stopped, "");
+            promptly(both.remove(0)).await?;
+            complete += GLANCERS;
+            assert_eq!(rig.queue.download(&ran).await?, [complete]);
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_running_replay_is_stopped_and_the_graph_runs_again() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (sender, mut news) = rig.gpu.channel(2).await?;
+    let graph = rig.queue.capture(|s| running.until_stopped(s, sender));
+    let graph = graph.await?;
+    for _ in 0..2 {
+        let mut replay = rig.queue.submit(|s| s.replay(&graph)).await?;
+        assert_eq!(promptly(news.try_next()).await?, Some(STARTED));
+        rig.settle().await;
+        assert_pending(&mut replay);
+        drop(replay);
+        assert_eq!(promptly(news.try_next()).await?, Some(STOPPED));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_token_of_another_submission_is_refused() -> Result<()> {
+    let (rig, running, mut ran) = set_up().await?;
+    let other = rig.another_queue().await;
+    let outer = rig.queue.run(|outer| {
+        let args = (&mut ran, outer.stop_token()?);
+        // SAFETY: it changes one `u32`.
+        let inner = other.try_submit(|s| unsafe { s.launch(&running.glance, one(), args) });
+        assert_error(inner, InvalidInput, "of another submission");
+        Ok(())
+    });
+    outer.await
+}
+
+#[tokio::test]
+async fn an_offload_that_is_dropped_while_its_closure_runs_is_stopped_when_that_returns()
+-> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let ((sender, mut news), (go_on, told)) = (rig.gpu.channel(2).await?, mpsc::channel::<()>());
+    let mut work = rig.queue.offload(move |s| {
+        running.until_stopped(s, sender)?;
+        _ = told.recv();
+        Ok(())
+    });
+    assert_pending(&mut work);
+    assert_eq!(promptly(news.try_next()).await?, Some(STARTED));
+    drop((work, go_on));
+    assert_eq!(rest(news).await?, [STOPPED]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_hold_steps_a_twin_until_it_sees_its_token() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (running, (sender, mut news)) = (Running::load(&rig).await?, rig.gpu.channel(2).await?);
+    let hold = rig.sim().hold(&rig.queue);
+    let mut work = rig.queue.try_submit(|s| running.until_stopped(s, sender))?;
+    hold.step();
+    assert_eq!(promptly(news.try_next()).await?, Some(STARTED));
+    hold.step();
+    rig.settle().await;
+    work.stop();
+    rig.settle().await;
+    assert_pending(&mut news.next());
+    assert_pending(&mut work);
+    hold.step();
+    assert_eq!(rest(news).await?, [STOPPED]);
+    assert_error(promptly(work).await, Stopped, "");
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn nvrtc_finds_the_header() -> Result<()> {
+    let rig = Rig::real().await;
+    let (work, news) = start(&rig, &Running::compile(&rig.gpu).await?).await?;
+    drop(work);
+    assert_eq!(rest(news).await?, [STOPPED]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_kernel_of_another_format_stops_at_once_and_its_work_fails() -> Result<()> {
+    let rig = Rig::real().await;
+    let running = Running::of_another_format(&rig.gpu).await?;
+    let mut ran = rig.queue.upload(&[0]).await?;
+    let work = rig.queue.run(|s| running.glance(s, &mut ran));
+    assert_error(promptly(work).await, InvalidInput, "format 2");
+    assert_eq!(rig.queue.download(&ran).await?, [0]);
+    Ok(())
+}

@@ -11,6 +11,7 @@ use crate::driver::{Extent, Params};
 use crate::encode::{Encoder, Replayable};
 use crate::kernel::ArgList;
 use crate::runtime::Role;
+use crate::sync::Mutex;
 use crate::track::Region;
 use crate::{Args, Result};
 
@@ -21,8 +22,9 @@ use crate::{Args, Result};
 #[derive(Clone)]
 pub struct Graph {
     replayable: Arc<Replayable>,
-    /// That of its stop token, if it has one.
-    stop_state: Option<Arc<Region>>,
+    /// That of its stop token, if it has one. It is locked from its fill until the launch, as
+    /// another thread's fill in between would give this replay that thread's token.
+    stop_state: Option<Arc<Mutex<Arc<Region>>>>,
 }
 
 impl Queue {
@@ -72,7 +74,7 @@ impl Queue {
         let replayable = Arc::new(replayable);
         Ok(Graph {
             replayable,
-            stop_state,
+            stop_state: stop_state.map(|state| Arc::new(Mutex::new(state))),
         })
     }
 }
@@ -119,10 +121,8 @@ impl Submission {
 
     fn launch_graph(&self, graph: &Graph, lent: &[Extent]) -> Result<()> {
         self.encoder.require_replayable(&graph.replayable, lent)?;
-        graph
-            .stop_state
-            .iter()
-            .try_for_each(|state| self.arm(state))?;
+        let stop_state = graph.stop_state.as_ref().map(|state| state.lock());
+        stop_state.iter().try_for_each(|state| self.arm(state))?;
         self.encoder.replay(&graph.replayable)
     }
 }

@@ -1,7 +1,7 @@
 //! Stop tokens: what raises one, and what stopped work then says.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc;
+use std::sync::{Barrier, mpsc};
 use std::time::Duration;
 
 use cuda_await::ErrorKind::{InvalidInput, Other, Shutdown, Stopped};
@@ -327,6 +327,31 @@ async fn a_running_replay_is_stopped_and_the_graph_runs_again() -> Result<()> {
         assert_pending(&mut replay);
         drop(replay);
         assert_eq!(promptly(news.try_next()).await?, Some(STOPPED));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn replays_from_two_threads_at_once_keep_their_own_tokens() -> Result<()> {
+    const REPLAYS: u32 = 24;
+    let (rig, running, mut ran) = set_up().await?;
+    let queues = [rig.another_queue().await, rig.another_queue().await];
+    let graph = rig.queue.capture(|s| running.glance(s, &mut ran)).await?;
+    for _ in 0..if on_gpu() { 10 } else { 100 } {
+        let hold = rig.hold(&rig.queue).await;
+        drop(rig.queue.try_submit(|s| s.fill(&mut ran, 0))?);
+        let together = Barrier::new(2);
+        let [kept, dropped] = std::thread::scope(|scope| {
+            let replay = |queue: &cuda_await::Queue| {
+                together.wait();
+                queue.try_submit(|s| (0..REPLAYS).try_for_each(|_| s.replay(&graph)))
+            };
+            let threads = queues.each_ref().map(|it| scope.spawn(move || replay(it)));
+            threads.map(|thread| thread.join().unwrap())
+        });
+        drop((dropped?, hold));
+        promptly(kept?).await?;
+        assert_eq!(rig.queue.download(&ran).await?, [REPLAYS * GLANCERS]);
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use crate::driver::format::{FORMAT, HostWords, RECEIVER_GONE, SenderArg, SenderState};
 use crate::memory::Pools;
+use crate::runtime::Role;
 use crate::track::{ALIGNMENT, Region};
 use crate::{Error, Result};
 
@@ -36,7 +37,11 @@ impl Ring {
         let pinned = pools.pinned.buffer::<u8>(laps + 4 * capacity).await;
         let during = |error: Error| error.during(format_args!("a channel of {capacity} items"));
         let pinned = pinned.map_err(during)?.region;
-        let state = pools.device.allocate_apart(size_of::<SenderState>())?;
+        // Admission does not cover these driver calls, so a worker could block behind a load.
+        let device = Arc::clone(&pools.device);
+        let allocate = move |_: &_| device.allocate_apart(size_of::<SenderState>());
+        let allocated = pinned.storage().engine().call(Role::Memory, allocate);
+        let state = allocated.await.map_err(during)?;
         let layout = SenderArg {
             host: pinned.address(),
             format: FORMAT,

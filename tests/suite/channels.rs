@@ -494,3 +494,29 @@ async fn a_flood_of_items_reaches_a_receiver_that_pauses_exactly_once() -> Resul
     assert!(tally.0.iter().all(|&count| count == batch.each));
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn making_a_channel_does_not_block_behind_a_load() -> Result<()> {
+    let rig = Rig::real().await;
+    // Grows the pinned pool, so that the next channel gets as far as its device memory.
+    let _first = rig.gpu.channel::<u32>(4).await?;
+    let (other, hold) = (
+        rig.another_queue().await,
+        rig.hold_watched(&rig.queue).await,
+    );
+    let mut load = Box::pin(rig.gpu.load(crate::rig::kernels::PTX));
+    eventually(true, || {
+        assert_pending(&mut load);
+        rig.gpu.stats().in_flight < 32 && other.try_submit(|_| Ok(())).is_err()
+    })
+    .await;
+    // By now it is inside the driver.
+    rig.settle().await;
+    let mut channel = Box::pin(futures::future::maybe_done(rig.gpu.channel::<u32>(4)));
+    _ = futures::poll!(&mut channel);
+    rig.release(hold).await;
+    promptly(load).await?;
+    promptly(&mut channel).await;
+    channel.as_mut().take_output().unwrap().map(drop)
+}

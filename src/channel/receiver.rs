@@ -99,7 +99,7 @@ impl<T> Receiver<T> {
     fn end(&mut self) {
         if !std::mem::replace(&mut self.ended, true) && !self.channel.engine().health.is_forked() {
             self.channel.ring.close();
-            drop(self.channel.take_waker());
+            self.channel.receiver_gone();
         }
     }
 }

@@ -148,7 +148,16 @@ impl Channel {
         self.notify();
     }
 
-    pub(super) fn take_waker(&self) -> Option<Waker> {
+    /// The poller lets go of the channel now, so that the ring is not kept until its next look.
+    pub(super) fn receiver_gone(&self) {
+        drop(self.take_waker());
+        let mut state = self.state.lock();
+        if std::mem::take(&mut state.scheduled) {
+            self.engine().schedule.remove(self);
+        }
+    }
+
+    fn take_waker(&self) -> Option<Waker> {
         let mut state = self.state.lock();
         let (waker, _timer) = (state.waker.take(), state.timer.take());
         drop(state);

@@ -520,3 +520,21 @@ async fn making_a_channel_does_not_block_behind_a_load() -> Result<()> {
     promptly(&mut channel).await;
     channel.as_mut().take_output().unwrap().map(drop)
 }
+
+#[tokio::test]
+async fn a_receiver_that_is_dropped_while_it_waits_leaves_nothing_at_a_shutdown() -> Result<()> {
+    for _ in 0..5 {
+        // Under this policy the poller would come back to the channel only after milliseconds.
+        let rig = Rig::simulated(Gpu::builder().wait_policy(Reactor)).await;
+        let running = Running::load(&rig).await?;
+        let (sender, mut receiver) = rig.gpu.channel::<Item>(4).await?;
+        let hold = rig.hold(&rig.queue).await;
+        let work = (rig.queue).try_submit(|s| running.send_last(s, sender, Batch::of(1, 0)))?;
+        assert_pending(&mut receiver.next());
+        drop((receiver, hold));
+        work.await?;
+        promptly(rig.gpu.shutdown(PATIENCE)).await;
+        assert_eq!(rig.gpu.stats().pinned_bytes, 0);
+    }
+    Ok(())
+}

@@ -1,4 +1,5 @@
-//! Channels and stop tokens. No kernel here waits for its receiver, as a load may be waiting for it.
+//! Channels and stop tokens. No kernel here waits for its receiver, as a load may be waiting for
+//! that kernel.
 
 use anyhow::{Result, ensure};
 use cuda_await::ErrorKind::Stopped;
@@ -16,8 +17,9 @@ pub async fn channel(step: Step) -> Result<()> {
         return Ok(());
     }
     let items = (0..count).map(|index| Item::new(0, index));
-    step.expect(receiver.try_collect::<Vec<_>>(), items.collect());
-    step.expect(work, [count, 0]);
+    // One task has both, as the counts differ if the receiver alone is cancelled.
+    let both = futures::future::try_join(receiver.try_collect::<Vec<_>>(), work);
+    step.expect(both, (items.collect(), [count, 0]));
     Ok(())
 }
 

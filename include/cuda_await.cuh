@@ -84,8 +84,8 @@ public:
             detail::report_mismatch(state->host, 0);
             return true;
         }
-        // A thread's first check waits for a fresh answer, so that work that was stopped before it
-        // began does nothing.
+        // A thread's first check waits for an answer that is at most 20 us old, so that work that
+        // was stopped before it began does nothing.
         const unsigned threads = __activemask();
         const bool first = __any_sync(threads, !checked);
         checked = 1;
@@ -112,7 +112,8 @@ private:
 template <typename T>
 class Sender {
 public:
-    // Sends an item, from any thread. Returns false if the ring is full or the receiver is gone.
+    // Sends an item, from any thread. Returns false if the ring is full, or the receiver is
+    // known to be gone. While there is room, only `receiver_is_gone` asks the host about that.
     __device__ bool try_send(T item) const {
         if (!is_compatible()) return false;
         // Threads of a warp that send together take their tickets together.

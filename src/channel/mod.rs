@@ -6,8 +6,8 @@
 //! Neither side makes a driver call.
 //!
 //! The device cannot wake anyone, so while work holds a sender and the ring is empty, somebody must
-//! look: the receiver's own task, or the poller. With no such work nobody does. Senders, submissions
-//! and graphs share one `Sending`, and the stream ends when that is dropped.
+//! look: the receiver's own task, or the poller. With no such work nobody does. Senders,
+//! submissions and graphs share one `Sending`, and the stream ends when that is dropped.
 
 mod receiver;
 mod ring;

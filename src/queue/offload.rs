@@ -23,7 +23,8 @@ use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 /// # Cancel safety
 ///
 /// If it is dropped before the closure has started, the closure never runs. After that, the
-/// closure runs to its end, and the rest is like dropping a [`GpuFuture`].
+/// closure runs to its end, and the rest is like dropping a [`GpuFuture`]. So its stop token is
+/// raised only once the closure has returned.
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Offload<D> {

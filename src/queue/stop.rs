@@ -40,8 +40,9 @@ impl Submission {
     ///
     /// The token is raised when the work's future is dropped, by
     /// [`GpuFuture::stop`](crate::GpuFuture::stop), if this closure fails, and at a
-    /// [shutdown's](crate::Gpu::shutdown) deadline. A kernel that checks it every 100 µs loses a few
-    /// percent of its speed. All tokens of one closure are the same, and the first takes two commands.
+    /// [shutdown's](crate::Gpu::shutdown) deadline. A kernel that checks it every 100 µs loses a
+    /// few percent of its speed. All tokens of one closure are the same, and the first takes two
+    /// commands.
     ///
     /// In a graph, it is the token of the submission that replays the graph.
     ///

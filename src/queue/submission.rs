@@ -160,7 +160,8 @@ impl Submission {
 
     /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
     ///
-    /// Stopping this work also stops that, and this is stopped if that is.
+    /// Stopping this work also stops that. If only that is stopped, this still runs, and then fails
+    /// with [`Stopped`](crate::ErrorKind::Stopped).
     ///
     /// # Examples
     ///

@@ -12,9 +12,9 @@ impl Launch<'_> {
     /// Has the twin called again for this launch, once it has returned.
     ///
     /// A twin must not loop until it is stopped or has room to send, as all queues share the
-    /// simulator's thread. It does one round in each step instead. Other work runs between steps, and
-    /// [`Hold::step`](super::Hold::step) lets one pass. Steps that are not held are 100 µs apart, unless
-    /// the kernel has a [duration](super::Simulator::set_duration).
+    /// simulator's thread. It does one round in each step instead. Other work runs between steps,
+    /// and [`Hold::step`](super::Hold::step) lets one pass. Steps that are not held are 100 µs
+    /// apart, unless the kernel has a [duration](super::Simulator::set_duration).
     pub fn another_step(&self) {
         self.step.another.set(true);
     }
@@ -32,8 +32,9 @@ impl Launch<'_> {
         Ok(words.word.load(Relaxed) != 0)
     }
 
-    /// Sends through a [`Sender`](crate::Sender). Returns `false` if the ring is full or the receiver
-    /// is gone. As on a GPU, an item of the wrong size is not sent, and gives the receiver an error.
+    /// Sends through a [`Sender`](crate::Sender). Returns `false` if the ring is full or the
+    /// receiver is gone. As on a GPU, an item of the wrong size is not sent, and gives the receiver
+    /// an error.
     pub fn try_send<T: Pod>(&self, index: usize, item: T) -> Result<bool> {
         let (sender, words) = self.sender(index)?;
         if size_of::<T>() != sender.item_size as usize {

@@ -74,7 +74,8 @@ impl Simulator {
         Arc::new(move |config, params, step| function(&Launch::new(config, params, step, &device)))
     }
 
-    /// Makes each launch of `name`, or each of its steps, take `duration` on Tokio's clock. By default it takes none.
+    /// Makes each launch of `name`, or each of its steps, take `duration` on Tokio's clock. By
+    /// default it takes none.
     pub fn set_duration(&self, name: &str, duration: Duration) -> &Self {
         self.set_duration_with(name, move |_| Ok(duration))
     }

@@ -37,8 +37,8 @@ extern "C" __global__ void until_stopped(Sender<unsigned> news, StopToken token)
     news.try_send(STOPPED);
 }
 
-// Each thread sends `each` items. For `seconds` it tries again, unless the receiver is gone. It adds
-// the items that were accepted to counts[0], and 1 to counts[1] if it saw the receiver gone.
+// Each thread sends `each` items. For `seconds` it tries again, unless the receiver is gone. It
+// adds the items that were accepted to counts[0], and 1 to counts[1] if it saw the receiver gone.
 extern "C" __global__ void send(Sender<Item> out, unsigned first_thread, unsigned each,
                                 unsigned seconds, unsigned *counts) {
     const unsigned long long end = now() + seconds * SECOND;

@@ -3,6 +3,9 @@
 //! `cargo run --release --example soak -- SECONDS`. It uses the first GPU, or else the simulator,
 //! and fails on a wrong result, a hang, or memory that grows after the first third of the run.
 
+#[path = "soak/running.rs"]
+mod running;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -39,6 +42,7 @@ struct Options {
 struct Soak {
     gpu: Gpu,
     add: Kernel,
+    running: running::Running,
     queues: Vec<Queue>,
     completed: AtomicU64,
     cancelled: AtomicU64,
@@ -60,6 +64,9 @@ impl Soak {
     /// One operation, of a random kind and size: mostly small, and now and then 2 MiB.
     async fn operate(&self, mut rng: Rng) -> Result<()> {
         let [first, second] = [(); 2].map(|()| &self.queues[rng.usize(..self.queues.len())]);
+        if rng.u32(..10) == 0 {
+            return self.running.operate(&self.gpu, first, rng).await;
+        }
         let largest = if rng.u32(..200) == 0 {
             1 << 19
         } else {
@@ -338,6 +345,7 @@ async fn main() -> Result<()> {
     println!("Running on: {}", gpu.name());
     let soak = Arc::new(Soak {
         add: gpu.compile(SOURCE).await?.kernel("add")?,
+        running: running::Running::compile(&gpu).await?,
         queues: futures::future::try_join_all((0..4).map(|_| gpu.queue())).await?,
         gpu,
         completed: 0.into(),
@@ -368,6 +376,7 @@ async fn main() -> Result<()> {
 
 fn simulator() -> Simulator {
     let simulator = Simulator::new();
+    simulator.kernel("count", running::count);
     simulator.kernel("add", |launch| {
         let (values, amount) = (launch.slice_mut::<u32>(0)?, launch.value::<u32>(1)?);
         values.iter_mut().for_each(|value| *value += amount);

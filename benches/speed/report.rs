@@ -109,6 +109,7 @@ fn heading(metric: Metric) -> &'static str {
         Metric::Wakeups => "wake-ups",
         Metric::KernelUs => "kernel alone µs",
         Metric::SlowdownPct => "slowed by %",
+        Metric::BlockSlowdownPct => "with block checks %",
     }
 }
 

@@ -32,8 +32,10 @@ pub enum Metric {
     Wakeups,
     /// How long a kernel takes with the device to itself.
     KernelUs,
-    /// How much longer it takes beside other work.
+    /// How much longer it takes beside other work, or when each thread checks a stop token.
     SlowdownPct,
+    /// How much longer it takes when each block checks a stop token as a whole.
+    BlockSlowdownPct,
 }
 
 pub type Metrics = BTreeMap<Metric, f64>;

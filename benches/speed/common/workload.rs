@@ -44,6 +44,11 @@ pub enum Job {
     BesideScatter {
         rounds: usize,
     },
+    /// A kernel sends items, or checks a stop token.
+    Running {
+        what: Running,
+        rounds: usize,
+    },
     /// This many tasks wait at once.
     Waiters {
         tasks: usize,
@@ -84,6 +89,19 @@ pub enum Move {
     ScatterDown,
     /// 256 MiB of an `f64`. `blocking` runs a plain kernel.
     Fill,
+}
+
+#[derive(Clone, Copy)]
+pub enum Running {
+    /// A 20 ms kernel sends one item after 2 ms.
+    FirstItem,
+    /// 1,024 threads each send an item of 16 bytes in each round.
+    Items,
+    /// A long kernel fills the device and checks every 10 µs, while eight other queues are busy. The
+    /// delay is from dropping its future until its queue's fence resolves.
+    Stop,
+    /// A 20 ms kernel fills the device and checks every 100 µs, or not at all.
+    TokenCost,
 }
 
 #[rustfmt::skip]
@@ -127,6 +145,9 @@ pub static STANDARD: &[Workload] = &[
     moves("scatter-up", Move::ScatterUp, 16),
     moves("scatter-down", Move::ScatterDown, 16),
     moves("fill", Move::Fill, 500),
+    running("first-item", Running::FirstItem, 60),
+    running("items", Running::Items, 65_536),
+    running("stop", Running::Stop, 150),
 ];
 
 /// The workloads that run only on request.
@@ -142,6 +163,7 @@ pub static EXTRA: &[Workload] = &[
     new("waiters-200k", Job::Waiters { tasks: 200_000 }).by(&[Ours]).on_simulator(),
     new("checkpoint", Job::Checkpoint { rounds: 3 }).by(&[Ours]),
     new("beside-scatter", Job::BesideScatter { rounds: 9 }).by(&[Ours]),
+    running("token-cost", Running::TokenCost, 20),
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];
 
@@ -245,6 +267,10 @@ const fn copies(name: &'static str, route: Route, rounds: usize) -> Workload {
 
 const fn moves(name: &'static str, what: Move, rounds: usize) -> Workload {
     new(name, Job::Moves { what, rounds }).by(ways::PINNED)
+}
+
+const fn running(name: &'static str, what: Running, rounds: usize) -> Workload {
+    new(name, Job::Running { what, rounds }).by(&[Ours])
 }
 
 impl Workload {

@@ -10,6 +10,7 @@ mod ours_transfers;
 mod raw;
 mod raw_moves;
 mod raw_transfers;
+mod running;
 
 use std::sync::Arc;
 
@@ -79,6 +80,9 @@ fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
             Job::BesideScatter { rounds } => {
                 runtime.block_on(beside_scatter::measure(ours, scaled(rounds, scale)))
             }
+            Job::Running { what, rounds } => {
+                running::measure(runtime, ours, what, scaled(rounds, scale))
+            }
             Job::Waiters { tasks } => waiters::measure(runtime, ours, tasks, scale),
             Job::Idle => Ok(idle::measure(&ours.gpu)),
         }
@@ -105,6 +109,7 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
             }
             Job::Checkpoint { .. }
             | Job::BesideScatter { .. }
+            | Job::Running { .. }
             | Job::Waiters { .. }
             | Job::Idle => bail!("this way cannot run it"),
         }

@@ -143,7 +143,7 @@ fn a_blocking_call_on_a_callers_thread() {
 
         let module = driver.in_background(|| driver.load(&image)).unwrap();
         let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
-        bench.device.set_twin("deep", Arc::new(|_, _| Ok(())));
+        bench.device.set_twin("deep", Arc::new(|_, _, _| Ok(())));
         let (config, mut params) = (LaunchConfig::new(1, 1), Params::new());
         params.push(&[0; 4096], TypeTag::of::<u8>(), None);
         let launch = |_| unsafe { driver.launch(&deep, &config, &params, stream) };

@@ -15,7 +15,9 @@ use crate::{GpuFuture, Queue, Result};
 impl<'a> Transfer<'a> {
     pub(super) fn begin_bulk(queue: &'a Queue, label: &'static str) -> Result<Self> {
         let mut transfer = Self::begin(queue, label)?;
-        // As much again for the pieces that the device has.
+        // Threads empty a window faster than the task can wake to fill it, so it is as large as all
+        // their jobs.
+        transfer.window = transfer.window.max(transfer.most_jobs());
         transfer.staging_limit += 2 * transfer.most_jobs() * PIECE_BYTES;
         Ok(transfer)
     }

@@ -21,6 +21,8 @@ pub(super) struct Transfer<'a> {
     label: &'static str,
     /// The staging that all queues may hold for it to take a second piece.
     pub(super) staging_limit: usize,
+    /// The pieces of a download that it keeps in flight.
+    pub(super) window: usize,
     _begun: Begun<'a>,
 }
 
@@ -67,6 +69,7 @@ impl<'a> Transfer<'a> {
             queue,
             label,
             staging_limit: STAGING_BYTES,
+            window: WINDOW,
             _begun: queue.engine().health.begin_transfer()?,
         })
     }
@@ -222,7 +225,7 @@ impl<'a> Arrivals<'a> {
 
     pub(super) async fn next(&mut self) -> Result<Option<(Range<usize>, Contents)>> {
         // A download that holds staging never waits for more, or many could wait for each other.
-        while self.in_flight.len() < WINDOW
+        while self.in_flight.len() < self.transfer.window
             && let Some(range) = piece_at(self.submitted, self.from.bytes)
             && let Some((admitted, staged)) = self
                 .transfer

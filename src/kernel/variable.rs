@@ -55,6 +55,8 @@ impl Code {
     /// Runs on the loader thread. All buffers of one variable share a region, and so its marks.
     fn variable(self: Arc<Self>, name: String) -> Result<Arc<Region>> {
         const NOT_FOUND: u32 = 500;
+        /// What the driver says of an empty name.
+        const INVALID_VALUE: u32 = 1;
         if let Some(known) = self.variables.lock().get(&name).and_then(|it| it.upgrade()) {
             return Ok(known);
         }
@@ -66,7 +68,9 @@ impl Code {
             .room
             .paused(|| self.engine().driver().variable(module, &symbol))
         {
-            Err(error) if error.driver_code() == Some(NOT_FOUND) => return Err(unknown()),
+            Err(error) if matches!(error.driver_code(), Some(NOT_FOUND | INVALID_VALUE)) => {
+                return Err(unknown());
+            }
             found => found?,
         };
         // SAFETY: the storage keeps the module loaded.

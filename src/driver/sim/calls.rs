@@ -379,7 +379,8 @@ impl Driver for Simulated {
     fn variable(&self, _module: &Module, name: &CStr) -> Result<Extent> {
         self.call("cuModuleGetGlobal", |state| {
             let extent = state.code.variables.get(&*name.to_string_lossy()).copied();
-            extent.ok_or_else(|| Error::driver("cuModuleGetGlobal", 500))
+            let code = if name.is_empty() { 1 } else { 500 };
+            extent.ok_or_else(|| Error::driver("cuModuleGetGlobal", code))
         })
     }
 

@@ -69,6 +69,25 @@ impl Pipeline {
         Ok([up.0, compute.0, down.0])
     }
 
+    /// How long the bus takes for all uploads and downloads at once, which no pipeline can beat.
+    async fn bus_time(&self, gpu: &Gpu) -> Result<Duration> {
+        let (from, mut to) = gpu
+            .host_buffers::<(HostBuffer<u32>, HostBuffer<u32>)>((CHUNK_LEN, CHUNK_LEN))
+            .await?;
+        let (mut up, down) = (
+            self.up.alloc_zeroed(CHUNK_LEN).await?,
+            self.up.alloc_zeroed(CHUNK_LEN).await?,
+        );
+        let start = Instant::now();
+        futures::try_join!(
+            self.up
+                .run(|s| (0..CHUNKS).try_for_each(|_| s.copy(&from, &mut up))),
+            self.down
+                .run(|s| (0..CHUNKS).try_for_each(|_| s.copy(&down, &mut to))),
+        )?;
+        Ok(start.elapsed())
+    }
+
     /// Runs all chunks, with `depth` of them in flight, and checks a sample of each.
     async fn run(&self, gpu: &Gpu, depth: usize) -> Result<Duration> {
         let mut chunks = try_join_all((0..CHUNKS).map(|_| gpu.host_buffer(CHUNK_LEN))).await?;
@@ -122,5 +141,7 @@ async fn main() -> Result<()> {
     let (in_turn, overlapped) = (pipeline.run(&gpu, 1).await?, pipeline.run(&gpu, 6).await?);
     let ratio = in_turn.div_duration_f64(overlapped);
     println!("In turn: {in_turn:.1?}. Overlapped: {overlapped:.1?}, {ratio:.2}x as fast.");
+    let bus = pipeline.bus_time(&gpu).await?;
+    println!("The copies alone, both ways at once: {bus:.1?}.");
     Ok(())
 }

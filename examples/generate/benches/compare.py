@@ -103,8 +103,8 @@ def main() -> bool:
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     if options.command == "text":
-        return compare_texts(options.generate, options.model)
-    return compare_on_gpu(options.engine, options.untracked)
+        return compare_texts(options.generate.resolve(), options.model)
+    return compare_on_gpu(options.engine.resolve(), options.untracked.resolve())
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ struct State {
     timer: Option<Arc<NapTimer>>,
     /// The channel is one of the poller's timers.
     scheduled: bool,
+    /// Work has begun, and the receiver does not know.
+    was_idle: bool,
     senders_gone: bool,
 }
 
@@ -134,13 +136,18 @@ impl Channel {
         self.take_waker().into_iter().for_each(wake);
     }
 
-    /// Wakes a receiver that nobody is looking for, as work has been given a sender.
-    pub(super) fn work_began(&self) {
-        let mut state = self.state.lock();
-        let is_idle = !state.scheduled;
-        let waker = state.waker.take_if(|_| is_idle);
-        drop(state);
-        waker.into_iter().for_each(wake);
+    /// Work has been given a sender. If nobody is looking for the receiver, the poller wakes it, as
+    /// the caller may hold a lock.
+    pub(super) fn work_began(self: &Arc<Self>) {
+        let (engine, mut state) = (self.engine(), self.state.lock());
+        if state.waker.is_some() && !std::mem::replace(&mut state.scheduled, true) {
+            state.was_idle = true;
+            let due = self.due.set(engine.now(), 0);
+            engine.schedule.add(Arc::clone(self) as _);
+            drop(state);
+            engine.schedule.sweep_by(due);
+            engine.driver().handed_off();
+        }
     }
 
     pub(super) fn senders_gone(&self) {
@@ -173,7 +180,7 @@ impl Timer for Channel {
     fn fire(self: Arc<Self>, schedule: &Schedule) {
         let (now, mut state) = (self.engine().now(), self.state.lock());
         let status = state.waker.is_some().then(|| self.status(&state));
-        if let Some(Status::Busy(_)) = status {
+        if let (false, Some(Status::Busy(_))) = (std::mem::take(&mut state.was_idle), &status) {
             self.set_due(&state, now);
             return drop(state);
         }

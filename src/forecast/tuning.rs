@@ -40,9 +40,9 @@ pub(super) const LONGEST_APPROACH: Nanos = 500 * MICROSECOND;
 pub(super) const CHECKED_WORK: Nanos = 400 * MICROSECOND;
 /// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
 pub(crate) const NAP_TIMERS: usize = 4;
-/// A receiver's naps are this share of its wait, which adds 2% to that on average. A wait of 2 ms
-/// takes 70 naps, and one ten times as long twice as many.
-pub(super) const ITEM_NAP_SHARE: Nanos = 24;
+/// A receiver's naps are this share of its wait, which adds 1% to that on average. They are then
+/// as long as those for a future of the same age.
+pub(super) const ITEM_NAP_SHARE: Nanos = 64;
 /// A nap that overruns by this much, and by twice its length, was kept waiting for a worker.
 pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;
 /// A late nap counts as much as this many on time. With over two outstanding the poller helps out,
@@ -84,6 +84,8 @@ pub(crate) const PROBE_TICKS: u8 = 5;
 /// A pause waits this long for open closures. One that takes longer may be waiting for the call
 /// that wants the pause.
 pub(crate) const PAUSE_PATIENCE: Nanos = 1000 * MILLISECOND;
+/// How often the poller looks for an idle moment, while a dropped module waits for one.
+pub(crate) const IDLE_PERIOD: Nanos = 10 * MILLISECOND;
 /// An offloaded closure has no limit, so it is charged at most this share of the device's room.
 pub(crate) const OFFLOAD_SHARE: usize = 4;
 

@@ -17,8 +17,8 @@ use crate::{Error, Result};
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
 /// [`Gpu::compile`](crate::Gpu::compile).
 ///
-/// Cloning is cheap. The code is unloaded, in the background, when its kernels and all work that
-/// launched them are gone too.
+/// Cloning is cheap. The code is unloaded, in the background, once its kernels are gone too and the
+/// `Gpu` has no work in flight.
 #[derive(Clone)]
 pub struct Module(pub(super) Arc<Code>);
 
@@ -85,7 +85,7 @@ impl Drop for Code {
             // Work that was given up may still be running it.
             return std::mem::forget(owner);
         }
-        self.engine().defer(Role::Loader, |engine| match owner {
+        self.room.when_idle(|engine| match owner {
             Some(Owner::Ours(module)) => engine.driver().unload(module),
             Some(Owner::Foreign(value)) => {
                 drop(value);

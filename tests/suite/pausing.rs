@@ -48,6 +48,25 @@ async fn a_load_that_waits_for_the_device_blocks_no_bystander() -> Result<()> {
     Ok(())
 }
 
+/// An unload that waits for the device blocks other threads' driver calls, so none may begin then.
+#[tokio::test]
+async fn a_dropped_module_is_unloaded_only_once_no_work_is_in_flight() -> Result<()> {
+    let rig = Rig::new().await;
+    let (other, module) = (rig.another_queue().await, rig.gpu.load(PTX).await?);
+    let hold = rig.hold_watched(&rig.queue).await;
+    drop(module);
+    rig.settle().await;
+    assert_eq!(rig.calls("cuModuleUnload").unwrap_or(0), 0);
+    let bystander = other.run(|s| {
+        s.stop_token()?;
+        rig.kernels.echo(s, 1)
+    });
+    assert_eq!(promptly(bystander).await?, 1);
+    rig.release(hold).await;
+    eventually(1, || rig.calls("cuModuleUnload").unwrap_or(1)).await;
+    Ok(())
+}
+
 /// The simulator cannot hold such a call, so it is repeated until a launch has met one.
 async fn assert_pauses(call: impl AsyncFn(&Rig) -> Result<()>) -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;

@@ -162,7 +162,7 @@ async fn a_kernel_that_has_not_started_does_nothing() -> Result<()> {
 
 #[tokio::test]
 async fn stopped_work_resolves_only_at_its_end_and_delivers_nothing() -> Result<()> {
-    let ((rig, _, _), drops) = (set_up().await?, Drops::default());
+    let ((rig, _loaded, _), drops) = (set_up().await?, Drops::default());
     let hold = rig.hold(&rig.queue).await;
     // The kernel never looks at the token, and does all its work.
     let mut work = rig.queue.try_submit(|s| {
@@ -243,7 +243,7 @@ async fn stopping_after_the_end_changes_nothing() -> Result<()> {
 
 #[tokio::test]
 async fn work_without_a_token_is_not_stopped() -> Result<()> {
-    let (rig, _, mut values) = set_up().await?;
+    let (rig, _loaded, mut values) = set_up().await?;
     let hold = rig.hold(&rig.queue).await;
     let mut add = || (rig.queue).try_submit(|s| rig.kernels.add(s, &mut values, 1, 1));
     let (dropped, asked) = (add()?, add()?);

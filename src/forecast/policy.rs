@@ -2,7 +2,7 @@
 
 use super::history::Forecast;
 use super::tuning::{
-    BACKSTOP, CHECKED_WORK, ITEM_NAP_SHARE, LEAST_DEVICE_TIME, LONGEST_APPROACH,
+    BACKSTOP, CHECKED_WORK, ITEM_NAP, ITEM_NAP_SHARE, LEAST_DEVICE_TIME, LONGEST_APPROACH,
     LONGEST_FIRST_CHECK, LONGEST_NAP, REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP,
     SHORTEST_NAP, TASK_NAP,
 };
@@ -79,7 +79,8 @@ impl WaitPolicy {
     /// How long a channel's receiver sleeps, when it has `waited` for an item. Nothing says when one
     /// will come, so the delay is kept to a small share of the wait.
     pub(crate) fn item_nap(self, waited: Nanos) -> Nanos {
-        let nap = (waited / ITEM_NAP_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP);
+        let soon = (waited / 2).clamp(SHORTEST_NAP, ITEM_NAP);
+        let nap = (waited / ITEM_NAP_SHARE).clamp(soon, LONGEST_NAP);
         match self {
             Self::Spin => 0,
             Self::Sleep => 2 * nap,

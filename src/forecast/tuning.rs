@@ -40,8 +40,9 @@ pub(super) const LONGEST_APPROACH: Nanos = 500 * MICROSECOND;
 pub(super) const CHECKED_WORK: Nanos = 400 * MICROSECOND;
 /// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
 pub(crate) const NAP_TIMERS: usize = 4;
-/// A receiver's naps are this share of its wait, which adds 1% to that on average. They are then
-/// as long as those for a future of the same age.
+/// A receiver's nap once items have stopped coming close together. Half of it is added to the delay.
+pub(super) const ITEM_NAP: Nanos = 30 * MICROSECOND;
+/// After a long wait its naps are this share of that instead, which adds under 1% on average.
 pub(super) const ITEM_NAP_SHARE: Nanos = 64;
 /// A nap that overruns by this much, and by twice its length, was kept waiting for a worker.
 pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;

@@ -17,7 +17,6 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
-use super::idle::IdleCall;
 use crate::forecast::tuning::{LINE_TICK, PAUSE_PATIENCE};
 use crate::runtime::{Engine, Recheck};
 use crate::sync::{AtomicU64, Mutex, Nanos};
@@ -33,8 +32,6 @@ pub(crate) struct DeviceRoom {
     word: CachePadded<AtomicU64>,
     /// The two flags change only under this lock.
     state: Mutex<State>,
-    /// While there are any, a timer or a job is on its way to them.
-    pub(super) idle_calls: Mutex<Vec<IdleCall>>,
 }
 
 #[derive(Default)]
@@ -58,7 +55,6 @@ impl DeviceRoom {
             limit,
             word: AtomicU64::new(0).into(),
             state: Mutex::new(State::default()),
-            idle_calls: Mutex::new(Vec::new()),
         })
     }
 

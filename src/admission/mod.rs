@@ -1,7 +1,6 @@
 //! Waiting, as a future, for what is scarce: a queue's turn, room for commands, or pinned memory.
 
 mod device;
-mod idle;
 mod line;
 mod room;
 

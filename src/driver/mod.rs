@@ -146,7 +146,7 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn compile(&self, program: &Program) -> Result<Compiled>;
     /// *Stalls.*
     fn load(&self, image: &Image) -> Result<Module>;
-    /// *Stalls.*
+    /// *Blocks*, and makes some calls of other threads wait too.
     fn unload(&self, module: Module) -> Result<()>;
     /// Readies and lists a module's kernels, if this driver can tell them. *Stalls.*
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>>;

@@ -85,7 +85,7 @@ impl Drop for Code {
             // Work that was given up may still be running it.
             return std::mem::forget(owner);
         }
-        self.room.when_idle(|engine| match owner {
+        self.engine().defer_until_idle(|engine| match owner {
             Some(Owner::Ours(module)) => engine.driver().unload(module),
             Some(Owner::Foreign(value)) => {
                 drop(value);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::health::{Health, Phase};
+use super::idle::IdleCall;
 use super::poller;
 use super::pool::ThreadPool;
 use super::reactor::NapTimers;
@@ -52,6 +53,8 @@ pub(crate) struct Engine {
     pub(crate) nap_timers: NapTimers,
     /// Tasks that have yielded since the poller last looked.
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
+    /// While there are any, a timer or a job is on its way to them.
+    pub(super) idle_calls: Mutex<Vec<IdleCall>>,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
     pub(crate) compilers: Arc<ThreadPool>,
@@ -82,6 +85,7 @@ impl Engine {
             schedule: Arc::new(Schedule::new()),
             nap_timers: NapTimers::new(),
             yielded: Mutex::new(Vec::new()),
+            idle_calls: Mutex::new(Vec::new()),
             fault_reported: false.into(),
             unfinished_jobs: 0.into(),
             compilers: ThreadPool::new("compiler", cores()),

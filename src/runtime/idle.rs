@@ -1,20 +1,19 @@
-//! Driver calls that stall, and that nobody is waiting for.
+//! Driver calls that wait for the device, and that nobody is waiting for.
 //!
-//! A pause lasts until the device is idle, and just dropping a value should not cause that. So these
-//! calls wait for a moment at which nothing is in flight, and are made in a pause that is short.
+//! Some calls of other threads would wait with them. A pause would make `try_submit` fail just because
+//! a value was dropped, so instead they are put off until nothing is in flight.
 
 use std::sync::Arc;
 
-use super::DeviceRoom;
+use super::{Engine, Role};
 use crate::Result;
 use crate::forecast::tuning::IDLE_PERIOD;
-use crate::runtime::{Engine, Role};
 
 pub(super) type IdleCall = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
-impl DeviceRoom {
-    /// If the `Gpu` fails first, `call` is leaked.
-    pub(crate) fn when_idle(
+impl Engine {
+    /// Runs `call` on the loader thread. If the `Gpu` fails first, it is leaked.
+    pub(crate) fn defer_until_idle(
         self: &Arc<Self>,
         call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
     ) {
@@ -23,37 +22,32 @@ impl DeviceRoom {
         let is_first = calls.len() == 1;
         drop(calls);
         if is_first {
-            self.await_idle();
+            self.defer(Role::Loader, Self::make_idle_calls);
         }
     }
 
-    fn await_idle(self: &Arc<Self>) {
-        let room = Arc::clone(self);
-        self.engine().repeat(0, move || {
-            let (engine, room) = (room.engine(), Arc::clone(&room));
-            if engine.health.failure().is_some() {
-                std::mem::forget(std::mem::take(&mut *room.idle_calls.lock()));
-            } else if engine.health.in_flight() > 0 {
-                return Some(IDLE_PERIOD);
-            } else {
-                engine.defer(Role::Loader, move |_| room.make_idle_calls());
-            }
-            None
-        });
-    }
-
     fn make_idle_calls(self: &Arc<Self>) -> Result<()> {
-        let (engine, health) = (self.engine(), &self.engine().health);
-        self.paused(|| {
-            if health.in_flight() > 0 || health.failure().is_some() {
-                self.await_idle();
-                return Ok(());
+        if self.health.failure().is_some() {
+            std::mem::forget(std::mem::take(&mut *self.idle_calls.lock()));
+        } else if self.health.in_flight() > 0 {
+            let engine = Arc::clone(self);
+            self.repeat(IDLE_PERIOD, move || {
+                let is_busy = engine.health.in_flight() > 0 && engine.health.failure().is_none();
+                if !is_busy {
+                    engine.defer(Role::Loader, Self::make_idle_calls);
+                }
+                is_busy.then_some(IDLE_PERIOD)
+            });
+        } else {
+            // One at a time, as work may come meanwhile.
+            let mut calls = self.idle_calls.lock();
+            let (call, more) = (calls.pop(), !calls.is_empty());
+            drop(calls);
+            if more {
+                self.defer(Role::Loader, Self::make_idle_calls);
             }
-            let calls = std::mem::take(&mut *self.idle_calls.lock());
-            calls
-                .into_iter()
-                .map(|call| call(engine))
-                .fold(Ok(()), Result::and)
-        })
+            return call.map_or(Ok(()), |call| call(self));
+        }
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod engine;
 mod health;
+mod idle;
 mod jobs;
 mod pace;
 mod poller;

@@ -115,15 +115,16 @@ type Step = (Pass, Vec<mpsc::UnboundedSender<u32>>);
 async fn decode(mut lane: Lane, mut joining: mpsc::UnboundedReceiver<Sequence>) -> Result<()> {
     let (mut batch, mut running): (Vec<Sequence>, Option<Step>) = (Vec::new(), None);
     loop {
+        if running.is_none() && joining.recv_many(&mut batch, usize::MAX).await == 0 {
+            return Ok(());
+        }
+        batch.extend(std::iter::from_fn(|| joining.try_recv().ok()));
         if let Some((last_step, _)) = &running {
             let is_over = |it: &mut Sequence| it.steps_left == 0 || it.tokens.is_closed();
             batch
                 .extract_if(.., is_over)
                 .for_each(|it| it.blocks.free_after(last_step.fence()));
-        } else if joining.recv_many(&mut batch, usize::MAX).await == 0 {
-            return Ok(());
         }
-        batch.extend(std::iter::from_fn(|| joining.try_recv().ok()));
         let next = match batch.is_empty() {
             true => None,
             false => Some(step(&mut lane, &mut batch).await?),

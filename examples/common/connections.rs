@@ -71,7 +71,7 @@ impl Connections {
 
     async fn accept(&mut self) -> (TcpStream, OwnedSemaphorePermit) {
         if self.places.available_permits() == 0 {
-            self.warn("the limit of --connections is reached");
+            self.warn("the limit on connections is reached");
         }
         let place = Arc::clone(&self.places).acquire_owned().await;
         let place = place.expect("the semaphore is never closed");

@@ -46,7 +46,7 @@ impl Config {
                 bail!("its {name} is {other}, and only {supported} is supported");
             }
         }
-        let config = Self::deserialize(json)?;
+        let config: Self = serde_path_to_error::deserialize(json)?;
         // Scores for the whole context must fit in shared memory, and indices in 32 bits.
         for (name, value, most) in [
             ("n_embd", config.width, 1 << 16),

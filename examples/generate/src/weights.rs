@@ -12,7 +12,7 @@ use futures::try_join;
 use half::f16;
 use indicatif::{ProgressBar, ProgressStyle};
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::config::Config;
 use crate::kernels::by_row;
@@ -53,10 +53,11 @@ impl Weights {
         queue: &Queue,
         convert: &Kernel,
     ) -> Result<Self> {
-        let (file, width, inner) = (
-            &Checkpoint::open(path, queue, convert)?,
-            config.width,
-            config.inner(),
+        let file = &Checkpoint::open(path, queue, convert)?;
+        let (width, inner, layers) = (config.width, config.inner(), config.layers);
+        ensure!(
+            file.find(&format!("h.{layers}.ln_1.weight")).is_none(),
+            "it has more layers than the {layers} that config.json says"
         );
         let layer = async |index| {
             let name = |part| format!("h.{index}.{part}");
@@ -85,7 +86,7 @@ impl Weights {
                 width
             ),
             file.table("wpe.weight", config.context, config.context, width),
-            try_join_all((0..config.layers).map(layer)),
+            try_join_all((0..layers).map(layer)),
             file.norm("ln_f".into(), width),
         )?;
         file.progress.finish_and_clear();
@@ -123,6 +124,12 @@ impl<'a> Checkpoint<'a> {
         })
     }
 
+    /// Names have a prefix if the model was saved with its head.
+    fn find(&self, name: &str) -> Option<&TensorInfo> {
+        let prefixed = || self.header.info(&format!("transformer.{name}"));
+        self.header.info(name).or_else(prefixed)
+    }
+
     async fn norm(&self, name: String, width: usize) -> Result<Affine> {
         let vector = async |part| self.vector(&format!("{name}.{part}"), width).await;
         let (weight, bias) = try_join!(vector("weight"), vector("bias"))?;
@@ -146,8 +153,8 @@ impl<'a> Checkpoint<'a> {
             .await
     }
 
-    /// Makes `rows` of `len` elements, and zeros up to `padded` rows. `strides` are the distances in
-    /// the file between those rows, and between their elements.
+    /// Makes `rows` of `len` elements, and zeros up to `padded` rows. `strides` are the distances
+    /// in the file between those rows, and between their elements.
     async fn tensor(
         &self,
         name: &str,
@@ -155,8 +162,7 @@ impl<'a> Checkpoint<'a> {
         [rows, padded, len]: [usize; 3],
         strides: [usize; 2],
     ) -> Result<Tensor> {
-        let prefixed = || self.header.info(&format!("transformer.{name}"));
-        let info = self.header.info(name).or_else(prefixed);
+        let info = self.find(name);
         let info = info.with_context(|| format!("it has no tensor {name}"))?;
         ensure!(
             info.shape == shape,
@@ -200,10 +206,8 @@ fn read_header(mut file: &File) -> Result<(Metadata, usize)> {
     file.take(u64::from_le_bytes(len).min(LARGEST_HEADER))
         .read_to_end(&mut json)?;
     let (header, start): (Metadata, _) = (serde_json::from_slice(&json)?, len.len() + json.len());
-    let (expected, found) = (
-        (start as u64).saturating_add(header.data_len() as u64),
-        file.metadata()?.len(),
-    );
+    let expected = (start as u64).saturating_add(header.data_len() as u64);
+    let found = file.metadata()?.len();
     ensure!(
         expected == found,
         "its header describes {expected} bytes, and it has {found}"

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result};
 use tokenizers::Tokenizer;
 use tokio::sync::mpsc;
 
@@ -37,27 +37,23 @@ impl Completion {
         prompt_tokens: usize,
         max_tokens: usize,
     ) -> Self {
-        let (tokens, finish, tokenizer, decoded) = (Vec::new(), None, Arc::clone(tokenizer), 0);
         Self {
             prompt_tokens,
-            tokens,
-            finish,
+            tokens: Vec::new(),
+            finish: None,
             arriving,
-            tokenizer,
+            tokenizer: Arc::clone(tokenizer),
             end_token,
             max_tokens,
-            decoded,
+            decoded: 0,
         }
     }
 
     /// Returns the next piece of text. A token may end inside a character, and is then held back.
     pub async fn next(&mut self) -> Result<Option<String>> {
         while self.finish.is_none() {
-            let token = self
-                .arriving
-                .recv()
-                .await
-                .context("the engine has stopped")?;
+            let token = self.arriving.recv().await;
+            let token = token.context("the engine has stopped")?;
             self.tokens.push(token);
             if Some(token) == self.end_token {
                 self.finish = Some(Finish::Stop);
@@ -66,10 +62,8 @@ impl Completion {
                 self.finish = Some(Finish::Length);
             }
             let end = self.tokens.len() - usize::from(self.finish == Some(Finish::Stop));
-            let text = self
-                .tokenizer
-                .decode(&self.tokens[self.decoded..end], false);
-            let text = text.map_err(|error| anyhow!(error))?;
+            let new = &self.tokens[self.decoded..end];
+            let text = self.tokenizer.decode(new, false).map_err(Error::msg)?;
             if self.finish.is_some() || !text.ends_with(char::REPLACEMENT_CHARACTER) {
                 self.decoded = end;
                 return Ok(Some(text));

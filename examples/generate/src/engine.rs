@@ -1,9 +1,9 @@
-//! Starts the engine, and turns prompts into requests and tokens into text.
+//! Starts the engine, and turns prompts into requests.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use cuda_await::{Gpu, Priority};
 use tokenizers::Tokenizer;
@@ -72,25 +72,15 @@ impl Engine {
         let cannot_use = |name| format!("cannot use {:?}", folder.join(name));
         let config = Config::read(&folder.join("config.json"));
         let config = config.with_context(|| cannot_use("config.json"))?;
-        let tokenizer =
-            read_tokenizer(&folder.join("tokenizer.json")).map_err(|error| anyhow!(error));
+        let tokenizer = read_tokenizer(&folder.join("tokenizer.json")).map_err(Error::msg);
         let tokenizer = Arc::new(tokenizer.with_context(|| cannot_use("tokenizer.json"))?);
 
         let kernels = Kernels::compile(gpu).await?;
         let prefill = gpu.queue_builder().name("prefill").create().await?;
-        let decode = gpu
-            .queue_builder()
-            .name("decode")
-            .priority(Priority::High)
-            .create()
-            .await?;
-        let weights = Weights::load(
-            &folder.join("model.safetensors"),
-            &config,
-            &prefill,
-            &kernels.convert,
-        )
-        .await;
+        let decode = gpu.queue_builder().name("decode").priority(Priority::High);
+        let decode = decode.create().await?;
+        let file = folder.join("model.safetensors");
+        let weights = Weights::load(&file, &config, &prefill, &kernels.convert).await;
         let weights = weights.with_context(|| cannot_use("model.safetensors"))?;
         let blocks = settings.cache_tokens.div_ceil(BLOCK_TOKENS);
         let cache = prefill.alloc_zeroed(config.layers * blocks * BLOCK_TOKENS * 2 * config.width);
@@ -112,18 +102,24 @@ impl Engine {
             chunk,
             batch,
         };
-        let (cache_tokens, (requests, waiting)) =
-            (blocks * BLOCK_TOKENS, mpsc::channel(settings.backlog));
+        let (requests, waiting) = mpsc::channel(settings.backlog);
         let engine = Self {
             config,
             tokenizer,
             cache,
-            cache_tokens,
+            cache_tokens: blocks * BLOCK_TOKENS,
             requests,
         };
         Ok((engine, scheduler.run(waiting)))
     }
 
+    /// Resolves if the scheduler ends early, as when the device fails.
+    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
+        let requests = self.requests.clone();
+        async move { requests.closed().await }
+    }
+
+    /// The blocks of the cache that no request has, or is in line for.
     pub fn free_blocks(&self) -> usize {
         self.cache.free_blocks()
     }
@@ -148,49 +144,50 @@ impl Engine {
         }
         self.check(&prompt, max_tokens)
             .map_err(|error| Refusal::Invalid(error.to_string()))?;
-        let (prompt_tokens, (tokens, receiver)) = (prompt.len(), mpsc::unbounded_channel());
-        match self.requests.try_send(Request {
+        let place = self.requests.try_reserve().map_err(|error| match error {
+            TrySendError::Full(()) => Refusal::Overloaded,
+            TrySendError::Closed(()) => Refusal::Stopped,
+        })?;
+        let (tokens, arriving) = mpsc::unbounded_channel();
+        let (tokenizer, end) = (&self.tokenizer, self.config.end_token);
+        let completion = Completion::new(arriving, tokenizer, end, prompt.len(), max_tokens);
+        place.send(Request {
             prompt,
             max_tokens,
             tokens,
-        }) {
-            Ok(()) => Ok(Completion::new(
-                receiver,
-                &self.tokenizer,
-                self.config.end_token,
-                prompt_tokens,
-                max_tokens,
-            )),
-            Err(TrySendError::Full(_)) => Err(Refusal::Overloaded),
-            Err(TrySendError::Closed(_)) => Err(Refusal::Stopped),
+        });
+        // A scheduler that failed just now has not seen this request, and would never drop it.
+        match self.requests.is_closed() {
+            true => Err(Refusal::Stopped),
+            false => Ok(completion),
         }
     }
 
     fn check(&self, prompt: &[u32], max_tokens: usize) -> Result<()> {
         let (len, vocabulary) = (prompt.len(), self.config.vocabulary);
-        anyhow::ensure!(len > 0, "the prompt is empty");
-        anyhow::ensure!(max_tokens > 0, "max_tokens must be at least 1");
+        ensure!(len > 0, "the prompt is empty");
+        ensure!(max_tokens > 0, "max_tokens must be at least 1");
         for (what, most) in [
             ("model's context", self.config.context),
             ("cache", self.cache_tokens),
         ] {
-            anyhow::ensure!(
+            ensure!(
                 len.saturating_add(max_tokens) <= most,
                 "the prompt's {len} tokens and {max_tokens} more do not fit in the {what} of {most}"
             );
         }
-        match prompt.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(token) => Err(anyhow!(
-                "the token {token} is past the vocabulary of {vocabulary}"
-            )),
-            None => Ok(()),
+        if let Some(token) = prompt.iter().find(|&&it| it as usize >= vocabulary) {
+            bail!("the token {token} is past the vocabulary of {vocabulary}");
         }
+        Ok(())
     }
 }
 
-/// A tokenizer's file may ask for truncation or padding, which would change prompts silently.
 fn read_tokenizer(path: &Path) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_file(path)?;
+    // `Tokenizer::from_file` panics on JSON that breaks off inside the decoder.
+    let json: serde_json::Value = serde_json::from_slice(&std::fs::read(path)?)?;
+    let mut tokenizer: Tokenizer = json.to_string().parse()?;
+    // The file may ask for truncation or padding, which would change prompts silently.
     tokenizer.with_padding(None).with_truncation(None)?;
     Ok(tokenizer)
 }

@@ -13,6 +13,10 @@ use clap::Parser;
 use cuda_await::{ErrorKind, Gpu, WaitPolicy};
 use generate::{Engine, Settings, server, twins};
 use tokio::net::TcpListener;
+use tokio::time::timeout;
+
+/// How long the end waits for work that is still on the device.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// Completes a prompt with GPT-2, or serves OpenAI's POST /v1/completions on 127.0.0.1.
 #[derive(Parser)]
@@ -32,7 +36,7 @@ struct Options {
     #[arg(long, default_value_t = 8080, conflicts_with = "prompt")]
     port: u16,
 
-    /// Use the simulator, even if there is a GPU
+    /// Use the simulator, even if there is a GPU. It caps --batch, --chunk and --cache-tokens
     #[arg(long)]
     simulated: bool,
 
@@ -57,15 +61,8 @@ async fn main() -> Result<()> {
     eprintln!("Running on: {}", gpu.name());
 
     if let Some(prompt) = prompt {
-        let (engine, scheduler) = Engine::start(
-            &gpu,
-            &model,
-            Settings {
-                batch: 1,
-                ..settings
-            },
-        )
-        .await?;
+        settings.batch = 1;
+        let (engine, scheduler) = Engine::start(&gpu, &model, settings).await?;
         let (ran, printed) = tokio::join!(scheduler, print(engine, prompt, max_tokens));
         ran?;
         printed?;
@@ -73,17 +70,16 @@ async fn main() -> Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
         let (engine, scheduler) = Engine::start(&gpu, &model, settings).await?;
-        let (name, stop) = (
-            model.file_name().unwrap_or_default().display().to_string(),
-            signal::stop_signal()?,
-        );
+        let (scheduler, stop) = (tokio::spawn(scheduler), signal::stop_signal()?);
+        let folder = model.canonicalize()?;
+        let name = folder.file_name().unwrap_or_default().display().to_string();
         eprintln!("Serving {name:?} at http://{}/v1", listener.local_addr()?);
-        tokio::select! {
-            () = server::serve(engine, name, listener, stop) => {}
-            ran = tokio::spawn(scheduler) => ran??,
+        server::serve(engine, name, listener, stop).await;
+        if let Ok(ran) = timeout(GRACE, scheduler).await {
+            ran?.context("the engine has stopped")?;
         }
     }
-    gpu.shutdown(Duration::from_secs(5)).await;
+    gpu.shutdown(GRACE).await;
     Ok(())
 }
 

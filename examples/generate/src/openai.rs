@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::{Completion, Refusal};
 
 #[derive(Deserialize)]
+#[serde(expecting = "a JSON object")]
 pub struct Options {
     pub prompt: Prompt,
     pub max_tokens: Option<usize>,
@@ -42,8 +43,9 @@ impl Options {
     /// Refuses any option that would change the answer, as sampling is greedy.
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
         let invalid = |error| Refusal::Invalid(format!("the request is not valid: {error}"));
-        let json = &mut serde_json::Deserializer::from_slice(body);
-        let options: Self = serde_path_to_error::deserialize(json).map_err(invalid)?;
+        let json: Value = serde_json::from_slice(body).map_err(|it| invalid(it.to_string()))?;
+        let options: Self =
+            serde_path_to_error::deserialize(json).map_err(|it| invalid(it.to_string()))?;
         for (name, value) in &options.others {
             let is_harmless = match name.as_str() {
                 "model" | "user" | "seed" | "top_p" => true,
@@ -70,32 +72,36 @@ pub struct Envelope(Value);
 impl Envelope {
     pub fn new(model: &str) -> Self {
         static ANSWERS: AtomicU64 = AtomicU64::new(0);
-        let created = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .as_secs();
-        let id = format!("cmpl-{created}-{}", ANSWERS.fetch_add(1, Relaxed));
-        Self(
-            json!({"id": id, "object": "text_completion", "created": created, "model": model, "choices": []}),
-        )
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(json!({
+            "id": format!("cmpl-{}-{}", now.as_secs(), ANSWERS.fetch_add(1, Relaxed)),
+            "object": "text_completion",
+            "created": now.as_secs(),
+            "model": model,
+            "choices": [],
+        }))
     }
 
+    /// A whole answer, or one event of a stream.
     pub fn with(&self, completion: &Completion, text: Option<&str>, usage: bool) -> Value {
-        let (mut json, prompt, made) = (
-            self.0.clone(),
-            completion.prompt_tokens,
-            completion.tokens.len(),
-        );
+        let mut json = self.0.clone();
         if let Some(text) = text {
-            json["choices"] = json!([{"text": text, "index": 0, "logprobs": null, "finish_reason": completion.finish}]);
+            json["choices"] = json!([
+                {"text": text, "index": 0, "logprobs": null, "finish_reason": completion.finish}
+            ]);
         }
         if usage {
-            json["usage"] = json!({"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made});
+            json["usage"] = json!({
+                "prompt_tokens": completion.prompt_tokens,
+                "completion_tokens": completion.tokens.len(),
+                "total_tokens": completion.prompt_tokens + completion.tokens.len(),
+            });
         }
         json
     }
 }
 
+/// An error, as OpenAI's clients expect it.
 pub struct Failure(pub StatusCode, pub String);
 
 impl Failure {

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
+use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::sse::{Event, Sse};
@@ -26,14 +26,25 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a stop waits for the requests under way.
 const DRAIN: Duration = Duration::from_secs(30);
 
-/// Serves until `stop` resolves, and then finishes the requests that it has.
+/// Serves until `stop` resolves or the engine fails, and then finishes the requests that it has.
 pub async fn serve(
     engine: Engine,
     model: String,
     listener: TcpListener,
     stop: impl Future<Output = ()>,
 ) {
-    let app = Router::new().route("/v1/completions", post(complete));
+    let stopped = engine.stopped();
+    let stop = async {
+        tokio::select! {
+            () = stop => {}
+            () = stopped => {}
+        }
+    };
+    let only = async |status| Failure(status, "only POST /v1/completions is served".into());
+    let app = Router::new()
+        .route("/v1/completions", post(complete))
+        .fallback(move || only(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(move || only(StatusCode::METHOD_NOT_ALLOWED));
     let (app, stop) = (app.with_state(Arc::new((engine, model))), stop.shared());
     tokio::select! {
         () = Connections::new(listener, MOST_CONNECTIONS, PATIENCE).serve(app, stop.clone()) => {}
@@ -46,12 +57,7 @@ async fn complete(
     body: Body,
 ) -> Result<Response, Failure> {
     let (engine, envelope) = (&state.0, Envelope::new(&state.1));
-    let body = timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await;
-    let body =
-        body.map_err(|_| Failure(StatusCode::REQUEST_TIMEOUT, "the body took too long".into()))?;
-    let too_large = format!("the body is cut short, or has over {LARGEST_BODY} bytes");
-    let options =
-        Options::parse(&body.map_err(|_| Failure(StatusCode::PAYLOAD_TOO_LARGE, too_large))?)?;
+    let options = Options::parse(&read(body).await?)?;
     let prompt = match options.prompt {
         Prompt::Text(text) | Prompt::ListOfOne([text]) => engine.encode(text).await?,
         Prompt::Tokens(tokens) => tokens,
@@ -65,6 +71,19 @@ async fn complete(
     Ok(Json(envelope.with(&completion, Some(&text), true)).into_response())
 }
 
+async fn read(body: Body) -> Result<Bytes, Failure> {
+    let (status, message) = match timeout(PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+        Ok(Ok(bytes)) => return Ok(bytes),
+        Ok(Err(_)) => (
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is cut short, or has over {LARGEST_BODY} bytes"),
+        ),
+        Err(_) => (StatusCode::REQUEST_TIMEOUT, "the body took too long".into()),
+    };
+    Err(Failure(status, message))
+}
+
+/// An event for each piece of text, then one for the usage or an error, and then `[DONE]`.
 fn events(
     completion: Completion,
     envelope: Envelope,

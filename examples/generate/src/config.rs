@@ -62,7 +62,7 @@ impl Config {
             );
         }
         ensure!(
-            config.width % (2 * config.heads) == 0
+            config.width.is_multiple_of(2 * config.heads)
                 && config.width / config.heads <= THREADS as usize,
             "n_embd / n_head must be an even whole number, of at most {THREADS}"
         );

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use cuda_await::{DeviceBuffer, Kernel, Queue};
+use cuda_await::{DeviceBuffer, Kernel, Queue, Submission};
 use futures::future::try_join_all;
 use futures::try_join;
 use half::f16;
@@ -191,9 +191,8 @@ impl<'a> Checkpoint<'a> {
             &mut tensor,
         );
         // SAFETY: the file's tensor has `rows * len` elements of this kind, and the result as many.
-        self.queue
-            .run(|s| unsafe { s.launch(self.convert, by_row(rows), args) })
-            .await?;
+        let convert = |s: &Submission| unsafe { s.launch(self.convert, by_row(rows), args) };
+        self.queue.run(convert).await?;
         self.progress.inc(bytes.len() as u64);
         Ok(tensor)
     }

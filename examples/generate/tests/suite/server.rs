@@ -210,6 +210,7 @@ async fn a_stop_finishes_the_requests_under_way() {
     server.stop = None;
     // The idle connection is closed once the server has begun to stop.
     idle.read_to_end(&mut Vec::new()).await.unwrap();
+    server.rig.step(&hold, 8).await;
     assert!(!server.task.is_finished());
     hold.release();
     assert_eq!(text(&[whole.await.json().await.unwrap()]), TEXT);

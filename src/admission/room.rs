@@ -36,6 +36,14 @@ struct Level {
     device: Arc<DeviceRoom>,
 }
 
+impl Level {
+    /// Whether the queue has room for a closure that `asked` for places, while `used` is `word`.
+    fn fits(&self, word: usize, asked: usize) -> bool {
+        let used = word & !WANTED;
+        used < self.limit && used + asked <= MOST_PLACES
+    }
+}
+
 /// The supply of a queue's line.
 pub(crate) struct Turns {
     level: Arc<Level>,
@@ -48,19 +56,14 @@ pub(crate) struct Turns {
 
 impl Turns {
     fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> bool {
-        let Level {
-            used,
-            limit,
-            device,
-        } = &*self.level;
+        let Level { used, device, .. } = &*self.level;
         self.wanted |= asked > 0;
         let word = if asked > 0 {
             used.fetch_or(WANTED, AcqRel)
         } else {
             used.load(Acquire)
         };
-        let fits = word & !WANTED < *limit && (word & !WANTED) + asked <= MOST_PLACES;
-        !self.taken && fits && device.admits(line, &mut self.blocked, take)
+        !self.taken && self.level.fits(word, asked) && device.admits(line, &mut self.blocked, take)
     }
 }
 
@@ -82,6 +85,10 @@ impl Supply for Turns {
             self.taken = true;
             self.level.used.fetch_add(1, AcqRel);
         })
+    }
+
+    fn has_spare(&self, size: usize) -> bool {
+        self.wanted && !self.taken && self.level.fits(self.level.used.load(Acquire), size)
     }
 
     fn unwanted(&mut self, line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {

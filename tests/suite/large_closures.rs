@@ -67,3 +67,15 @@ async fn a_cancelled_wait_for_room_lets_smaller_work_in() -> Result<()> {
     assert_eq!(small.await?, 2);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_wait_for_room_that_nobody_polls_lets_smaller_work_in() -> Result<()> {
+    let rig = &Rig::new().await;
+    let hold = rig.hold_watched(&rig.queue).await;
+    let mut large = rig.queue.submit(|s| count(rig, s, 1000)).room(1000);
+    assert_pending(&mut large);
+    let small = promptly(rig.queue.submit(|s| count(rig, s, 2))).await?;
+    rig.release(hold).await;
+    assert_eq!((promptly(large).await?.await?, small.await?), (1000, 2));
+    Ok(())
+}

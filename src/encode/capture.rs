@@ -173,11 +173,16 @@ impl Encoder {
         allocate: impl FnOnce() -> Result<Arc<Region>>,
     ) -> Result<Arc<Region>> {
         let captured = self.captured().expect("the encoder is capturing");
-        let mut captured = captured.borrow_mut();
-        let earlier = captured.allocated.entry(bytes).or_default();
+        let Captured {
+            allocated, tracked, ..
+        } = &mut *captured.borrow_mut();
+        let earlier = allocated.entry(bytes).or_default();
         // Temporaries are dropped soon, so only the latest few are looked at.
         let mut latest = (0..earlier.len()).rev().take(16);
-        let dropped = latest.find(|&index| earlier[index].marks().reclaim());
+        let dropped = latest.find(|&index| {
+            let in_this_graph = tracked.contains_key(&Arc::as_ptr(&earlier[index]).addr());
+            earlier[index].marks().reclaim(in_this_graph.into())
+        });
         let region = dropped.map_or_else(allocate, |index| Ok(earlier.remove(index)))?;
         earlier.push(Arc::clone(&region));
         Ok(region)

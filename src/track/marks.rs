@@ -168,10 +168,12 @@ impl Marks {
         self.0.lock().buffer_dropped = true;
     }
 
-    /// Whether a new buffer may be made of the resource, as its last is gone and left no way to it.
-    pub(crate) fn reclaim(&self) -> bool {
+    /// Whether a new buffer may be made of the resource, as its last is gone and left no way to it
+    /// but the caller's `own_graphs`.
+    pub(crate) fn reclaim(&self, own_graphs: usize) -> bool {
         let mut state = self.0.lock();
-        state.is_ours() && !state.escaped && std::mem::take(&mut state.buffer_dropped)
+        let unreachable = !state.escaped && state.graphs.iter().sum::<usize>() == own_graphs;
+        state.is_ours() && unreachable && std::mem::take(&mut state.buffer_dropped)
     }
 
     /// The one timeline that is using the resource, if it is sure that nothing else is or could.

@@ -79,6 +79,25 @@ async fn a_capture_reuses_dropped_scratch_and_may_hand_a_buffer_out() -> Result<
 }
 
 #[tokio::test]
+async fn a_capture_does_not_reuse_scratch_that_another_graph_holds() -> Result<()> {
+    let rig = Rig::new().await;
+    let other = rig.another_queue().await;
+    let (mut inner, mut result) = (None, None);
+    let outer = rig.queue.capture(|s| {
+        let mut lent = s.alloc_zeroed::<u32>(1)?;
+        // The first poll runs the closure, which drops the buffer.
+        let capture = other.capture(move |s| s.fill(&mut lent, 7));
+        assert_pending(inner.insert(Box::pin(capture)));
+        result = Some(s.alloc_zeroed::<u32>(1)?);
+        Ok(())
+    });
+    let (_outer, inner) = (outer.await?, inner.unwrap().await?);
+    other.run(|s| s.replay(&inner)).await?;
+    assert_eq!(other.download(&result.unwrap()).await?, [0]);
+    Ok(())
+}
+
+#[tokio::test]
 #[ignore = "needs a GPU"]
 async fn a_slice_that_cudarc_allocates_in_a_capture_serves_every_replay() -> Result<()> {
     let _turn = Rig::real().await;

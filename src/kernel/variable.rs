@@ -21,6 +21,12 @@ impl Storage for Code {
     }
 
     fn take_back(self: Arc<Self>, _: &Region) {}
+
+    fn require_one_buffer(&self) -> Result<()> {
+        Err(Error::invalid(
+            "a module's variable cannot be split; take views of it",
+        ))
+    }
 }
 
 impl Module {
@@ -29,6 +35,8 @@ impl Module {
     /// Copies and fills of it are ordered as for any buffer. A kernel that names the variable is not
     /// seen to use it, so keep the two on one queue, or order them with a fence. Like loading, this may
     /// wait for the device, so do it at start-up.
+    ///
+    /// Every call gives a buffer of the same memory. It has views, but cannot be split.
     ///
     /// # Errors
     ///

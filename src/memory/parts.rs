@@ -26,8 +26,8 @@ macro_rules! parts {
             ///
             /// # Errors
             ///
-            /// Leaves the buffer as it was if `at` is past its end, or a [`Graph`](crate::Graph)
-            /// holds it.
+            /// Leaves the buffer as it was if `at` is past its end, a [`Graph`](crate::Graph) holds
+            /// it, or it is a module's variable.
             ///
             /// # Examples
             ///
@@ -55,8 +55,8 @@ macro_rules! parts {
             ///
             /// # Errors
             ///
-            /// Gives the buffer back if `len` is zero or does not divide its length, or a
-            /// [`Graph`](crate::Graph) holds it.
+            /// Gives the buffer back if `len` is zero or does not divide its length, or
+            /// `split_off` would refuse it.
             pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, Refused<Self>> {
                 let lens =
                     chunk_count(self.len(), len).map(|count| std::iter::repeat_n(len, count));

@@ -26,6 +26,10 @@ pub(crate) trait Storage: Send + Sync {
     fn is_drivers_own(&self) -> bool {
         false
     }
+    /// Fails if a region may have several buffers, as the others would not be ordered with parts.
+    fn require_one_buffer(&self) -> Result<()> {
+        Ok(())
+    }
     /// Other code will free the region's memory.
     fn forget(&self, _region: &Region) {}
     /// The region that all of this storage's are parts of.
@@ -82,6 +86,7 @@ impl Region {
         self: &Arc<Self>,
         sizes: impl Iterator<Item = usize>,
     ) -> Result<Vec<Arc<Self>>> {
+        self.storage.require_one_buffer()?;
         if self.marks.graph_conflicts(Access::Write) {
             return Err(Error::invalid(
                 "a graph holds the buffer; drop it and await its replays first",

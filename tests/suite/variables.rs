@@ -85,3 +85,15 @@ async fn an_unknown_variable_or_a_wrong_type_is_refused() -> Result<()> {
     );
     rig.assert_usable().await
 }
+
+#[tokio::test]
+async fn a_variable_is_not_split_as_its_other_buffers_would_miss_the_parts() -> Result<()> {
+    let rig = Rig::new().await;
+    let mut weights = compile(&rig).await?.variable::<u32>("weights").await?;
+    assert_error(weights.split_off(1), InvalidInput, "variable");
+    rig.queue
+        .upload_into(&[7], &mut weights.slice_mut(2..)?)
+        .await?;
+    assert_eq!(rig.queue.download(&weights).await?, [0, 0, 7]);
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -297,5 +297,39 @@ async fn a_shutdown_drains_an_upload_or_gives_its_value_back() -> Result<()> {
         );
         assert_eq!(spy.drops.count(), 1);
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_value_on_its_way_back_is_dropped_off_the_worker_too() -> Result<()> {
+    /// A copier meets the test as it begins to read, and again before it goes on.
+    struct Gated(Arc<Barrier>, Spied);
+    impl AsRef<[u8]> for Gated {
+        fn as_ref(&self) -> &[u8] {
+            let bytes = self.1.as_ref();
+            if thread::current().name() == Some("gpu-copier") {
+                self.0.wait();
+                self.0.wait();
+            }
+            bytes
+        }
+    }
+
+    let (rig, spy) = (Rig::simulated(Gpu::builder()).await, Spy::default());
+    let gate = Arc::new(Barrier::new(2));
+    let mut buffer = rig.queue.alloc_zeroed::<u8>(1).await?;
+    let value = Gated(Arc::clone(&gate), spy.on(1));
+    let mut upload = Box::pin(rig.queue.upload_owned_into(value, &mut buffer));
+    assert_pending(&mut upload);
+    gate.wait();
+    rig.fault();
+    assert_error(rig.gpu.check_health().await, Faulted, "");
+    // The transfer has failed, and only waits for the copier to let go.
+    assert_pending(&mut upload);
+    gate.wait();
+    rig.settle().await;
+    drop(upload);
+    eventually(1, || spy.drops.count()).await;
+    assert_eq!(spy.drops.threads(), ["gpu-cleanup"]);
     Ok(())
 }

@@ -12,13 +12,25 @@ use crate::runtime::{Engine, Role};
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Queue, Refused, Result, Source, Target};
 
-/// A user's value while threads have it. The last to let go sends it back to the transfer, or, if
-/// that was cancelled, has it dropped off the workers.
-struct Lent<O: Send + 'static> {
-    /// Taken only by `drop`.
-    value: Option<(O, oneshot::Sender<O>)>,
+/// A user's value, which is dropped off the workers unless it is taken out.
+struct Owned<O: Send + 'static> {
+    value: Option<O>,
     engine: Arc<Engine>,
 }
+
+impl<O: Send + 'static> Drop for Owned<O> {
+    fn drop(&mut self) {
+        if let Some(value) = self.value.take() {
+            self.engine.defer(Role::Cleanup, |_| {
+                drop(value);
+                Ok(())
+            });
+        }
+    }
+}
+
+/// A user's value while threads have it. The last to let go sends it back to the transfer.
+struct Lent<O: Send + 'static>(Option<(Owned<O>, oneshot::Sender<Owned<O>>)>);
 
 impl<O: Send + 'static> Lent<O> {
     /// Runs `transfer` with a share of `value`, and then waits to get the value back.
@@ -28,15 +40,10 @@ impl<O: Send + 'static> Lent<O> {
         transfer: impl FnOnce(Arc<Self>) -> F,
     ) -> Result<(T, O), Refused<O>> {
         let (back, returned) = oneshot::channel();
-        let (value, engine) = (Some((value, back)), Arc::clone(engine));
-        let lent = Arc::new(Self { value, engine });
-        // Declared after our share, so that a cancelled future drops it first.
-        let returned = returned;
-        let outcome = transfer(Arc::clone(&lent)).await;
-        drop(lent);
-        let value = returned
-            .await
-            .expect("the value is sent before its sender is dropped");
+        let (value, engine) = (Some(value), Arc::clone(engine));
+        let outcome = transfer(Arc::new(Self(Some((Owned { value, engine }, back))))).await;
+        let value = returned.await.ok().and_then(|mut it| it.value.take());
+        let value = value.expect("the value is sent before its sender is dropped");
         match outcome {
             Ok(made) => Ok((made, value)),
             Err(error) => Err(Refused::new(error, value)),
@@ -44,17 +51,15 @@ impl<O: Send + 'static> Lent<O> {
     }
 
     fn get(&self) -> &O {
-        &self.value.as_ref().expect("it is not dropped").0
+        let value = self.0.as_ref().and_then(|(it, _)| it.value.as_ref());
+        value.expect("it is not dropped")
     }
 }
 
 impl<O: Send + 'static> Drop for Lent<O> {
     fn drop(&mut self) {
-        if let Some(Err(value)) = self.value.take().map(|(value, back)| back.send(value)) {
-            self.engine.defer(Role::Cleanup, |_| {
-                drop(value);
-                Ok(())
-            });
+        if let Some((value, back)) = self.0.take() {
+            _ = back.send(value);
         }
     }
 }

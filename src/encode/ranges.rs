@@ -79,10 +79,10 @@ impl Encoder {
             self.claim(from, Access::Read)?,
             self.claim(to, Access::Write)?,
         );
-        let width = rows.width * size_of::<T>();
-        if width == 0 || rows.count == 0 {
+        if rows.width == 0 || to.bytes == 0 {
             return Ok(());
         }
+        let width = rows.width * size_of::<T>();
         // With one row, a pitch may be anything, and is not used.
         let pitched = |extent, pitch: usize| Pitched {
             extent,

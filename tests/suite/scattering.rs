@@ -229,3 +229,13 @@ async fn bad_ranges_and_rows_are_refused_before_anything_is_copied() -> Result<(
     assert_eq!(rig.queue.download(&to).await?, [0, 1, 2, 3, 4, 5, 6, 7]);
     Ok(())
 }
+
+#[tokio::test]
+async fn no_rows_of_any_width_copy_nothing() -> Result<()> {
+    let rig = Rig::new().await;
+    let (queue, rows) = (&rig.queue, Rows::new(0, usize::MAX));
+    let (from, mut to) = (queue.upload(&[1_u32]).await?, queue.upload(&[2]).await?);
+    queue.run(|s| s.copy_2d(&from, &mut to, rows)).await?;
+    assert_eq!(queue.download(&to).await?, [2]);
+    Ok(())
+}

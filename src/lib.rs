@@ -30,8 +30,8 @@
 //! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
 //! | test without a GPU | [`sim`] |
 //!
-//! The feature `bytes` adds `HostBuffer::into_bytes`, `half` makes `f16` and `bf16` usable as arguments
-//! and elements, and `metrics` adds `Gpu::publish_metrics`.
+//! The feature `bytes` adds `HostBuffer::into_bytes`, `half` makes `f16` and `bf16` usable as
+//! arguments and elements, and `metrics` adds `Gpu::publish_metrics`.
 
 mod admission;
 mod channel;

@@ -1,4 +1,5 @@
-//! Synchronisation, time and forks, from one place, so that unit tests run the same code under loom.
+//! Synchronisation, time and forks, from one place, so that unit tests run the same code under
+//! loom.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;

@@ -52,7 +52,8 @@ async fn a_steady_loop_allocates_nothing() -> Result<()> {
     let legacy = gpu.context().map(|context| context.default_stream());
 
     // Pools grow to the most that was ever in use at once, which timing decides. So a round may
-    // still allocate after any warm-up, but a leak of one allocation per operation never gives zero.
+    // still allocate after any warm-up, but a leak of one allocation per operation never gives
+    // zero.
     let mut counts = Vec::with_capacity(20);
     while counts.last() != Some(&0) {
         assert!(counts.len() < 20, "allocations in each round: {counts:?}");

@@ -17,8 +17,8 @@ use crate::search::{Failure, MOST_BODY_BYTES};
 /// How many bodies may be larger than a query needs to be, at one time.
 pub const MOST_LARGE_BODIES: usize = 32;
 
-/// Only large bodies share a quota, so clients that stall in them cannot keep ordinary searches out.
-/// The limit on connections bounds the memory of the others.
+/// Only large bodies share a quota, so clients that stall in them cannot keep ordinary searches
+/// out. The limit on connections bounds the memory of the others.
 pub struct Bodies {
     timeout: Duration,
     ordinary_bytes: usize,

@@ -4,8 +4,8 @@
 //! the rows with the highest cosine similarity, best first. There are also `/healthz` and
 //! Prometheus `/metrics`. SIGINT and SIGTERM finish the requests under way, and then stop it.
 //!
-//! Connections that idle or stall are closed, and the memory that requests hold is bounded. `--help`
-//! lists the limits.
+//! Connections that idle or stall are closed, and the memory that requests hold is bounded.
+//! `--help` lists the limits.
 
 mod batcher;
 mod body;

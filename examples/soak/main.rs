@@ -50,7 +50,8 @@ impl Soak {
     async fn work(self: Arc<Self>, mut rng: Rng, end: Instant) -> Result<()> {
         while Instant::now() < end {
             let operation = pin!(self.operate(rng.fork()));
-            // Some that are meant to be cancelled finish first, so the odds follow the share so far.
+            // Some that are meant to be cancelled finish first, so the odds follow the share so
+            // far.
             let [completed, cancelled] = self.counts();
             let odds = if cancelled * 7 < completed * 3 {
                 60

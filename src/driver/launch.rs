@@ -115,8 +115,8 @@ impl LaunchConfig {
     /// Makes this a programmatic dependent launch, which may start before the kernel before it has
     /// ended. It needs compute capability 9.0.
     ///
-    /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that earlier
-    /// work on its queue uses, new buffers included. Under NVRTC, that function needs
+    /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that
+    /// earlier work on its queue uses, new buffers included. Under NVRTC, that function needs
     /// `#include <cuda_device_runtime_api.h>`.
     #[must_use]
     pub fn programmatic(mut self) -> Self {

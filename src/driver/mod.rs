@@ -36,9 +36,9 @@ pub(crate) type Stalling<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
 
 /// One context of a device.
 ///
-/// Calls are made under [`Bound`], except `query` and `probe`, for which [`RelaxedCapture`] is enough.
-/// Those that are `unsafe` have one contract: all memory and code that they name stays valid until
-/// the device has finished with it.
+/// Calls are made under [`Bound`], except `query` and `probe`, for which [`RelaxedCapture`] is
+/// enough. Those that are `unsafe` have one contract: all memory and code that they name stays
+/// valid until the device has finished with it.
 ///
 /// A call marked *blocks* may wait for the device, and is made only on our own threads, inside
 /// [`Driver::background`]. One marked *stalls* also holds the driver's lock meanwhile, which stops
@@ -119,7 +119,8 @@ pub(crate) trait Driver: Any + Send + Sync {
         from: (Extent, Context),
         on: StreamRef<'_>,
     ) -> Result<()>;
-    /// Copies `rows` of `width` bytes. `on_host` says that a side is, so that the bus sets the pace.
+    /// Copies `rows` of `width` bytes. `on_host` says that a side is, so that the bus sets the
+    /// pace.
     unsafe fn copy_rows(
         &self,
         to: Pitched,

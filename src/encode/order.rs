@@ -22,7 +22,8 @@ impl Encoder {
             Arc::as_ptr(&earlier.timeline)
         });
         let known = index.is_ok_and(|index| waited[index].position >= point.position);
-        // Apart from `call`, as an error may be that of another `Gpu`, and must not be latched here.
+        // Apart from `call`, as an error may be that of another `Gpu`, and must not be latched
+        // here.
         let order = || self.call(|_, stream| Ok(point.order_before(stream, self.engine())))?;
         if !known && order()? {
             match index {
@@ -33,8 +34,8 @@ impl Encoder {
         Ok(())
     }
 
-    /// The work on other `Gpu`s that the submission waits for. If that fails, so has the submission,
-    /// whatever its own event says.
+    /// The work on other `Gpu`s that the submission waits for. If that fails, so has the
+    /// submission, whatever its own event says.
     pub(crate) fn peers(&self) -> Vec<Point> {
         let waited = self.waited.borrow();
         let elsewhere = |point: &&Point| !Arc::ptr_eq(point.timeline.engine(), self.engine());

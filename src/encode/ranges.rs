@@ -17,8 +17,8 @@ const MOST_RANGES: usize = 1 << 20;
 
 /// The shape of a [`Submission::copy_2d`](crate::Submission::copy_2d), in elements.
 ///
-/// A pitch is the distance from the start of one row to the start of the next. By default each is the
-/// width, so that the rows are packed.
+/// A pitch is the distance from the start of one row to the start of the next. By default each is
+/// the width, so that the rows are packed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Rows {
@@ -102,8 +102,8 @@ impl Encoder {
         })
     }
 
-    /// Copies each range of `from` to the index that it comes with. Without `from`, both are of `to`.
-    /// `pin` gives pinned memory for the table that the device reads.
+    /// Copies each range of `from` to the index that it comes with. Without `from`, both are of
+    /// `to`. `pin` gives pinned memory for the table that the device reads.
     pub(crate) fn copy_ranges<T>(
         &self,
         from: Option<Operand<'_>>,

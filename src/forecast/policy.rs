@@ -31,8 +31,8 @@ pub enum WaitPolicy {
     Spin,
     /// Sleeps between all checks, and wakes a task only when its work is done.
     Sleep,
-    /// Like `Adaptive`, but a waiting task naps on a timer in its own Tokio runtime, and so needs no
-    /// other thread to wake it. This is the best choice for a Tokio service, above all when work
+    /// Like `Adaptive`, but a waiting task naps on a timer in its own Tokio runtime, and so needs
+    /// no other thread to wake it. This is the best choice for a Tokio service, above all when work
     /// varies in length.
     ///
     /// Outside a runtime, and on other systems than Linux, it is the same as `Adaptive`.
@@ -76,8 +76,8 @@ impl WaitPolicy {
         }
     }
 
-    /// How long a channel's receiver sleeps, when it has `waited` for an item. Nothing says when one
-    /// will come, so the delay is kept to a small share of the wait.
+    /// How long a channel's receiver sleeps, when it has `waited` for an item. Nothing says when
+    /// one will come, so the delay is kept to a small share of the wait.
     pub(crate) fn item_nap(self, waited: Nanos) -> Nanos {
         let soon = (waited / 2).clamp(SHORTEST_NAP, ITEM_NAP);
         let nap = (waited / ITEM_NAP_SHARE).clamp(soon, LONGEST_NAP);
@@ -157,7 +157,8 @@ impl Wait {
         match self.until_near(1) {
             Some(left) if self.behind == 0 => toward(left, early),
             Some(left) => toward(left, early).max(late),
-            // Until it is overdue it is as likely to end at one time as another, so naps do not grow.
+            // Until it is overdue it is as likely to end at one time as another, so naps do not
+            // grow.
             None => (thrift * late.max(self.forecast.usual / 64).min(LONGEST_NAP)).min(early),
         }
     }

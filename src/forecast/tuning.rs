@@ -40,7 +40,8 @@ pub(super) const LONGEST_APPROACH: Nanos = 500 * MICROSECOND;
 pub(super) const CHECKED_WORK: Nanos = 400 * MICROSECOND;
 /// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
 pub(crate) const NAP_TIMERS: usize = 4;
-/// A receiver's nap once items have stopped coming close together. Half of it is added to the delay.
+/// A receiver's nap once items have stopped coming close together. Half of it is added to the
+/// delay.
 pub(super) const ITEM_NAP: Nanos = 30 * MICROSECOND;
 /// After a long wait its naps are this share of that instead, which adds under 1% on average.
 pub(super) const ITEM_NAP_SHARE: Nanos = 64;

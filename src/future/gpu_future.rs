@@ -23,9 +23,9 @@ use crate::{Error, Fence, Result};
 /// # Cancel safety
 ///
 /// Polling by reference, as in `select!`, loses nothing. Dropping it raises the work's
-/// [stop token](crate::Submission::stop_token), and otherwise the work goes on. Dropped or forgotten,
-/// all that the work uses is kept until the device is done with it, and an error then goes to the
-/// [handler](crate::GpuBuilder::on_error).
+/// [stop token](crate::Submission::stop_token), and otherwise the work goes on. Dropped or
+/// forgotten, all that the work uses is kept until the device is done with it, and an error then
+/// goes to the [handler](crate::GpuBuilder::on_error).
 ///
 /// # Panics
 ///

@@ -89,8 +89,8 @@ impl GpuBuilder {
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
     /// Pinning is slow, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 20 MiB or more of their own. Leaked buffers do not count once they are
-    /// dropped.
+    /// limit. Slots and staging have 20 MiB or more of their own. Leaked buffers do not count once
+    /// they are dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.limits.pinned = bytes;
         self
@@ -114,8 +114,8 @@ impl GpuBuilder {
     }
 
     /// Sets how many threads copy for [`Queue::upload_owned`](crate::Queue::upload_owned),
-    /// [`Queue::read_file`](crate::Queue::read_file) and the like: 1 to 64. The default is half of the
-    /// cores, and at most 16.
+    /// [`Queue::read_file`](crate::Queue::read_file) and the like: 1 to 64. The default is half of
+    /// the cores, and at most 16.
     ///
     /// They exist only while they are needed. The staging that they use grows to 4 MiB for each.
     pub fn copy_threads(mut self, threads: usize) -> Self {

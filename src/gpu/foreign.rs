@@ -81,8 +81,8 @@ impl ForeignWaits {
         })
     }
 
-    /// Calls `finish` with a submission that ends when all that `signal` now stands for is done, and
-    /// with any reason to refuse it. Fails if that work cannot even be tracked.
+    /// Calls `finish` with a submission that ends when all that `signal` now stands for is done,
+    /// and with any reason to refuse it. Fails if that work cannot even be tracked.
     pub(crate) fn follow<T>(
         &self,
         signal: &impl Signal,

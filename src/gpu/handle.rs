@@ -216,7 +216,8 @@ impl Gpu {
     /// [limit](GpuBuilder::pinned_limit).
     ///
     /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
-    /// takes about half a millisecond a MiB, which [`GpuBuilder::pinned_reserve`] spends at start-up.
+    /// takes about half a millisecond a MiB, which [`GpuBuilder::pinned_reserve`] spends at
+    /// start-up.
     ///
     /// # Errors
     ///
@@ -294,21 +295,22 @@ impl Gpu {
         crate::channel::open(&self.0.pools, capacity).await
     }
 
-    /// Makes a buffer of `len` elements of device memory that something else owns, such as a PyTorch
-    /// tensor, a DLPack capsule or an IPC mapping.
+    /// Makes a buffer of `len` elements of device memory that something else owns, such as a
+    /// PyTorch tensor, a DLPack capsule or an IPC mapping.
     ///
-    /// `owner` is dropped once, off the workers and with the context bound, after the buffer and all
-    /// work that uses it. [`DeviceBuffer::address`] goes the other way.
+    /// `owner` is dropped once, off the workers and with the context bound, after the buffer and
+    /// all work that uses it. [`DeviceBuffer::address`] goes the other way.
     ///
     /// # Safety
     ///
-    /// The memory must be usable in this context, and stay valid until `owner` is dropped. Its other
-    /// users are not ordered with ours: wait for them with [`when`](Self::when) or
+    /// The memory must be usable in this context, and stay valid until `owner` is dropped. Its
+    /// other users are not ordered with ours: wait for them with [`when`](Self::when) or
     /// [`Submission::join`], and have them wait for a [`Fence`](crate::Fence).
     ///
     /// # Errors
     ///
-    /// Gives the owner back if the address is misaligned, or does not begin and end in device memory.
+    /// Gives the owner back if the address is misaligned, or does not begin and end in device
+    /// memory.
     ///
     /// # Examples
     ///

@@ -18,7 +18,8 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ShutdownReport {
-    /// Submissions and transfers that did not finish during the shutdown. Their waiters got an error.
+    /// Submissions and transfers that did not finish during the shutdown. Their waiters got an
+    /// error.
     pub unfinished: usize,
     /// Bytes of buffers that can never be freed, since the `Gpu` was opened.
     pub leaked_bytes: usize,

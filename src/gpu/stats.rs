@@ -20,7 +20,8 @@ pub struct Stats {
     /// Submissions that were given up after a fault, or at a shutdown's deadline.
     pub failed: u64,
     /// Closures that held their worker for 10 ms or more. Each is also logged, with its queue and
-    /// label. Either it blocked, or other code made the driver wait, as cuBLAS does to load a kernel.
+    /// label. Either it blocked, or other code made the driver wait, as cuBLAS does to load a
+    /// kernel.
     pub stalls: u64,
     /// How long the oldest work in flight has been so.
     pub oldest: Option<Duration>,

@@ -11,11 +11,11 @@ impl Gpu {
     /// this returns. A per-thread stream means this thread's, so put no `.await` between the launch
     /// and this call. Any [payload](Deliver) may be given.
     ///
-    /// Waits for different streams never delay each other, nor do those for up to 28 pending events.
-    /// Past that, a wait for an event may also wait for one that was given earlier.
+    /// Waits for different streams never delay each other, nor do those for up to 28 pending
+    /// events. Past that, a wait for an event may also wait for one that was given earlier.
     ///
-    /// This is a plain call into the driver, so like a launch through cudarc it waits while a module
-    /// loads.
+    /// This is a plain call into the driver, so like a launch through cudarc it waits while a
+    /// module loads.
     ///
     /// # Errors
     ///

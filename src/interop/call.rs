@@ -43,15 +43,15 @@ pub trait CallArgs<'s>: Args {
 impl Submission {
     /// Makes a call into a library such as cuBLAS, in a way that also runs on the simulator.
     ///
-    /// On a GPU, `call` runs at once, with each buffer as a guard that cudarc accepts. On the simulator
-    /// it never runs, and the [host twin](crate::sim::Simulator::kernel) of this `name` is launched with
-    /// the operands instead. So pass the twin's sizes and scalars as operands too, and make a library's
-    /// handle inside a call.
+    /// On a GPU, `call` runs at once, with each buffer as a guard that cudarc accepts. On the
+    /// simulator it never runs, and the [host twin](crate::sim::Simulator::kernel) of this `name`
+    /// is launched with the operands instead. So pass the twin's sizes and scalars as operands too,
+    /// and make a library's handle inside a call.
     ///
     /// # Safety
     ///
-    /// As for [`launch`](Self::launch): the library must keep to the operands, and write only those that
-    /// are passed as `&mut`.
+    /// As for [`launch`](Self::launch): the library must keep to the operands, and write only those
+    /// that are passed as `&mut`.
     ///
     /// # Errors
     ///

@@ -46,7 +46,8 @@ impl Kernel {
             .map_err(|error| engine.observe(error))
     }
 
-    /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative grid.
+    /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative
+    /// grid.
     pub fn resident_blocks(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
         let device = self.0.code.room.engine().driver().capabilities();
         Ok(self.occupancy(config)? * device.multiprocessors)

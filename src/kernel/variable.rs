@@ -32,9 +32,9 @@ impl Storage for Code {
 impl Module {
     /// Returns a `__device__` or `__constant__` variable, as a buffer that keeps the module loaded.
     ///
-    /// Copies and fills of it are ordered as for any buffer. A kernel that names the variable is not
-    /// seen to use it, so keep the two on one queue, or order them with a fence. Like loading, this may
-    /// wait for the device, so do it at start-up.
+    /// Copies and fills of it are ordered as for any buffer. A kernel that names the variable is
+    /// not seen to use it, so keep the two on one queue, or order them with a fence. Like loading,
+    /// this may wait for the device, so do it at start-up.
     ///
     /// Every call gives a buffer of the same memory. It has views, but cannot be split.
     ///

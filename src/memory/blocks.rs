@@ -92,8 +92,8 @@ impl Blocks {
         self.add_hole(start, bytes);
     }
 
-    /// Removes and returns blocks of which nothing is handed out, but for the one at `keep`. It takes
-    /// the smallest first, until it has `enough` bytes.
+    /// Removes and returns blocks of which nothing is handed out, but for the one at `keep`. It
+    /// takes the smallest first, until it has `enough` bytes.
     pub(super) fn remove_empty(
         &mut self,
         keep: Option<Address>,

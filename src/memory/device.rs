@@ -59,14 +59,14 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// Returns a view that keeps the memory alive, but orders nothing.
     ///
-    /// It is for a cache that kernels reach through a block table. Work that uses the view waits for
-    /// no other work on this buffer, and no other work waits for it.
+    /// It is for a cache that kernels reach through a block table. Work that uses the view waits
+    /// for no other work on this buffer, and no other work waits for it.
     ///
     /// # Safety
     ///
     /// The work that made the buffer must have been awaited. No two commands may use the same
-    /// element, one of them to write it, unless something else orders them: one queue, a fence, or an
-    /// `.await` in between. That goes for commands that use the buffer in other ways too.
+    /// element, one of them to write it, unless something else orders them: one queue, a fence, or
+    /// an `.await` in between. That goes for commands that use the buffer in other ways too.
     ///
     /// # Examples
     ///

@@ -97,8 +97,8 @@ impl DevicePool {
         region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
     }
 
-    /// Zeroed memory from a submission of our own, which waits behind no user's work. It is for what
-    /// outlives any one submission, as a graph's scratch and a channel's state do.
+    /// Zeroed memory from a submission of our own, which waits behind no user's work. It is for
+    /// what outlives any one submission, as a graph's scratch and a channel's state do.
     pub(crate) fn allocate_apart(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
         let _turn = self.service_turn.lock();
         let encoder = Encoder::foreign(&self.service, Trace::default())?;

@@ -50,8 +50,8 @@ macro_rules! parts {
                 Ok(Self::new(back_region, back))
             }
 
-            /// Splits the buffer into parts of `len` elements each, as [`split_off`](Self::split_off)
-            /// does.
+            /// Splits the buffer into parts of `len` elements each, as
+            /// [`split_off`](Self::split_off) does.
             ///
             /// # Errors
             ///

@@ -132,8 +132,8 @@ impl PinnedPool {
         Ok(starts.map(|[start, ..]| granted(start, bytes, storage)))
     }
 
-    /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if it
-    /// must. That takes about a millisecond, and waits for no work. The context is bound.
+    /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if
+    /// it must. That takes about a millisecond, and waits for no work. The context is bound.
     pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<Region> {
         let (engine, want) = (self.engine(), self.want([bytes]));
         loop {

@@ -1,12 +1,12 @@
 //! The pinned memory through which plain slices are copied, a piece at a time.
 //!
 //! All queues share a limited amount, but a queue that holds none may always take one piece, for
-//! which the pool grows. So transfers behind a stuck queue stop no other queue's. Each queue has its
-//! own line, and a waiter in it is sure to be woken, because its queue holds a piece that will come
-//! back.
+//! which the pool grows. So transfers behind a stuck queue stop no other queue's. Each queue has
+//! its own line, and a waiter in it is sure to be woken, because its queue holds a piece that will
+//! come back.
 //!
-//! A piece that has been written comes back when its future collects it. If that future is not being polled,
-//! and others are short of staging, the piece is spilled to the heap instead.
+//! A piece that has been written comes back when its future collects it. If that future is not
+//! being polled, and others are short of staging, the piece is spilled to the heap instead.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,7 +1,7 @@
 //! Copying on the host, for data that this core will not read again soon.
 //!
-//! An ordinary store first reads its cache line, which wastes a third of the memory's bandwidth. The
-//! C library avoids that only for copies much larger than a piece.
+//! An ordinary store first reads its cache line, which wastes a third of the memory's bandwidth.
+//! The C library avoids that only for copies much larger than a piece.
 
 /// Like `copy_from_slice`, with stores that pass the cache by.
 #[cfg(target_arch = "x86_64")]
@@ -23,8 +23,8 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     to[..head].copy_from_slice(&from[..head]);
     to[end..].copy_from_slice(&from[end..]);
     let (to, from) = (to.as_mut_ptr(), from.as_ptr());
-    // SAFETY: every line is between `head` and `end`, and is aligned in `to`. The fence completes the
-    // stores before anything else can use them.
+    // SAFETY: every line is between `head` and `end`, and is aligned in `to`. The fence completes
+    // the stores before anything else can use them.
     unsafe {
         for first in (head..head + part).step_by(LINE) {
             for line in std::array::from_fn::<_, PARTS, _>(|index| first + index * part) {

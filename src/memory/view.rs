@@ -76,8 +76,8 @@ macro_rules! writable {
                 ))
             }
 
-            /// Returns writable views of the elements before `at` and of the rest, so that one command
-            /// can take both. Fails if `at` is past the end.
+            /// Returns writable views of the elements before `at` and of the rest, so that one
+            /// command can take both. Fails if `at` is past the end.
             pub fn split_at_mut(
                 &mut self,
                 at: usize,
@@ -99,8 +99,8 @@ writable!(ViewMut<'_, T>);
 macro_rules! views {
     ($($view:ident),*) => {$(
         impl<'a, T: Pod> $view<'a, T> {
-            /// Turns this into a view of the same bytes, with elements of another type. Fails if they
-            /// are not a whole number of `U`s, or are not aligned for them.
+            /// Turns this into a view of the same bytes, with elements of another type. Fails if
+            /// they are not a whole number of `U`s, or are not aligned for them.
             pub fn cast<U: Pod>(self) -> crate::Result<$view<'a, U>> {
                 Ok($view(self.0.cast::<U>()?, PhantomData))
             }

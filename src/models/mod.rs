@@ -1,4 +1,5 @@
-//! loom models of the races between tasks and our threads, one for each. They run the code that ships.
+//! loom models of the races between tasks and our threads, one for each. They run the code that
+//! ships.
 
 mod rig;
 

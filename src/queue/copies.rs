@@ -11,8 +11,8 @@ impl Submission {
     /// Copies between buffers, views or slots of equal length, in any direction.
     ///
     /// In a copy between device buffers, either may belong to another `Gpu`. It is ordered and kept
-    /// alive there as it is here, and the copy is direct if the two devices allow it. If work that it
-    /// waits for there fails, so does this submission's future.
+    /// alive there as it is here, and the copy is direct if the two devices allow it. If work that
+    /// it waits for there fails, so does this submission's future.
     pub fn copy<T: Pod>(
         &self,
         from: &impl Source<Element = T>,
@@ -40,8 +40,8 @@ impl Submission {
 
     /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.
     ///
-    /// It is one command, and moves blocks of a few KiB at nearly the speed of one large copy. It is
-    /// fastest if each range starts at a multiple of 16 bytes on both sides.
+    /// It is one command, and moves blocks of a few KiB at nearly the speed of one large copy. It
+    /// is fastest if each range starts at a multiple of 16 bytes on both sides.
     ///
     /// # Errors
     ///
@@ -70,8 +70,8 @@ impl Submission {
             .copy_ranges::<T>(Some(from.operand()), to.operand(), ranges.into_iter(), pin)
     }
 
-    /// Like [`copy_ranges`](Self::copy_ranges), within one buffer or view. No source may overlap any
-    /// target.
+    /// Like [`copy_ranges`](Self::copy_ranges), within one buffer or view. No source may overlap
+    /// any target.
     pub fn copy_ranges_within<T: Pod>(
         &self,
         buffer: &mut impl Target<Element = T>,
@@ -82,8 +82,8 @@ impl Submission {
             .copy_ranges::<T>(None, buffer.operand(), ranges.into_iter(), pin)
     }
 
-    /// Copies rows that lie a fixed distance apart, as one command. The first row of each side is at
-    /// its start.
+    /// Copies rows that lie a fixed distance apart, as one command. The first row of each side is
+    /// at its start.
     ///
     /// # Errors
     ///
@@ -115,7 +115,8 @@ impl Submission {
 
     /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
     ///
-    /// If the closure drops the buffer it is scratch. For a plain slice, use [`Queue::upload`](crate::Queue::upload).
+    /// If the closure drops the buffer it is scratch. For a plain slice, use
+    /// [`Queue::upload`](crate::Queue::upload).
     pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
         let pool = &self.queue.0.pools.device;
         let mut buffer = DeviceBuffer::uninit(pool, &self.encoder, from.operand().len)?;

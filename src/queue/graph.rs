@@ -30,10 +30,10 @@ pub struct Graph {
 impl Queue {
     /// Captures what `work` enqueues into a [`Graph`], without running any of it.
     ///
-    /// A graph can hold launches, copies and fills, foreign calls on [`Submission::stream`], and values
-    /// given to [`Submission::keep`]. What it allocates is allocated once, and kept for all replays. If
-    /// it uses host buffers, replay it with [`Submission::replay_with`]. Wait for other work outside
-    /// it. The graph does not keep a foreign call's own operands alive.
+    /// A graph can hold launches, copies and fills, foreign calls on [`Submission::stream`], and
+    /// values given to [`Submission::keep`]. What it allocates is allocated once, and kept for all
+    /// replays. If it uses host buffers, replay it with [`Submission::replay_with`]. Wait for other
+    /// work outside it. The graph does not keep a foreign call's own operands alive.
     ///
     /// Making the graph may wait for the device, and other tasks' submissions wait meanwhile. So
     /// capture at start-up.
@@ -83,15 +83,16 @@ impl Submission {
     /// Launches a graph, on any queue of its `Gpu`. Its buffers are busy until this work is done.
     ///
     /// A graph writes buffers that it does not borrow. If a closure on another thread uses one of
-    /// them at this very moment, the two are not ordered, and the buffer's contents are unspecified.
+    /// them at this very moment, the two are not ordered, and the buffer's contents are
+    /// unspecified.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         self.launch_graph(graph, &[])
     }
 
     /// Like [`replay`](Self::replay), for a graph that uses host buffers.
     ///
-    /// Pass each of those in a tuple, as `&mut` if the graph writes it, and otherwise as `&`. The borrow
-    /// proves that the host is not looking at it. They are then busy like any other.
+    /// Pass each of those in a tuple, as `&mut` if the graph writes it, and otherwise as `&`. The
+    /// borrow proves that the host is not looking at it. They are then busy like any other.
     ///
     /// # Errors
     ///

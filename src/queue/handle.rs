@@ -121,7 +121,8 @@ impl Queue {
     /// # Errors
     ///
     /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room,
-    /// another closure has the queue just now, or admission is paused, as it is while a module loads.
+    /// another closure has the queue just now, or admission is paused, as it is while a module
+    /// loads.
     pub fn try_submit<F, D>(&self, work: F) -> Result<GpuFuture<D>>
     where
         F: FnOnce(&Submission) -> Result<D>,

@@ -185,8 +185,8 @@ impl Submission {
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
     ///
     /// Call it after foreign code has launched there, and before any `?`. If the stream cannot be
-    /// waited for, nothing can prove the end of that work, so all that this closure holds is leaked,
-    /// and its future fails even if the closure ignores the error.
+    /// waited for, nothing can prove the end of that work, so all that this closure holds is
+    /// leaked, and its future fails even if the closure ignores the error.
     pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
         let stream = stream
             .describe()

@@ -145,9 +145,9 @@ impl Health {
         before & WATCHED != 0 && before % ONE_TRANSFER == 1
     }
 
-    /// Has all callers of `until` look again: after a change of phase, and from then on when the last
-    /// submission or any transfer ends. One at a time, so that a waker that panics or blocks loses
-    /// no other.
+    /// Has all callers of `until` look again: after a change of phase, and from then on when the
+    /// last submission or any transfer ends. One at a time, so that a waker that panics or blocks
+    /// loses no other.
     pub(crate) fn announce(&self) {
         let keys: Vec<_> = self.wakers.lock().keys().copied().collect();
         for key in keys {

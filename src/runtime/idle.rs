@@ -1,7 +1,7 @@
 //! Driver calls that wait for the device, and that nobody is waiting for.
 //!
-//! Some calls of other threads would wait with them. A pause would make `try_submit` fail just because
-//! a value was dropped, so instead they are put off until nothing is in flight.
+//! Some calls of other threads would wait with them. A pause would make `try_submit` fail just
+//! because a value was dropped, so instead they are put off until nothing is in flight.
 
 use std::sync::Arc;
 

@@ -143,7 +143,8 @@ impl Schedule {
         }
     }
 
-    /// Returns whether it was there. The caller holds the timer, so it is not dropped under our lock.
+    /// Returns whether it was there. The caller holds the timer, so it is not dropped under our
+    /// lock.
     pub(crate) fn remove(&self, timer: &dyn Timer) -> bool {
         let timers = &mut self.state.lock().timers;
         let is_it = |other: &Arc<dyn Timer>| std::ptr::addr_eq(Arc::as_ptr(other), timer);

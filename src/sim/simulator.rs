@@ -108,7 +108,8 @@ impl Simulator {
         self
     }
 
-    /// Sets the device's compute capability, which decides what launches it takes. The default is 9.0.
+    /// Sets the device's compute capability, which decides what launches it takes. The default is
+    /// 9.0.
     pub fn set_compute_capability(&self, major: u8, minor: u8) -> &Self {
         self.device()
             .set_capability(u32::from(major) * 10 + u32::from(minor));

@@ -1,7 +1,7 @@
 //! The work in flight on one stream, in order, and those who wait for it.
 //!
-//! Submissions are numbered from 1, and a submission's number is its *position*. Each passes through
-//! these states:
+//! Submissions are numbered from 1, and a submission's number is its *position*. Each passes
+//! through these states:
 //!
 //! 1. **Open.** An encoder is enqueueing it. Its position is known, but no event is recorded yet.
 //! 2. **In flight.** Its event is recorded, and an [`InFlight`] holds its room and its resources.

@@ -235,8 +235,8 @@ impl Timeline {
         }
     }
 
-    /// Follows a change that any thread but the poller made, and unlocks. Only a task that waits for
-    /// itself puts the poller off, or a stream of changes could do so for ever.
+    /// Follows a change that any thread but the poller made, and unlocks. Only a task that waits
+    /// for itself puts the poller off, or a stream of changes could do so for ever.
     pub(super) fn reschedule(&self, state: MutexGuard<'_, State>, now: Nanos) {
         let nap = self.poller_nap(&state, state.plan(now), false);
         if now + nap < self.due.get() {

@@ -86,8 +86,8 @@ impl Marks {
         Self(Mutex::new(State::default()))
     }
 
-    /// Marks a use by the open submission at `position` of a timeline. Returns whether that is news,
-    /// and the conflicts on other timelines.
+    /// Marks a use by the open submission at `position` of a timeline. Returns whether that is
+    /// news, and the conflicts on other timelines.
     pub(crate) fn add(
         &self,
         ours: &Arc<Progress>,

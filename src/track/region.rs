@@ -58,7 +58,8 @@ pub(crate) struct Region {
 impl Region {
     /// # Safety
     ///
-    /// The memory is valid, and is where `storage` says. Nothing else uses it until it is taken back.
+    /// The memory is valid, and is where `storage` says. Nothing else uses it until it is taken
+    /// back.
     pub(crate) unsafe fn new(address: Address, bytes: usize, storage: Arc<dyn Storage>) -> Self {
         Self {
             address,

@@ -1,4 +1,5 @@
-//! `WaitPolicy::Reactor`: a task naps on a timer in its own runtime, and the poller is its backstop.
+//! `WaitPolicy::Reactor`: a task naps on a timer in its own runtime, and the poller is its
+//! backstop.
 
 use std::future::poll_fn;
 use std::task::Poll;

@@ -33,7 +33,8 @@ impl Neighbours {
         for worker in 0..runtime.metrics().num_workers() {
             match load {
                 Load::Half => _ = tasks.spawn(half_the_time(Arc::clone(&cpu_nanos), worker as u64)),
-                // Tasks cannot be pinned to workers. With two each, an idle worker has one to steal.
+                // Tasks cannot be pinned to workers. With two each, an idle worker has one to
+                // steal.
                 Load::Full => {
                     tasks.spawn(all_the_time(Arc::clone(&cpu_nanos)));
                     tasks.spawn(all_the_time(Arc::clone(&cpu_nanos)));

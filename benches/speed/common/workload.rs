@@ -97,8 +97,8 @@ pub enum Running {
     FirstItem,
     /// 1,024 threads each send an item of 16 bytes in each round.
     Items,
-    /// A long kernel fills the device and checks every 10 µs, while eight other queues are busy. The
-    /// delay is from dropping its future until its queue's fence resolves.
+    /// A long kernel fills the device and checks every 10 µs, while eight other queues are busy.
+    /// The delay is from dropping its future until its queue's fence resolves.
     Stop,
     /// A 20 ms kernel fills the device and checks every 100 µs, or not at all.
     TokenCost,

@@ -1,4 +1,5 @@
-//! What the way `blocking` does in place of owned transfers, file reads, scattered copies and fills.
+//! What the way `blocking` does in place of owned transfers, file reads, scattered copies and
+//! fills.
 
 use std::fs::File;
 use std::io::{Read, Seek};

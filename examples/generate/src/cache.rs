@@ -1,8 +1,8 @@
 //! Hands out the blocks of the paged cache.
 //!
 //! The crate does not order uses of the cache, so this does. A block is freed as soon as its
-//! sequence leaves, though a step in flight may still use it, and its next owner waits for that step
-//! on the device.
+//! sequence leaves, though a step in flight may still use it, and its next owner waits for that
+//! step on the device.
 
 use std::sync::{Arc, Mutex};
 

@@ -80,9 +80,9 @@ impl Model {
         #[cfg(feature = "untracked")]
         let s = &crate::untracked::Untracked(s);
 
-        // SAFETY: the weights were checked against the config, and the buffers above are sized by it.
-        // The scheduler's rows have tokens of the vocabulary, and lengths that their blocks cover.
-        // A block belongs to one sequence, whose passes are ordered, as are its owners'.
+        // SAFETY: the weights were checked against the config, and the buffers above are sized by
+        // it. The scheduler's rows have tokens of the vocabulary, and lengths that their blocks
+        // cover. A block belongs to one sequence, whose passes are ordered, as are its owners'.
         unsafe {
             let mut cache = self.cache.unordered();
             let per_layer = cache.len() / config.layers;

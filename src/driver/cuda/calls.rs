@@ -183,7 +183,8 @@ impl Driver for Cuda {
     fn is_device_memory(&self, address: Address) -> Result<bool> {
         let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
         let mut kind = 0_u32;
-        // Unlike the call for one attribute, this answers zero for an address that it does not know.
+        // Unlike the call for one attribute, this answers zero for an address that it does not
+        // know.
         let mut answer = (&raw mut kind).cast();
         safe_call!(cuPointerGetAttributes(1, &mut name, &mut answer, address))?;
         Ok(kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)

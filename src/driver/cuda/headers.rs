@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-/// Where the toolkit and NVIDIA's wheels keep them, from the folder of libnvrtc. The wheels for CUDA
-/// 12 each have a folder of their own.
+/// Where the toolkit and NVIDIA's wheels keep them, from the folder of libnvrtc. The wheels for
+/// CUDA 12 each have a folder of their own.
 const BESIDE_NVRTC: [&str; 4] = [
     "../include",
     "../../cuda_runtime/include",

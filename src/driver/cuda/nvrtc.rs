@@ -35,8 +35,8 @@ pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
     exit::during(Call::Finite, || run(program, &options))
 }
 
-/// A cubin loads on any driver of NVRTC's major version, while PTX needs one as new as NVRTC. So PTX
-/// is only for a device that NVRTC does not know.
+/// A cubin loads on any driver of NVRTC's major version, while PTX needs one as new as NVRTC. So
+/// PTX is only for a device that NVRTC does not know.
 fn target(known: &[u32], capability: u32) -> Result<String> {
     match known.iter().filter(|&&known| known <= capability).max() {
         Some(&best) if best == capability => Ok(format!("sm_{best}")),

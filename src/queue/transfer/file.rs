@@ -24,8 +24,8 @@ impl Queue {
     /// Fills a buffer or view with the bytes of `file` from `offset` on.
     ///
     /// The file is read on [several threads](crate::GpuBuilder::copy_threads) and on no worker, and
-    /// memory use does not grow with its size. Many small reads, as of a checkpoint's tensors, are as
-    /// fast as one large one if they are awaited together.
+    /// memory use does not grow with its size. Many small reads, as of a checkpoint's tensors, are
+    /// as fast as one large one if they are awaited together.
     ///
     /// # Errors
     ///

@@ -82,8 +82,8 @@ impl Queue {
     /// Copies anything that owns its elements into a new buffer on the device, and gives it back.
     ///
     /// It takes a `Vec`, an `Arc<[T]>`, `Bytes` or a memory map. Unlike [`upload`](Self::upload) it
-    /// copies on [several threads](crate::GpuBuilder::copy_threads) and on no worker, so it is several
-    /// times as fast for large data.
+    /// copies on [several threads](crate::GpuBuilder::copy_threads) and on no worker, so it is
+    /// several times as fast for large data.
     ///
     /// # Errors
     ///
@@ -91,8 +91,8 @@ impl Queue {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped after its first poll, the transfer stops within a few pieces, the new
-    /// buffer is freed, and `from` is dropped off the workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few pieces, the
+    /// new buffer is freed, and `from` is dropped off the workers.
     ///
     /// # Examples
     ///
@@ -154,8 +154,8 @@ impl Queue {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped after its first poll, the transfer stops within a few pieces, and `to`
-    /// is dropped off the workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few pieces, and
+    /// `to` is dropped off the workers.
     pub async fn download_owned_into<T: Pod + Send + Sync>(
         &self,
         from: &impl Source<Element = T>,
@@ -166,8 +166,8 @@ impl Queue {
             require_same_len(from.len, len)?;
             let write = move |start: usize, piece: &[u8]| {
                 let (_keeps_the_vec, start) = (&to, (first + start) as *mut u8);
-                // SAFETY: each piece is a range of the `Vec` that no other is, and nothing else uses
-                // the `Vec` while it is lent.
+                // SAFETY: each piece is a range of the `Vec` that no other is, and nothing else
+                // uses the `Vec` while it is lent.
                 let part = unsafe { std::slice::from_raw_parts_mut(start, piece.len()) };
                 copy_past_cache(part, piece);
                 Ok(())

@@ -156,7 +156,8 @@ impl<'a> Transfer<'a> {
     }
 
     /// Takes the turn and staging together. It holds neither while it waits for the other, as this
-    /// future may never be polled again. Gives nothing if there is no staging and it may not `wait`.
+    /// future may never be polled again. Gives nothing if there is no staging and it may not
+    /// `wait`.
     async fn admit_piece(&self, bytes: usize, wait: bool) -> Result<Option<(Admitted, Region)>> {
         let (mut admission, mut waiter) = (self.admission(), StagingWaiter::new());
         poll_fn(|cx| {

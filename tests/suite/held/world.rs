@@ -179,8 +179,8 @@ impl World {
 
     /// Holds the stream and the queues. The fence is not done for as long as that lasts.
     ///
-    /// A heavily loaded queue gets a holding kernel of its own, and with it a hardware queue, before
-    /// other streams are busy. The others only wait for the stream.
+    /// A heavily loaded queue gets a holding kernel of its own, and with it a hardware queue,
+    /// before other streams are busy. The others only wait for the stream.
     pub async fn hold(&self, rig: &Rig, rng: &mut Rng) -> Result<(Vec<Hold>, Fence)> {
         const POOL_QUEUES: usize = 4;
         eventually(0, || self.gpu.stats().in_flight).await;

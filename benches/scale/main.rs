@@ -4,6 +4,7 @@
 
 mod cases;
 mod cost;
+mod filters;
 mod rig;
 mod rounds;
 
@@ -13,7 +14,8 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use cuda_await::{ErrorKind, Gpu};
 
-use crate::cases::{CASES, Case};
+use crate::cases::Case;
+use crate::filters::{case_names, chosen};
 use crate::rounds::{Effort, MOST_RATIO};
 
 /// Compares the cost of each operation at a usual size and at ten times that. Fails if a ratio is
@@ -111,25 +113,6 @@ async fn open(device: Device) -> Result<Option<Gpu>> {
         }
         opened => Ok(Some(opened?)),
     }
-}
-
-/// A filter is a whole name, or what comes before a hyphen in one.
-fn chosen(filters: &[String]) -> Result<Vec<&'static Case>> {
-    let matches = |case: &Case, filter: &String| {
-        let rest = case.name.strip_prefix(filter);
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
-    };
-    for filter in filters {
-        let known = CASES.iter().any(|case| matches(case, filter));
-        ensure!(known, "no case `{filter}`; choose from {}", case_names());
-    }
-    let wanted = |case: &&Case| filters.is_empty() || filters.iter().any(|f| matches(case, f));
-    Ok(CASES.iter().filter(wanted).collect())
-}
-
-fn case_names() -> String {
-    let names: Vec<_> = CASES.iter().map(|case| case.name).collect();
-    names.join(", ")
 }
 
 fn print_row(case: &Case, row: &rounds::Row) {

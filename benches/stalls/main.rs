@@ -5,6 +5,8 @@
 
 mod bystander;
 mod cases;
+#[path = "../scale/filters.rs"]
+mod filters;
 mod polls;
 mod rig;
 
@@ -16,7 +18,8 @@ use clap::Parser;
 use cuda_await::{Gpu, Kernel};
 use futures::FutureExt;
 
-use crate::cases::{CASES, Case};
+use crate::cases::Case;
+use crate::filters::{case_names, chosen};
 use crate::rig::{Figures, PTX, Rig};
 
 /// A poll that takes this long fails its case.
@@ -100,25 +103,6 @@ async fn measure(gpu: &Gpu, spin: &Kernel, case: &Case) -> Result<Figures> {
 async fn within_patience(case: impl Future<Output = Result<Figures>>) -> Result<Figures> {
     let outcome = tokio::time::timeout(PATIENCE, case).await;
     outcome.with_context(|| format!("not done after {PATIENCE:?}"))?
-}
-
-/// A filter is a whole name, or what comes before a hyphen in one. The order is the table's.
-fn chosen(filters: &[String]) -> Result<Vec<&'static Case>> {
-    let matches = |case: &Case, filter: &String| {
-        let rest = case.name.strip_prefix(filter);
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
-    };
-    for filter in filters {
-        let known = CASES.iter().any(|case| matches(case, filter));
-        ensure!(known, "no case `{filter}`; choose from {}", case_names());
-    }
-    let wanted = |case: &&Case| filters.is_empty() || filters.iter().any(|f| matches(case, f));
-    Ok(CASES.iter().filter(wanted).collect())
-}
-
-fn case_names() -> String {
-    let names: Vec<_> = CASES.iter().map(|case| case.name).collect();
-    names.join(", ")
 }
 
 fn print_row(case: &Case, figures: Figures, took: Duration, verdict: &str) {

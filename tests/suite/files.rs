@@ -182,3 +182,15 @@ async fn cancelled_reads_and_writes_stop_and_let_the_file_go() -> Result<()> {
     assert_eq!(to.metadata()?.len(), 0);
     Ok(())
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_file_that_was_opened_to_append_is_refused() -> Result<()> {
+    let (rig, path) = (Rig::new().await, NamedTempFile::new()?);
+    let file = Arc::new(File::options().append(true).open(&path)?);
+    let buffer = rig.queue.upload(b"data").await?;
+    let written = rig.queue.write_file(&file, 0, &buffer).await;
+    assert_error(written, InvalidInput, "append");
+    assert_eq!(fs::read(&path)?, b"");
+    Ok(())
+}

@@ -71,7 +71,8 @@ impl Queue {
     /// Writes the bytes of a buffer or view to `file`, from `offset` on.
     ///
     /// Several threads write pieces in any order, so the file must not have been opened to append.
-    /// Like any write, it is on the disk only after [`File::sync_all`].
+    /// On Linux such a file is refused. Like any write, it is on the disk only after
+    /// [`File::sync_all`].
     ///
     /// # Errors
     ///
@@ -89,6 +90,8 @@ impl Queue {
     ) -> Result<()> {
         let (file, from) = (Arc::clone(file), from.operand());
         require_in_range(offset, from.bytes)?;
+        #[cfg(target_os = "linux")]
+        refuse_appending(&file)?;
         let write = move |start: usize, piece: &[u8]| {
             let step = |done: usize, at| WRITE_AT(&file, &piece[done..], at);
             repeat(
@@ -112,6 +115,16 @@ fn require_in_range(offset: u64, bytes: usize) -> Result<()> {
     Err(Error::invalid(format!(
         "{bytes} bytes at offset {offset} are past the end of any file"
     )))
+}
+
+/// Each piece would go to the end of such a file, whatever its offset.
+#[cfg(target_os = "linux")]
+fn refuse_appending(file: &File) -> Result<()> {
+    use rustix::fs::{OFlags, fcntl_getfl};
+    if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
+        return Err(Error::invalid("the file was opened to append"));
+    }
+    Ok(())
 }
 
 /// Calls `step` until it has moved `len` bytes. Unlike `read_exact_at`, it knows where it failed.

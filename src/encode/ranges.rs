@@ -112,8 +112,9 @@ impl Encoder {
         pin: impl FnOnce(usize) -> Result<Region>,
     ) -> Result<()> {
         let (within, from) = (from.is_none(), from.unwrap_or(to));
-        let mut spans = check::<T>(from, to, ranges)?;
-        require_disjoint(&mut spans, within, size_of::<T>())?;
+        let spans = check::<T>(from, to, ranges)?;
+        let order = order_by_target(&spans);
+        require_disjoint(&spans, &order, within, size_of::<T>())?;
         let total = spans.iter().map(|span| span.bytes).sum::<u64>();
         let (source, target) = (
             self.claim(from, Access::Read)?,
@@ -128,7 +129,8 @@ impl Encoder {
             .max(SMALLEST_SPAN);
         let count: u64 = spans.iter().map(|span| span.bytes.div_ceil(longest)).sum();
         let mut table = pin(count as usize * size_of::<Span>())?;
-        let cut = spans.iter().flat_map(|&Span { to, from, bytes }| {
+        let cut = order.iter().flat_map(|&index| {
+            let Span { to, from, bytes } = spans[index as usize];
             let piece = move |at| Span {
                 to: to + at,
                 from: from + at,
@@ -175,28 +177,81 @@ fn check<T>(
     Ok(spans)
 }
 
-/// Sorts the spans by target. Fails if targets overlap, or if `within` one buffer, any source
-/// overlaps a target.
-fn require_disjoint(spans: &mut [Span], within: bool, element: usize) -> Result<()> {
-    spans.sort_unstable_by_key(|span| span.to);
+/// Fails if targets overlap, or if `within` one buffer, any source overlaps a target. `order` has
+/// the spans' indices, by target.
+fn require_disjoint(spans: &[Span], order: &[u32], within: bool, element: usize) -> Result<()> {
+    let span = |&index: &u32| spans[index as usize];
+    let end = |index: &u32| span(index).to + span(index).bytes;
     let refuse = |what: &str, byte: u64| {
         let element = byte / element as u64;
         Err(Error::invalid(format!(
             "{what} overlap at element {element}"
         )))
     };
-    if let Some(pair) = spans
-        .windows(2)
-        .find(|pair| pair[0].to + pair[0].bytes > pair[1].to)
-    {
-        return refuse("two targets", pair[1].to);
+    let mut pairs = order.windows(2);
+    if let Some(pair) = pairs.find(|pair| end(&pair[0]) > span(&pair[1]).to) {
+        return refuse("two targets", span(&pair[1]).to);
     }
     for source in spans.iter().filter(|_| within) {
-        let next =
-            spans.get(spans.partition_point(|target| target.to + target.bytes <= source.from));
-        if let Some(target) = next.filter(|target| target.to < source.from + source.bytes) {
+        let next = order.get(order.partition_point(|target| end(target) <= source.from));
+        let overlaps = |target: &Span| target.to < source.from + source.bytes;
+        if let Some(target) = next.map(span).filter(overlaps) {
             return refuse("a source and a target", target.to.max(source.from));
         }
     }
     Ok(())
+}
+
+/// The spans' indices, sorted by target.
+///
+/// The worker and the device both wait for this, so it is a bucket sort. It moves indices because
+/// a second list of spans would cost more in page faults than it saves.
+fn order_by_target(spans: &[Span]) -> Vec<u32> {
+    let last = spans.iter().map(|span| span.to).max().unwrap_or(0);
+    // There are at most as many buckets as spans.
+    let width = (last / spans.len().max(1) as u64 + 1).next_power_of_two();
+    let bucket = |to: u64| (to >> width.ilog2()) as usize;
+    // Where each bucket's next index goes: at first its start, and at last its end.
+    let mut next = vec![0_u32; bucket(last) + 2];
+    for span in spans {
+        next[bucket(span.to) + 1] += 1;
+    }
+    for index in 1..next.len() {
+        next[index] += next[index - 1];
+    }
+    let mut order = vec![0; spans.len()];
+    for (index, span) in (0..).zip(spans) {
+        let next = &mut next[bucket(span.to)];
+        order[*next as usize] = index;
+        *next += 1;
+    }
+    let mut start = 0;
+    for end in next.into_iter().map(|end| end as usize) {
+        order[start..end].sort_unstable_by_key(|&index| spans[index as usize].to);
+        start = end;
+    }
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_are_ordered_however_their_targets_are_spread() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for count in 0..200 {
+            let most_bits = rng.u32(..48);
+            let span = |_| {
+                let bits = rng.u32(..=most_bits);
+                let (to, from, bytes) = (rng.u64(..=1 << bits), 0, 1);
+                Span { to, from, bytes }
+            };
+            let spans: Vec<_> = (0..count).map(span).collect();
+            let mut order = order_by_target(&spans);
+            assert!(order.is_sorted_by_key(|&index| spans[index as usize].to));
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..count));
+        }
+    }
 }

@@ -352,6 +352,8 @@ async fn replays_from_two_threads_at_once_keep_their_own_tokens() -> Result<()> 
         drop((dropped?, hold));
         promptly(kept?).await?;
         assert_eq!(rig.queue.download(&ran).await?, [REPLAYS * GLANCERS]);
+        // Nothing else waits until the dropped work has given back its room.
+        promptly(queues[1].fence()).await?;
     }
     Ok(())
 }

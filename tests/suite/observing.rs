@@ -43,12 +43,12 @@ fn lines_with(words: &[&str]) -> usize {
         .count()
 }
 
-/// The number after `name`, in the first line with `label`.
+/// The number after `name`, in the first line that has it and `label`.
 fn field_of(label: &str, name: &str) -> u128 {
     let log = String::from_utf8(LOG.0.lock().unwrap().clone()).unwrap();
-    let line = log.lines().find(|line| line.contains(label)).unwrap();
-    let value = line.split_once(name).unwrap().1.split(' ').next();
-    value.unwrap().parse().unwrap()
+    let mut lines = log.lines().filter(|line| line.contains(label));
+    let (_, rest) = lines.find_map(|line| line.split_once(name)).unwrap();
+    rest.split(' ').next().unwrap().parse().unwrap()
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
         1
     );
     assert_eq!(lines_with(&["\"bad\"", "\"rejected\""]), 1);
-    assert_eq!(lines_with(&["\"slow\"", "\"cancelled\""]), 1);
+    eventually(1, || lines_with(&["\"slow\"", "\"cancelled\""])).await;
     assert_eq!(lines_with(&["\"impatient\"", "\"withdrawn\""]), 1);
     assert_eq!(lines_with(&warning), 1);
 

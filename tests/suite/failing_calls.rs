@@ -140,13 +140,25 @@ async fn memory_that_was_just_dropped_can_be_allocated_again() -> Result<()> {
     for _ in 0..200 {
         rig.queue.run(|s| s.alloc_zeroed::<u8>(1000)).await?;
     }
-    rig.sim().fail_call("cuMemHostAlloc", 0, 2);
-    assert_error(
-        rig.gpu.host_buffer::<u8>(1).await,
-        ErrorKind::OutOfMemory,
-        "pinning",
-    );
-    rig.gpu.host_buffer::<u8>(1).await.map(drop)
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_failure_to_pin_is_reported_and_does_not_last() -> Result<()> {
+    // More than one, because the pool tries again for a task that is slow to collect its error.
+    const FAILURES: u64 = 16;
+    let rig = Rig::simulated(Gpu::builder()).await;
+    (0..FAILURES).for_each(|skip| rig.sim().fail_call("cuMemHostAlloc", skip, 2));
+    let calls = || rig.sim().calls()["cuMemHostAlloc"];
+    let last_failure = calls() + FAILURES;
+    let mut taken = rig.gpu.host_buffer::<u8>(1).await;
+    loop {
+        assert_error(taken, ErrorKind::OutOfMemory, "pinning");
+        taken = rig.gpu.host_buffer::<u8>(1).await;
+        if calls() > last_failure {
+            return taken.map(drop);
+        }
+    }
 }
 
 #[tokio::test]

@@ -8,8 +8,6 @@ use cuda_await::{ErrorKind, Gpu, Owned, Result};
 use crate::rig::kernels::{Kernels, PTX, simulator};
 use crate::rig::*;
 
-const UNKNOWN_ERROR: u32 = 999;
-
 fn small() -> cuda_await::GpuBuilder {
     Gpu::builder().room(16).on_error(|_| ())
 }
@@ -103,7 +101,7 @@ async fn assert_all_room_is_back(gpu: &Gpu, simulator: &Simulator) {
 async fn nothing_is_released_early_when_the_record_fails() -> Result<()> {
     let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
     let (mut host, hold) = (rig.gpu.host_buffer(1).await?, rig.hold(&rig.queue).await);
-    (0..3).for_each(|skip| rig.sim().fail_call("cuEventRecord", skip, UNKNOWN_ERROR));
+    rig.keep_failing("cuEventRecord", 3, UNKNOWN_ERROR);
     let refused = rig
         .queue
         .try_submit(|s| Ok((s.fill(&mut host, 4)?, Owned::new(drops.token()))));
@@ -147,8 +145,9 @@ async fn memory_that_was_just_dropped_can_be_allocated_again() -> Result<()> {
 async fn a_failure_to_pin_is_reported_and_does_not_last() -> Result<()> {
     // More than one, because the pool tries again for a task that is slow to collect its error.
     const FAILURES: u64 = 16;
+    const OUT_OF_MEMORY: u32 = 2;
     let rig = Rig::simulated(Gpu::builder()).await;
-    (0..FAILURES).for_each(|skip| rig.sim().fail_call("cuMemHostAlloc", skip, 2));
+    rig.keep_failing("cuMemHostAlloc", FAILURES, OUT_OF_MEMORY);
     let calls = || rig.sim().calls()["cuMemHostAlloc"];
     let last_failure = calls() + FAILURES;
     let mut taken = rig.gpu.host_buffer::<u8>(1).await;

@@ -217,11 +217,6 @@ const START_UP_CALLS: [&str; 4] = [
     "cuEventRecord",
 ];
 
-/// Fails the next `times` calls of this name with `CUDA_ERROR_UNKNOWN`.
-fn keep_failing(rig: &Rig, call: &str, times: u64) {
-    (0..times).for_each(|skip| rig.sim().fail_call(call, skip, 999));
-}
-
 #[tokio::test]
 async fn a_code_that_means_a_dead_context_is_latched_from_any_call() {
     // Uncorrectable memory, an uncorrectable link, and a destroyed context.
@@ -240,8 +235,8 @@ async fn a_code_that_means_a_dead_context_is_latched_from_any_call() {
 async fn an_unknown_error_is_latched_if_a_query_fails_too() {
     for call in START_UP_CALLS {
         let rig = Rig::simulated(Gpu::builder()).await;
-        keep_failing(&rig, call, 1000);
-        keep_failing(&rig, "cuEventQuery", 1000);
+        rig.keep_failing(call, 1000, UNKNOWN_ERROR);
+        rig.keep_failing("cuEventQuery", 1000, UNKNOWN_ERROR);
         let error = promptly(start_up(&rig)).await.unwrap_err();
         assert_eq!(error.driver_code(), Some(999), "{call}");
         assert_eq!(promptly(rig.gpu.faulted()).await.kind(), Faulted, "{call}");
@@ -253,7 +248,7 @@ async fn an_unknown_error_is_latched_if_a_query_fails_too() {
 async fn an_unknown_error_is_no_fault_if_queries_still_work() -> Result<()> {
     for call in START_UP_CALLS {
         let rig = Rig::simulated(Gpu::builder()).await;
-        keep_failing(&rig, call, 1);
+        rig.keep_failing(call, 1, UNKNOWN_ERROR);
         assert_error(promptly(start_up(&rig)).await, Driver, call);
         rig.settle().await;
         promptly(start_up(&rig)).await?;
@@ -267,7 +262,7 @@ async fn a_record_that_keeps_failing_becomes_a_fault() -> Result<()> {
     let (other, mut host) = (rig.another_queue().await, rig.gpu.host_buffer(1).await?);
     let _hold = rig.hold(&other).await;
     let bystander = other.try_submit(|_| Ok(()))?;
-    keep_failing(&rig, "cuEventRecord", 1000);
+    rig.keep_failing("cuEventRecord", 1000, UNKNOWN_ERROR);
     assert!(rig.queue.try_submit(|s| s.fill(&mut host, 1)).is_err());
     assert_error(promptly(host.read()).await, Faulted, "");
     assert_error(promptly(bystander).await, Faulted, "");

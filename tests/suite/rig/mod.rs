@@ -19,6 +19,8 @@ use kernels::{Kernels, PTX};
 pub use probes::*;
 pub use process::*;
 
+pub const UNKNOWN_ERROR: u32 = 999;
+
 /// Loading and freeing wait for the whole device, so tests take turns on it.
 static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
@@ -99,6 +101,11 @@ impl Rig {
 
     pub fn sim(&self) -> &Simulator {
         self.simulator.as_ref().unwrap()
+    }
+
+    /// Fails the next `times` calls of this name with `code`.
+    pub fn keep_failing(&self, call: &str, times: u64, code: u32) {
+        (0..times).for_each(|skip| self.sim().fail_call(call, skip, code));
     }
 
     /// Gives a kernel its host twin, if this is the simulator.

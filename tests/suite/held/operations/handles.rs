@@ -7,6 +7,7 @@ use futures::FutureExt;
 use super::foreign::count_wait;
 use crate::held::step::Step;
 use crate::held::stock::{Device, Host};
+use crate::rig::kernels::one;
 
 pub async fn drop_one(step: Step) -> Result<()> {
     match step.below(8) {
@@ -49,5 +50,10 @@ pub async fn find_kernel(step: Step) -> Result<()> {
     let module = &step.kernels.module;
     ensure!(module.kernel("missing").is_err());
     module.kernel(["empty", "evaluate", "reverse"][step.below(3)])?;
+    Ok(())
+}
+
+pub async fn occupancy(step: Step) -> Result<()> {
+    ensure!(step.kernels.store.occupancy(one())? >= 1);
     Ok(())
 }

@@ -32,9 +32,10 @@ pub async fn load(step: Step) -> Result<()> {
 }
 
 pub async fn compile(step: Step) -> Result<()> {
-    let module = match step.one_in(2) {
-        true => step.gpu.compile(STORE).await?,
-        false => step.gpu.compile_with(STORE, &["-DUNUSED"]).await?,
+    let module = match step.below(3) {
+        0 => step.gpu.compile(STORE).await?,
+        1 => step.gpu.compile_with(STORE, &["-DUNUSED"]).await?,
+        _ => step.gpu.compile_kernels(STORE, &["store"], &[]).await?,
     };
     try_out(&step, module).await
 }

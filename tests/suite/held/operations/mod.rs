@@ -79,10 +79,12 @@ pub static OPERATIONS: &[Operation] = operations! {
 
     "split_device", Plain, 2, parts::split_device;
     "split_host", Plain, 1, parts::split_host;
+    "into_chunks", Plain, 2, parts::into_chunks;
     "split_view", Plain, 8, parts::split_view;
     "cast", Plain, 8, parts::cast;
     "copy_within_device", Plain, 600, parts::copy_within::<Device>;
     "copy_within_host", Plain, 8, parts::copy_within::<Host>;
+    "copy_ranges_within", Plain, 300, parts::copy_ranges_within;
     "unordered", Plain, 100, parts::unordered;
     "adopt_memory", BehindLock, 2, parts::adopt_memory;
     "reuse_scratch", Plain, 100, parts::reuse_scratch;
@@ -102,6 +104,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "offload", Plain, 4, launches::offload;
     "failing_closure", Plain, 8, launches::failing_closure;
     "channel", Plain, 8, running::channel;
+    "recv_many", Plain, 8, running::recv_many;
     "stop", Plain, 100, running::stop;
 
     "alloc_on_queue", Plain, 4, transfers::alloc_on_queue;
@@ -113,6 +116,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "download_large", Plain, 4, transfers::download_large;
     "round_trip", Plain, 2, transfers::round_trip;
     "upload_owned", Plain, 4, transfers::upload_owned;
+    "upload_owned_into", Plain, 4, transfers::upload_owned_into;
     "download_owned_into", Plain, 4, transfers::download_owned_into;
     "read_file", Plain, 4, transfers::read_file;
     "write_file", Plain, 4, transfers::write_file;
@@ -137,6 +141,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "observe", Plain, 4, handles::observe;
     "check_health", Plain, 8, handles::check_health;
     "find_kernel", Plain, 4, handles::find_kernel;
+    "occupancy", Plain, 4, handles::occupancy;
 
     "load", LocksDriver, 1, locking::load;
     "create_queue", LocksDriver, 64, locking::create_queue;

@@ -30,6 +30,21 @@ macro_rules! split {
 }
 split!(split_device: Device, split_host: Host);
 
+/// Cuts a buffer that may be busy in halves, if its length is even, and reads the last chunk.
+pub async fn into_chunks(step: Step) -> Result<()> {
+    let Known { buffer, value } = step.take::<Device>()?;
+    let len = if step.len.is_multiple_of(2) {
+        step.len / 2
+    } else {
+        step.len
+    };
+    let chunks = match buffer.into_chunks(len) {
+        Err(refused) if refused.error.to_string().contains("a graph holds") => bail!(Skipped),
+        chunks => chunks?,
+    };
+    expect_all(&step.queue.download(chunks.last().unwrap()).await?, value)
+}
+
 pub async fn cast(step: Step) -> Result<()> {
     let (buffer, value) = (step.take::<Device>()?.buffer, step.value());
     let mut arrays = buffer.cast::<[u8; 4]>()?;
@@ -42,6 +57,14 @@ pub async fn cast(step: Step) -> Result<()> {
 pub async fn copy_within<B: Stocked>(step: Step) -> Result<()> {
     let (Known { mut buffer, value }, half) = (step.take::<B>()?, step.len / 2);
     let copied = step.submit(|s| s.copy_within(&mut buffer, ..half, half));
+    step.expect(copied.await?, ());
+    step.put(buffer, value);
+    Ok(())
+}
+
+pub async fn copy_ranges_within(step: Step) -> Result<()> {
+    let (Known { mut buffer, value }, half) = (step.take::<Device>()?, step.len / 2);
+    let copied = step.submit(|s| s.copy_ranges_within(&mut buffer, [(0..half, half)]));
     step.expect(copied.await?, ());
     step.put(buffer, value);
     Ok(())

@@ -23,6 +23,17 @@ pub async fn channel(step: Step) -> Result<()> {
     Ok(())
 }
 
+pub async fn recv_many(step: Step) -> Result<()> {
+    let (sender, mut receiver) = step.gpu.channel::<Item>(1).await?;
+    let (running, batch) = (&step.demanding.running, Batch::of(1, 1).trying_for(0));
+    let work = step.submit(|s| running.send_last(s, sender, batch)).await?;
+    let mut items = Vec::new();
+    receiver.recv_many(&mut items, 2).await?;
+    ensure!(items == [Item::new(0, 0)], "found {items:?}");
+    step.expect(work, [1, 0]);
+    Ok(())
+}
+
 pub async fn stop(step: Step) -> Result<()> {
     let running = &step.demanding.running;
     let work = step.submit(|s| running.glance(s, &mut s.alloc_zeroed(1)?));

@@ -71,6 +71,15 @@ pub async fn upload_owned(step: Step) -> Result<()> {
     )
 }
 
+pub async fn upload_owned_into(step: Step) -> Result<()> {
+    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let values = [value].repeat(step.len);
+    let uploaded = step.queue.upload_owned_into(values, &mut buffer).await;
+    uploaded.map_err(|refused| refused.error)?;
+    step.put(buffer, value);
+    Ok(())
+}
+
 pub async fn download_owned_into(step: Step) -> Result<()> {
     let Known { buffer, value } = step.take::<Device>()?;
     let found = step

@@ -150,6 +150,7 @@ pub(crate) struct Function {
     pub(crate) registers: u32,
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,
+    pub(crate) occupancy: super::Occupancy,
 }
 
 /// The Rust type of an argument, which the simulator checks for host twins.

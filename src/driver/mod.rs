@@ -9,6 +9,7 @@ pub(crate) mod format;
 mod handles;
 mod image;
 mod launch;
+mod occupancy;
 pub(crate) mod sim;
 
 use std::any::Any;
@@ -22,6 +23,7 @@ pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Strea
 pub(crate) use image::{Compiled, Image, Program, canonical_name, source_text};
 pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
 pub use launch::{Dim, LaunchConfig};
+use occupancy::Occupancy;
 
 use crate::{Error, Result};
 
@@ -159,13 +161,6 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn stand_in(&self, _name: &str) -> Option<Function> {
         None
     }
-    /// How many blocks of this shape fit on one multiprocessor at once.
-    unsafe fn occupancy(
-        &self,
-        function: &Function,
-        threads: u32,
-        shared_memory: u32,
-    ) -> Result<u32>;
     /// Gives each thread on the device a stack of at least `bytes`. *Stalls.*
     fn reserve_stack(&self, bytes: usize) -> Result<()>;
     /// *Stalls* if the kernel needs more stack than is reserved.

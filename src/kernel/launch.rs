@@ -2,7 +2,7 @@
 
 use super::args::ArgList;
 use super::{Args, Kernel};
-use crate::driver::{Bound, Params};
+use crate::driver::Params;
 use crate::encode::Encoder;
 use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
@@ -35,15 +35,9 @@ impl Kernel {
     ///
     /// Refuses a shape that could not be launched.
     pub fn occupancy(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
-        let (config, engine) = (config.into(), self.0.code.room.engine());
+        let (config, occupancy) = (config.into(), &self.0.function.occupancy);
         self.check_shape(&config)?;
-        let (driver, threads) = (&**engine.driver(), count(config.block) as u32);
-        // SAFETY: we keep the module loaded.
-        let ask =
-            |_bound| unsafe { driver.occupancy(&self.0.function, threads, config.shared_memory) };
-        Bound::new(driver)
-            .and_then(ask)
-            .map_err(|error| engine.observe(error))
+        Ok(occupancy.blocks(count(config.block) as u32, config.shared_memory))
     }
 
     /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuda_await::ErrorKind::InvalidInput;
-use cuda_await::{Gpu, Owned, RawEvent, RawStream, Result};
+use cuda_await::{Gpu, LaunchConfig, Owned, RawEvent, RawStream, Result};
 use cudarc::driver::{DevicePtr, result, sys};
 
 use crate::rig::device::{DEVICE, context};
@@ -43,6 +43,27 @@ async fn cudarc_slices_and_functions_work_with_our_launches() -> Result<()> {
         rig.settle().await;
         drop(second);
         assert_eq!(rig.another_queue().await.download(&copy).await?, [15]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn occupancy_is_what_the_driver_would_answer() -> Result<()> {
+    let (rig, mut rng) = (Rig::real().await, fastrand::Rng::with_seed(1));
+    for name in ["empty", "evaluate", "reverse"] {
+        let load = || DEVICE.module.load_function(name);
+        let (ours, theirs) = (rig.gpu.adopt_function(load()?).await?, load()?);
+        for _ in 0..20_000 {
+            let most_threads = ours.max_threads() >> rng.u32(..5);
+            let threads = rng.u32(1..=most_threads);
+            let bytes = rng.u32(..=ours.max_shared_memory());
+            assert_eq!(
+                ours.occupancy(LaunchConfig::new(1, threads).with_shared_memory(bytes))?,
+                theirs.occupancy_max_active_blocks_per_multiprocessor(threads, bytes as _, None)?,
+                "{name} with {threads} threads and {bytes} bytes"
+            );
+        }
     }
     Ok(())
 }

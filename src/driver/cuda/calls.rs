@@ -300,25 +300,6 @@ impl Driver for Cuda {
         Ok(Extent::new(start, bytes, true))
     }
 
-    unsafe fn occupancy(
-        &self,
-        function: &Function,
-        threads: u32,
-        shared_memory: u32,
-    ) -> Result<u32> {
-        let (mut blocks, raw, bytes) = (0, function.raw as _, shared_memory as usize);
-        // SAFETY: the trait's contract.
-        unsafe {
-            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &mut blocks,
-                raw,
-                threads as i32,
-                bytes
-            ))
-        }?;
-        Ok(blocks as u32)
-    }
-
     fn reserve_stack(&self, bytes: usize) -> Result<()> {
         let (mut reserved, stack) = (0, sys::CUlimit::CU_LIMIT_STACK_SIZE);
         safe_call!(cuCtxGetLimit(&mut reserved, stack))?;

@@ -9,7 +9,7 @@ use super::exit::{self, Call};
 use super::library::Optional;
 use super::{call, check};
 use crate::Result;
-use crate::driver::{Function, Image, Module};
+use crate::driver::{Function, Image, Module, Occupancy};
 
 pub(super) fn load(image: &Image) -> Result<Module> {
     let mut module = ptr::null_mut();
@@ -81,17 +81,16 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
     let (mut device, mut all) = (0, 0);
     // SAFETY: the caller's promise.
     unsafe {
-        let mut function = describe(optional, raw)?;
+        finish_loading(optional, raw)?;
         call!(cuCtxGetDevice(&mut device))?;
         call!(cuDeviceGetAttribute(&mut all, limit, device))?;
         let left = all as u32 - attribute(raw, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
         call!(cuFuncSetAttribute(raw, dynamic, left as i32))?;
-        function.max_shared_memory = left;
-        Ok(function)
+        describe(optional, raw)
     }
 }
 
-/// Finishes loading a kernel, which its first launch would otherwise do, and describes it.
+/// Finishes loading a kernel, and describes it.
 ///
 /// # Safety
 ///
@@ -99,22 +98,48 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
 pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Function> {
     // SAFETY: the caller's promise. Asking past the last parameter is a plain error.
     unsafe {
-        check("cuFuncLoad", optional.load.map_or(0, |load| load(raw)))?;
+        finish_loading(optional, raw)?;
         let param_sizes = optional.param.map(|param| {
             let (mut offset, mut size) = (0, 0);
             let size_of = |index| (param(raw, index, &mut offset, &mut size) == 0).then_some(size);
             (0..).map_while(size_of).collect()
         });
         let get = |name| attribute(raw, name);
+        let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+        let max_shared_memory = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
+        let ask = |threads, bytes| blocks_that_fit(raw, threads, bytes);
         Ok(Function {
             raw: raw as usize,
             stack_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize,
             param_sizes,
             registers: get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
-            max_threads: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-            max_shared_memory: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?,
+            max_threads,
+            max_shared_memory,
+            occupancy: Occupancy::measure(max_threads, max_shared_memory, ask),
         })
     }
+}
+
+/// A first launch would otherwise do this.
+unsafe fn finish_loading(optional: &Optional, function: CUfunction) -> Result<()> {
+    // SAFETY: the function is live.
+    let code = optional.load.map_or(0, |load| unsafe { load(function) });
+    check("cuFuncLoad", code)
+}
+
+/// None do if the driver refuses the shape, which must not fail the load: nobody may ever use it.
+unsafe fn blocks_that_fit(function: CUfunction, threads: u32, shared_memory: u32) -> u32 {
+    let (mut blocks, threads, bytes) = (0, threads as i32, shared_memory as usize);
+    // SAFETY: the function is live.
+    let asked = unsafe {
+        call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            &mut blocks,
+            function,
+            threads,
+            bytes
+        ))
+    };
+    asked.map_or(0, |()| blocks as u32)
 }
 
 unsafe fn attribute(function: CUfunction, attribute: Attribute) -> Result<u32> {

@@ -388,15 +388,6 @@ impl Driver for Simulated {
         Some(self.device.0.lock().code.library_call(name))
     }
 
-    /// Only threads and shared memory limit it, as on an H100.
-    unsafe fn occupancy(&self, _: &Function, threads: u32, shared_memory: u32) -> Result<u32> {
-        let blocks =
-            (2048 / threads.next_multiple_of(32)).min((228 << 10) / (shared_memory + 1024));
-        self.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", |_| {
-            Ok(blocks.min(32))
-        })
-    }
-
     fn reserve_stack(&self, bytes: usize) -> Result<()> {
         self.call("cuCtxSetLimit", |state| {
             state.code.reserved_stack = state.code.reserved_stack.max(bytes);

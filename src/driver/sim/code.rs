@@ -6,10 +6,18 @@ use std::sync::Arc;
 use super::command::Command;
 use super::source::{self, Declaration};
 use super::streams::{Before, Position};
-use crate::driver::{Extent, Function};
+use crate::driver::{Extent, Function, Occupancy};
 
 /// The stack that a real driver gives each thread at first.
 const FIRST_STACK_BYTES: usize = 1024;
+const MAX_THREADS: u32 = 1024;
+const MAX_SHARED_MEMORY: u32 = 227 << 10;
+
+/// Only threads and shared memory limit them, as on an H100.
+fn blocks_that_fit(threads: u32, shared_memory: u32) -> u32 {
+    let by_threads = 2048 / threads.next_multiple_of(32);
+    by_threads.min((228 << 10) / (shared_memory + 1024)).min(32)
+}
 
 #[derive(Default)]
 pub(super) struct Code {
@@ -43,8 +51,9 @@ impl Code {
             stack_bytes: kernel.stack_bytes,
             param_sizes: kernel.param_sizes,
             registers: 32,
-            max_threads: 1024,
-            max_shared_memory: 227 << 10,
+            max_threads: MAX_THREADS,
+            max_shared_memory: MAX_SHARED_MEMORY,
+            occupancy: Occupancy::measure(MAX_THREADS, MAX_SHARED_MEMORY, blocks_that_fit),
         };
         (kernel.name, function)
     }

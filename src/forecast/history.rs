@@ -1,6 +1,6 @@
 //! What a queue has learned of how long its work takes, and of how long its task takes to wake.
 
-use super::tuning::{DURATIONS, KINDS, LATEST_DURATIONS, TASK_LEAD};
+use super::tuning::{AGREEING_DURATIONS, DURATIONS, KINDS, LATEST_DURATIONS, TASK_LEAD};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How long work is expected to run. With no history, that is no time at all.
@@ -14,6 +14,22 @@ pub(super) struct Forecast {
 }
 
 impl Forecast {
+    /// Also returns the longest of `durations`, of which there are at least two.
+    fn of(durations: &[Nanos], lead: Nanos) -> (Self, Nanos) {
+        let (mut shortest, mut usual, mut longest) = (Nanos::MAX, 0, 0);
+        for &duration in durations {
+            shortest = shortest.min(duration);
+            usual = usual.max(duration.min(longest));
+            longest = longest.max(duration);
+        }
+        let forecast = Self {
+            shortest,
+            usual,
+            lead,
+        };
+        (forecast, longest)
+    }
+
     /// How far off the expected end a task will check for itself.
     pub(super) fn slack(self) -> Nanos {
         margin(self.shortest).min(250 * MICROSECOND)
@@ -68,22 +84,16 @@ struct Kind {
 impl Kind {
     /// A task that naps needs no learned lead, but looks further back before it trusts the
     /// durations: nothing else keeps it from oversleeping.
-    fn forecast(mut self, task_naps: bool) -> Forecast {
-        let latest = &mut self.recent[..LATEST_DURATIONS];
-        latest.sort_unstable();
-        let mut forecast = Forecast {
-            shortest: latest[0],
-            usual: latest[LATEST_DURATIONS - 2],
-            lead: bound_lead(self.lead, latest[0]),
-        };
-        if task_naps {
-            forecast.lead = TASK_LEAD;
-            if latest[LATEST_DURATIONS - 1] - latest[0] > forecast.slack() / 2 {
-                self.recent.sort_unstable();
-                (forecast.shortest, forecast.usual) = (self.recent[0], self.recent[DURATIONS - 2]);
-            }
+    fn forecast(&self, task_naps: bool) -> Forecast {
+        if !task_naps {
+            let (latest, _) = Forecast::of(&self.recent[..LATEST_DURATIONS], self.lead);
+            let lead = bound_lead(latest.lead, latest.shortest);
+            return Forecast { lead, ..latest };
         }
-        forecast
+        match Forecast::of(&self.recent[..AGREEING_DURATIONS], TASK_LEAD) {
+            (latest, longest) if longest - latest.shortest <= latest.slack() / 2 => latest,
+            _ => Forecast::of(&self.recent, TASK_LEAD).0,
+        }
     }
 
     /// Durations err short, so that a forecast which overslept is corrected at once. But a wake-up

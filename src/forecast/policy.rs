@@ -2,9 +2,9 @@
 
 use super::history::Forecast;
 use super::tuning::{
-    BACKSTOP, CHECKED_WORK, ITEM_NAP, ITEM_NAP_SHARE, LEAST_DEVICE_TIME, LONGEST_APPROACH,
-    LONGEST_FIRST_CHECK, LONGEST_NAP, REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP,
-    SHORTEST_NAP, TASK_NAP,
+    BACKSTOP, CHECKED_WORK, EARLY_NAP_SHARE, ITEM_NAP, ITEM_NAP_SHARE, LEAST_DEVICE_TIME,
+    LONGEST_APPROACH, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE, REACTOR_BACKSTOP,
+    SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK, SHORTEST_NAP, TASK_NAP,
 };
 use crate::sync::Nanos;
 
@@ -107,19 +107,22 @@ impl WaitPolicy {
 }
 
 impl Wait {
-    /// How long until the end is near, if a nap fits before then. Erratic work ends before any that
-    /// is remembered one time in nine, so it is near sooner, by some `quarters` of its spread.
-    fn until_near(&self, quarters: Nanos) -> Option<Nanos> {
+    /// How long until the end is near, if a nap fits before then. Erratic work may end before any
+    /// that is remembered, so it is near sooner, by a quarter of its range.
+    fn until_near(&self) -> Option<Nanos> {
         let Forecast {
             shortest, usual, ..
         } = self.forecast;
         let doubt = if self.forecast.is_steady() {
             0
         } else {
-            (usual - shortest) * quarters / 4
+            (usual - shortest) / 4
         };
-        let near = self.forecast.near().saturating_sub(doubt);
-        (near > self.running && near > SHORTEST_NAP).then(|| near - self.running)
+        self.until(self.forecast.near().saturating_sub(doubt))
+    }
+
+    fn until(&self, time: Nanos) -> Option<Nanos> {
+        (time > self.running && time > SHORTEST_NAP).then(|| time - self.running)
     }
 
     /// Whether the task should ask without napping. It does for all of erratic work that is no
@@ -128,10 +131,10 @@ impl Wait {
         let forecast @ Forecast {
             shortest, usual, ..
         } = self.forecast;
-        let until = if self.until_near(1).is_some() {
+        let until = if self.until_near().is_some() {
             // Check right after submitting, in case this run is much shorter than the forecast.
             let first_check = (shortest / 200).min(LONGEST_FIRST_CHECK);
-            if first_check > SHORTEST_NAP {
+            if first_check > SHORTEST_FIRST_CHECK {
                 first_check
             } else {
                 0
@@ -154,7 +157,7 @@ impl Wait {
         let queued = self.waited.saturating_sub(self.running);
         let batch = (queued / 8).min(self.behind as Nanos * LEAST_DEVICE_TIME);
         let late = (overdue / 50).max(batch).clamp(SHORTEST_NAP, LONGEST_NAP);
-        match self.until_near(1) {
+        match self.until_near() {
             Some(left) if self.behind == 0 => toward(left, early),
             Some(left) => toward(left, early).max(late),
             // Until it is overdue it is as likely to end at one time as another, so naps do not
@@ -168,29 +171,28 @@ impl Wait {
         let Forecast {
             shortest, usual, ..
         } = self.forecast;
-        let approach = (shortest / 8).min(LONGEST_APPROACH);
-        let approach = if self.forecast.is_steady() {
-            approach
-        } else {
-            0
-        };
-        // From three quarters on, only one end in several hundred is overslept.
-        let deep = self
-            .until_near(3)
-            .map_or(0, |left| left.saturating_sub(approach));
         let length = usual.max(self.running);
-        match self.until_near(0) {
-            _ if deep > SHALLOW_NAP => toward(
-                deep,
-                (2 * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP),
-            ),
-            // Busy workers do not sleep, so looking often costs them little.
-            _ if self.workers_busy => SHORTEST_NAP,
+        let likely = ((length - shortest) / NAPS_PER_RANGE)
+            .clamp(SHORTEST_NAP, TASK_NAP)
+            .max((length / 256).min(SHALLOW_NAP))
+            .max((length / 1000).min(LONGEST_NAP));
+        let early = (2 * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+        let approach = (shortest / 8).clamp(SHALLOW_NAP, LONGEST_APPROACH);
+        let nap = match self.until(self.forecast.near()) {
+            None => likely,
+            // The further before all that is remembered, the less likely an end is.
+            Some(left) if !self.forecast.is_steady() => {
+                let longest = self.until_near().unwrap_or(0).max(SHALLOW_NAP).max(likely);
+                (likely + left / EARLY_NAP_SHARE).min(longest).min(early)
+            }
+            Some(left) if left > approach + SHALLOW_NAP => toward(left - approach, early),
             Some(left) => left.min(SHALLOW_NAP),
-            None => (length / 64)
-                .clamp(SHORTEST_NAP, TASK_NAP)
-                .max((length / 256).min(SHALLOW_NAP))
-                .max((length / 1000).min(LONGEST_NAP)),
+        };
+        // Busy workers do not sleep, so looking often costs them little.
+        if self.workers_busy && nap <= SHALLOW_NAP {
+            SHORTEST_NAP
+        } else {
+            nap
         }
     }
 }
@@ -304,13 +306,37 @@ mod tests {
     fn a_napping_task_seldom_oversleeps_erratic_work() {
         let mut rng = fastrand::Rng::with_seed(1);
         for range in [0..4_000, 4_000..6_000, 900..1_100, 10_000..20_000] {
-            let durations: Vec<_> = (0..2_000).map(|_| rng.u64(range.clone()) * US).collect();
-            let cost = |all: &[Nanos]| follow(WaitPolicy::Reactor, &all[..8], all[8], true);
-            let late = durations
-                .windows(9)
-                .filter(|all| cost(all).delay > 100 * US);
+            let costs = follow_each(|| rng.u64(range.clone()) * US);
+            let late = costs.iter().filter(|cost| cost.delay > 100 * US);
             assert!(late.count() < 20, "{range:?}");
         }
+    }
+
+    /// Follows a napping task through 2,000 durations, each after those before it.
+    fn follow_each(duration: impl FnMut() -> Nanos) -> Vec<Cost> {
+        let all: Vec<_> = std::iter::repeat_with(duration).take(2_020).collect();
+        let cost = |all: &[Nanos]| follow(WaitPolicy::Reactor, &all[..20], all[20], true);
+        all.windows(21).map(cost).collect()
+    }
+
+    #[test]
+    fn work_that_is_short_half_the_time_does_not_pass_for_steady() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let costs = follow_each(|| if rng.bool() { 700 * US } else { 5_000 * US });
+        let late = costs.iter().filter(|cost| cost.delay > 100 * US);
+        assert!(late.count() < 10);
+    }
+
+    #[test]
+    fn a_narrower_range_of_durations_is_caught_sooner_with_fewer_naps() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let [wide, narrow] = [3_000..7_000, 4_400..5_600].map(|range| {
+            let costs = follow_each(|| rng.u64(range.clone()) * US);
+            let sum = |(delay, naps), cost: &Cost| (delay + cost.delay, naps + cost.naps);
+            costs.iter().fold((0, 0), sum)
+        });
+        assert!(narrow.0 < wide.0 * 2 / 3, "{narrow:?} {wide:?}");
+        assert!(narrow.1 < wide.1, "{narrow:?} {wide:?}");
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub(super) const SHORTEST_EARLY_NAP: Nanos = 200 * MICROSECOND;
 /// The longest that a task checks right after submitting long work: about what a deep sleep and the
 /// wake-up from it cost.
 pub(super) const LONGEST_FIRST_CHECK: Nanos = 100 * MICROSECOND;
+/// A shorter first check catches little, and its yields cost more than it does.
+pub(super) const SHORTEST_FIRST_CHECK: Nanos = 40 * MICROSECOND;
 /// The longest that one poll goes on checking. On Tokio each yield wakes another worker, which
 /// costs more than several queries.
 pub(super) const LONGEST_CHECK: Nanos = 10 * MICROSECOND;
@@ -27,9 +29,13 @@ pub(super) const SKIPPED_YIELDS: u8 = 31;
 pub(super) const BACKSTOP: Nanos = 400 * MICROSECOND;
 /// The same when tasks nap, and so the poller is seldom needed. It then takes under 1% of a core.
 pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
-/// A task's nap while work of a few milliseconds may end. Half of it is added to the delay, and it
-/// takes about a sixth of a core.
-pub(super) const TASK_NAP: Nanos = 50 * MICROSECOND;
+/// A task's nap while work that varies by milliseconds may end. Half of it is added to the delay,
+/// and it takes about a fifth of a core.
+pub(super) const TASK_NAP: Nanos = 40 * MICROSECOND;
+/// Work that varies less gets shorter naps: this many over the range in which it may end.
+pub(super) const NAPS_PER_RANGE: Nanos = 64;
+/// Before that range, a nap is longer by this share of the time that is left until it.
+pub(super) const EARLY_NAP_SHARE: Nanos = 4;
 /// From longer naps a core wakes slowly, so only very long work gets them.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
 /// How long before steady work should end a napping task begins to check: a shallow wake-up.
@@ -59,11 +65,14 @@ pub(super) const MOST_YIELDS_SKIPPED: u8 = 63;
 /// The least that a submission keeps the device busy. A deep queue can do without the poller for
 /// that long for each one in it.
 pub(super) const LEAST_DEVICE_TIME: Nanos = 2 * MICROSECOND;
-/// The durations that are remembered of each kind of work. With fewer, erratic work often looks
-/// steady, and is overslept.
-pub(super) const DURATIONS: usize = 8;
-/// The latest of those, which are all that counts if they agree, so that a change is learned soon.
+/// The durations that are remembered of each kind of work. Erratic work ends before all of them one
+/// time in seventeen.
+pub(super) const DURATIONS: usize = 16;
+/// The latest of those, which are all that the poller goes by, so that a change is learned soon.
 pub(super) const LATEST_DURATIONS: usize = 4;
+/// A napping task goes by this many if they agree. With fewer, erratic work often looks steady, and
+/// is overslept.
+pub(super) const AGREEING_DURATIONS: usize = 8;
 /// The kinds of work that a timeline remembers.
 pub(super) const KINDS: usize = 8;
 /// About the most submissions that the poller settles on one timeline before it serves the others.

@@ -112,7 +112,7 @@ mod ways {
     pub const RIVALS: &[Way] = &[Ours, Blocking, SpawnBlocking, HostFunc, CudaAsync];
     /// Only a way that predicts can be surprised; the other two are for scale.
     pub const SURPRISE: &[Way] = &[Ours, OursSleep, CudaAsync];
-    pub const MIXES: &[Way] = &[Ours, OursDefault, CudaAsync];
+    pub const MIXES: &[Way] = &[Ours, OursDefault, OursSpin, CudaAsync];
     pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
     pub const PINNED: &[Way] = &[Ours, Blocking];
     pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];

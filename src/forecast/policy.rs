@@ -181,7 +181,7 @@ impl Wait {
         let nap = match self.until(self.forecast.near()) {
             None => likely,
             // The further before all that is remembered, the less likely an end is.
-            Some(left) if !self.forecast.is_steady() => {
+            Some(left) if !self.forecast.is_steady() && usual > CHECKED_WORK => {
                 let longest = self.until_near().unwrap_or(0).max(SHALLOW_NAP).max(likely);
                 (likely + left / EARLY_NAP_SHARE).min(longest).min(early)
             }
@@ -337,6 +337,13 @@ mod tests {
         });
         assert!(narrow.0 < wide.0 * 2 / 3, "{narrow:?} {wide:?}");
         assert!(narrow.1 < wide.1, "{narrow:?} {wide:?}");
+    }
+
+    #[test]
+    fn short_erratic_work_is_slept_through_until_it_may_end() {
+        let erratic = [120 * US, 300 * US, 280 * US, 200 * US];
+        let cost = follow(WaitPolicy::Reactor, &erratic, 150 * US, true);
+        assert_eq!((cost.naps, cost.checking, cost.delay), (1, 60 * US, 0));
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! Follows the oldest submission of one timeline, from its start on the device to its end.
 
 use super::history::{Forecast, History, Seen, Task};
+use super::lateness::{Away, Lateness};
 use super::policy::{Plan, Wait, WaitPolicy};
-use super::tuning::{LATE_NAP, LATE_NAP_WEIGHT, LONGEST_CHECK, LONGEST_TASK_CHECK, SKIPPED_YIELDS};
+use super::tuning::{LONGEST_CHECK, LONGEST_TASK_CHECK, SKIPPED_YIELDS};
 use crate::sync::Nanos;
 
 #[derive(Default)]
@@ -10,8 +11,7 @@ pub(crate) struct Forecaster {
     policy: WaitPolicy,
     history: History,
     yields_to_skip: u8,
-    /// Rises with each nap of a task that ended late, and falls with each that did not.
-    lateness: u8,
+    lateness: Lateness,
     oldest: Oldest,
 }
 
@@ -25,8 +25,6 @@ struct Oldest {
     forecast: Forecast,
     /// When its task began to check near the end, and still saw it running.
     task_awake: Option<Nanos>,
-    /// When its task's nap is late.
-    nap_overdue: Option<Nanos>,
 }
 
 /// The queries that a task made in one poll.
@@ -56,7 +54,6 @@ impl Forecaster {
             seen_running: now,
             forecast: self.history.forecast(kind),
             task_awake: None,
-            nap_overdue: None,
         };
     }
 
@@ -67,7 +64,7 @@ impl Forecaster {
             running: now.saturating_sub(self.oldest.started),
             forecast: self.oldest.forecast,
             behind,
-            workers_busy: !self.naps_are_punctual(),
+            workers_busy: self.workers_are_busy(),
         })
     }
 
@@ -91,19 +88,14 @@ impl Forecaster {
         }
     }
 
-    /// The task was polled, and may begin a `nap`.
-    pub(crate) fn polled(&mut self, now: Nanos, nap: Option<Nanos>) {
-        let overdue = nap.map(|nap| now + nap + LATE_NAP.max(2 * nap));
-        self.lateness = match std::mem::replace(&mut self.oldest.nap_overdue, overdue) {
-            Some(overdue) if now > overdue => self.lateness.saturating_add(LATE_NAP_WEIGHT),
-            Some(_) => self.lateness.saturating_sub(1),
-            None => self.lateness,
-        };
+    /// The task was polled, and goes `away` if it waits for itself.
+    pub(crate) fn polled(&mut self, now: Nanos, away: Option<Away>) {
+        self.lateness.polled(now, away);
     }
 
-    /// They are not when workers are too busy to look at the reactor. Then the poller must help.
-    pub(crate) fn naps_are_punctual(&self) -> bool {
-        self.lateness <= 2 * LATE_NAP_WEIGHT
+    /// Then the poller must help.
+    pub(crate) fn workers_are_busy(&self) -> bool {
+        self.lateness.workers_are_busy()
     }
 
     pub(crate) fn saw_running(&mut self, at: Nanos) {
@@ -122,7 +114,7 @@ impl Forecaster {
     /// The oldest submission was seen to be done. `awaited_alone` says that a task was waiting for
     /// it, with nothing queued behind.
     pub(crate) fn finish(&mut self, now: Nanos, awaited_alone: bool) {
-        self.polled(now, None);
+        self.lateness.end_wait(now);
         let Oldest { kind, started, .. } = self.oldest;
         let seen = Seen {
             last_running: self.oldest.seen_running - started,
@@ -134,5 +126,48 @@ impl Forecaster {
             },
         };
         self.history.learn(kind, seen);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::MICROSECOND;
+
+    /// Follows work of `duration` whose task is polled every `period`. Returns whether the task was
+    /// told to check as the work ended.
+    fn checks(forecaster: &mut Forecaster, duration: Nanos, period: Nanos) -> bool {
+        forecaster.start(1, 0, 0);
+        for now in (0..duration).step_by(period as usize) {
+            let plan = forecaster.plan(now, 0);
+            let nap = plan.task_naps.then_some(Away::Nap(plan.nap));
+            forecaster.polled(
+                now,
+                plan.check.then_some(Away::Check(LONGEST_CHECK)).or(nap),
+            );
+            if !plan.check && nap.is_none() {
+                break;
+            }
+        }
+        let check = forecaster.plan(duration, 0).check;
+        forecaster.saw_running(duration);
+        forecaster.finish(duration, true);
+        check
+    }
+
+    #[test]
+    fn a_task_stops_checking_while_its_worker_is_busy_and_then_starts_again() {
+        for policy in [WaitPolicy::Spin, WaitPolicy::Reactor] {
+            let mut forecaster = Forecaster::new(policy);
+            let mut count_checks = |period: Nanos| {
+                let run = |_: &_| checks(&mut forecaster, 2000 * MICROSECOND, period * MICROSECOND);
+                (0..100).filter(run).count()
+            };
+            let [idle, busy, idle_again] = [10, 400, 10].map(&mut count_checks);
+            assert!(
+                idle >= 99 && busy <= 5 && idle_again >= 70,
+                "{policy:?}: {idle} {busy} {idle_again}"
+            );
+        }
     }
 }

@@ -6,11 +6,13 @@
 
 mod forecaster;
 mod history;
+mod lateness;
 mod policy;
 pub(crate) mod tuning;
 mod yields;
 
 pub(crate) use forecaster::{Check, Forecaster};
+pub(crate) use lateness::Away;
 pub(crate) use policy::Plan;
 pub use policy::WaitPolicy;
 pub(crate) use yields::FirstYields;

@@ -3,15 +3,17 @@
 use super::history::Forecast;
 use super::tuning::{
     BACKSTOP, CHECKED_WORK, EARLY_NAP_SHARE, ITEM_NAP, ITEM_NAP_SHARE, LEAST_DEVICE_TIME,
-    LONGEST_APPROACH, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE, REACTOR_BACKSTOP,
-    SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK, SHORTEST_NAP, TASK_NAP,
+    LONGEST_APPROACH, LONGEST_CHECK, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE,
+    REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK, SHORTEST_NAP,
+    TASK_NAP,
 };
 use crate::sync::Nanos;
 
 /// How a [`Gpu`](crate::Gpu) trades CPU time against delay while it waits.
 ///
 /// No policy blocks a worker: a task checks its own work for at most 10 µs in one poll, or
-/// 40 µs under `Reactor`.
+/// 40 µs under `Reactor`. While workers are too busy to poll it again soon, the crate's own thread
+/// checks for it.
 ///
 /// # Examples
 ///
@@ -98,8 +100,11 @@ impl WaitPolicy {
             Self::Sleep => (false, wait.poller_nap(2)),
             _ => (may_check && wait.is_worth_checking(0), wait.poller_nap(1)),
         };
+        // Between checks a task yields, and then waits behind all of its worker's other tasks. One
+        // that sleeps is picked up by the first worker to be free.
+        let yields_in_vain = wait.workers_busy && wait.forecast.usual > LONGEST_CHECK;
         Plan {
-            check,
+            check: check && !yields_in_vain,
             nap,
             task_naps,
         }

@@ -31,9 +31,9 @@ pub(super) const BACKSTOP: Nanos = 400 * MICROSECOND;
 pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
 /// A task's nap while work that varies by milliseconds may end. Half of it is added to the delay,
 /// and it takes about a fifth of a core.
-pub(super) const TASK_NAP: Nanos = 40 * MICROSECOND;
+pub(super) const TASK_NAP: Nanos = 45 * MICROSECOND;
 /// Work that varies less gets shorter naps: this many over the range in which it may end.
-pub(super) const NAPS_PER_RANGE: Nanos = 64;
+pub(super) const NAPS_PER_RANGE: Nanos = 56;
 /// Before that range, a nap is longer by this share of the time that is left until it.
 pub(super) const EARLY_NAP_SHARE: Nanos = 4;
 /// From longer naps a core wakes slowly, so only very long work gets them.
@@ -51,11 +51,15 @@ pub(crate) const NAP_TIMERS: usize = 4;
 pub(super) const ITEM_NAP: Nanos = 30 * MICROSECOND;
 /// After a long wait its naps are this share of that instead, which adds under 1% on average.
 pub(super) const ITEM_NAP_SHARE: Nanos = 64;
-/// A nap that overruns by this much, and by twice its length, was kept waiting for a worker.
-pub(super) const LATE_NAP: Nanos = 60 * MICROSECOND;
-/// A late nap counts as much as this many on time. With over two outstanding the poller helps out,
-/// so a hiccup changes nothing.
-pub(super) const LATE_NAP_WEIGHT: u8 = 24;
+/// A task that is late from a nap or a check by this much, and by twice its length, was kept waiting
+/// for a worker.
+pub(super) const LATE_TASK: Nanos = 60 * MICROSECOND;
+/// Being late once counts as much as being on time this often. With over two outstanding the poller
+/// helps out, so a hiccup changes nothing.
+pub(super) const LATE_TASK_WEIGHT: u8 = 24;
+/// Late yields count only after this many in a row. While any worker has time, it takes the task
+/// over, and that is still quicker than the poller.
+pub(super) const LATE_YIELDS: u8 = 8;
 /// No work is done sooner than this after it was submitted.
 pub(crate) const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
 /// With this many submissions in flight, a worker likely has other tasks to run.

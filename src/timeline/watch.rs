@@ -11,8 +11,8 @@ use std::task::{Context, Waker};
 use super::in_flight::Interest;
 use super::state::{State, Timeline};
 use crate::driver::Event;
-use crate::forecast::Check;
 use crate::forecast::tuning::QUICKEST_WORK;
+use crate::forecast::{Away, Check};
 use crate::runtime::NapTimer;
 use crate::sync::{MutexGuard, Nanos, yield_once};
 
@@ -87,17 +87,18 @@ impl Timeline {
                 .clone()
                 .filter(|_| plan.task_naps && !plan.check);
             let nap = timer.map(|timer| (timer, plan.nap));
-            state.forecaster.polled(now, nap.as_ref().map(|nap| nap.1));
-            let reliable = state.forecaster.naps_are_punctual();
-            state.task_waits = plan.check || (nap.is_some() && reliable);
             let only_work = self.engine.health.in_flight() == 1;
             let length = plan
                 .check
                 .then(|| state.forecaster.check_for(newcomer, only_work));
+            let napping = nap.as_ref().map(|nap| Away::Nap(nap.1));
+            let away = length.map(Away::Check).or(napping);
+            state.forecaster.polled(now, away);
+            let reliable = !state.forecaster.workers_are_busy();
+            state.task_waits = plan.check || (nap.is_some() && reliable);
             self.reschedule(guard, now);
-            let waits = plan.check || nap.is_some();
             let length = length.unwrap_or(0);
-            return waits.then_some(OwnWait { event, length, nap });
+            return away.map(|_| OwnWait { event, length, nap });
         }
     }
 

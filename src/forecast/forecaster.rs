@@ -41,6 +41,7 @@ impl Forecaster {
         Self {
             policy,
             history: History::new(policy == WaitPolicy::Reactor),
+            lateness: Lateness::new(policy),
             ..Self::default()
         }
     }

@@ -1,6 +1,7 @@
 //! Whether workers are too busy for a task to wait for itself, judged by how late it comes back.
 
-use super::tuning::{LATE_TASK, LATE_TASK_WEIGHT, LATE_YIELDS};
+use super::policy::WaitPolicy;
+use super::tuning::{EXCUSED_YIELDS, LATE_TASK, LATE_TASK_WEIGHT};
 use crate::sync::Nanos;
 
 /// What a task that waits for itself does until its next poll.
@@ -17,11 +18,21 @@ pub(super) struct Lateness {
     /// the poller tries again in time.
     score: u8,
     late_yields_in_a_row: u8,
+    /// How many of those do not count.
+    excused_yields: u8,
     /// Where the task is, and when it is late.
     away: Option<(Away, Nanos)>,
 }
 
 impl Lateness {
+    pub(super) fn new(policy: WaitPolicy) -> Self {
+        let spins = policy == WaitPolicy::Spin;
+        Self {
+            excused_yields: if spins { EXCUSED_YIELDS } else { 0 },
+            ..Self::default()
+        }
+    }
+
     pub(super) fn workers_are_busy(&self) -> bool {
         self.score > 2 * LATE_TASK_WEIGHT
     }
@@ -44,7 +55,7 @@ impl Lateness {
             Some((Away::Nap(_), overdue)) => now > overdue,
             Some((Away::Check(_), overdue)) if now > overdue => {
                 self.late_yields_in_a_row = self.late_yields_in_a_row.saturating_add(1);
-                self.late_yields_in_a_row > LATE_YIELDS
+                self.late_yields_in_a_row > self.excused_yields
             }
             _ => false,
         };
@@ -62,8 +73,8 @@ mod tests {
     use crate::sync::MICROSECOND;
 
     /// Whether workers ever count as busy, when the task comes back after each of these `gaps`.
-    fn is_ever_busy(away: Away, gaps: &[Nanos]) -> bool {
-        let (mut lateness, mut now) = (Lateness::default(), 0);
+    fn is_ever_busy(policy: WaitPolicy, away: Away, gaps: &[Nanos]) -> bool {
+        let (mut lateness, mut now) = (Lateness::new(policy), 0);
         gaps.iter().cycle().take(1000).any(|gap| {
             now += gap * MICROSECOND;
             lateness.polled(now, Some(away));
@@ -72,12 +83,15 @@ mod tests {
     }
 
     #[test]
-    fn some_late_naps_count_but_only_unbroken_late_yields_do() {
+    fn bursts_of_lateness_count_unless_the_task_spins() {
+        use WaitPolicy::{Adaptive, Reactor, Spin};
         let (nap, check) = (Away::Nap(15 * MICROSECOND), Away::Check(10 * MICROSECOND));
         let bursts = [20, 300, 300, 300, 300];
-        assert!(is_ever_busy(nap, &bursts));
-        assert!(!is_ever_busy(check, &bursts));
-        assert!(is_ever_busy(check, &[300]));
-        assert!(!is_ever_busy(nap, &[[20; 30].as_slice(), &[300]].concat()));
+        assert!(is_ever_busy(Reactor, nap, &bursts));
+        assert!(is_ever_busy(Adaptive, check, &bursts));
+        assert!(!is_ever_busy(Spin, check, &bursts));
+        assert!(is_ever_busy(Spin, check, &[300]));
+        let hiccups = [[20; 30].as_slice(), &[300]].concat();
+        assert!(!is_ever_busy(Reactor, nap, &hiccups));
     }
 }

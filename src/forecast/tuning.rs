@@ -57,9 +57,9 @@ pub(super) const LATE_TASK: Nanos = 60 * MICROSECOND;
 /// Being late once counts as much as being on time this often. With over two outstanding the poller
 /// helps out, so a hiccup changes nothing.
 pub(super) const LATE_TASK_WEIGHT: u8 = 24;
-/// Late yields count only after this many in a row. While any worker has time, it takes the task
-/// over, and that is still quicker than the poller.
-pub(super) const LATE_YIELDS: u8 = 8;
+/// A task that spins yields all the time, so this many in a row may be late. While any worker has
+/// time, it takes the task over, and that is still quicker than the poller.
+pub(super) const EXCUSED_YIELDS: u8 = 8;
 /// No work is done sooner than this after it was submitted.
 pub(crate) const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
 /// With this many submissions in flight, a worker likely has other tasks to run.

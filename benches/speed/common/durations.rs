@@ -19,6 +19,11 @@ pub enum Durations {
     Between(u64, u64),
     /// One or the other, at random. The kernel is the same, so nothing tells which it will be.
     Either(u64, u64),
+    /// One launch in `one_in`, at random, is evenly drawn from zero to `usual`.
+    RarelyShort {
+        usual: u64,
+        one_in: u32,
+    },
     /// A Pareto distribution of shape 1.5, cut off at `most`. The median is 1.6 times `least`, and
     /// one launch in a hundred takes over 21 times `least`.
     LongTail {
@@ -95,6 +100,10 @@ impl Durations {
             Self::Fixed(nanos) | Self::Surprise { short: nanos, .. } => Step::lasting(nanos),
             Self::Between(least, most) => Step::lasting(rng.u64(least..=most)),
             Self::Either(one, other) => Step::lasting(if rng.bool() { one } else { other }),
+            Self::RarelyShort { usual, one_in } => Step::lasting(match rng.u32(..one_in) {
+                0 => rng.u64(..usual),
+                _ => usual,
+            }),
             Self::LongTail { least, most } => {
                 let nanos = least as f64 / (1.0 - rng.f64()).powf(1.0 / 1.5);
                 Step::lasting(most.min(nanos as u64))

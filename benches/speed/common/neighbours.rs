@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::Runtime;
 use tokio::task::{JoinSet, yield_now};
 
-/// How long a neighbour computes between yields.
+/// How long a neighbour computes between yields, on average.
 const STEP: Duration = Duration::from_micros(200);
 
 /// How much of each worker the neighbours use.
@@ -18,6 +18,9 @@ const STEP: Duration = Duration::from_micros(200);
 pub enum Load {
     Half,
     Full,
+    /// All of it, in steps of random length. Equal steps keep the workers in phase, so that how soon
+    /// one is free depends on how long the measured task held one last time.
+    Uneven,
 }
 
 /// Dropping this stops the tasks.
@@ -35,9 +38,10 @@ impl Neighbours {
                 Load::Half => _ = tasks.spawn(half_the_time(Arc::clone(&cpu_nanos), worker as u64)),
                 // Tasks cannot be pinned to workers. With two each, an idle worker has one to
                 // steal.
-                Load::Full => {
-                    tasks.spawn(all_the_time(Arc::clone(&cpu_nanos)));
-                    tasks.spawn(all_the_time(Arc::clone(&cpu_nanos)));
+                Load::Full | Load::Uneven => {
+                    for seed in [2 * worker, 2 * worker + 1] {
+                        tasks.spawn(all_the_time(Arc::clone(&cpu_nanos), load, seed as u64));
+                    }
                 }
             }
         }
@@ -53,9 +57,14 @@ impl Neighbours {
     }
 }
 
-async fn all_the_time(cpu_nanos: Arc<AtomicU64>) {
+async fn all_the_time(cpu_nanos: Arc<AtomicU64>, load: Load, seed: u64) {
+    let mut rng = Rng::with_seed(seed);
     loop {
-        step(&cpu_nanos).await;
+        let length = match load {
+            Load::Uneven => STEP.mul_f64(0.5 + rng.f64()),
+            _ => STEP,
+        };
+        step(&cpu_nanos, length).await;
     }
 }
 
@@ -67,16 +76,16 @@ async fn half_the_time(cpu_nanos: Arc<AtomicU64>, seed: u64) {
     loop {
         let steps = rng.u32(1..=15);
         for _ in 0..steps {
-            step(&cpu_nanos).await;
+            step(&cpu_nanos, STEP).await;
         }
         next_burst += 2 * steps * STEP;
         tokio::time::sleep_until(next_burst).await;
     }
 }
 
-async fn step(cpu_nanos: &AtomicU64) {
+async fn step(cpu_nanos: &AtomicU64, length: Duration) {
     let (start, cpu_before) = (Instant::now(), thread_cpu_nanos());
-    while start.elapsed() < STEP {}
+    while start.elapsed() < length {}
     cpu_nanos.fetch_add(thread_cpu_nanos() - cpu_before, Relaxed);
     yield_now().await;
 }

@@ -1,6 +1,9 @@
 //! What a queue has learned of how long its work takes, and of how long its task takes to wake.
 
-use super::tuning::{AGREEING_DURATIONS, DURATIONS, KINDS, LATEST_DURATIONS, TASK_LEAD};
+use super::tuning::{
+    AGREEING_DURATIONS, DURATIONS, KINDS, LATEST_DURATIONS, LONGEST_APPROACH, SHALLOW_NAP,
+    TASK_LEAD, WARY_RUNS,
+};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// How long work is expected to run. With no history, that is no time at all.
@@ -11,6 +14,8 @@ pub(super) struct Forecast {
     pub(super) usual: Nanos,
     /// How long before the expected end the task is woken.
     pub(super) lead: Nanos,
+    /// Not long ago, such work ended far sooner than forecast.
+    pub(super) wary: bool,
 }
 
 impl Forecast {
@@ -26,6 +31,7 @@ impl Forecast {
             shortest,
             usual,
             lead,
+            wary: false,
         };
         (forecast, longest)
     }
@@ -43,6 +49,22 @@ impl Forecast {
     /// When the task is woken, in time since the work could start.
     pub(super) fn near(self) -> Nanos {
         self.shortest.saturating_sub(self.lead)
+    }
+
+    /// How long before that a napping task's naps turn shallow.
+    pub(super) fn approach(self) -> Nanos {
+        (self.shortest / 8).clamp(SHALLOW_NAP, LONGEST_APPROACH)
+    }
+
+    /// From when on an end is no surprise. Erratic work may end before any that is remembered, so
+    /// that is sooner by a quarter of its range.
+    pub(super) fn earliest(self) -> Nanos {
+        let doubt = if self.is_steady() {
+            0
+        } else {
+            (self.usual - self.shortest) / 4
+        };
+        self.near().saturating_sub(doubt)
     }
 }
 
@@ -79,6 +101,7 @@ struct Kind {
     id: u64,
     recent: [Nanos; DURATIONS],
     lead: Nanos,
+    wary_runs: u8,
 }
 
 impl Kind {
@@ -90,10 +113,12 @@ impl Kind {
             let lead = bound_lead(latest.lead, latest.shortest);
             return Forecast { lead, ..latest };
         }
-        match Forecast::of(&self.recent[..AGREEING_DURATIONS], TASK_LEAD) {
+        let trusted = match Forecast::of(&self.recent[..AGREEING_DURATIONS], TASK_LEAD) {
             (latest, longest) if longest - latest.shortest <= latest.slack() / 2 => latest,
             _ => Forecast::of(&self.recent, TASK_LEAD).0,
-        }
+        };
+        let wary = self.wary_runs > 0;
+        Forecast { wary, ..trusted }
     }
 
     /// Durations err short, so that a forecast which overslept is corrected at once. But a wake-up
@@ -101,6 +126,12 @@ impl Kind {
     fn learn(&mut self, seen: Seen, task_naps: bool) {
         let forecast @ Forecast { shortest, lead, .. } = self.forecast(task_naps);
         let as_expected = seen.first_done >= forecast.near();
+        let far_sooner = seen.last_running + forecast.approach() < forecast.earliest();
+        self.wary_runs = if far_sooner && !as_expected {
+            WARY_RUNS
+        } else {
+            self.wary_runs.saturating_sub(1)
+        };
         let at_least = if as_expected {
             shortest.saturating_sub(lead / 4)
         } else {
@@ -160,6 +191,7 @@ impl History {
             id,
             recent: [seen.last_running; DURATIONS],
             lead: margin(seen.last_running).min(400 * MICROSECOND),
+            wary_runs: 0,
         });
         self.next_evicted = (self.next_evicted + 1) % self.kinds.len();
     }

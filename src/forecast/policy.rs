@@ -2,10 +2,10 @@
 
 use super::history::Forecast;
 use super::tuning::{
-    BACKSTOP, CHECKED_WORK, EARLY_NAP_SHARE, ITEM_NAP, ITEM_NAP_SHARE, LEAST_DEVICE_TIME,
-    LONGEST_APPROACH, LONGEST_CHECK, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE,
+    BACKSTOP, CHECKED_WORK, EARLY_NAP_GROWTH, EARLY_NAP_SHARE, ITEM_NAP, ITEM_NAP_SHARE,
+    LEAST_DEVICE_TIME, LONGEST_CHECK, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE,
     REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK, SHORTEST_NAP,
-    TASK_NAP,
+    TASK_NAP, WARY_NAP,
 };
 use crate::sync::Nanos;
 
@@ -112,18 +112,9 @@ impl WaitPolicy {
 }
 
 impl Wait {
-    /// How long until the end is near, if a nap fits before then. Erratic work may end before any
-    /// that is remembered, so it is near sooner, by a quarter of its range.
+    /// How long until the end is near, if a nap fits before then.
     fn until_near(&self) -> Option<Nanos> {
-        let Forecast {
-            shortest, usual, ..
-        } = self.forecast;
-        let doubt = if self.forecast.is_steady() {
-            0
-        } else {
-            (usual - shortest) / 4
-        };
-        self.until(self.forecast.near().saturating_sub(doubt))
+        self.until(self.forecast.earliest())
     }
 
     fn until(&self, time: Nanos) -> Option<Nanos> {
@@ -181,8 +172,8 @@ impl Wait {
             .clamp(SHORTEST_NAP, TASK_NAP)
             .max((length / 256).min(SHALLOW_NAP))
             .max((length / 1000).min(LONGEST_NAP));
-        let early = (2 * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
-        let approach = (shortest / 8).clamp(SHALLOW_NAP, LONGEST_APPROACH);
+        let early = (EARLY_NAP_GROWTH * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+        let approach = self.forecast.approach();
         let nap = match self.until(self.forecast.near()) {
             None => likely,
             // The further before all that is remembered, the less likely an end is.
@@ -191,11 +182,13 @@ impl Wait {
                 (likely + left / EARLY_NAP_SHARE).min(longest).min(early)
             }
             Some(left) if left > approach + SHALLOW_NAP => toward(left - approach, early),
-            Some(left) => left.min(SHALLOW_NAP),
+            Some(left) => toward(left, SHALLOW_NAP),
         };
         // Busy workers do not sleep, so looking often costs them little.
         if self.workers_busy && nap <= SHALLOW_NAP {
             SHORTEST_NAP
+        } else if self.forecast.wary {
+            nap.min(likely.max(WARY_NAP))
         } else {
             nap
         }
@@ -209,6 +202,8 @@ fn toward(left: Nanos, step: Nanos) -> Nanos {
 
 #[cfg(test)]
 mod tests {
+    use std::iter::repeat_with;
+
     use super::*;
     use crate::forecast::history::{History, Seen};
     use crate::sync::MICROSECOND;
@@ -228,9 +223,15 @@ mod tests {
         earlier
             .iter()
             .for_each(|&earlier| history.learn(7, Seen::exactly(earlier)));
+        run(policy, &mut history, duration, alone)
+    }
+
+    /// The same for one more run, from which `history` learns only what could be seen.
+    fn run(policy: WaitPolicy, history: &mut History, duration: Nanos, alone: bool) -> Cost {
         let (mut now, mut naps, mut checking) = (0, 0, 0);
+        let (forecast, mut last_running) = (history.forecast(7), 0);
         while now < duration {
-            let forecast = history.forecast(7);
+            last_running = now;
             let plan = policy.plan(Wait {
                 waited: now,
                 running: now,
@@ -244,6 +245,11 @@ mod tests {
                 (now, naps) = (now + plan.nap, naps + 1);
             }
         }
+        let seen = Seen {
+            last_running,
+            ..Seen::exactly(now)
+        };
+        history.learn(7, seen);
         Cost {
             delay: now - duration,
             naps,
@@ -319,9 +325,10 @@ mod tests {
 
     /// Follows a napping task through 2,000 durations, each after those before it.
     fn follow_each(duration: impl FnMut() -> Nanos) -> Vec<Cost> {
-        let all: Vec<_> = std::iter::repeat_with(duration).take(2_020).collect();
-        let cost = |all: &[Nanos]| follow(WaitPolicy::Reactor, &all[..20], all[20], true);
-        all.windows(21).map(cost).collect()
+        let mut history = History::new(true);
+        let cost = |duration| run(WaitPolicy::Reactor, &mut history, duration, true);
+        let mut costs: Vec<_> = repeat_with(duration).take(2_020).map(cost).collect();
+        costs.split_off(20)
     }
 
     #[test]
@@ -330,6 +337,32 @@ mod tests {
         let costs = follow_each(|| if rng.bool() { 700 * US } else { 5_000 * US });
         let late = costs.iter().filter(|cost| cost.delay > 100 * US);
         assert!(late.count() < 10);
+    }
+
+    #[test]
+    fn work_that_is_short_now_and_then_is_seldom_overslept() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for one_in in [10, 30, 100, 300] {
+            let costs = follow_each(|| match rng.u32(..one_in) {
+                0 => rng.u64(..3_000) * US,
+                _ => 3_000 * US,
+            });
+            let late = costs.iter().filter(|cost| cost.delay > 150 * US).count();
+            assert!(late <= 10, "one in {one_in}: {late}");
+        }
+    }
+
+    #[test]
+    fn steady_work_takes_a_task_few_naps_once_a_surprise_is_long_past() {
+        let naps = |since: usize| {
+            let earlier = [
+                vec![2_000 * US; 20],
+                vec![300 * US],
+                vec![2_000 * US; since],
+            ];
+            follow(WaitPolicy::Reactor, &earlier.concat(), 2_000 * US, true).naps
+        };
+        assert!(naps(20) > 10 && naps(200) <= 5, "{:?}", [20, 200].map(naps));
     }
 
     #[test]

@@ -36,8 +36,16 @@ pub(super) const TASK_NAP: Nanos = 45 * MICROSECOND;
 pub(super) const NAPS_PER_RANGE: Nanos = 56;
 /// Before that range, a nap is longer by this share of the time that is left until it.
 pub(super) const EARLY_NAP_SHARE: Nanos = 4;
-/// From longer naps a core wakes slowly, so only very long work gets them.
+/// From naps twice as long a core wakes slowly, so only very long work gets those near its end.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
+/// Well before the end, a task's nap is this many times as long as it has waited. Each costs about
+/// 20 µs of CPU, and guards only against a first surprise.
+pub(super) const EARLY_NAP_GROWTH: Nanos = 8;
+/// After work has ended far sooner than forecast, this many runs of it get no deep sleep. However
+/// often that happens, under one run in 250 is then overslept.
+pub(super) const WARY_RUNS: u8 = 100;
+/// The naps of those runs: about the longest that are still shallow. They take 7% of a core.
+pub(super) const WARY_NAP: Nanos = 150 * MICROSECOND;
 /// How long before steady work should end a napping task begins to check: a shallow wake-up.
 pub(super) const TASK_LEAD: Nanos = 30 * MICROSECOND;
 /// How long before that its naps turn shallow, at most: a wake-up from a deep sleep.

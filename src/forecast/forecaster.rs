@@ -3,7 +3,9 @@
 use super::history::{Forecast, History, Seen, Task};
 use super::lateness::{Away, Lateness};
 use super::policy::{Plan, Wait, WaitPolicy};
-use super::tuning::{LONGEST_CHECK, LONGEST_TASK_CHECK, SKIPPED_YIELDS};
+use super::tuning::{
+    LONGEST_CHECK, LONGEST_TASK_CHECK, OWN_WAITS, RELAXED_BACKSTOP, SKIPPED_YIELDS,
+};
 use crate::sync::Nanos;
 
 #[derive(Default)]
@@ -11,6 +13,8 @@ pub(crate) struct Forecaster {
     policy: WaitPolicy,
     history: History,
     yields_to_skip: u8,
+    /// The submissions in a row whose end a task saw for itself.
+    own_waits: u8,
     lateness: Lateness,
     oldest: Oldest,
 }
@@ -94,6 +98,12 @@ impl Forecaster {
         self.lateness.polled(now, away);
     }
 
+    /// How much longer the poller sleeps when nobody depends on it.
+    pub(crate) fn backstop(&self) -> Nanos {
+        let relaxed = self.policy == WaitPolicy::Reactor && self.own_waits >= OWN_WAITS;
+        self.policy.backstop() * if relaxed { RELAXED_BACKSTOP } else { 1 }
+    }
+
     /// Then the poller must help.
     pub(crate) fn workers_are_busy(&self) -> bool {
         self.lateness.workers_are_busy()
@@ -112,9 +122,14 @@ impl Forecaster {
         }
     }
 
-    /// The oldest submission was seen to be done. `awaited_alone` says that a task was waiting for
-    /// it, with nothing queued behind.
-    pub(crate) fn finish(&mut self, now: Nanos, awaited_alone: bool) {
+    /// The oldest submission was seen to be done, `by_task` or by the poller. `awaited_alone` says
+    /// that a task was waiting for it, with nothing queued behind.
+    pub(crate) fn finish(&mut self, now: Nanos, by_task: bool, awaited_alone: bool) {
+        self.own_waits = if by_task {
+            self.own_waits.saturating_add(1)
+        } else {
+            0
+        };
         self.lateness.end_wait(now);
         let Oldest { kind, started, .. } = self.oldest;
         let seen = Seen {
@@ -152,8 +167,25 @@ mod tests {
         }
         let check = forecaster.plan(duration, 0).check;
         forecaster.saw_running(duration);
-        forecaster.finish(duration, true);
+        forecaster.finish(duration, check, true);
         check
+    }
+
+    #[test]
+    fn the_poller_stays_away_longer_only_until_it_is_needed_again() {
+        let usual = WaitPolicy::Reactor.backstop();
+        let mut forecaster = Forecaster::new(WaitPolicy::Reactor);
+        let mut is_relaxed_after = |runs: u32, by_task: bool| {
+            for _ in 0..runs {
+                forecaster.start(1, 0, 0);
+                forecaster.finish(MICROSECOND, by_task, true);
+            }
+            forecaster.backstop() > usual
+        };
+        assert!(!is_relaxed_after(1, true));
+        assert!(is_relaxed_after(1000, true));
+        assert!(!is_relaxed_after(1, false));
+        assert!(!is_relaxed_after(1, true));
     }
 
     #[test]

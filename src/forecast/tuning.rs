@@ -27,8 +27,12 @@ pub(super) const SKIPPED_YIELDS: u8 = 31;
 /// How long the poller stays away from a timeline whose task waits for itself, or that has just run
 /// empty. Coming back unasked spares the next submission the cost of waking it.
 pub(super) const BACKSTOP: Nanos = 400 * MICROSECOND;
-/// The same when tasks nap, and so the poller is seldom needed. It then takes under 1% of a core.
+/// The same when tasks nap, and so the poller is seldom needed. It then takes about 1% of a core.
 pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
+/// The backstop is this many times as long on a timeline whose tasks have seen the end of its last
+/// `OWN_WAITS` submissions for themselves.
+pub(super) const RELAXED_BACKSTOP: Nanos = 4;
+pub(super) const OWN_WAITS: u8 = 8;
 /// A task's nap while work that varies by milliseconds may end. Half of it is added to the delay,
 /// and it takes about a fifth of a core.
 pub(super) const TASK_NAP: Nanos = 45 * MICROSECOND;

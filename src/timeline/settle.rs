@@ -159,7 +159,9 @@ impl Timeline {
         by.inspect(|(_, check)| state.forecaster.note(check));
         let now = by.map_or_else(|| engine.now(), |(_, check)| check.ended);
         let alone = state.in_flight.is_empty();
-        state.forecaster.finish(now, alone && done.watcher != 0);
+        state
+            .forecaster
+            .finish(now, by.is_some(), alone && done.watcher != 0);
         state.spare_events.push_back(done.event);
         // Under the lock, as another thread may publish a later position before we publish this.
         let room_wanted = self.room().give_back(done.charge);

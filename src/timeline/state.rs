@@ -231,7 +231,7 @@ impl Timeline {
         let sleeps = |oldest: &InFlight| oldest.waker.is_some() && !state.task_waits;
         match needed || state.is_left_to_poller() || state.in_flight.front().is_some_and(sleeps) {
             true => plan.nap,
-            false => plan.nap + self.engine.config.policy.backstop(),
+            false => plan.nap + state.forecaster.backstop(),
         }
     }
 

@@ -1,6 +1,5 @@
 //! Capturing commands into a graph, and replaying it.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -120,7 +119,7 @@ impl Encoder {
         let begun = self.call(|_, _| self.timeline.begin_capture());
         begun.inspect_err(|_| self.discard("rejected"))?;
         if let Mode::Live(turn) = std::mem::replace(&mut self.mode, Mode::Closed) {
-            self.mode = Mode::Capture(turn, RefCell::default());
+            self.mode = Mode::Capture(turn, Box::default());
         }
         Ok(self)
     }

@@ -43,7 +43,8 @@ pub(crate) struct Encoder {
 
 pub(super) enum Mode {
     Live(Turn),
-    Capture(Turn, RefCell<Captured>),
+    /// Boxed, as every submission's encoder is moved several times before its first command.
+    Capture(Turn, Box<RefCell<Captured>>),
     Foreign,
     /// The turn has been taken out.
     Closed,

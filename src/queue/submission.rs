@@ -35,14 +35,19 @@ pub struct Submission {
 }
 
 impl Admitted {
+    /// Apart from `run`, so that it is not compiled again for each closure.
+    fn open(self) -> Result<Submission> {
+        let encoder = Encoder::live(self.queue.timeline(), self.turn, self.trace)?;
+        Ok(Submission::new(self.queue, encoder))
+    }
+
     /// Runs a closure and puts its work in flight. If the closure fails or panics, dropping the
     /// encoder does the latter.
     pub(super) fn run<D: Deliver>(
         self,
         closure: impl FnOnce(&Submission) -> Result<D>,
     ) -> Result<GpuFuture<D>> {
-        let encoder = Encoder::live(self.queue.timeline(), self.turn, self.trace)?;
-        let submission = Submission::new(self.queue, encoder);
+        let submission = self.open()?;
         let mut payload = closure(&submission)?;
         let encoder = submission.encoder;
         Visit::attach(&mut payload, &encoder);

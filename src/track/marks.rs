@@ -74,7 +74,9 @@ impl State {
                     Access::Read => mark.written,
                     Access::Write => mark.used,
                 };
-                points.extend(mark.progress.unfinished(position)?);
+                if !mark.progress.is_done(position) {
+                    points.extend(mark.progress.unfinished(position)?);
+                }
             }
         }
         Ok(points)

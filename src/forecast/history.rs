@@ -143,7 +143,7 @@ impl Kind {
         let [last, before, older @ ..] = self.recent;
         let agree = last.abs_diff(before) < last / 16;
         if task_naps && agree && older.iter().all(|&older| older < last / 2) {
-            self.recent = [last.min(before); DURATIONS];
+            (self.recent, self.wary_runs) = ([last.min(before); DURATIONS], 0);
         }
         if !as_expected || !forecast.is_steady() {
             return;

@@ -3,9 +3,9 @@
 use super::history::Forecast;
 use super::tuning::{
     BACKSTOP, CHECKED_WORK, EARLY_NAP_GROWTH, EARLY_NAP_SHARE, ITEM_NAP, ITEM_NAP_SHARE,
-    LEAST_DEVICE_TIME, LONGEST_CHECK, LONGEST_FIRST_CHECK, LONGEST_NAP, NAPS_PER_RANGE,
-    REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK, SHORTEST_NAP,
-    TASK_NAP, WARY_NAP,
+    LEAST_DEVICE_TIME, LONGEST_CHECK, LONGEST_FIRST_CHECK, LONGEST_NAP, LONGEST_TASK_NAP,
+    NAPS_PER_RANGE, REACTOR_BACKSTOP, SHALLOW_NAP, SHORTEST_EARLY_NAP, SHORTEST_FIRST_CHECK,
+    SHORTEST_NAP, TASK_NAP, WARY_NAP,
 };
 use crate::sync::Nanos;
 
@@ -95,10 +95,13 @@ impl WaitPolicy {
         let may_check = self != Self::Sleep && wait.behind == 0;
         let (check, nap) = match self {
             Self::Spin => (true, 0),
-            _ if task_naps => (wait.is_worth_checking(CHECKED_WORK), wait.task_nap()),
+            _ if task_naps => (wait.is_worth_checking(true), wait.task_nap()),
             // A policy that never spins is chosen to save CPU, and each wake-up costs some.
             Self::Sleep => (false, wait.poller_nap(2)),
-            _ => (may_check && wait.is_worth_checking(0), wait.poller_nap(1)),
+            _ => (
+                may_check && wait.is_worth_checking(false),
+                wait.poller_nap(1),
+            ),
         };
         // Between checks a task yields, and then waits behind all of its worker's other tasks. One
         // that sleeps is picked up by the first worker to be free.
@@ -121,21 +124,21 @@ impl Wait {
         (time > self.running && time > SHORTEST_NAP).then(|| time - self.running)
     }
 
-    /// Whether the task should ask without napping. It does for all of erratic work that is no
-    /// longer than `short`.
-    fn is_worth_checking(&self, short: Nanos) -> bool {
+    /// Whether the task should ask without a break. One that `naps` does so for all of short erratic
+    /// work, and guards against a surprise only after it has had one.
+    fn is_worth_checking(&self, naps: bool) -> bool {
         let forecast @ Forecast {
             shortest, usual, ..
         } = self.forecast;
         let until = if self.until_near().is_some() {
             // Check right after submitting, in case this run is much shorter than the forecast.
             let first_check = (shortest / 200).min(LONGEST_FIRST_CHECK);
-            if first_check > SHORTEST_FIRST_CHECK {
+            if first_check > SHORTEST_FIRST_CHECK && (forecast.wary || !naps) {
                 first_check
             } else {
                 0
             }
-        } else if forecast.is_steady() || usual <= short {
+        } else if forecast.is_steady() || (naps && usual <= CHECKED_WORK) {
             usual + forecast.slack()
         } else if shortest <= forecast.slack() {
             shortest + forecast.slack()
@@ -172,7 +175,7 @@ impl Wait {
             .clamp(SHORTEST_NAP, TASK_NAP)
             .max((length / 256).min(SHALLOW_NAP))
             .max((length / 1000).min(LONGEST_NAP));
-        let early = (EARLY_NAP_GROWTH * self.waited).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+        let early = (EARLY_NAP_GROWTH * self.waited).clamp(SHORTEST_EARLY_NAP, LONGEST_TASK_NAP);
         let approach = self.forecast.approach();
         let nap = match self.until(self.forecast.near()) {
             None => likely,
@@ -363,6 +366,25 @@ mod tests {
             follow(WaitPolicy::Reactor, &earlier.concat(), 2_000 * US, true).naps
         };
         assert!(naps(20) > 10 && naps(200) <= 5, "{:?}", [20, 200].map(naps));
+    }
+
+    #[test]
+    fn a_surprise_is_forgotten_when_the_work_changes() {
+        let long = 30_000 * US;
+        let after = |before: &[Nanos]| {
+            let earlier = [before, &[long; 2]].concat();
+            follow(WaitPolicy::Reactor, &earlier, long, true).naps
+        };
+        assert_eq!(after(&[3_000 * US, 3_000 * US, 100 * US]), after(&[]));
+    }
+
+    #[test]
+    fn a_napping_task_checks_after_submitting_only_once_it_has_been_surprised() {
+        let (long, short) = (40_000 * US, 70 * US);
+        let trusted = follow(WaitPolicy::Reactor, &[long; 20], long, true);
+        assert!(trusted.checking <= 30 * US, "{trusted:?}");
+        let earlier = [[long; 20].as_slice(), &[short], &[long; 20]].concat();
+        assert_eq!(follow(WaitPolicy::Reactor, &earlier, short, true).delay, 0);
     }
 
     #[test]

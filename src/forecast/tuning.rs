@@ -42,9 +42,11 @@ pub(super) const NAPS_PER_RANGE: Nanos = 56;
 pub(super) const EARLY_NAP_SHARE: Nanos = 4;
 /// From naps twice as long a core wakes slowly, so only very long work gets those near its end.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
-/// Well before the end, a task's nap is this many times as long as it has waited. Each costs about
-/// 20 µs of CPU, and guards only against a first surprise.
+/// Well before the end, a task's nap is this many times as long as it has waited. Each costs 20
+/// to 80 µs of CPU, and guards only against a first surprise.
 pub(super) const EARLY_NAP_GROWTH: Nanos = 8;
+/// About the longest of those, and so the most that such a surprise or a fault is noticed late.
+pub(super) const LONGEST_TASK_NAP: Nanos = 8 * MILLISECOND;
 /// After work has ended far sooner than forecast, this many runs of it get no deep sleep. However
 /// often that happens, under one run in 250 is then overslept.
 pub(super) const WARY_RUNS: u8 = 100;

@@ -97,10 +97,10 @@ impl WaitPolicy {
             Self::Spin => (true, 0),
             _ if task_naps => (wait.is_worth_checking(true), wait.task_nap()),
             // A policy that never spins is chosen to save CPU, and each wake-up costs some.
-            Self::Sleep => (false, wait.poller_nap(2)),
+            Self::Sleep => (false, wait.poller_nap(3, 2)),
             _ => (
                 may_check && wait.is_worth_checking(false),
-                wait.poller_nap(1),
+                wait.poller_nap(1, 1),
             ),
         };
         // Between checks a task yields, and then waits behind all of its worker's other tasks. One
@@ -148,9 +148,10 @@ impl Wait {
         self.running < until
     }
 
-    /// Naps are a share of the time already waited, so a wrong forecast stays cheap.
-    fn poller_nap(&self, thrift: Nanos) -> Nanos {
-        let early = thrift * (self.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
+    /// Naps are a share of the time already waited, so a wrong forecast stays cheap. Those before
+    /// the end is near are longer by `early_thrift`, and later ones by `thrift`.
+    fn poller_nap(&self, early_thrift: Nanos, thrift: Nanos) -> Nanos {
+        let early = early_thrift * (self.waited / 2).clamp(SHORTEST_EARLY_NAP, 2 * LONGEST_NAP);
         let overdue = self.waited.saturating_sub(self.forecast.usual);
         // On a deep queue, results that have waited long are collected several at a time.
         let queued = self.waited.saturating_sub(self.running);
@@ -179,10 +180,12 @@ impl Wait {
         let approach = self.forecast.approach();
         let nap = match self.until(self.forecast.near()) {
             None => likely,
-            // The further before all that is remembered, the less likely an end is.
+            // The further before all that is remembered, the less likely an end is. Far from it,
+            // each nap halves the time that is left.
             Some(left) if !self.forecast.is_steady() && usual > CHECKED_WORK => {
-                let longest = self.until_near().unwrap_or(0).max(SHALLOW_NAP).max(likely);
-                (likely + left / EARLY_NAP_SHARE).min(longest).min(early)
+                let shallow = (likely + left / EARLY_NAP_SHARE).min(likely.max(SHALLOW_NAP));
+                let halfway = self.until_near().unwrap_or(0) / 2;
+                shallow.max(halfway).min(early)
             }
             Some(left) if left > approach + SHALLOW_NAP => toward(left - approach, early),
             Some(left) => toward(left, SHALLOW_NAP),
@@ -385,6 +388,14 @@ mod tests {
         assert!(trusted.checking <= 30 * US, "{trusted:?}");
         let earlier = [[long; 20].as_slice(), &[short], &[long; 20]].concat();
         assert_eq!(follow(WaitPolicy::Reactor, &earlier, short, true).delay, 0);
+    }
+
+    #[test]
+    fn erratic_work_that_ends_before_all_that_is_remembered_is_caught_almost_as_soon() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let costs = follow_each(|| rng.u64(..3_000) * US);
+        let late = costs.iter().filter(|cost| cost.delay > TASK_NAP * 3 / 2);
+        assert!(late.count() < 5);
     }
 
     #[test]

@@ -34,12 +34,12 @@ pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
 pub(super) const RELAXED_BACKSTOP: Nanos = 4;
 pub(super) const OWN_WAITS: u8 = 8;
 /// A task's nap while work that varies by milliseconds may end. Half of it is added to the delay,
-/// and it takes about a fifth of a core.
-pub(super) const TASK_NAP: Nanos = 45 * MICROSECOND;
+/// and it takes a fifth to a quarter of a core.
+pub(super) const TASK_NAP: Nanos = 40 * MICROSECOND;
 /// Work that varies less gets shorter naps: this many over the range in which it may end.
 pub(super) const NAPS_PER_RANGE: Nanos = 56;
-/// Before that range, a nap is longer by this share of the time that is left until it.
-pub(super) const EARLY_NAP_SHARE: Nanos = 4;
+/// Shortly before that range, a nap is longer by this share of the time that is left until it.
+pub(super) const EARLY_NAP_SHARE: Nanos = 10;
 /// From naps twice as long a core wakes slowly, so only very long work gets those near its end.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
 /// Well before the end, a task's nap is this many times as long as it has waited. Each costs 20

@@ -18,8 +18,7 @@ const STEP: Duration = Duration::from_micros(200);
 pub enum Load {
     Half,
     Full,
-    /// All of it, in steps of random length. Equal steps keep the workers in phase, so that how soon
-    /// one is free depends on how long the measured task held one last time.
+    /// All of it, in steps of random length, so that the workers cannot stay in phase.
     Uneven,
 }
 

@@ -4,7 +4,7 @@ use super::history::{Forecast, History, Seen, Task};
 use super::lateness::{Away, Lateness};
 use super::policy::{Plan, Wait, WaitPolicy};
 use super::tuning::{
-    LONGEST_CHECK, LONGEST_TASK_CHECK, OWN_WAITS, RELAXED_BACKSTOP, SKIPPED_YIELDS,
+    BACKSTOP_GROWTH, LONGEST_CHECK, LONGEST_TASK_CHECK, OWN_WAITS, SKIPPED_YIELDS,
 };
 use crate::sync::Nanos;
 
@@ -100,8 +100,8 @@ impl Forecaster {
 
     /// How much longer the poller sleeps when nobody depends on it.
     pub(crate) fn backstop(&self) -> Nanos {
-        let relaxed = self.policy == WaitPolicy::Reactor && self.own_waits >= OWN_WAITS;
-        self.policy.backstop() * if relaxed { RELAXED_BACKSTOP } else { 1 }
+        let grown = self.policy == WaitPolicy::Reactor && self.own_waits >= OWN_WAITS;
+        self.policy.backstop() * if grown { BACKSTOP_GROWTH } else { 1 }
     }
 
     /// Then the poller must help.
@@ -175,17 +175,17 @@ mod tests {
     fn the_poller_stays_away_longer_only_until_it_is_needed_again() {
         let usual = WaitPolicy::Reactor.backstop();
         let mut forecaster = Forecaster::new(WaitPolicy::Reactor);
-        let mut is_relaxed_after = |runs: u32, by_task: bool| {
+        let mut is_longer_after = |runs: u32, by_task: bool| {
             for _ in 0..runs {
                 forecaster.start(1, 0, 0);
                 forecaster.finish(MICROSECOND, by_task, true);
             }
             forecaster.backstop() > usual
         };
-        assert!(!is_relaxed_after(1, true));
-        assert!(is_relaxed_after(1000, true));
-        assert!(!is_relaxed_after(1, false));
-        assert!(!is_relaxed_after(1, true));
+        assert!(!is_longer_after(1, true));
+        assert!(is_longer_after(1000, true));
+        assert!(!is_longer_after(1, false));
+        assert!(!is_longer_after(1, true));
     }
 
     #[test]

@@ -101,6 +101,7 @@ struct Kind {
     id: u64,
     recent: [Nanos; DURATIONS],
     lead: Nanos,
+    /// For how many more runs its forecast is wary.
     wary_runs: u8,
 }
 

@@ -93,15 +93,13 @@ impl WaitPolicy {
     pub(super) fn plan(self, wait: Wait) -> Plan {
         let task_naps = self == Self::Reactor && wait.behind == 0;
         let may_check = self != Self::Sleep && wait.behind == 0;
+        let worth_checking = || wait.is_worth_checking(task_naps);
         let (check, nap) = match self {
             Self::Spin => (true, 0),
-            _ if task_naps => (wait.is_worth_checking(true), wait.task_nap()),
+            _ if task_naps => (worth_checking(), wait.task_nap()),
             // A policy that never spins is chosen to save CPU, and each wake-up costs some.
             Self::Sleep => (false, wait.poller_nap(3, 2)),
-            _ => (
-                may_check && wait.is_worth_checking(false),
-                wait.poller_nap(1, 1),
-            ),
+            _ => (may_check && worth_checking(), wait.poller_nap(1, 1)),
         };
         // Between checks a task yields, and then waits behind all of its worker's other tasks. One
         // that sleeps is picked up by the first worker to be free.
@@ -124,21 +122,21 @@ impl Wait {
         (time > self.running && time > SHORTEST_NAP).then(|| time - self.running)
     }
 
-    /// Whether the task should ask without a break. One that `naps` does so for all of short erratic
-    /// work, and guards against a surprise only after it has had one.
-    fn is_worth_checking(&self, naps: bool) -> bool {
+    /// Whether the task should ask without a break. If `task_naps`, it does so for all of short
+    /// erratic work, and right after submitting only while the forecast is wary.
+    fn is_worth_checking(&self, task_naps: bool) -> bool {
         let forecast @ Forecast {
             shortest, usual, ..
         } = self.forecast;
         let until = if self.until_near().is_some() {
             // Check right after submitting, in case this run is much shorter than the forecast.
             let first_check = (shortest / 200).min(LONGEST_FIRST_CHECK);
-            if first_check > SHORTEST_FIRST_CHECK && (forecast.wary || !naps) {
+            if first_check > SHORTEST_FIRST_CHECK && (forecast.wary || !task_naps) {
                 first_check
             } else {
                 0
             }
-        } else if forecast.is_steady() || (naps && usual <= CHECKED_WORK) {
+        } else if forecast.is_steady() || (task_naps && usual <= CHECKED_WORK) {
             usual + forecast.slack()
         } else if shortest <= forecast.slack() {
             shortest + forecast.slack()

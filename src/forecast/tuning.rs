@@ -29,10 +29,10 @@ pub(super) const SKIPPED_YIELDS: u8 = 31;
 pub(super) const BACKSTOP: Nanos = 400 * MICROSECOND;
 /// The same when tasks nap, and so the poller is seldom needed. It then takes about 1% of a core.
 pub(super) const REACTOR_BACKSTOP: Nanos = 4 * MILLISECOND;
-/// The backstop is this many times as long on a timeline whose tasks have seen the end of its last
-/// `OWN_WAITS` submissions for themselves.
-pub(super) const RELAXED_BACKSTOP: Nanos = 4;
+/// Once tasks have seen this many submissions in a row end for themselves, the backstop grows.
 pub(super) const OWN_WAITS: u8 = 8;
+/// It is then this many times as long, which saves most of the poller's wake-ups.
+pub(super) const BACKSTOP_GROWTH: Nanos = 4;
 /// A task's nap while work that varies by milliseconds may end. Half of it is added to the delay,
 /// and it takes a fifth to a quarter of a core.
 pub(super) const TASK_NAP: Nanos = 40 * MICROSECOND;
@@ -43,14 +43,15 @@ pub(super) const EARLY_NAP_SHARE: Nanos = 10;
 /// From naps twice as long a core wakes slowly, so only very long work gets those near its end.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
 /// Well before the end, a task's nap is this many times as long as it has waited. Each costs 20
-/// to 80 µs of CPU, and guards only against a first surprise.
+/// to 80 µs of CPU, and helps only if work that has been regular ends far too soon.
 pub(super) const EARLY_NAP_GROWTH: Nanos = 8;
-/// About the longest of those, and so the most that such a surprise or a fault is noticed late.
+/// The longest of those, though the last may be half as long again. Such an end, or a fault, is
+/// noticed at most that late.
 pub(super) const LONGEST_TASK_NAP: Nanos = 8 * MILLISECOND;
-/// After work has ended far sooner than forecast, this many runs of it get no deep sleep. However
-/// often that happens, under one run in 250 is then overslept.
+/// After work has ended far sooner than forecast, this many runs of it get no deep sleep. If that
+/// happens at random, however often, under one run in 250 is then overslept.
 pub(super) const WARY_RUNS: u8 = 100;
-/// The naps of those runs: about the longest that are still shallow. They take 7% of a core.
+/// The naps of those runs: about the longest that are still shallow. They take 9% of a core.
 pub(super) const WARY_NAP: Nanos = 150 * MICROSECOND;
 /// How long before steady work should end a napping task begins to check: a shallow wake-up.
 pub(super) const TASK_LEAD: Nanos = 30 * MICROSECOND;

@@ -74,9 +74,7 @@ impl State {
                     Access::Read => mark.written,
                     Access::Write => mark.used,
                 };
-                if !mark.progress.is_done(position) {
-                    points.extend(mark.progress.unfinished(position)?);
-                }
+                points.extend(mark.progress.unfinished(position)?);
             }
         }
         Ok(points)

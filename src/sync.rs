@@ -125,6 +125,14 @@ pub(crate) fn forks() -> usize {
     FORKS.load(Relaxed)
 }
 
+/// Lets another thread run, in a loop that waits for it.
+pub(crate) fn yield_now() {
+    #[cfg(test)]
+    loom::thread::yield_now();
+    #[cfg(not(test))]
+    std::thread::yield_now();
+}
+
 /// Sleeps in a loop that waits for another thread.
 pub(crate) fn sleep(_duration: Duration) {
     #[cfg(test)]

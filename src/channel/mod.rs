@@ -21,13 +21,14 @@ use bytemuck::Pod;
 pub use receiver::Receiver;
 pub use sender::Sender;
 
-use crate::Result;
 use crate::memory::Pools;
+use crate::{Queue, Result};
 
 pub(crate) async fn open<T: Pod>(
     pools: &Pools,
+    service: &Queue,
     capacity: usize,
 ) -> Result<(Sender<T>, Receiver<T>)> {
-    let channel = shared::Channel::new(ring::Ring::new::<T>(pools, capacity).await?);
+    let channel = shared::Channel::new(ring::Ring::new::<T>(pools, service, capacity).await?);
     Ok((Sender::new(Arc::clone(&channel)), Receiver::new(channel)))
 }

@@ -8,9 +8,8 @@ use bytemuck::Pod;
 
 use crate::driver::format::{FORMAT, HostWords, RECEIVER_GONE, SenderArg, SenderState};
 use crate::memory::Pools;
-use crate::runtime::Role;
 use crate::track::{ALIGNMENT, Region};
-use crate::{Error, Result};
+use crate::{Error, Queue, Result};
 
 const LARGEST_ITEM: usize = 4 << 10;
 
@@ -23,7 +22,11 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) async fn new<T: Pod>(pools: &Pools, capacity: usize) -> Result<Self> {
+    pub(super) async fn new<T: Pod>(
+        pools: &Pools,
+        service: &Queue,
+        capacity: usize,
+    ) -> Result<Self> {
         if !(1..=LARGEST_ITEM).contains(&size_of::<T>()) || align_of::<T>() > ALIGNMENT {
             return Err(Error::invalid(format!(
                 "a channel's items have from 1 to {LARGEST_ITEM} bytes, aligned to at most \
@@ -37,11 +40,10 @@ impl Ring {
         let pinned = pools.pinned.buffer::<u8>(laps + 4 * capacity).await;
         let during = |error: Error| error.during(format_args!("a channel of {capacity} items"));
         let pinned = pinned.map_err(during)?.region;
-        // Admission does not cover these driver calls, so a worker could block behind a load.
-        let device = Arc::clone(&pools.device);
-        let allocate = move |_: &_| device.allocate_apart(size_of::<SenderState>());
-        let allocated = pinned.storage().engine().call(Role::Memory, allocate);
-        let state = allocated.await.map_err(during)?;
+        // Kernels wait for the zeros on the device.
+        let zeroed = service.submit(|s| s.alloc_zeroed::<SenderState>(1));
+        let zeroed = zeroed.label("channel").await.map_err(during)?;
+        let state = Arc::clone(&zeroed.into_payload().region);
         let layout = SenderArg {
             host: pinned.address(),
             format: FORMAT,

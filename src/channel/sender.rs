@@ -10,8 +10,8 @@ use super::shared::Channel;
 use crate::driver::Extent;
 use crate::kernel::{ArgList, Rest};
 use crate::runtime::Engine;
-use crate::timeline::{Access, Resource};
-use crate::track::{Marks, Tracked};
+use crate::timeline::{Access, Point, Resource};
+use crate::track::{Marks, Tracked, Use};
 use crate::{Arg, Error, Result};
 
 /// The kernel argument of a [channel](crate::Gpu::channel). Pass it by value or by reference.
@@ -34,10 +34,9 @@ impl<T: Pod> Arg for &Sender<T> {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         let (channel, ring) = (&self.0.0, &self.0.0.ring);
         to.encoder.require_own(channel.engine(), "sender")?;
-        to.encoder.track(Arc::clone(&self.0) as _, Access::Read)?;
+        to.encoder.track(Arc::clone(&self.0) as _, Use::Read)?;
         // This waits for the state to be zeroed. Kernels change it only with atomics.
-        to.encoder
-            .track(Arc::clone(&ring.state) as _, Access::Read)?;
+        to.encoder.track(Arc::clone(&ring.state) as _, Use::Read)?;
         let cells = Extent {
             unordered: true,
             ..Extent::new(ring.pinned.address(), ring.pinned.bytes(), true)
@@ -54,6 +53,10 @@ impl<T: Pod> Arg for Sender<T> {
 }
 
 impl Resource for Sending {
+    fn depend_on(&self, sources: &[Point], _: Access) {
+        self.0.marks.add_sources(sources);
+    }
+
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
         self.0.marks.set_leaked(cause, access);
         self.0.ring.pinned.leak(engine, cause, access);

@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Waker};
 use super::ring::Ring;
 use crate::runtime::{Due, Engine, NapTimer, Recheck, Schedule, Timer};
 use crate::sync::{Mutex, Nanos, wake, yield_once};
-use crate::timeline::{Access, Point};
-use crate::track::Marks;
+use crate::timeline::Point;
+use crate::track::{Marks, Use};
 use crate::{Result, WaitPolicy};
 
 pub(super) struct Channel {
@@ -64,7 +64,13 @@ impl Channel {
     /// The ring is read last: once work is seen to have ended, all that it sent is there.
     fn status(&self, state: &State) -> Status {
         let health = &self.engine().health;
-        let without_item = match (self.marks.blocker(Access::Write), health.failure()) {
+        let work = self.marks.conflicts(Use::Update).and_then(|mut all| {
+            all.iter()
+                .filter_map(Point::outcome)
+                .collect::<Result<()>>()?;
+            Ok(all.pop())
+        });
+        let without_item = match (work, health.failure()) {
             (Err(error), _) => Status::Over(Err(error)),
             _ if state.senders_gone => Status::Over(Ok(())),
             (_, Some(failure)) => Status::Over(Err(failure.clone())),

@@ -8,7 +8,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaEvent, CudaStream};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Context(pub(crate) usize);
@@ -26,9 +26,15 @@ pub(crate) struct Graph {
     pub(crate) kernels: usize,
 }
 
-pub(crate) struct Event(pub(super) usize);
+/// With its owner, if it is cudarc's.
+pub(crate) struct Event(pub(super) usize, pub(super) Option<Arc<CudaEvent>>);
 
 impl Event {
+    /// A new, timed event that cudarc is about to record. Until then it counts as pending.
+    pub(crate) fn awaiting_record(event: Arc<CudaEvent>) -> Self {
+        Self(event.cu_event() as usize, Some(event))
+    }
+
     pub(crate) fn borrow(&self) -> EventRef<'_> {
         EventRef(self.0, PhantomData)
     }
@@ -43,10 +49,6 @@ impl EventRef<'_> {
     /// The event is live for the lifetime.
     pub(crate) unsafe fn new(raw: usize) -> Self {
         Self(raw, PhantomData)
-    }
-
-    pub(crate) fn raw(self) -> usize {
-        self.0
     }
 }
 
@@ -67,6 +69,14 @@ impl Stream {
             cudarc,
             adopted: false,
             owner: None,
+        }
+    }
+
+    /// Stands for no stream in particular. Nothing is enqueued on it.
+    pub(crate) fn none() -> Self {
+        Self {
+            adopted: true,
+            ..Self::created(0, None)
         }
     }
 

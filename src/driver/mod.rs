@@ -14,6 +14,7 @@ pub(crate) mod sim;
 
 use std::any::Any;
 use std::ffi::CStr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
@@ -32,6 +33,13 @@ pub(crate) type Address = u64;
 
 /// The most bytes of an element that one fill command carries.
 pub(crate) const FILL_BYTES: usize = 1024;
+
+/// The bytes that a pool has from the system, and those of them that are not allocated.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PoolSize {
+    pub(crate) reserved: usize,
+    pub(crate) cached: usize,
+}
 
 /// Makes the part of a call that *stalls*, if it has one.
 pub(crate) type Stalling<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
@@ -55,6 +63,15 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Drivers of one family can wait for each other's events.
     fn family(&self) -> usize;
 
+    /// Whether each launch waits for its kernel, as it does for debugging.
+    fn launches_block(&self) -> bool {
+        static BLOCK: LazyLock<bool> = LazyLock::new(|| {
+            let setting = std::env::var("CUDA_LAUNCH_BLOCKING").unwrap_or_default();
+            setting.trim().parse().is_ok_and(|number: i64| number != 0)
+        });
+        *BLOCK
+    }
+
     /// Makes `context` current on this thread, and returns the one that was.
     fn swap_context(&self, context: Context) -> Result<Context>;
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
@@ -71,6 +88,12 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// *Stalls.*
     fn create_stream(&self, high_priority: bool) -> Result<Stream>;
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// Destroys a stream, whose work goes on, and makes another. That takes the freed one's place
+    /// in the driver, and so does not stall.
+    fn replace_stream(&self, stream: Stream) -> Result<Stream> {
+        self.destroy_stream(stream)?;
+        self.create_stream(false)
+    }
     /// A number that no other stream ever has. The stream is not being captured.
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64>;
     fn priority(&self, stream: StreamRef<'_>) -> Result<i32>;
@@ -87,8 +110,12 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Makes `allocate` and `free` stream-ordered. Not every device can.
     fn create_pool(&self) -> Result<()>;
-    /// The most bytes that `allocate` could give: those that are free, or cached in a pool.
+    /// The most bytes that `allocate` could give: those that are free, or cached in a pool. It
+    /// fails on a device that shares the host's memory, as the system can free more on demand.
     fn available_memory(&self) -> Result<usize>;
+    fn pool_size(&self) -> Result<PoolSize>;
+    /// Lets the device of `peer` copy the pool's memory directly, if that proves to work. *Blocks.*
+    fn admit_peer(&self, peer: &dyn Driver) -> Result<()>;
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address>;
     /// *Stalls* if there is no pool.
     unsafe fn free(&self, address: Address, stream: StreamRef<'_>) -> Result<()>;

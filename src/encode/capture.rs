@@ -1,6 +1,6 @@
 //! Capturing commands into a graph, and replaying it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -12,13 +12,13 @@ use crate::driver::{Address, Capture, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Resource};
-use crate::track::{Region, Tracked};
+use crate::track::{Region, Tracked, Use};
 use crate::{Error, Result};
 
 /// What the commands of a capture use, each by its address.
 #[derive(Default)]
 pub(crate) struct Captured {
-    tracked: HashMap<usize, (Arc<dyn Tracked>, Access)>,
+    tracked: BTreeMap<usize, Used>,
     held: HashMap<usize, Arc<dyn Resource>>,
     /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
@@ -26,9 +26,30 @@ pub(crate) struct Captured {
     allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
 
+/// What a graph as a whole does with one resource.
+struct Used {
+    resource: Arc<dyn Tracked>,
+    access: Access,
+    /// It needs the contents that the resource has before a replay.
+    reads: bool,
+    /// It writes all of the resource anew.
+    renews: bool,
+}
+
+impl Used {
+    fn how(&self) -> Use {
+        match self.access {
+            Access::Read => Use::Read,
+            Access::Write if self.reads => Use::Update,
+            Access::Write if self.renews => Use::Overwrite,
+            Access::Write => Use::Write,
+        }
+    }
+}
+
 impl Captured {
-    pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Access)> {
-        self.tracked.values().map(|(it, access)| (it, *access))
+    pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Use)> + Clone {
+        self.tracked.values().map(|it| (&it.resource, it.how()))
     }
 
     pub(super) fn held(&self) -> impl Iterator<Item = &Arc<dyn Resource>> {
@@ -39,21 +60,37 @@ impl Captured {
         self.held.insert(Arc::as_ptr(&resource).addr(), resource);
     }
 
-    pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, access: Access) {
-        let (key, marks) = (Arc::as_ptr(&resource).addr(), resource.marks());
-        let before = self.tracked.get(&key).map(|known| known.1);
-        if before < Some(access) {
-            marks.count_graphs(access, 1);
-            before.inspect(|&before| marks.count_graphs(before, -1));
-            self.tracked.insert(key, (resource, access));
+    pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, how: Use) {
+        let access = how.access();
+        let used = self.tracked.entry(Arc::as_ptr(&resource).addr());
+        let used = used.or_insert_with(|| {
+            resource.marks().count_graphs(access, 1);
+            Used {
+                resource,
+                access,
+                reads: false,
+                renews: false,
+            }
+        });
+        if access > used.access {
+            used.resource.marks().count_graphs(access, 1);
+            used.resource.marks().count_graphs(used.access, -1);
+            used.access = access;
         }
+        used.reads |= !used.renews && matches!(how, Use::Read | Use::Update);
+    }
+
+    pub(super) fn renew(&mut self, region: &Arc<Region>) {
+        let used = self.tracked.entry(Arc::as_ptr(region).addr());
+        used.and_modify(|used| used.renews = true);
     }
 }
 
 impl Drop for Captured {
     fn drop(&mut self) {
-        self.uses()
-            .for_each(|(it, access)| it.marks().count_graphs(access, -1));
+        for used in self.tracked.values() {
+            used.resource.marks().count_graphs(used.access, -1);
+        }
     }
 }
 
@@ -87,14 +124,16 @@ impl Replayable {
         let graph = room.paused(|| driver.instantiate(&capture));
         let destroyed = driver.destroy_capture(capture);
         let graph = graph?;
+        let on_host = |(resource, how): (&Arc<dyn Tracked>, Use)| {
+            let region = resource.as_region()?;
+            let all = region.address()..region.address() + region.bytes() as Address;
+            (region.storage().is_pinned() && !all.is_empty()).then_some((all, how.access()))
+        };
         let replayable = Self {
             engine: Arc::clone(engine),
             cost: Cost::replay(&graph, captured.copies, engine.now()),
             nodes: graph.nodes,
-            on_host: captured
-                .uses()
-                .filter_map(|(it, access)| Some((it.on_host()?, access)))
-                .collect(),
+            on_host: captured.uses().filter_map(on_host).collect(),
             priority: 0.into(),
             graph: Mutex::new(Some(graph)),
             captured,
@@ -144,8 +183,8 @@ impl Encoder {
             return self.discard("rejected");
         }
         self.cost.take();
-        for (resource, access) in captured.uses() {
-            _ = self.hold_for(Arc::clone(resource), access);
+        for (resource, how) in captured.uses() {
+            self.hold_unordered(Arc::clone(resource), how);
         }
         let held = captured.held().map(|it| (Arc::clone(it), Access::Read));
         self.held.get_mut().extend(held);
@@ -165,7 +204,8 @@ impl Encoder {
     }
 
     /// Memory for a capture. A graph runs in order, so it may be that of a buffer that this capture
-    /// made and dropped. Otherwise it comes from `allocate`.
+    /// made and dropped. Otherwise it comes from `allocate`. Each replay writes it, so it is zeroed
+    /// only if other work reads it first.
     pub(crate) fn scratch(
         &self,
         bytes: usize,
@@ -183,6 +223,7 @@ impl Encoder {
             earlier[index].marks().reclaim(in_this_graph.into())
         });
         let region = dropped.map_or_else(allocate, |index| Ok(earlier.remove(index)))?;
+        region.marks().set_blank();
         earlier.push(Arc::clone(&region));
         Ok(region)
     }
@@ -212,29 +253,47 @@ impl Encoder {
         Ok(())
     }
 
-    /// The graph has passed `require_replayable`.
-    pub(crate) fn replay(&self, replayable: &Arc<Replayable>) -> Result<()> {
-        for (resource, access) in replayable.captured.uses() {
-            resource.marks().count_replay();
-            self.track(Arc::clone(resource), access)?;
-        }
-        self.hold(replayable);
+    /// The graph has passed `require_replayable`. Its stop token's state, if it has one, is first
+    /// set to the bytes that come with it.
+    pub(crate) fn replay(
+        &self,
+        replayable: &Arc<Replayable>,
+        stop_state: Option<(&Region, &[u8])>,
+    ) -> Result<()> {
         let priority = self.call(|driver, stream| driver.priority(stream))?;
         let cost = match replayable.priority.swap(priority, Relaxed) == priority {
             true => replayable.cost,
             false => replayable.cost.with_upload(replayable.nodes),
         };
+        // Workers wait for a launch of a graph that they share, so it must not block.
+        let before = self.timeline.room().used() + self.cost.get().places;
+        let after = before + cost.places + usize::from(stop_state.is_some());
+        if self.is_offloaded() && after / MOST_PLACES > before / MOST_PLACES {
+            self.call(|driver, stream| driver.synchronize(stream))?;
+        }
+        let captured = &replayable.captured;
+        captured
+            .uses()
+            .for_each(|(it, _)| it.marks().count_replay());
+        self.hold(replayable);
+        self.track_all(captured.uses())?;
+        if let Some((state, bytes)) = stop_state {
+            let state = Extent::new(state.address(), state.bytes(), true);
+            // SAFETY: the graph holds the state, which has the size of the bytes.
+            self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
+                driver.fill(state, bytes, on)
+            })?;
+        }
         self.enqueue(cost, |driver, stream| {
-            // Workers wait for the graph's lock, so it must not be held while a launch blocks.
-            let pending = self.timeline.room().used() + self.cost.get().places;
-            let before = pending - cost.places;
-            if self.is_offloaded() && pending / MOST_PLACES > before / MOST_PLACES {
-                driver.synchronize(stream)?;
-            }
             let mut graph = replayable.graph.lock();
             let graph = graph.as_mut().expect("it is not dropped");
             // SAFETY: the submission holds the graph, and the graph all that it uses.
             unsafe { driver.launch_graph(graph, stream) }
-        })
+        })?;
+        let renewed = captured.tracked.values().filter(|used| used.renews);
+        renewed
+            .filter_map(|it| it.resource.as_region())
+            .for_each(Region::renew);
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
 use crate::driver::{Function, Params};
-use crate::timeline::Access;
+use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
 
 impl Encoder {
@@ -20,68 +20,59 @@ impl Encoder {
         if [from, to].iter().any(is_peers) && !from.is_pinned() && !to.is_pinned() {
             return self.copy_between_gpus(from, to);
         }
-        let source = self.claim(from, Access::Read)?;
-        let target = self.claim(to, Access::Write)?;
-        if to.bytes == 0 {
-            return Ok(());
-        }
-        if source.start < target.end() && target.start < source.end() {
-            return Err(Error::invalid(
-                "the source and the target of a copy overlap",
-            ));
-        }
-        // SAFETY: the submission holds both ranges, which have the same size.
-        self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {
-            match from.is_pinned() && to.is_pinned() {
-                true => driver.copy_by_kernel(target, source, stream),
-                false => driver.copy(target, source, stream),
+        self.require_own_buffer(to)?;
+        let source = self.claim(from, Use::Read)?;
+        self.write(to, to.bytes, |target| {
+            if source.start < target.end() && target.start < source.end() {
+                return Err(Error::invalid(
+                    "the source and the target of a copy overlap",
+                ));
             }
-        })?;
-        let on_device = !from.is_pinned() && !to.is_pinned();
-        self.captured()
-            .inspect(|it| it.borrow_mut().copies += usize::from(on_device));
-        Ok(())
+            // SAFETY: the submission holds both ranges, which have the same size.
+            self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {
+                match from.is_pinned() && to.is_pinned() {
+                    true => driver.copy_by_kernel(target, source, stream),
+                    false => driver.copy(target, source, stream),
+                }
+            })?;
+            if let Some(captured) = self.captured() {
+                captured.borrow_mut().copies += usize::from(!from.is_pinned() && !to.is_pinned());
+            }
+            Ok(())
+        })
     }
 
     /// Marks and events work across `Gpu`s, so both buffers are ordered and held as our own are.
     fn copy_between_gpus(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
         self.refuse_in_graph("a buffer of another Gpu")?;
-        let claim = |operand: Operand<'_>, access| {
+        let context_of = |operand: Operand<'_>| {
             let owner = operand.engine().unwrap_or(self.engine());
-            let reachable = self
-                .engine()
-                .driver()
-                .require_family(owner.driver().family());
-            reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
-            owner.health.failure().cloned().map_or(Ok(()), Err)?;
-            Ok::<_, Error>((
-                self.claim_of_any_gpu(operand, access)?,
-                owner.driver().context(),
-            ))
+            self.engine().reach(owner)?;
+            Ok::<_, Error>(owner.driver().context())
         };
-        let (source, target) = (claim(from, Access::Read)?, claim(to, Access::Write)?);
-        if to.bytes == 0 {
-            return Ok(());
-        }
-        // SAFETY: the submission holds both ranges, which have the same size.
-        self.enqueue(Cost::plain(to.bytes as u64), |driver, on| unsafe {
-            driver.copy_peer(target, source, on)
+        let from_context = context_of(from)?;
+        let to_context = context_of(to)?;
+        let source = self.claim_for(self.user(), from, Use::Read, None)?;
+        self.write(to, to.bytes, |target| {
+            // SAFETY: the submission holds both ranges, which have the same size.
+            self.enqueue(Cost::plain(to.bytes as u64), |driver, on| unsafe {
+                driver.copy_peer((target, to_context), (source, from_context), on)
+            })
         })
     }
 
     /// Sets every element of `to` to the bytes of `element`.
     pub(crate) fn fill(&self, to: Operand<'_>, element: &[u8]) -> Result<()> {
-        let target = self.claim(to, Access::Write)?;
-        if to.bytes == 0 {
-            return Ok(());
-        }
-        assert!(to.bytes.is_multiple_of(element.len()));
-        let uniform = element.iter().all(|&byte| byte == element[0]);
-        let element = if uniform { &element[..1] } else { element };
-        let cost = Cost::fill(element, !(to.bytes as u64));
-        // SAFETY: the submission holds the range, which is whole elements.
-        self.enqueue(cost, |driver, on| unsafe {
-            driver.fill(target, element, on)
+        self.require_own_buffer(to)?;
+        self.write(to, to.bytes, |target| {
+            assert!(to.bytes.is_multiple_of(element.len()));
+            let uniform = element.iter().all(|&byte| byte == element[0]);
+            let element = if uniform { &element[..1] } else { element };
+            let cost = Cost::fill(element, !(to.bytes as u64));
+            // SAFETY: the submission holds the range, which is whole elements.
+            self.enqueue(cost, |driver, on| unsafe {
+                driver.fill(target, element, on)
+            })
         })
     }
 

@@ -7,16 +7,17 @@ use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Graph, Params};
 use crate::{Error, Result};
 
-/// The most commands in one closure.
-const MOST_COMMANDS: usize = 256;
 const PLACE_BYTES: usize = 4096;
 /// What a launch takes beside its arguments.
 const LAUNCH_BYTES: usize = 2304;
 
+/// A table of ranges takes pinned memory that no closure can wait for. So this much of it counts as
+/// a place, and room bounds both.
+const TABLE_BYTES_PER_PLACE: usize = 256 << 10;
+
 /// The cost of one command, or of all in a submission.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
-    commands: usize,
     pub(super) places: usize,
     /// Those of the places that depend on what other closures did, and so never fail this one.
     unforeseen: usize,
@@ -32,6 +33,10 @@ impl Cost {
 
     pub(super) fn launch(params: &Params, kind: u64) -> Self {
         Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind)
+    }
+
+    pub(super) fn table(bytes: usize) -> Self {
+        Self::new(bytes / TABLE_BYTES_PER_PLACE, 0)
     }
 
     pub(super) fn fill(element: &[u8], kind: u64) -> Self {
@@ -61,18 +66,15 @@ impl Cost {
     }
 
     fn new(places: usize, kind: u64) -> Self {
-        let (commands, unforeseen) = (1, 0);
         Self {
-            commands,
             places,
-            unforeseen,
+            unforeseen: 0,
             kind,
         }
     }
 
     pub(super) fn plus(self, command: Self) -> Self {
         Self {
-            commands: self.commands + command.commands,
             places: self.places + command.places,
             unforeseen: self.unforeseen + command.unforeseen,
             kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
@@ -82,19 +84,12 @@ impl Cost {
     /// Fails if a closure of this cost could block its thread, on a queue with this `room`. It may
     /// have `asked` for more places beforehand.
     pub(super) fn require_fit(self, room: usize, asked: usize) -> Result<()> {
-        let (most, most_commands) = (asked.max(MOST_PLACES - room), asked.max(MOST_COMMANDS));
-        if self.commands > most_commands {
-            return Err(Error::invalid(format!(
-                "a closure may enqueue at most {most_commands} commands, as more could block its \
-                 thread; ask for more with `Run::room`, split it, use `Queue::offload`, or capture a graph"
-            )));
-        }
+        let most = asked.max(MOST_PLACES - room);
         if self.places - self.unforeseen > most {
             return Err(Error::invalid(format!(
-                "a closure on a queue with room for {room} may take at most {most} places in the \
-                 driver's launch queue, and this one's large arguments or graphs take {}; split it, \
-                 or use `Queue::offload`",
-                self.places
+                "a closure on a queue with room for {room} may enqueue at most {most} commands, \
+                 where large arguments, graphs and lists of ranges count as several; split it, ask \
+                 for up to {MOST_PLACES} with `Run::room`, or use `Queue::offload`"
             )));
         }
         Ok(())

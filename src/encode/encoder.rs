@@ -14,8 +14,10 @@ use crate::driver::{Driver, Event, Saved, StreamRef};
 use crate::forecast::tuning::STALL;
 use crate::runtime::Engine;
 use crate::sync::{Nanos, contain};
-use crate::timeline::{Access, Held, InFlight, Interest, Point, Resource, Timeline, Trace};
-use crate::track::{Conflicts, Marks, Tracked};
+use crate::timeline::{
+    Access, Completion, Held, InFlight, Interest, Point, Resource, Timeline, Trace,
+};
+use crate::track::User;
 use crate::{Error, Result};
 
 /// Keeps its thread bound to the context.
@@ -30,6 +32,8 @@ pub(crate) struct Encoder {
     pub(super) held: RefCell<Held>,
     /// For each other timeline, in order of address, the latest point that the stream waits for.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
+    /// The unfinished work on other `Gpu`s that it waits for. If that fails, so has the submission.
+    pub(super) sources: RefCell<Vec<Point>>,
     pub(super) has_side_streams: Cell<bool>,
     /// Why the submission fails, even if its closure does not.
     pub(super) failure: OnceCell<Error>,
@@ -54,6 +58,10 @@ impl Encoder {
     pub(crate) fn live(timeline: &Arc<Timeline>, turn: Turn, trace: Trace) -> Result<Self> {
         let refused_from = turn.refused_from;
         let mut encoder = Self::open(timeline, Mode::Live(turn), trace)?;
+        timeline
+            .progress()
+            .open
+            .set_gives_way(encoder.is_offloaded());
         // Only now is the submission counted, so only now is a shutdown sure to see it.
         let admitted = timeline.engine().health.require_before(refused_from);
         let free = admitted.and_then(|()| encoder.refuse_captured());
@@ -84,6 +92,7 @@ impl Encoder {
             cost: Cell::default(),
             held: RefCell::default(),
             waited: RefCell::default(),
+            sources: RefCell::default(),
             has_side_streams: Cell::new(false),
             failure: OnceCell::new(),
             uncovered: Cell::new(false),
@@ -135,47 +144,14 @@ impl Encoder {
         })
     }
 
-    /// Keeps `resource`, whose uses need no order, alive until the submission is done.
-    pub(crate) fn hold(&self, resource: &Arc<impl Resource + 'static>) {
-        if let Some(captured) = self.captured() {
-            return captured.borrow_mut().hold(Arc::clone(resource) as _);
+    /// The command that is being made.
+    pub(super) fn user(&self) -> User<'_> {
+        let progress = self.timeline.progress();
+        User {
+            progress,
+            position: self.position,
+            command: progress.open.command(),
         }
-        let mut held = self.held.borrow_mut();
-        let is_it = |(last, _): &(Arc<_>, _)| std::ptr::addr_eq(Arc::as_ptr(last), &**resource);
-        if !held.last().is_some_and(is_it) {
-            held.push((Arc::clone(resource) as _, Access::Read));
-        }
-    }
-
-    /// Holds `resource` and marks it busy, without waiting for its other users.
-    pub(crate) fn hold_and_mark(&self, resource: Arc<dyn Tracked>) {
-        _ = self.hold_for(resource, Access::Write);
-    }
-
-    /// Holds and marks `resource`, and orders what is enqueued next after the submissions on other
-    /// timelines that `access` conflicts with.
-    pub(crate) fn track(&self, resource: Arc<dyn Tracked>, access: Access) -> Result<()> {
-        let conflicts = self.hold_for(resource, access)?;
-        conflicts.iter().try_for_each(|point| self.after(point))
-    }
-
-    pub(super) fn hold_for(&self, resource: Arc<dyn Tracked>, access: Access) -> Conflicts {
-        if let Some(captured) = self.captured() {
-            resource.held_by(self.engine());
-            captured.borrow_mut().track(resource, access);
-            return Ok(SmallVec::new());
-        }
-        let (news, conflicts) = self.mark(resource.marks(), access);
-        resource.held_by(self.engine());
-        if news {
-            self.held.borrow_mut().push((resource, access));
-        }
-        conflicts
-    }
-
-    /// Marks something that the submission does not hold.
-    pub(crate) fn mark(&self, marks: &Marks, access: Access) -> (bool, Conflicts) {
-        marks.add(self.timeline.progress(), self.position, access)
     }
 
     /// Fails the submission, and leaks all that it holds or comes to hold: work that it cannot
@@ -201,7 +177,7 @@ impl Encoder {
                 captured
                     .borrow()
                     .uses()
-                    .for_each(|(it, access)| leak(&**it, access));
+                    .for_each(|(it, how)| leak(&**it, how.access()));
             }
         }
     }
@@ -238,8 +214,19 @@ impl Encoder {
         })
     }
 
-    /// Counts and enqueues one command.
+    /// Counts and enqueues the command that resources were tracked for.
     pub(crate) fn enqueue<T>(
+        &self,
+        cost: Cost,
+        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let enqueued = self.enqueue_part(cost, call);
+        self.timeline.progress().open.end_command();
+        enqueued
+    }
+
+    /// Like `enqueue`, for what must come just before that command.
+    pub(super) fn enqueue_part<T>(
         &self,
         cost: Cost,
         call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
@@ -287,10 +274,18 @@ impl Encoder {
         Ok(())
     }
 
+    /// Ends the submission with an event that other code records.
+    pub(crate) fn end_with(&mut self, event: Event) {
+        if let Some(unused) = self.event.replace(Arc::new(event)) {
+            self.timeline.recycle_event(unused);
+        }
+        self.recorded.set(true);
+    }
+
     /// Puts the submission in flight, for a future to await.
-    pub(crate) fn commit(mut self) -> Result<Point> {
+    pub(crate) fn commit(mut self) -> Result<Completion> {
         self.close(Interest::Awaited)?;
-        Ok(self.end())
+        Ok(Completion::new(self.end(), &self.sources.borrow()))
     }
 
     /// Where the submission will end.
@@ -309,6 +304,12 @@ impl Encoder {
         };
         self.leak_if_uncovered();
         let outcome = self.failure.get().cloned().map_or(recorded, Err);
+        let sources: Box<[Point]> = self.sources.borrow()[..].into();
+        if !sources.is_empty() {
+            for (resource, access) in &*self.held.borrow() {
+                resource.depend_on(&sources, *access);
+            }
+        }
         let now = self.engine().now();
         self.report_stall(now);
         let cost = self.cost.get();
@@ -317,6 +318,7 @@ impl Encoder {
             event: self.event.take().expect("the submission is open"),
             recorded: self.recorded.get(),
             held: self.held.take(),
+            sources,
             charge: match &mut mode {
                 Mode::Live(turn) => turn.charge(cost.places),
                 _ => Charge::default(),

@@ -24,6 +24,7 @@ mod encoder;
 mod operand;
 mod order;
 mod ranges;
+mod uses;
 
 pub(crate) use capture::Replayable;
 pub(crate) use commands::require_same_len;

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::encoder::Encoder;
 use crate::driver::{Address, Extent};
 use crate::runtime::Engine;
-use crate::timeline::Access;
-use crate::track::{Region, cast_len};
+use crate::track::{Region, Tracked, Use, User, cast_len};
 use crate::{Error, Result};
 
 /// Other code's device memory, which nobody can write or free while a submission holds it.
@@ -113,28 +112,97 @@ impl<'a> Operand<'a> {
         self.region().map(|region| region.storage().engine())
     }
 
+    /// The region, if this is all of it and its uses are ordered.
+    pub(crate) fn as_whole(&self) -> Option<&'a Arc<Region>> {
+        self.region()
+            .filter(|region| region.bytes() == self.bytes && !self.unordered)
+    }
+
     pub(super) fn is_pinned(&self) -> bool {
         self.region().is_some_and(|it| it.storage().is_pinned())
     }
 }
 
 impl Encoder {
-    /// Holds the memory, waits for the submissions that `access` conflicts with, and returns where
-    /// the memory is.
-    pub(crate) fn claim(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
-        operand
-            .engine()
-            .map_or(Ok(()), |owner| self.require_own(owner, "buffer"))?;
-        self.claim_of_any_gpu(operand, access)
+    /// Holds the memory for the next command, waits for the submissions that this conflicts with,
+    /// and returns where the memory is.
+    pub(crate) fn claim(&self, operand: Operand<'_>, how: Use) -> Result<Extent> {
+        self.claim_argument(operand, how, None)
     }
 
-    pub(super) fn claim_of_any_gpu(&self, operand: Operand<'_>, access: Access) -> Result<Extent> {
+    /// Like `claim`, for a kernel. Its own `module`'s variables do not order it with that module's
+    /// other kernels.
+    pub(crate) fn claim_argument(
+        &self,
+        operand: Operand<'_>,
+        how: Use,
+        module: Option<&dyn Tracked>,
+    ) -> Result<Extent> {
+        self.require_own_buffer(operand)?;
+        self.claim_for(self.user(), operand, how, module)
+    }
+
+    /// Like `claim`, for other code, which may use the memory at any time until the closure ends.
+    pub(crate) fn claim_until_closed(&self, operand: Operand<'_>, how: Use) -> Result<Extent> {
+        self.require_own_buffer(operand)?;
+        let user = User {
+            command: u64::MAX,
+            ..self.user()
+        };
+        self.claim_for(user, operand, how, None)
+    }
+
+    /// Claims `to`, which may be of any `Gpu`, and has `command` write so many `bytes` of it.
+    pub(super) fn write(
+        &self,
+        to: Operand<'_>,
+        bytes: usize,
+        command: impl FnOnce(Extent) -> Result<()>,
+    ) -> Result<()> {
+        let whole = to.as_whole().filter(|_| bytes == to.bytes);
+        let how = whole.map_or(Use::Write, |_| Use::Overwrite);
+        let target = self.claim_for(self.user(), to, how, None)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        command(target)?;
+        // Only now, as a command that is refused leaves the contents as they were.
+        match (whole, self.captured()) {
+            (Some(region), Some(captured)) => captured.borrow_mut().renew(region),
+            (Some(region), None) => region.renew(),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn require_own_buffer(&self, operand: Operand<'_>) -> Result<()> {
+        match operand.engine() {
+            Some(owner) => self.require_own(owner, "buffer"),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn claim_for(
+        &self,
+        user: User<'_>,
+        operand: Operand<'_>,
+        how: Use,
+        running: Option<&dyn Tracked>,
+    ) -> Result<Extent> {
         let start = match operand.backing {
+            Backing::Region(region) if operand.unordered => {
+                self.hold(region);
+                region.address()
+            }
             Backing::Region(region) => {
-                match operand.unordered {
-                    true => self.hold(region),
-                    false => self.track(Arc::clone(region) as _, access)?,
+                // Kernels count as readers of their module, so they never wait for each other.
+                let is_running = |module: &Arc<dyn Tracked>| {
+                    running.is_some_and(|it| std::ptr::addr_eq(it, Arc::as_ptr(module)))
+                };
+                if let Some(module) = region.storage().module().filter(|it| !is_running(it)) {
+                    self.track_for(user, module, Use::Write)?;
                 }
+                self.track_for(user, Arc::clone(region) as _, how)?;
                 region.address()
             }
             Backing::Foreign(memory) => memory.hold(self)?,
@@ -142,7 +210,7 @@ impl Encoder {
         Ok(Extent {
             start: start + operand.offset as Address,
             bytes: operand.bytes,
-            write: access == Access::Write,
+            write: how != Use::Read,
             unordered: operand.unordered,
         })
     }

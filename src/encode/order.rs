@@ -17,6 +17,9 @@ impl Encoder {
         if Arc::ptr_eq(&point.timeline, &self.timeline) {
             return Ok(());
         }
+        if !Arc::ptr_eq(point.timeline.engine(), self.engine()) && point.outcome().is_none() {
+            self.add_source(point);
+        }
         let mut waited = self.waited.borrow_mut();
         let index = waited.binary_search_by_key(&Arc::as_ptr(&point.timeline), |earlier| {
             Arc::as_ptr(&earlier.timeline)
@@ -34,17 +37,13 @@ impl Encoder {
         Ok(())
     }
 
-    /// The work on other `Gpu`s that the submission waits for. If that fails, so has the
-    /// submission, whatever its own event says.
-    pub(crate) fn peers(&self) -> Vec<Point> {
-        let waited = self.waited.borrow();
-        let elsewhere = |point: &&Point| !Arc::ptr_eq(point.timeline.engine(), self.engine());
-        waited
-            .iter()
-            .filter(elsewhere)
-            .filter(|it| it.outcome().is_none_or(|it| it.is_err()))
-            .cloned()
-            .collect()
+    fn add_source(&self, point: &Point) {
+        let mut sources = self.sources.borrow_mut();
+        let same_timeline = |it: &&mut Point| Arc::ptr_eq(&it.timeline, &point.timeline);
+        match sources.iter_mut().find(same_timeline) {
+            Some(known) => known.position = known.position.max(point.position),
+            None => sources.push(point.clone()),
+        }
     }
 
     /// Orders what is enqueued next after all that is now on `other`, a stream of this context.
@@ -90,8 +89,8 @@ impl Encoder {
             (Some(captured), Err(refusal)) => {
                 self.failure.get_or_init(|| refusal);
                 self.call(|driver, _| driver.refuse_capturing(other))?;
-                for (resource, access) in captured.borrow().uses() {
-                    for point in resource.marks().conflicts(access)? {
+                for (resource, how) in captured.borrow().uses() {
+                    for point in resource.marks().conflicts(how)? {
                         point.order_before(other, self.engine())?;
                     }
                 }
@@ -120,11 +119,16 @@ impl Encoder {
     }
 
     pub(super) fn end_side_streams(&self) {
+        if !self.has_side_streams.get() {
+            return;
+        }
+        let sides = self.timeline.side_streams(|sides| sides.clone());
+        let finished = self.call(|_, _| Ok(sides.iter().try_for_each(|side| side.finish())));
         let joined = self.join_side_streams();
-        if self.has_side_streams.take() {
-            let sides = self.timeline.side_streams(std::mem::take);
-            let ended = joined.and(sides.iter().try_for_each(|side| side.check()));
-            ended.unwrap_or_else(|error| self.uncover(error));
+        self.has_side_streams.set(false);
+        self.timeline.side_streams(Vec::clear);
+        if let Err(error) = finished.and_then(|it| it).and(joined) {
+            self.uncover(error);
         }
     }
 }

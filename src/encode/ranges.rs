@@ -8,8 +8,7 @@ use super::encoder::Encoder;
 use super::operand::Operand;
 use crate::driver::{Extent, Pitched, Span};
 use crate::forecast::tuning::{SMALLEST_SPAN, SPANS_PER_COPY};
-use crate::timeline::Access;
-use crate::track::Region;
+use crate::track::{Region, Use};
 use crate::{Error, Result};
 
 /// The most ranges in one copy. Their table then takes 24 MiB.
@@ -75,30 +74,23 @@ impl Encoder {
     ) -> Result<()> {
         let from = rows.within::<T>(from, rows.source_pitch, "source")?;
         let to = rows.within::<T>(to, rows.target_pitch, "target")?;
-        let (source, target) = (
-            self.claim(from, Access::Read)?,
-            self.claim(to, Access::Write)?,
-        );
-        if rows.width == 0 || to.bytes == 0 {
-            return Ok(());
-        }
-        let width = rows.width * size_of::<T>();
+        self.require_own_buffer(to)?;
+        let source = self.claim(from, Use::Read)?;
+        let width = rows.width.wrapping_mul(size_of::<T>());
         // With one row, a pitch may be anything, and is not used.
         let pitched = |extent, pitch: usize| Pitched {
             extent,
             pitch: pitch.wrapping_mul(size_of::<T>()),
         };
-        let (source, target) = (
-            pitched(source, rows.source_pitch),
-            pitched(target, rows.target_pitch),
-        );
-        let (cost, on_host) = (
-            Cost::plain((width * rows.count) as u64),
-            from.is_pinned() || to.is_pinned(),
-        );
-        // SAFETY: the submission holds both operands, and the rows lie within them.
-        self.enqueue(cost, |driver, stream| unsafe {
-            driver.copy_rows(target, source, width, rows.count, on_host, stream)
+        let source = pitched(source, rows.source_pitch);
+        let total = width * rows.count;
+        let on_host = from.is_pinned() || to.is_pinned();
+        self.write(to, total, |target| {
+            let target = pitched(target, rows.target_pitch);
+            // SAFETY: the submission holds both operands, and the rows lie within them.
+            self.enqueue(Cost::plain(total as u64), |driver, stream| unsafe {
+                driver.copy_rows(target, source, width, rows.count, on_host, stream)
+            })
         })
     }
 
@@ -116,19 +108,35 @@ impl Encoder {
         let order = order_by_target(&spans);
         require_disjoint(&spans, &order, within, size_of::<T>())?;
         let total = spans.iter().map(|span| span.bytes).sum::<u64>();
-        let (source, target) = (
-            self.claim(from, Access::Read)?,
-            self.claim(to, Access::Write)?,
-        );
-        if total == 0 {
-            return Ok(());
-        }
+        self.require_own_buffer(to)?;
+        let source = self.claim(from, Use::Read)?;
+        let on_host = from.is_pinned() || to.is_pinned();
+        self.write(to, total as usize, |target| {
+            let table = self.table(&spans, &order, total, pin)?;
+            // SAFETY: the submission holds the table and both operands, and each span lies within
+            // them.
+            self.enqueue(Cost::plain(total), |driver, stream| unsafe {
+                driver.copy_spans(target, source, table, on_host, stream)
+            })
+        })
+    }
+
+    /// Lists the `spans`, of `total` bytes, in pinned memory that the submission holds.
+    fn table(
+        &self,
+        spans: &[Span],
+        order: &[u32],
+        total: u64,
+        pin: impl FnOnce(usize) -> Result<Region>,
+    ) -> Result<Extent> {
         // The device shares the work out by spans, so long ones are cut.
         let longest = (total / SPANS_PER_COPY)
             .next_power_of_two()
             .max(SMALLEST_SPAN);
         let count: u64 = spans.iter().map(|span| span.bytes.div_ceil(longest)).sum();
-        let mut table = pin(count as usize * size_of::<Span>())?;
+        let bytes = count as usize * size_of::<Span>();
+        self.count(Cost::table(bytes))?;
+        let mut table = pin(bytes)?;
         let cut = order.iter().flat_map(|&index| {
             let Span { to, from, bytes } = spans[index as usize];
             let piece = move |at| Span {
@@ -142,13 +150,9 @@ impl Encoder {
         for (entry, Span { to, from, bytes }) in entries.zip(cut) {
             entry.copy_from_slice(bytemuck::bytes_of(&[to, from, bytes]));
         }
-        let list = Extent::new(table.address(), table.bytes(), false);
+        let extent = Extent::new(table.address(), bytes, false);
         self.hold(&Arc::new(table));
-        let on_host = from.is_pinned() || to.is_pinned();
-        // SAFETY: the submission holds the table and both operands, and each span lies within them.
-        self.enqueue(Cost::plain(total), |driver, stream| unsafe {
-            driver.copy_spans(target, source, list, on_host, stream)
-        })
+        Ok(extent)
     }
 }
 

@@ -146,19 +146,10 @@ pub(crate) const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
 
 // Pinned memory.
 
-/// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
-pub(crate) const BLOCK_BYTES: usize = 8 << 20;
-/// The step for a pool that must grow inside a closure: the least that the driver pins.
-pub(crate) const INLINE_BLOCK_BYTES: usize = 2 << 20;
-/// The most that a block is made larger than its request, in the hope of serving later ones.
-pub(crate) const LARGEST_ROUNDING: usize = 256 << 20;
 /// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
 pub(crate) const WINDOW: usize = 4;
 /// The staging that all queues share: a window for each of four workers.
 pub(crate) const STAGING_BYTES: usize = 4 * WINDOW * PIECE_BYTES;
-/// While transfers wait for staging, a finished piece that nobody has collected for this long
-/// moves to the heap.
-pub(crate) const SPILL_PERIOD: Nanos = 5 * MILLISECOND;
 /// A download up to this size stays in the cache, as its caller will likely read it next.
 pub(crate) const CACHED_DOWNLOAD: usize = 4 << 20;
 /// The pieces that a bulk transfer has waiting for each thread, so that none idles while the task
@@ -178,10 +169,6 @@ pub(crate) const SPARE_SLOTS: usize = 1024;
 /// The queues behind `Gpu::run`: half of the device's hardware queues, which leaves some for the
 /// program's own streams.
 pub(crate) const SHARED_QUEUES: usize = 4;
-/// The streams that wait for foreign events. Each takes half a MiB.
-pub(crate) const HELPER_STREAMS: usize = 32;
-/// Of those, the ones that are kept for events that are not already being waited for.
-pub(crate) const SPARE_HELPER_STREAMS: usize = 4;
 /// A thread of a pool ends after this long without a job. Starting one takes about 100 µs.
 pub(crate) const THREAD_LINGER: Nanos = 100 * MILLISECOND;
 /// How often a shutdown looks at its deadline. Short steps let its timer end soon after it does.

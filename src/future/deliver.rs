@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use crate::encode::Encoder;
 use crate::runtime::Engine;
 use crate::timeline::{Access, Point};
-use crate::track::{Marks, Region, Tracked};
+use crate::track::{Marks, Region, Tracked, Use};
 use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
 
 /// A payload: what a closure returns, or [`Gpu::when`](crate::Gpu::when) is given.
@@ -85,9 +85,9 @@ impl Visit<'_> {
     /// Visits a part that has marks, but nothing to keep alive.
     pub(super) fn marks(&mut self, marks: &Marks) {
         match &mut self.0 {
-            Purpose::Attach(encoder) => _ = encoder.mark(marks, Access::Write),
+            Purpose::Attach(encoder) => encoder.mark(marks),
             Purpose::Leak(_, cause) => _ = marks.set_leaked(cause, Access::Write),
-            Purpose::FindBlocker(found @ Ok(None)) => **found = marks.blocker(Access::Write),
+            Purpose::FindBlocker(found @ Ok(None)) => **found = marks.blocker(Use::Write),
             Purpose::FindBlocker(_) => {}
         }
     }
@@ -147,7 +147,7 @@ impl<T: Pod> Deliver for Slot<T> {
     }
 
     fn deliver(self, _: &Done) -> Result<T> {
-        let value = self.region().host_pointer::<T>(Access::Read)?;
+        let value = self.region().host_pointer::<T>(Use::Read)?;
         // SAFETY: the slot is aligned and was zeroed, and no work is writing it.
         Ok(unsafe { value.read() })
     }

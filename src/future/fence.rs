@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use crate::driver::{Bound, Handle};
-use crate::timeline::{Point, Watcher};
+use crate::timeline::Completion;
 use crate::{Error, ForeignStream, Result};
 
 /// A point in a queue, from [`GpuFuture::fence`](crate::GpuFuture::fence) or
@@ -29,23 +29,24 @@ use crate::{Error, ForeignStream, Result};
 /// fence.await?;
 /// # Ok(()) }
 /// ```
+#[derive(Clone)]
 #[must_use = "a fence does nothing until it is awaited or waited for"]
-pub struct Fence(Result<Watcher>);
+pub struct Fence(Result<Completion>);
 
 impl Fence {
-    pub(crate) fn new(point: Result<Point>) -> Self {
-        Self(point.map(Watcher::new))
+    pub(crate) fn new(completion: Result<Completion>) -> Self {
+        Self(completion)
     }
 
-    pub(crate) fn point(&self) -> Result<&Point> {
-        self.0.as_ref().map(Watcher::point).map_err(Error::clone)
+    pub(crate) fn completion(&self) -> Result<&Completion> {
+        self.0.as_ref().map_err(Error::clone)
     }
 
     /// Returns whether the work is known to be done, or the error that awaiting would give.
     ///
     /// It makes no driver call.
     pub fn is_done(&self) -> Result<bool> {
-        Ok(self.point()?.outcome().transpose()?.is_some())
+        self.completion()?.is_done()
     }
 
     /// Makes all that is enqueued on `stream` from now on wait for this point, on the device.
@@ -54,7 +55,8 @@ impl Fence {
     ///
     /// Fails if the stream is being captured, or is the default stream of another context.
     pub fn order_before(&self, stream: &impl ForeignStream) -> Result<()> {
-        let point = self.point()?;
+        self.is_done()?;
+        let point = self.completion()?.own();
         let (engine, mut foreign) = (point.timeline.engine(), stream.describe());
         if matches!(foreign.handle, Handle::Stream(stream) if !stream.is_default()) {
             // Any other stream is the same in whichever context is current.
@@ -73,12 +75,6 @@ impl Future for Fence {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         Pin::new(self.0.as_mut().map_err(|error| error.clone())?).poll(cx)
-    }
-}
-
-impl Clone for Fence {
-    fn clone(&self) -> Self {
-        Self::new(self.point().cloned())
     }
 }
 

@@ -1,19 +1,18 @@
 //! Work in flight, with its payload.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures::future::{FusedFuture, TryJoinAll, try_join_all};
+use futures::future::FusedFuture;
 use pin_project::{pin_project, pinned_drop};
 
 use super::deliver::{Deliver, Done, Visit};
 use super::stop::{StopHandle, Stops};
 use crate::encode::Encoder;
 use crate::runtime::Engine;
-use crate::timeline::{Point, Watcher};
+use crate::timeline::{Completion, Watcher};
 use crate::{Error, Fence, Result};
 
 /// Work that is already on the device. Awaiting it gives what its payload `D` [delivers](Deliver).
@@ -54,37 +53,22 @@ pub struct GpuFuture<D> {
 
 enum State {
     InFlight {
-        own: Watcher,
+        own: Completion,
         /// Other work that the payload was given to.
         other: Option<Watcher>,
-        /// Work on other `Gpu`s that this waits for on the device.
-        peers: Option<Box<TryJoinAll<Watcher>>>,
     },
     /// The engine is there until someone has seen the error.
     Refused(Error, Option<Arc<Engine>>),
 }
 
 impl<D> GpuFuture<D> {
-    /// The work at `point` holds the payload.
-    pub(crate) fn new(point: Point, payload: D) -> Self {
-        let (own, other) = (Watcher::new(point), None);
+    /// The work holds the payload.
+    pub(crate) fn new(own: Completion, payload: D) -> Self {
         Self {
-            state: State::InFlight {
-                own,
-                other,
-                peers: None,
-            },
+            state: State::InFlight { own, other: None },
             payload: Some(payload),
             stops: Stops::default(),
         }
-    }
-
-    /// Also fails if any of this work on other `Gpu`s does.
-    pub(crate) fn after_peers(mut self, points: Vec<Point>) -> Self {
-        if let (State::InFlight { peers, .. }, [_, ..]) = (&mut self.state, &points[..]) {
-            *peers = Some(Box::new(try_join_all(points.into_iter().map(Watcher::new))));
-        }
-        self
     }
 
     pub(crate) fn with_stops(mut self, stops: Stops) -> Self {
@@ -118,7 +102,7 @@ impl<D> GpuFuture<D> {
     /// Returns a fence for the end of this work, whether or not it is stopped.
     pub fn fence(&self) -> Fence {
         Fence::new(match &self.state {
-            State::InFlight { own, .. } => Ok(own.point().clone()),
+            State::InFlight { own, .. } => Ok(own.clone()),
             State::Refused(error, _) => Err(error.clone()),
         })
     }
@@ -129,15 +113,19 @@ impl<D> GpuFuture<D> {
     }
 
     /// Orders the open submission after this, and takes the payload and the stop flags.
-    pub(crate) fn chain(mut self, encoder: &Encoder, stops: &RefCell<Stops>) -> Result<D> {
+    pub(crate) fn chain(
+        mut self,
+        encoder: &Encoder,
+        take_over: impl FnOnce(&mut Stops),
+    ) -> Result<D> {
         match &mut self.state {
-            State::InFlight { own, .. } => encoder.after(own.point())?,
+            State::InFlight { own, .. } => own.points().try_for_each(|it| encoder.after(it))?,
             State::Refused(error, unseen) => {
                 *unseen = None;
                 return Err(error.clone());
             }
         }
-        stops.borrow_mut().take_over(&mut self.stops);
+        take_over(&mut self.stops);
         let resolved = || Error::invalid("the future has already given its result");
         self.payload.take().ok_or_else(resolved)
     }
@@ -149,8 +137,8 @@ impl<D: Deliver> Future for GpuFuture<D> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         const RESOLVED: &str = "`GpuFuture` polled after completion";
         let this = self.project();
-        let (own, other, peers) = match this.state {
-            State::InFlight { own, other, peers } => (own, other, peers),
+        let (own, other) = match this.state {
+            State::InFlight { own, other } => (own, other),
             State::Refused(error, unseen) => {
                 unseen.take().expect(RESOLVED);
                 return Poll::Ready(Err(error.clone()));
@@ -158,13 +146,7 @@ impl<D: Deliver> Future for GpuFuture<D> {
         };
         let payload = this.payload.as_mut().expect(RESOLVED);
         let mut wait = || -> Poll<Result<()>> {
-            // Both are polled, so that a failure on either side is seen at once.
-            let own = Pin::new(&mut *own).poll(cx)?;
-            if let Some(all) = peers {
-                ready!(Pin::new(&mut **all).poll(cx))?;
-                *peers = None;
-            }
-            ready!(own);
+            ready!(Pin::new(&mut *own).poll(cx))?;
             loop {
                 if let Some(other) = other {
                     ready!(Pin::new(other).poll(cx))?;
@@ -191,7 +173,7 @@ impl<D: Deliver> FusedFuture for GpuFuture<D> {
 impl<D> PinnedDrop for GpuFuture<D> {
     fn drop(self: Pin<&mut Self>) {
         match &self.state {
-            State::InFlight { own, .. } if self.payload.is_some() => own.point().cancel(),
+            State::InFlight { own, .. } if self.payload.is_some() => own.own().cancel(),
             State::Refused(error, Some(engine)) => engine.report(error.clone()),
             _ => {}
         }

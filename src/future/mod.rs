@@ -17,6 +17,6 @@ pub use gpu_future::GpuFuture;
 pub use owned::Owned;
 pub use raw::{RawBox, RawMut, RawRef};
 pub use stop::StopHandle;
-pub(crate) use stop::{StopFlag, Stops};
+pub(crate) use stop::{EarlyStop, StopFlag, Stops};
 pub(crate) use timing::Stopwatch;
 pub use timing::Timing;

@@ -6,8 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::deliver::{Deliver, Done, Visit};
-use crate::Result;
-use crate::track::Kept;
+use crate::timeline::Access;
+use crate::track::{Kept, Tracked};
+use crate::{Error, Result};
 
 /// A value that is out of reach while work may be using it.
 ///
@@ -58,6 +59,11 @@ impl<T> Deliver for Owned<T> {
     }
 
     fn deliver(self, _: &Done) -> Result<T> {
+        if self.kept.marks().graph_conflicts(Access::Write) {
+            return Err(Error::invalid(
+                "a payload that a graph holds cannot be delivered; drop the graph first",
+            ));
+        }
         self.kept.disown();
         // SAFETY: the box is now ours, and all work that could borrow from it has finished.
         Ok(*unsafe { Box::from_raw(self.value.as_ptr()) })

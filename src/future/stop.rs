@@ -1,62 +1,78 @@
 //! Asking work to stop, and knowing whether it was asked.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use crate::driver::Address;
 use crate::driver::format::HostWords;
 use crate::encode::Encoder;
 use crate::runtime::Engine;
+use crate::sync::Mutex;
 use crate::timeline::{Access, Point, Resource};
 use crate::{Error, ErrorKind, Result, Slot};
 
 /// The host's side of one submission's stop token.
 pub(crate) struct StopFlag {
-    words: Slot<[u64; 2]>,
+    address: Address,
     end: Point,
-    /// Fixed once the work is seen to have ended, so that asking later changes nothing.
-    outcome: OnceLock<Result<()>>,
+    state: Mutex<State>,
+}
+
+enum State {
+    Running(Slot<[u64; 2]>),
+    /// The slot is given back, as handles may be kept for long, and asking later changes nothing.
+    Ended(Result<()>),
+}
+
+fn words(slot: &Slot<[u64; 2]>) -> &HostWords {
+    // SAFETY: the slot was zeroed, and has their size.
+    unsafe { HostWords::at(slot.region().address()) }
 }
 
 impl StopFlag {
-    pub(crate) fn new(words: Slot<[u64; 2]>, encoder: &Encoder) -> Arc<Self> {
-        let (end, outcome) = (encoder.end(), OnceLock::new());
+    pub(crate) fn new(slot: Slot<[u64; 2]>, encoder: &Encoder) -> Arc<Self> {
         let flag = Arc::new(Self {
-            words,
-            end,
-            outcome,
+            address: slot.region().address(),
+            end: encoder.end(),
+            state: Mutex::new(State::Running(slot)),
         });
         encoder.hold(&flag);
         flag
     }
 
     pub(crate) fn address(&self) -> Address {
-        self.words.region().address()
-    }
-
-    fn words(&self) -> &HostWords {
-        // SAFETY: the slot is ours, was zeroed, and has their size.
-        unsafe { HostWords::at(self.address()) }
+        self.address
     }
 
     fn raise(&self) {
         // The child of a `fork` may not have the memory.
-        if self.end.outcome().is_none() && self.words().word.swap(1, Relaxed) == 0 {
+        if self.end.outcome().is_some() {
+            return;
+        }
+        let is_news = match &*self.state.lock() {
+            State::Running(slot) => words(slot).word.swap(1, Relaxed) == 0,
+            State::Ended(_) => false,
+        };
+        if is_news {
             self.end.expect_stop();
         }
     }
 
     /// The work has ended.
     fn outcome(&self) -> Result<()> {
-        let read = || match self.words().word.load(Relaxed) {
-            0 => self.words().check(0),
-            _ => Err(Error::new(
+        let mut state = self.state.lock();
+        let outcome = match &*state {
+            State::Ended(outcome) => return outcome.clone(),
+            State::Running(slot) if words(slot).word.load(Relaxed) == 0 => words(slot).check(0),
+            State::Running(_) => Err(Error::new(
                 ErrorKind::Stopped,
                 "the work was asked to stop before it ended",
             )),
         };
-        self.outcome.get_or_init(read).clone()
+        let running = std::mem::replace(&mut *state, State::Ended(outcome.clone()));
+        drop((state, running));
+        outcome
     }
 }
 
@@ -67,8 +83,32 @@ impl Resource for StopFlag {
 
     /// Nobody will have the work's result, as after a shutdown's deadline.
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
-        self.words.region().leak(engine, cause, access);
-        self.words().word.store(1, Relaxed);
+        if let State::Running(slot) = &*self.state.lock() {
+            slot.region().leak(engine, cause, access);
+            words(slot).word.store(1, Relaxed);
+        }
+    }
+}
+
+/// Lets a future stop work whose closure is still running, on another thread.
+pub(crate) struct EarlyStop(Mutex<Option<StopHandle>>);
+
+impl EarlyStop {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Some(StopHandle::default()))))
+    }
+
+    pub(crate) fn add(&self, flag: &Arc<StopFlag>) {
+        match &mut *self.0.lock() {
+            Some(handle) => handle.0.push(Arc::clone(flag)),
+            None => flag.raise(),
+        }
+    }
+
+    /// Raises the flags that were added, and any that are added later.
+    pub(crate) fn stop(&self) {
+        let handle = self.0.lock().take();
+        handle.iter().for_each(StopHandle::stop);
     }
 }
 
@@ -102,9 +142,14 @@ impl Stops {
     }
 
     /// Leaves out those of work that is complete, so that a long chain does not collect them.
-    pub(super) fn take_over(&mut self, earlier: &mut Self) {
-        let matters = |flag: &Arc<StopFlag>| !matches!(flag.outcome.get(), Some(Ok(())));
+    pub(crate) fn take_over(&mut self, earlier: &mut Self) {
+        let matters = |flag: &Arc<StopFlag>| !matches!(*flag.state.lock(), State::Ended(Ok(())));
         self.0.0.extend(earlier.0.0.drain(..).filter(matters));
+    }
+
+    /// Has `early` stop this work too.
+    pub(crate) fn share(&self, early: &EarlyStop) {
+        self.0.0.iter().for_each(|flag| early.add(flag));
     }
 
     /// All the work has ended.

@@ -10,12 +10,12 @@ use super::GpuBuilder;
 use super::foreign::ForeignWaits;
 use crate::admission::DeviceRoom;
 use crate::memory::{Limits, Pools};
-use crate::queue::SharedQueues;
+use crate::queue::{MOST_QUEUE_ROOM, SharedQueues};
 use crate::runtime::{Engine, Role};
 use crate::timeline::Timelines;
 use crate::{
-    Deliver, DeviceBuffer, ForeignStream, HostBuffer, Lengths, Module, Queue, QueueBuilder,
-    Receiver, Refused, Result, Run, Sender, Submission, Submit,
+    Deliver, DeviceBuffer, ForeignStream, HostBuffer, Lengths, Module, Priority, Queue,
+    QueueBuilder, Receiver, Refused, Result, Run, Sender, Submission, Submit,
 };
 
 /// One CUDA context, with the threads and pools that serve it.
@@ -39,6 +39,8 @@ pub(crate) struct Inner {
     pub(crate) timelines: Arc<Timelines>,
     pub(crate) pools: Arc<Pools>,
     pub(super) queues: Arc<SharedQueues>,
+    /// It zeroes channels' state. Work of any priority may need that, so it has the highest.
+    service: Queue,
     pub(crate) foreign: ForeignWaits,
     queues_made: AtomicUsize,
 }
@@ -48,8 +50,13 @@ impl Gpu {
     pub(super) fn new(room: Arc<DeviceRoom>, limits: Limits) -> Result<Self> {
         let timelines = Timelines::new(room);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
+        let service = QueueBuilder::new(&timelines, &pools, "service".into());
         Ok(Self(Arc::new(Inner {
             queues: SharedQueues::open(&timelines, &pools)?,
+            service: service
+                .priority(Priority::High)
+                .room(MOST_QUEUE_ROOM)
+                .create_here()?,
             foreign: ForeignWaits::open(&timelines)?,
             queues_made: 0.into(),
             timelines,
@@ -292,7 +299,7 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub async fn channel<T: Pod>(&self, capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
-        crate::channel::open(&self.0.pools, capacity).await
+        crate::channel::open(&self.0.pools, &self.0.service, capacity).await
     }
 
     /// Makes a buffer of `len` elements of device memory that something else owns, such as a

@@ -142,7 +142,8 @@ impl Deadline {
         }
         let (now, health) = (engine.now(), &engine.health);
         let completed = engine.counters.completed.load(Relaxed);
-        if self.completed.swap(completed, Relaxed) != completed || health.in_flight() > 0 {
+        let is_working = health.in_flight() > 0 || engine.has_jobs();
+        if self.completed.swap(completed, Relaxed) != completed || is_working {
             self.moved.store(now, Relaxed);
         }
         if now >= self.due.min(self.moved.load(Relaxed) + TRANSFER_PATIENCE) {

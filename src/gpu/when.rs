@@ -11,8 +11,7 @@ impl Gpu {
     /// this returns. A per-thread stream means this thread's, so put no `.await` between the launch
     /// and this call. Any [payload](Deliver) may be given.
     ///
-    /// Waits for different streams never delay each other, nor do those for up to 28 pending
-    /// events. Past that, a wait for an event may also wait for one that was given earlier.
+    /// Any number of waits may be pending, and none delays another.
     ///
     /// This is a plain call into the driver, so like a launch through cudarc it waits while a
     /// module loads.
@@ -20,9 +19,8 @@ impl Gpu {
     /// # Errors
     ///
     /// The future carries any error. It is refused if the source is being captured into a graph,
-    /// if a stream is of another context, or if 1,024 waits are pending. The payload of a refused
-    /// wait is never freed early: it is freed after the work if that can be tracked, as it can for
-    /// 256 waits past the limit, and is otherwise leaked and [counted](crate::Stats).
+    /// or if a stream is of another context. Such work cannot be tracked, so the payload is then
+    /// leaked and [counted](crate::Stats).
     ///
     /// # Cancel safety
     ///
@@ -44,12 +42,12 @@ impl Gpu {
     /// ```
     pub fn when<D: Deliver>(&self, signal: &impl Signal, mut payload: D) -> GpuFuture<D> {
         let engine = self.engine();
-        let followed = self.0.foreign.follow(signal, "when", |encoder, refusal| {
+        let followed = self.0.foreign.follow(signal, "when", |encoder| {
             Visit::attach(&mut payload, &encoder);
-            refusal.map_or_else(|| encoder.commit(), Err)
+            engine.health.admitting().and_then(|()| encoder.commit())
         });
         match followed {
-            Ok(Ok(point)) => GpuFuture::new(point, payload),
+            Ok(Ok(completion)) => GpuFuture::new(completion, payload),
             Ok(Err(refusal)) => GpuFuture::refused(refusal, engine),
             Err(untracked) => {
                 Visit::leak(payload, engine, &untracked);

@@ -92,7 +92,7 @@ impl Submission {
         let (config, params) = (LaunchConfig::new(1, 1), &mut Params::new());
         // SAFETY: the submission holds the operands, and the simulator checks what a twin does.
         let launch = |all: &mut ArgList<'_>| unsafe { encoder.launch(&twin, &config, all.params) };
-        operands.lend(&mut ArgList { encoder, params }, launch)
+        operands.lend(&mut ArgList::new(encoder, params), launch)
     }
 }
 

@@ -12,7 +12,8 @@ use cudarc::driver::{
 use super::signals::event_ref;
 use crate::driver::{Address, EventRef, StreamRef};
 use crate::encode::{Encoder, Operand};
-use crate::timeline::{Access, SideStream};
+use crate::timeline::SideStream;
+use crate::track::Use;
 use crate::{Error, ErrorKind, Result, Signal, Source, Submission, Target};
 
 /// A buffer that cudarc may read, from [`Submission::device_ref`].
@@ -52,7 +53,7 @@ impl Submission {
     /// A use that cannot be ordered, as in another context, fails the closure and leaks all that
     /// it holds. What it only read can still be read.
     pub fn device_ref<'a, S: Source>(&'a self, source: &'a S) -> Result<DeviceRef<'a, S::Element>> {
-        let guard = self.guard(source.operand(), Access::Read)?;
+        let guard = self.guard(source.operand(), Use::Read)?;
         Ok(DeviceRef(guard, PhantomData))
     }
 
@@ -61,13 +62,13 @@ impl Submission {
         &'a self,
         target: &'a mut S,
     ) -> Result<DeviceMut<'a, S::Element>> {
-        let guard = self.guard(S::operand(target), Access::Write)?;
+        let guard = self.guard(S::operand(target), Use::Update)?;
         Ok(DeviceMut(guard, PhantomData))
     }
 
-    fn guard(&self, operand: Operand<'_>, access: Access) -> Result<Guard<'_>> {
+    fn guard(&self, operand: Operand<'_>, how: Use) -> Result<Guard<'_>> {
         let stream = self.stream()?;
-        let address = self.encoder.claim(operand, access)?.start;
+        let address = self.encoder.claim_until_closed(operand, how)?.start;
         self.encoder.count_guard(operand.bytes)?;
         Ok(Guard {
             encoder: &self.encoder,
@@ -113,7 +114,9 @@ impl Guard<'_> {
         let side = self.encoder.lend_to(other, || {
             Ok(Side {
                 end: context.new_event(None)?,
-                // SAFETY: the view is used only while a call of cudarc's borrows the stream.
+                is_default: other.is_default(),
+                // SAFETY: the view is used only while a call of cudarc's borrows the stream, unless
+                // that is a default one, which is never destroyed.
                 stream: unsafe { context.wrap_borrowed_stream(stream.cu_stream()) },
             })
         })?;
@@ -127,6 +130,7 @@ impl Guard<'_> {
 struct Side {
     stream: Arc<CudaStream>,
     end: CudaEvent,
+    is_default: bool,
 }
 
 impl SideStream for Side {
@@ -138,8 +142,14 @@ impl SideStream for Side {
         event_ref(&self.end)
     }
 
-    fn check(&self) -> Result<()> {
-        Ok(self.end.context().check_err()?)
+    /// A library may enqueue a call later, as NCCL does at the end of a group. So the event is
+    /// recorded once more, where that is safe: any other stream may have been destroyed by now.
+    fn finish(&self) -> Result<()> {
+        self.end.context().check_err()?;
+        if self.is_default {
+            self.end.record(&self.stream)?;
+        }
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@ mod call;
 mod convert;
 mod gpu;
 mod guard;
+mod host_slice;
 mod signals;
 mod slices;
 

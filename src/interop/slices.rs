@@ -12,12 +12,12 @@ use cudarc::driver::{
     DeviceSlice, SyncOnDrop,
 };
 
-use crate::driver::{Address, Bound, StreamRef};
+use crate::driver::{Address, Bound, Extent, StreamRef};
 use crate::encode::{Encoder, ForeignMemory, Operand};
 use crate::kernel::{ArgList, Rest};
 use crate::runtime::Engine;
 use crate::timeline::Access;
-use crate::track::{Kept, Tracked};
+use crate::track::{Kept, Tracked, Use};
 use crate::{Arg, DeviceBuffer, Error, ErrorKind, Gpu, Refused, Result, Signal, Source};
 
 /// Makes safe cudarc calls. They would first return an error that an earlier `Drop` stored, and
@@ -140,7 +140,7 @@ impl Gpu {
         let adopted = Bound::new(&**self.engine().driver()).and_then(|_bound| {
             let borrowed = slice.as_mut().expect("it is there");
             SliceUse::open(self.engine(), &stream, || borrowed.device_ptr_mut(&stream))?.end()?;
-            self.0.foreign.follow(&stream, "adopt_slice", |encoder, _| {
+            self.0.foreign.follow(&stream, "adopt_slice", |encoder| {
                 let slice = slice.take().expect("it is there");
                 let (len, bytes) = (slice.len(), slice.num_bytes());
                 // SAFETY: cudarc allocated the memory, and gives up freeing it.
@@ -194,10 +194,15 @@ impl<T: Pod> DeviceBuffer<T> {
             let message = "work that is not ordered may be using the buffer; await it first";
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        let (users, _bound) = (marks.conflicts(Access::Write)?, Bound::new(driver)?);
+        let (users, _bound) = (marks.conflicts(Use::Update)?, Bound::new(driver)?);
         driver.refuse_capturing(waiter)?;
         for user in users {
             user.order_before(waiter, engine)?;
+        }
+        if marks.is_blank() && region.bytes() > 0 {
+            let all = Extent::new(region.address(), region.bytes(), true);
+            // SAFETY: only the slice frees the memory, in this stream's order.
+            unsafe { driver.fill(all, &[0], waiter) }?;
         }
         let mut slice = None;
         let converted = isolated(stream.context(), || {

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use crate::driver::{Extent, Params, TypeTag};
 use crate::encode::{Encoder, Operand};
-use crate::timeline::Access;
+use crate::track::{Tracked, Use};
 use crate::{Result, Source, Target, View, ViewMut};
 
 /// One argument of a kernel.
@@ -57,11 +57,21 @@ impl<F: FnOnce(&mut ArgList<'_>) -> Result<()>> Rest for F {}
 pub struct ArgList<'a> {
     pub(crate) encoder: &'a Encoder,
     pub(crate) params: &'a mut Params,
+    /// That of the kernel, if these are a kernel's.
+    pub(crate) module: Option<&'a dyn Tracked>,
 }
 
-impl ArgList<'_> {
-    fn memory<T: 'static>(&mut self, operand: Operand<'_>, access: Access) -> Result<()> {
-        let extent = self.encoder.claim(operand, access)?;
+impl<'a> ArgList<'a> {
+    pub(crate) fn new(encoder: &'a Encoder, params: &'a mut Params) -> Self {
+        Self {
+            encoder,
+            params,
+            module: None,
+        }
+    }
+
+    fn memory<T: 'static>(&mut self, operand: Operand<'_>, how: Use) -> Result<()> {
+        let extent = self.encoder.claim_argument(operand, how, self.module)?;
         let (address, tag) = (extent.start.to_ne_bytes(), TypeTag::of::<T>());
         self.params.push(&address, tag, Some(extent));
         Ok(())
@@ -120,14 +130,14 @@ impl Arg for bool {
 
 impl<S: Source> Arg for &S {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
-        to.memory::<S::Element>(self.operand(), Access::Read)?;
+        to.memory::<S::Element>(self.operand(), Use::Read)?;
         rest(to)
     }
 }
 
 impl<S: Target> Arg for &mut S {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
-        to.memory::<S::Element>(self.operand(), Access::Write)?;
+        to.memory::<S::Element>(self.operand(), Use::Update)?;
         rest(to)
     }
 }

@@ -1,9 +1,12 @@
 //! Checks a launch, and enqueues it.
 
+use std::sync::Arc;
+
 use super::args::ArgList;
 use super::{Args, Kernel};
 use crate::driver::Params;
 use crate::encode::Encoder;
+use crate::track::Use;
 use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
 /// The same on every device that CUDA 12 supports.
@@ -61,9 +64,11 @@ impl Kernel {
             self.check_shape(config)?;
             self.check_features(config)?;
             let params = &mut Params::new();
-            args.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
+            let mut list = ArgList::new(encoder, params);
+            list.module = Some(&*self.0.code);
+            encoder.track(Arc::clone(&self.0.code) as _, Use::Read)?;
+            args.lend(&mut list, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
-                encoder.hold(&self.0);
                 // SAFETY: the submission holds the code and the buffers. The caller vouches for the
                 // kernel.
                 unsafe { encoder.launch(&self.0.function, config, all.params) }

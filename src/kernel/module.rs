@@ -5,13 +5,15 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use crossbeam_utils::CachePadded;
+
 use crate::admission::DeviceRoom;
 use crate::driver::cuda::PendingCall;
 use crate::driver::{self, Bound, Function, Image, Program, canonical_name, source_text};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
-use crate::timeline::Resource;
-use crate::track::{Region, Storage};
+use crate::timeline::{Access, Point, Resource};
+use crate::track::{Marks, Region, Tracked};
 use crate::{Error, Result};
 
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
@@ -29,16 +31,14 @@ pub struct Module(pub(super) Arc<Code>);
 #[derive(Clone)]
 pub struct Kernel(pub(super) Arc<Entry>);
 
-/// Every launch counts a reference, so the count gets a cache line of its own.
-#[repr(align(128))]
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) function: Function,
     pub(super) code: Arc<Code>,
 }
 
-impl Resource for Entry {}
-
+/// Every launch counts a reference, so the count gets a cache line of its own.
+#[repr(align(128))]
 pub(super) struct Code {
     pub(super) room: Arc<DeviceRoom>,
     /// Taken only by `drop`.
@@ -49,6 +49,23 @@ pub(super) struct Code {
     /// The symbol of each kernel that was compiled by its C++ name.
     symbols: HashMap<String, String>,
     pub(super) variables: Mutex<HashMap<String, Weak<Region>>>,
+    /// A kernel may use any variable, unseen. So kernels count as reading the module, and other
+    /// uses of a variable as writing it.
+    marks: CachePadded<Marks>,
+}
+
+impl Resource for Code {
+    fn depend_on(&self, sources: &[Point], access: Access) {
+        if access == Access::Write {
+            self.marks.add_sources(sources);
+        }
+    }
+}
+
+impl Tracked for Code {
+    fn marks(&self) -> &Marks {
+        &self.marks
+    }
 }
 
 pub(super) enum Owner {
@@ -65,7 +82,12 @@ impl Code {
             functions: None,
             symbols: HashMap::new(),
             variables: Mutex::new(HashMap::new()),
+            marks: Marks::unborrowed().into(),
         }
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        self.room.engine()
     }
 
     fn kernel(self: &Arc<Self>, name: &str, function: Function) -> Kernel {

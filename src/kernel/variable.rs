@@ -7,13 +7,15 @@ use bytemuck::Pod;
 
 use super::module::{Code, Module, Owner};
 use crate::runtime::{Engine, Role};
-use crate::track::{Region, Storage, cast_len};
+use crate::track::{Region, Storage, Tracked, cast_len};
 use crate::{DeviceBuffer, Error, Result};
 
 /// A variable's memory is its module's, and goes with it.
-impl Storage for Code {
+struct Variable(Arc<Code>);
+
+impl Storage for Variable {
     fn engine(&self) -> &Arc<Engine> {
-        self.room.engine()
+        self.0.engine()
     }
 
     fn is_pinned(&self) -> bool {
@@ -22,19 +24,18 @@ impl Storage for Code {
 
     fn take_back(self: Arc<Self>, _: &Region) {}
 
-    fn require_one_buffer(&self) -> Result<()> {
-        Err(Error::invalid(
-            "a module's variable cannot be split; take views of it",
-        ))
+    fn module(&self) -> Option<Arc<dyn Tracked>> {
+        Some(Arc::clone(&self.0) as _)
     }
 }
 
 impl Module {
     /// Returns a `__device__` or `__constant__` variable, as a buffer that keeps the module loaded.
     ///
-    /// Copies and fills of it are ordered as for any buffer. A kernel that names the variable is
-    /// not seen to use it, so keep the two on one queue, or order them with a fence. Like loading,
-    /// this may wait for the device, so do it at start-up.
+    /// Work that uses the buffer is ordered with all of the module's kernels, on any queue, as any
+    /// of them may name the variable. To signal a kernel that is running, use an
+    /// [`unordered`](DeviceBuffer::unordered) view. Like loading, this may wait for the device, so
+    /// do it at start-up.
     ///
     /// Every call gives a buffer of the same memory. It has views, but cannot be split.
     ///
@@ -81,9 +82,9 @@ impl Code {
             }
             found => found?,
         };
+        let storage = Arc::new(Variable(Arc::clone(&self)));
         // SAFETY: the storage keeps the module loaded.
-        let region =
-            Arc::new(unsafe { Region::new(extent.start, extent.bytes, Arc::clone(&self) as _) });
+        let region = Arc::new(unsafe { Region::new(extent.start, extent.bytes, storage) });
         self.variables.lock().insert(name, Arc::downgrade(&region));
         Ok(region)
     }

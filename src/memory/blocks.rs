@@ -67,11 +67,6 @@ impl Blocks {
             .find_map(fit)
     }
 
-    /// Whether there is a block of more than `bytes`.
-    pub(super) fn has_block_above(&self, bytes: usize) -> bool {
-        self.blocks.values().any(|&size| size > bytes)
-    }
-
     pub(super) fn give_back_all(&mut self, starts: Parts<Address>, sizes: Parts<usize>) {
         let taken = starts.into_iter().zip(sizes).filter(|part| part.0 != 0);
         taken.for_each(|(start, bytes)| self.give_back(start, bytes));

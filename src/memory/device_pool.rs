@@ -10,21 +10,28 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::scratch::{Scratch, take_over};
+use futures::future::select_all;
+
+use super::returning::Returning;
+use super::scratch::Scratch;
 use crate::driver::{Address, Driver, StreamRef};
-use crate::encode::{Cost, Encoder, Operand};
+use crate::encode::{Cost, Encoder};
 use crate::forecast::tuning::{CHECKED_ALLOCATION, RELEASE_PERIOD, SMALLEST_SCRATCH};
 use crate::runtime::{Engine, Role};
 use crate::sync::{Mutex, Nanos};
-use crate::timeline::{Timeline, Timelines, Trace};
+use crate::timeline::{Timeline, Timelines, Trace, Watcher};
 use crate::track::{Region, Storage, Tracked};
 use crate::{Error, ErrorKind, Result};
 
 /// The driver's pool grows and shrinks in steps of this size, and rounds what it keeps up.
 const POOL_STEP: usize = 32 << 20;
+/// While the pool grows or shrinks, the driver holds a lock that every allocation needs. With this
+/// much at a time, that is for up to 2 ms.
+const LARGEST_RESIZE: usize = 256 << 20;
 
 pub(crate) struct DevicePool {
-    /// Its stream carries only frees, and what is allocated apart.
+    /// Its stream carries only frees, and graphs' allocations. Those take no room, and wait for no
+    /// work.
     service: Arc<Timeline>,
     service_turn: Mutex<()>,
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
@@ -40,6 +47,11 @@ pub(crate) struct DevicePool {
 struct State {
     returned: Vec<Address>,
     scratch: Scratch,
+    returning: Returning,
+    /// Bytes that have come back in all.
+    taken_back: usize,
+    /// What the driver had available when it last refused an allocation.
+    available: usize,
     /// Bytes that are allocated now, the most during this period, and the most since the last trim.
     used: usize,
     recent_peak: usize,
@@ -69,7 +81,7 @@ impl DevicePool {
     }
 
     /// Uninitialised memory, which exists from this point of the submission on.
-    pub(super) fn allocate(
+    pub(crate) fn allocate(
         self: &Arc<Self>,
         encoder: &Encoder,
         bytes: usize,
@@ -97,59 +109,103 @@ impl DevicePool {
         region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
     }
 
-    /// Zeroed memory from a submission of our own, which waits behind no user's work. It is for
-    /// what outlives any one submission, as a graph's scratch and a channel's state do.
-    pub(crate) fn allocate_apart(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
+    /// Uninitialised memory for a graph, from a submission of our own.
+    fn allocate_apart(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
         let _turn = self.service_turn.lock();
         let encoder = Encoder::foreign(&self.service, Trace::default())?;
         // Recording first makes the encoder go in flight however it ends.
         encoder.end_on(self.service.stream())?;
         let region = self.allocate(&encoder, bytes);
-        let zeroed =
-            region.and_then(|it| encoder.fill(Operand::whole(&it, bytes), &[0]).map(|()| it));
         encoder
             .end_on(self.service.stream())
             .inspect_err(|error| encoder.uncover(error.clone()))?;
-        encoder.commit()?.hurry();
-        zeroed
+        encoder.commit()?.own().hurry();
+        region
+    }
+
+    /// Makes an allocation of `bytes`, and again for as long as it lacks only memory that is on its
+    /// way back.
+    pub(crate) async fn until_it_fits<T, F: Future<Output = Result<T>>>(
+        &self,
+        bytes: usize,
+        allocate: impl Fn() -> F,
+    ) -> Result<T> {
+        loop {
+            let before = self.state.lock().taken_back;
+            let error = match allocate().await {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
+                allocated => return allocated,
+            };
+            let returning = self.state.lock().returning.clone();
+            let (coming, work) = returning.list();
+            let (available, came) = {
+                let state = self.state.lock();
+                (state.available, state.taken_back.wrapping_sub(before))
+            };
+            if came + coming == 0 || available + came + coming < bytes {
+                return Err(error);
+            }
+            if available + came < bytes || (came == 0 && !work.is_empty()) {
+                select_all(work.into_iter().map(Watcher::new)).await.0?;
+            }
+        }
     }
 
     fn reuse(&self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Address> {
         let offer = || self.state.lock().scratch.take(timeline, bytes);
-        let offer = (bytes >= SMALLEST_SCRATCH / 2).then(offer)??;
-        let earlier = take_over(&offer, timeline)?;
-        self.engine()
-            .counters
-            .device_bytes
-            .fetch_sub(earlier.bytes(), Relaxed);
-        Some(earlier.address())
+        let earlier = (bytes >= SMALLEST_SCRATCH / 2).then(offer)??.upgrade()?;
+        earlier.marks().give_to(timeline.progress()).then(|| {
+            let counters = &self.engine().counters;
+            counters.device_bytes.fetch_sub(earlier.bytes(), Relaxed);
+            earlier.address()
+        })
     }
 
     /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
     /// refuse a large allocation, so that is asked for at most once, and only if it should fit.
     fn find(&self, driver: &dyn Driver, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
-        let catch_up = || {
-            self.stream_ordered
-                .then(|| self.free_returned())
-                .transpose()
-        };
+        const OUT_OF_MEMORY: u32 = 2;
         if bytes < CHECKED_ALLOCATION {
-            return driver
-                .allocate(bytes, stream)
-                .or_else(|error| match error.kind() {
-                    ErrorKind::OutOfMemory => {
-                        catch_up().and_then(|_| driver.allocate(bytes, stream))
-                    }
-                    _ => Err(error),
-                });
+            match driver.allocate(bytes, stream) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                allocated => return allocated,
+            }
         }
-        let available = catch_up().and_then(|_| driver.available_memory())?;
-        if available < bytes {
-            const OUT_OF_MEMORY: u32 = 2;
+        if self.stream_ordered {
+            self.free_returned()?;
+        }
+        let available = match driver.available_memory() {
+            Err(error) if error.kind() == ErrorKind::Unavailable => None,
+            available => Some(available?),
+        };
+        self.state.lock().available = available.unwrap_or(0);
+        if let Some(available) = available.filter(|&it| it < bytes && bytes >= CHECKED_ALLOCATION) {
             let detail = format!("only {available} bytes are free");
             return Err(Error::driver("the allocation", OUT_OF_MEMORY).with_detail(detail));
         }
+        self.grow_for(bytes, stream)?;
         driver.allocate(bytes, stream)
+    }
+
+    /// Has the pool cache most of `bytes`, by allocating that much in steps and freeing it.
+    fn grow_for(&self, bytes: usize, stream: StreamRef<'_>) -> Result<()> {
+        let driver = self.engine().driver();
+        let is_one_step = |cached: usize| bytes <= cached + LARGEST_RESIZE;
+        if !self.stream_ordered || is_one_step(0) || is_one_step(driver.pool_size()?.cached) {
+            return Ok(());
+        }
+        let mut steps = Vec::new();
+        let grown = (0..bytes / LARGEST_RESIZE).try_for_each(|_| {
+            driver
+                .allocate(LARGEST_RESIZE, stream)
+                .map(|it| steps.push(it))
+        });
+        let mut state = self.state.lock();
+        state.peak = state.peak.max(state.used + steps.len() * LARGEST_RESIZE);
+        drop(state);
+        // SAFETY: nothing was given the memory.
+        let free = |address| unsafe { driver.free(address, stream) };
+        steps.into_iter().map(free).fold(grown, Result::and)
     }
 
     /// Takes on the duty to free device memory.
@@ -222,7 +278,14 @@ impl DevicePool {
         self.free_returned()?;
         let driver = self.engine().driver();
         driver.synchronize(self.service.stream())?;
-        driver.trim(bytes)
+        let mut size = driver.pool_size()?.reserved;
+        loop {
+            size = size.saturating_sub(LARGEST_RESIZE).max(bytes);
+            driver.trim(size)?;
+            if size == bytes {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -236,10 +299,15 @@ impl Storage for DevicePool {
     }
 
     fn buffer_dropped(&self, region: &Arc<Region>) {
-        if region.bytes() >= SMALLEST_SCRATCH / 2
-            && let Some(user) = region.marks().only_user()
-        {
-            self.state.lock().scratch.offer(region, &user);
+        let whole = region.storage().whole();
+        if whole.unwrap_or(region).bytes() < SMALLEST_SCRATCH / 2 {
+            return;
+        }
+        let only_user = region.marks().only_user().filter(|_| whole.is_none());
+        let mut state = self.state.lock();
+        state.returning.add(region);
+        if let Some(user) = &only_user {
+            state.scratch.offer(region, user);
         }
     }
 
@@ -272,6 +340,7 @@ impl Storage for DevicePool {
             .remove(region.address())
             .unwrap_or(region.bytes());
         state.returned.push(region.address());
+        state.taken_back = state.taken_back.wrapping_add(region.bytes());
         let first = state.returned.len() == 1;
         let excess = self.stream_ordered && state.peak - state.used > self.kept;
         let set_timer = excess && !std::mem::replace(&mut state.timer_is_set, true);

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 use std::{fmt, slice};
 
 use bytemuck::Pod;
@@ -10,8 +11,9 @@ use super::view::writable;
 use super::{PinnedPool, Source, Target};
 use crate::Result;
 use crate::encode::Operand;
-use crate::timeline::Access;
-use crate::track::{Region, byte_size};
+use crate::sync::Mutex;
+use crate::timeline::Point;
+use crate::track::{Region, Use, byte_size};
 
 /// An array in pooled, pinned host memory, from [`Gpu::host_buffer`](crate::Gpu::host_buffer).
 ///
@@ -20,9 +22,8 @@ use crate::track::{Region, byte_size};
 /// `O_DIRECT` needs. Dropping it never blocks, and its memory
 /// returns to the pool once all work has finished with it.
 ///
-/// Do not pass its slices to cudarc's safe copies. They assume that a plain slice is pageable, and
-/// so return before a copy of pinned memory has ended. Use
-/// [`Submission::copy`](crate::Submission::copy).
+/// To use it in cudarc's copies, pass the buffer itself, as in `stream.memcpy_dtoh(&x, &mut host)`.
+/// They take a plain slice for pageable memory, and so return before a copy of this one has ended.
 ///
 /// # Examples
 ///
@@ -40,14 +41,31 @@ use crate::track::{Region, byte_size};
 /// ```
 pub struct HostBuffer<T> {
     pub(crate) region: Arc<Region>,
+    pub(crate) loans: Loans,
     len: usize,
     element: PhantomData<T>,
+}
+
+/// What cudarc's calls have borrowed from a buffer, each with its thread and the end of its copy.
+pub(crate) struct Loans(Mutex<Vec<(Arc<dyn Send + Sync>, ThreadId, Point)>>);
+
+impl Loans {
+    /// Also drops this thread's earlier loans whose copies have ended.
+    pub(crate) fn keep(&self, loan: Arc<dyn Send + Sync>, copy: Point) {
+        let this = thread::current().id();
+        let mut loans = self.0.lock();
+        let over = loans.extract_if(.., |(_, thread, copy)| *thread == this && copy.is_done());
+        let over: Vec<_> = over.collect();
+        loans.push((loan, this, copy));
+        drop((loans, over));
+    }
 }
 
 impl<T: Pod> HostBuffer<T> {
     pub(super) fn new(region: Arc<Region>, len: usize) -> Self {
         Self {
             region,
+            loans: Loans(Mutex::new(Vec::new())),
             len,
             element: PhantomData,
         }
@@ -59,7 +77,7 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// Dropping the future has no effect.
     pub async fn read(&self) -> Result<&[T]> {
-        self.region.free_for(Access::Read).await?;
+        self.region.free_for(Use::Read).await?;
         self.try_read()
     }
 
@@ -69,20 +87,23 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// Dropping the future has no effect.
     pub async fn write(&mut self) -> Result<&mut [T]> {
-        self.region.free_for(Access::Write).await?;
+        self.region.free_for(Use::Write).await?;
         self.try_write()
     }
 
     /// Returns the contents, or [`Busy`](crate::ErrorKind::Busy) if work is writing them.
     pub fn try_read(&self) -> Result<&[T]> {
-        let start = self.region.host_pointer(Access::Read)?;
+        let start = self.region.host_pointer(Use::Read)?;
         // SAFETY: the memory was zeroed, no work writes it, and new work would need `&mut self`.
         Ok(unsafe { slice::from_raw_parts(start, self.len) })
     }
 
     /// Returns the contents to change, or [`Busy`](crate::ErrorKind::Busy) if work is using them.
+    ///
+    /// Like [`write`](Self::write), this counts as writing the buffer anew after failed work.
     pub fn try_write(&mut self) -> Result<&mut [T]> {
-        let start = self.region.host_pointer(Access::Write)?;
+        let start = self.region.host_pointer(Use::Write)?;
+        self.region.renew();
         // SAFETY: the memory was zeroed, no work uses it, and new work would need to borrow `self`.
         Ok(unsafe { slice::from_raw_parts_mut(start, self.len) })
     }
@@ -115,7 +136,7 @@ impl<T: Pod> HostBuffer<T> {
                 unsafe { slice::from_raw_parts(self.1 as *const u8, self.0.bytes()) }
             }
         }
-        match self.region.host_pointer::<u8>(Access::Read) {
+        match self.region.host_pointer::<u8>(Use::Read) {
             Ok(start) => Ok(bytes::Bytes::from_owner(Readable(
                 self.region,
                 start as usize,

@@ -8,10 +8,15 @@ use std::task::{Context, Poll, ready};
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::forecast::tuning::{BLOCK_BYTES, INLINE_BLOCK_BYTES, LARGEST_ROUNDING, PIECE_BYTES};
+use crate::forecast::tuning::PIECE_BYTES;
 use crate::runtime::{Budget, Engine, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
 use crate::{Error, Result};
+
+/// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
+const SMALLEST_BLOCK: usize = 8 << 20;
+/// The driver pins multiples of this.
+pub(super) const DRIVER_GRANULE: usize = 2 << 20;
 
 pub(crate) struct PinnedPool {
     line: Arc<Line<Pinned>>,
@@ -140,7 +145,7 @@ impl PinnedPool {
             if let Ok([start, ..]) = self.line.change(|pinned| pinned.blocks.take_all(want)) {
                 return Ok(granted(start, bytes, self));
             }
-            let size = want[0].next_multiple_of(INLINE_BLOCK_BYTES);
+            let size = want[0].next_multiple_of(DRIVER_GRANULE);
             let start = engine.driver().allocate_pinned_inline(size);
             let start = start.map_err(|error| engine.observe(error))?;
             engine
@@ -149,6 +154,11 @@ impl PinnedPool {
                 .fetch_add(size, Relaxed);
             self.line.change(|pinned| pinned.blocks.add(start, size));
         }
+    }
+
+    /// Bytes that are pinned.
+    pub(super) fn reserved(&self) -> usize {
+        self.line.inspect(|pinned| pinned.blocks.reserved())
     }
 
     pub(super) fn give_back(&self, region: &Region) {
@@ -241,14 +251,10 @@ fn grow(
 ) -> Result<()> {
     let engine = line.engine();
     let (reserved, limit) = line.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
-    // Once large sizes vary, each block is made to fit the next size up too.
-    let varies = line.inspect(|pinned| pinned.blocks.has_block_above(2 * BLOCK_BYTES));
-    let block_for = |bytes: usize| match varies && bytes > 2 * BLOCK_BYTES {
-        true => bytes
-            .next_power_of_two()
-            .min(bytes + LARGEST_ROUNDING)
-            .min(limit),
-        false => bytes.max(BLOCK_BYTES.min(limit)),
+    // A block holds a whole number of such requests, so that many of one size waste little.
+    let block_for = |bytes: usize| {
+        let block = SMALLEST_BLOCK.next_multiple_of(bytes);
+        block.next_multiple_of(DRIVER_GRANULE).min(limit)
     };
     let tolerated = limit.saturating_mul(if engine.health.in_flight() == 0 { 1 } else { 2 });
     let over = (reserved + block_for(Pinned::size(want))).saturating_sub(tolerated);

@@ -2,6 +2,7 @@
 //!
 //! If only one timeline still uses a dropped buffer, whatever comes later on that timeline may have
 //! its memory: the stream keeps the two in order. The new region takes over the duty to free it.
+//! An offer is only a hint of where to look: the region's marks decide who gets it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
@@ -9,7 +10,7 @@ use std::sync::{Arc, Weak};
 use crate::driver::Address;
 use crate::forecast::tuning::SMALLEST_SCRATCH;
 use crate::timeline::Timeline;
-use crate::track::{Region, Tracked};
+use crate::track::Region;
 
 /// A timeline's address, and a block's size and address.
 type Key = (usize, usize, Address);
@@ -32,15 +33,20 @@ impl Scratch {
     /// Forgets a block, and returns its size if it was known.
     pub(super) fn remove(&mut self, address: Address) -> Option<usize> {
         let (bytes, key) = self.blocks.remove(&address)?;
-        key.map(|key| self.dropped.remove(&key));
+        if let Some(key) = key {
+            self.dropped.remove(&key);
+        }
         Some(bytes)
     }
 
     /// The buffer of `region` was dropped, and only `timeline` is still using it.
     pub(super) fn offer(&mut self, region: &Arc<Region>, timeline: &Arc<Timeline>) {
         if let Some((bytes, key)) = self.blocks.get_mut(&region.address()) {
-            let key = key.insert((Arc::as_ptr(timeline).addr(), *bytes, region.address()));
-            self.dropped.insert(*key, Arc::downgrade(region));
+            let new = (Arc::as_ptr(timeline).addr(), *bytes, region.address());
+            if let Some(earlier) = key.replace(new) {
+                self.dropped.remove(&earlier);
+            }
+            self.dropped.insert(new, Arc::downgrade(region));
         }
     }
 
@@ -52,18 +58,4 @@ impl Scratch {
         self.blocks.entry(key.2).and_modify(|block| block.1 = None);
         self.dropped.remove(&key)
     }
-}
-
-/// Takes the memory from an offered region, unless that has been freed or leaked meanwhile.
-pub(super) fn take_over(offer: &Weak<Region>, timeline: &Arc<Timeline>) -> Option<Arc<Region>> {
-    let region = offer.upgrade()?;
-    // A timeline's address may have been reused since, so its marks are asked again.
-    let users = region
-        .marks()
-        .conflicts(crate::timeline::Access::Write)
-        .ok()?;
-    let ordered = users
-        .iter()
-        .all(|user| Arc::ptr_eq(&user.timeline, timeline));
-    (ordered && region.marks().give_away()).then_some(region)
 }

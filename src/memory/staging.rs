@@ -5,22 +5,23 @@
 //! its own line, and a waiter in it is sure to be woken, because its queue holds a piece that will
 //! come back.
 //!
-//! A piece that has been written comes back when its future collects it. If that future is not
-//! being polled, and others are short of staging, the piece is spilled to the heap instead.
+//! A piece that has been written comes back when its future collects it, but a future may never be
+//! polled again. So while others are short of staging, the futures that have pieces are woken, and
+//! one that does not come loses them. Its source is still there, so it can copy them again.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
+use super::liveness::{Liveness, PERIOD};
 use super::pinned::{Pinned, PinnedPool};
 use crate::Result;
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
-use crate::forecast::tuning::{SPILL_PERIOD, STAGING_BYTES};
-use crate::runtime::{Engine, Phase, Role};
+use crate::forecast::tuning::STAGING_BYTES;
+use crate::runtime::{Engine, Phase};
 use crate::sync::{Mutex, Nanos};
-use crate::timeline::Access;
-use crate::track::{ALIGNMENT, Region, Storage};
+use crate::track::{ALIGNMENT, Region, Storage, Use};
 
 pub(crate) struct StagingPool {
     pinned: Arc<PinnedPool>,
@@ -31,10 +32,8 @@ pub(crate) struct StagingPool {
 
 #[derive(Default)]
 struct Uncollected {
-    /// Each with its memory, until the submission that writes that has been seen done.
-    pieces: Vec<(Weak<Piece>, Option<Weak<Region>>)>,
-    /// The timer that spills is set.
-    spilling: bool,
+    pieces: Vec<Weak<Piece>>,
+    timer_is_set: bool,
 }
 
 impl StagingPool {
@@ -52,50 +51,29 @@ impl StagingPool {
         self.pinned.trim()
     }
 
-    /// Pinned memory for a table that a command reads, at once.
-    pub(crate) fn table(&self, bytes: usize) -> Result<Region> {
-        self.pinned.take_now(bytes)
-    }
-
-    fn start_spilling(self: &Arc<Self>) {
-        if !std::mem::replace(&mut self.uncollected.lock().spilling, true) {
+    fn start_reclaiming(self: &Arc<Self>) {
+        if !std::mem::replace(&mut self.uncollected.lock().timer_is_set, true) {
             let pool = Arc::clone(self);
-            self.pinned
-                .engine()
-                .repeat(SPILL_PERIOD, move || pool.spill());
+            self.pinned.engine().repeat(PERIOD, move || pool.reclaim());
         }
     }
 
-    /// Spills the pieces that were already done at the last call.
-    fn spill(&self) -> Option<Nanos> {
-        let (engine, mut uncollected) = (self.pinned.engine(), self.uncollected.lock());
-        let stale = uncollected
-            .pieces
-            .extract_if(.., |(_, region)| region.is_none());
-        let stale: Vec<_> = stale.map(|(piece, _)| piece).collect();
-        // Dropped after the lock, as returning a region wakes a task.
-        let mut seen = Vec::new();
-        let mut again = engine.counters.waiting.load(Relaxed) > 0;
-        for (_, unseen) in &mut uncollected.pieces {
-            let region = unseen.as_ref().and_then(Weak::upgrade);
-            let is_done = |it: &Arc<Region>| it.host_pointer::<u8>(Access::Read).is_ok();
-            again |= unseen
-                .take_if(|_| region.as_ref().is_some_and(is_done))
-                .is_some();
-            seen.push(region);
+    /// Takes the pieces of futures that are not being polled, for as long as anybody waits.
+    fn reclaim(&self) -> Option<Nanos> {
+        let engine = self.pinned.engine();
+        let mut uncollected = self.uncollected.lock();
+        uncollected.timer_is_set = engine.counters.waiting.load(Relaxed) > 0;
+        let pieces = uncollected
+            .timer_is_set
+            .then(|| uncollected.pieces.clone())?;
+        drop(uncollected);
+        let now = engine.now();
+        for piece in pieces.iter().filter_map(Weak::upgrade) {
+            if piece.owner.is_asleep(now) {
+                drop(piece.take());
+            }
         }
-        uncollected.spilling = again;
-        drop((uncollected, seen));
-        if stale.iter().any(|piece| piece.strong_count() > 0) {
-            engine.defer(Role::Memory, move |_| {
-                stale
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|it| it.spill());
-                Ok(())
-            });
-        }
-        again.then_some(SPILL_PERIOD)
+        Some(PERIOD)
     }
 }
 
@@ -162,7 +140,7 @@ impl Staging {
             .poll_take(&mut waiter.0, (bytes, limit), cx)?
             .is_pending()
         {
-            self.pool.start_spilling();
+            self.pool.start_reclaiming();
             return Poll::Pending;
         }
         let taken = self.pool.pinned.poll_take(&mut waiter.1, [bytes], self, cx);
@@ -178,12 +156,14 @@ impl Staging {
     }
 
     /// Makes a piece of staging that a thread has written, or a submission has been told to.
-    pub(crate) fn piece(&self, region: Arc<Region>) -> Arc<Piece> {
-        let unseen = Some(Arc::downgrade(&region));
-        let piece = Arc::new(Piece(Mutex::new(Contents::Staged(region))));
+    pub(crate) fn piece(&self, region: Arc<Region>, owner: &Arc<Liveness>) -> Arc<Piece> {
+        let piece = Arc::new(Piece {
+            staged: Mutex::new(Some(Staged(region))),
+            owner: Arc::clone(owner),
+        });
         let pieces = &mut self.pool.uncollected.lock().pieces;
-        pieces.retain(|(piece, _)| piece.strong_count() > 0);
-        pieces.push((Arc::downgrade(&piece), unseen));
+        pieces.retain(|piece| piece.strong_count() > 0);
+        pieces.push(Arc::downgrade(&piece));
         piece
     }
 }
@@ -208,38 +188,25 @@ impl Storage for Staging {
 }
 
 /// Part of a transfer, until its future takes it.
-pub(crate) struct Piece(Mutex<Contents>);
-
-pub(crate) enum Contents {
-    Staged(Arc<Region>),
-    Spilled(Vec<u8>),
-}
-
-impl Contents {
-    /// Fails unless the submission that writes the bytes has finished.
-    pub(crate) fn bytes(&self) -> Result<&[u8]> {
-        match self {
-            Self::Staged(region) => {
-                let start = region.host_pointer(Access::Read)?;
-                // SAFETY: a piece is written once, and that is done.
-                Ok(unsafe { std::slice::from_raw_parts(start, region.bytes()) })
-            }
-            Self::Spilled(bytes) => Ok(bytes),
-        }
-    }
+pub(crate) struct Piece {
+    staged: Mutex<Option<Staged>>,
+    owner: Arc<Liveness>,
 }
 
 impl Piece {
-    pub(crate) fn take(self: Arc<Self>) -> Contents {
-        std::mem::replace(&mut self.0.lock(), Contents::Spilled(Vec::new()))
+    /// Gives nothing if the staging was reclaimed.
+    pub(crate) fn take(&self) -> Option<Staged> {
+        self.staged.lock().take()
     }
+}
 
-    fn spill(&self) {
-        let mut contents = self.0.lock();
-        if let Ok(bytes) = contents.bytes().map(<[u8]>::to_vec) {
-            let staged = std::mem::replace(&mut *contents, Contents::Spilled(bytes));
-            // Returning the staging wakes a task, so the lock goes first.
-            drop((contents, staged));
-        }
+pub(crate) struct Staged(pub(crate) Arc<Region>);
+
+impl Staged {
+    /// Fails unless the submission that writes the bytes has finished.
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        let start = self.0.host_pointer(Use::Read)?;
+        // SAFETY: a piece is written once, and that is done.
+        Ok(unsafe { std::slice::from_raw_parts(start, self.0.bytes()) })
     }
 }

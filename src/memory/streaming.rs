@@ -3,9 +3,23 @@
 //! An ordinary store first reads its cache line, which wastes a third of the memory's bandwidth.
 //! The C library avoids that only for copies much larger than a piece.
 
+use std::mem::MaybeUninit;
+
+pub(crate) fn write_through_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    // SAFETY: the two have one length, and one of them is borrowed mutably.
+    unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_mut_ptr().cast(), from.len()) };
+}
+
 /// Like `copy_from_slice`, with stores that pass the cache by.
-#[cfg(target_arch = "x86_64")]
 pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+    // SAFETY: only initialized bytes are written.
+    let to = unsafe { &mut *(std::ptr::from_mut(to) as *mut [MaybeUninit<u8>]) };
+    write_past_cache(to, from);
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn write_past_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     use std::arch::x86_64::{
         _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
     };
@@ -20,8 +34,8 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     let head = to.as_ptr().align_offset(LINE).min(to.len());
     let part = (to.len() - head) / (PARTS * LINE) * LINE;
     let end = head + PARTS * part;
-    to[..head].copy_from_slice(&from[..head]);
-    to[end..].copy_from_slice(&from[end..]);
+    write_through_cache(&mut to[..head], &from[..head]);
+    write_through_cache(&mut to[end..], &from[end..]);
     let (to, from) = (to.as_mut_ptr(), from.as_ptr());
     // SAFETY: every line is between `head` and `end`, and is aligned in `to`. The fence completes
     // the stores before anything else can use them.
@@ -39,6 +53,4 @@ pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
-    to.copy_from_slice(from);
-}
+pub(crate) use write_through_cache as write_past_cache;

@@ -11,7 +11,7 @@ use crate::{Error, ForeignStream, Result};
 
 const DEFAULT_ROOM: usize = 128;
 /// With one closure's commands on top, this stays under what the driver holds for a stream.
-const MOST_ROOM: usize = 512;
+pub(crate) const MOST_QUEUE_ROOM: usize = 512;
 
 /// Which queue's kernels the device starts first. A block that is running is not interrupted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -75,8 +75,8 @@ impl QueueBuilder {
     /// default 128.
     ///
     /// A launch, copy, fill, allocation or replay is one command. A launch with over 1.7 KiB of
-    /// arguments, or a graph with thousands of nodes or with a library's memsets, counts as
-    /// several. A closure is admitted while there is any room, and may then go over.
+    /// arguments, a copy of over 10,000 ranges, or a graph with thousands of nodes or with a
+    /// library's memsets, counts as several. A closure is admitted while there is any room, and may then go over.
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self
@@ -97,7 +97,7 @@ impl QueueBuilder {
     }
 
     /// Blocks.
-    pub(super) fn create_here(self) -> Result<Queue> {
+    pub(crate) fn create_here(self) -> Result<Queue> {
         let high = self.priority == Priority::High;
         let timeline = self.timelines.create(self.name.clone(), high, self.room)?;
         Ok(Queue::new(self.name, timeline, None, self.pools))
@@ -118,7 +118,7 @@ impl QueueBuilder {
     }
 
     fn check(&self) -> Result<()> {
-        Error::require_at_most("a queue's room", self.room, MOST_ROOM)?;
+        Error::require_at_most("a queue's room", self.room, MOST_QUEUE_ROOM)?;
         self.timelines.engine().health.admitting()
     }
 }

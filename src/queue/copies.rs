@@ -12,7 +12,8 @@ impl Submission {
     ///
     /// In a copy between device buffers, either may belong to another `Gpu`. It is ordered and kept
     /// alive there as it is here, and the copy is direct if the two devices allow it. If work that
-    /// it waits for there fails, so does this submission's future.
+    /// it waits for there fails, so does this submission, and all that reads what it wrote, until a
+    /// fill, copy or upload has written all of that buffer anew.
     pub fn copy<T: Pod>(
         &self,
         from: &impl Source<Element = T>,
@@ -40,7 +41,7 @@ impl Submission {
 
     /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.
     ///
-    /// It is one command, and moves blocks of a few KiB at nearly the speed of one large copy. It
+    /// It counts as one command for each 10,000 ranges, and moves blocks of a few KiB at nearly the speed of one large copy. It
     /// is fastest if each range starts at a multiple of 16 bytes on both sides.
     ///
     /// # Errors
@@ -65,7 +66,7 @@ impl Submission {
         to: &mut impl Target<Element = T>,
         ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
     ) -> Result<()> {
-        let pin = |bytes| self.queue.0.pools.staging.table(bytes);
+        let pin = |bytes| self.queue.0.pools.tables.take(bytes);
         self.encoder
             .copy_ranges::<T>(Some(from.operand()), to.operand(), ranges.into_iter(), pin)
     }
@@ -77,7 +78,7 @@ impl Submission {
         buffer: &mut impl Target<Element = T>,
         ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
     ) -> Result<()> {
-        let pin = |bytes| self.queue.0.pools.staging.table(bytes);
+        let pin = |bytes| self.queue.0.pools.tables.take(bytes);
         self.encoder
             .copy_ranges::<T>(None, buffer.operand(), ranges.into_iter(), pin)
     }

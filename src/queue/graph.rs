@@ -11,7 +11,6 @@ use crate::driver::{Extent, Params};
 use crate::encode::{Encoder, Replayable};
 use crate::kernel::ArgList;
 use crate::runtime::Role;
-use crate::sync::Mutex;
 use crate::track::Region;
 use crate::{Args, Result};
 
@@ -22,9 +21,8 @@ use crate::{Args, Result};
 #[derive(Clone)]
 pub struct Graph {
     replayable: Arc<Replayable>,
-    /// That of its stop token, if it has one. It is locked from its fill until the launch, as
-    /// another thread's fill in between would give this replay that thread's token.
-    stop_state: Option<Arc<Mutex<Arc<Region>>>>,
+    /// That of its stop token, if it has one.
+    stop_state: Option<Arc<Region>>,
 }
 
 impl Queue {
@@ -74,7 +72,7 @@ impl Queue {
         let replayable = Arc::new(replayable);
         Ok(Graph {
             replayable,
-            stop_state: stop_state.map(|state| Arc::new(Mutex::new(state))),
+            stop_state,
         })
     }
 }
@@ -82,9 +80,8 @@ impl Queue {
 impl Submission {
     /// Launches a graph, on any queue of its `Gpu`. Its buffers are busy until this work is done.
     ///
-    /// A graph writes buffers that it does not borrow. If a closure on another thread uses one of
-    /// them at this very moment, the two are not ordered, and the buffer's contents are
-    /// unspecified.
+    /// A graph uses buffers that it does not borrow. If a closure on another thread is using one of
+    /// them at this very moment, one of the two runs after the other.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         self.launch_graph(graph, &[])
     }
@@ -113,18 +110,24 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn replay_with(&self, graph: &Graph, host_buffers: impl Args) -> Result<()> {
-        let (encoder, params) = (&self.encoder, &mut Params::new());
-        host_buffers.lend(&mut ArgList { encoder, params }, |all: &mut ArgList<'_>| {
-            let lent = all.params.list().iter().filter_map(|it| it.memory);
-            self.launch_graph(graph, &lent.collect::<SmallVec<[_; 8]>>())
-        })
+        let params = &mut Params::new();
+        host_buffers.lend(
+            &mut ArgList::new(&self.encoder, params),
+            |all: &mut ArgList<'_>| {
+                let lent = all.params.list().iter().filter_map(|it| it.memory);
+                self.launch_graph(graph, &lent.collect::<SmallVec<[_; 8]>>())
+            },
+        )
     }
 
     fn launch_graph(&self, graph: &Graph, lent: &[Extent]) -> Result<()> {
         self.encoder.require_replayable(&graph.replayable, lent)?;
-        let stop_state = graph.stop_state.as_ref().map(|state| state.lock());
-        stop_state.iter().try_for_each(|state| self.arm(state))?;
-        self.encoder.replay(&graph.replayable)
+        let Some(state) = &graph.stop_state else {
+            return self.encoder.replay(&graph.replayable, None);
+        };
+        let initial = self.initial_stop_state()?;
+        let stop_state = (&**state, bytemuck::bytes_of(&initial));
+        self.encoder.replay(&graph.replayable, Some(stop_state))
     }
 }
 

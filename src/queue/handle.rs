@@ -8,7 +8,7 @@ use super::{Run, Submission, Submit};
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, JobThread, Phase};
 use crate::sync::Mutex;
-use crate::timeline::{Point, SharedStream, Timeline, Trace};
+use crate::timeline::{Completion, SharedStream, Timeline, Trace};
 use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Result};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
@@ -142,7 +142,7 @@ impl Queue {
     ///
     /// For what other code launched on an adopted stream, use [`Gpu::when`](crate::Gpu::when).
     pub fn fence(&self) -> Fence {
-        Fence::new(Ok(Point::end_of(self.timeline())))
+        Fence::new(Ok(Completion::of_all(self.timeline())))
     }
 }
 

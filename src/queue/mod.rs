@@ -12,6 +12,7 @@ mod stop;
 mod submission;
 mod transfer;
 
+pub(crate) use builder::MOST_QUEUE_ROOM;
 pub use builder::{Priority, QueueBuilder};
 pub use graph::Graph;
 pub use handle::Queue;

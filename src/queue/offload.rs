@@ -14,6 +14,7 @@ use pin_project::pin_project;
 
 use super::admission::{Admission, Admitted};
 use super::{Queue, Submission};
+use crate::future::EarlyStop;
 use crate::runtime::JobThread;
 use crate::track::byte_size;
 use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
@@ -23,8 +24,8 @@ use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 /// # Cancel safety
 ///
 /// If it is dropped before the closure has started, the closure never runs. After that, the
-/// closure runs to its end, and the rest is like dropping a [`GpuFuture`]. So its stop token is
-/// raised only once the closure has returned.
+/// closure runs to its end, and the rest is like dropping a [`GpuFuture`]: its stop token is
+/// raised at once.
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Offload<D> {
@@ -81,6 +82,8 @@ impl Queue {
     /// Growing device memory takes about a millisecond a GiB. For small buffers,
     /// [`Submission::alloc_zeroed`] is quicker.
     ///
+    /// If it would fit in the memory of dropped buffers that work still uses, it waits for that.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future frees the buffer.
@@ -97,11 +100,12 @@ impl Queue {
     /// ```
     pub async fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let bytes = byte_size::<T>(len)?;
-        let zeroed = self.offload(move |s| s.alloc_zeroed::<u8>(bytes));
-        Ok(DeviceBuffer::new(
-            zeroed.label("alloc_zeroed").await?.region,
-            len,
-        ))
+        let allocate = || {
+            self.offload(move |s| s.alloc_zeroed::<u8>(bytes))
+                .label("alloc_zeroed")
+        };
+        let zeroed = self.0.pools.device.until_it_fits(bytes, allocate).await?;
+        Ok(DeviceBuffer::new(zeroed.region, len))
     }
 
     fn thread(&self) -> Result<Arc<JobThread>> {
@@ -120,6 +124,20 @@ impl<D> Offload<D> {
     }
 }
 
+struct StopOnDrop(Option<Arc<EarlyStop>>);
+
+impl StopOnDrop {
+    fn disarm(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|early| early.stop());
+    }
+}
+
 impl Admitted {
     /// Like `run`, on the queue's own thread.
     pub(super) fn offload<D: Deliver + Send + 'static>(
@@ -128,6 +146,12 @@ impl Admitted {
     ) -> Result<BoxFuture<'static, Result<GpuFuture<D>>>> {
         let (engine, thread) = (Arc::clone(self.queue.engine()), self.queue.thread()?);
         let (sender, answer) = oneshot::channel();
+        let early = EarlyStop::new();
+        let mut unless_answered = StopOnDrop(Some(Arc::clone(&early)));
+        let work = move |s: &Submission| {
+            s.stopping.offload.get_or_init(|| early);
+            work(s)
+        };
         self.turn.offload();
         engine.send(&thread, move |engine| {
             let run = || catch_unwind(AssertUnwindSafe(|| self.run(work)));
@@ -139,6 +163,7 @@ impl Admitted {
         });
         let submitted = async move {
             let outcome = engine.receive(answer).await?;
+            unless_answered.disarm();
             outcome.unwrap_or_else(|panic| resume_unwind(panic))
         };
         Ok(submitted.boxed())

@@ -45,8 +45,8 @@ impl<F, D> Submit<F, D> {
         self
     }
 
-    /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which
-    /// is what the driver safely holds for a stream.
+    /// Lets the closure enqueue up to this many commands, if that is more than it otherwise may. The
+    /// most is 1,000, which is what the driver safely holds for a stream.
     ///
     /// The submission waits until the queue has that many places free, and like any other until
     /// the queue is not full. So two in flight may have 500 each, on a queue whose
@@ -104,8 +104,8 @@ impl<F, D> Run<F, D> {
         self
     }
 
-    /// Lets the closure enqueue up to this many commands, in place of 256. The most is 1,000, which
-    /// is what the driver safely holds for a stream.
+    /// Lets the closure enqueue up to this many commands, if that is more than it otherwise may. The
+    /// most is 1,000, which is what the driver safely holds for a stream.
     ///
     /// The submission waits until the queue has that many places free, and like any other until
     /// the queue is not full. So two in flight may have 500 each, on a queue whose

@@ -12,10 +12,9 @@ use super::Submission;
 use crate::driver::Address;
 use crate::driver::format::{FORMAT, StopArg, StopState};
 use crate::encode::{Encoder, Operand};
-use crate::future::{StopFlag, Stops};
+use crate::future::{EarlyStop, StopFlag, Stops};
 use crate::kernel::{ArgList, Rest};
-use crate::timeline::Access;
-use crate::track::Region;
+use crate::track::{Region, Use};
 use crate::{Arg, DeviceBuffer, Error, Result};
 
 /// A kernel argument that says when to stop, from [`Submission::stop_token`].
@@ -33,6 +32,17 @@ pub(super) struct Stopping {
     host_words: OnceCell<Address>,
     pub(super) state: OnceCell<Arc<Region>>,
     pub(super) stops: RefCell<Stops>,
+    pub(super) offload: OnceCell<Arc<EarlyStop>>,
+}
+
+impl Stopping {
+    /// Has these flags of earlier work raised with this submission's.
+    pub(super) fn take_over(&self, earlier: &mut Stops) {
+        if let Some(offload) = self.offload.get() {
+            earlier.share(offload);
+        }
+        self.stops.borrow_mut().take_over(earlier);
+    }
 }
 
 impl Submission {
@@ -45,6 +55,10 @@ impl Submission {
     /// commands.
     ///
     /// In a graph, it is the token of the submission that replays the graph.
+    ///
+    /// # Errors
+    ///
+    /// Fails while `CUDA_LAUNCH_BLOCKING` is set, as the kernel could then never be stopped.
     ///
     /// # Examples
     ///
@@ -77,32 +91,40 @@ impl Submission {
         let state = match self.stopping.state.get() {
             Some(state) => state,
             None if encoder.is_capturing() => {
-                let state = pool.allocate_apart(size_of::<StopState>())?;
+                let state = pool.allocate(encoder, size_of::<StopState>())?;
                 self.stopping.state.get_or_init(|| state)
             }
             None => {
+                let initial = self.initial_stop_state()?;
                 let state = DeviceBuffer::<StopState>::uninit(pool, encoder, 1)?.region;
-                self.arm(&state)?;
+                encoder.fill(Operand::whole(&state, 1), bytemuck::bytes_of(&initial))?;
                 self.stopping.state.get_or_init(|| Arc::clone(&state))
             }
         };
         Ok(StopToken { encoder, state })
     }
 
-    /// Makes `state` follow this submission's flag, from here on.
-    pub(super) fn arm(&self, state: &Arc<Region>) -> Result<()> {
+    /// What a state must be set to, to follow this submission's flag.
+    pub(super) fn initial_stop_state(&self) -> Result<StopState> {
+        if self.encoder.engine().driver().launches_block() {
+            return Err(Error::invalid(
+                "CUDA_LAUNCH_BLOCKING is set, so a launch would wait for its kernel, and nothing \
+                 could raise the stop token meanwhile; unset it",
+            ));
+        }
         let host_words = match self.stopping.host_words.get() {
             Some(&address) => address,
             None => {
                 let flag = StopFlag::new(self.slot()?, &self.encoder);
                 let address = *self.stopping.host_words.get_or_init(|| flag.address());
+                if let Some(offload) = self.stopping.offload.get() {
+                    offload.add(&flag);
+                }
                 self.stopping.stops.borrow_mut().add(flag);
                 address
             }
         };
-        let initial: StopState = [host_words, 0, 0, 0];
-        self.encoder
-            .fill(Operand::whole(state, 1), bytemuck::bytes_of(&initial))
+        Ok([host_words, 0, 0, 0])
     }
 }
 
@@ -113,7 +135,7 @@ impl Arg for StopToken<'_> {
         }
         let extent = to
             .encoder
-            .claim(Operand::whole(self.state, 1), Access::Write)?;
+            .claim(Operand::whole(self.state, 1), Use::Update)?;
         let (state, format, checked) = (extent.start, FORMAT, 0);
         to.params.push_pointing(
             &StopArg {

@@ -12,8 +12,7 @@ use super::admission::Admitted;
 use super::stop::Stopping;
 use crate::encode::Encoder;
 use crate::future::{Stopwatch, Visit};
-use crate::timeline::{Access, Resource};
-use crate::track::Kept;
+use crate::track::{Kept, Use};
 use crate::{
     Args, Deliver, DeviceBuffer, Fence, ForeignStream, GpuFuture, Kernel, LaunchConfig, Owned,
     Result, Slot, Source, Timing,
@@ -25,8 +24,8 @@ use crate::{
 /// One event covers the whole closure. While the closure runs, the `Gpu`'s context is current on
 /// its thread.
 ///
-/// A closure may enqueue at most 256 commands. Beyond that, ask for [more room](crate::Run::room),
-/// or use [`Queue::offload`] or a [`Graph`](crate::Graph).
+/// A closure may enqueue 1,000 commands less its queue's [room](crate::QueueBuilder::room), which
+/// is 872 by default. Beyond that, ask for [more](crate::Run::room), or use [`Queue::offload`] or a [`Graph`](crate::Graph).
 pub struct Submission {
     pub(crate) encoder: Encoder,
     pub(crate) queue: Queue,
@@ -54,8 +53,7 @@ impl Admitted {
         for stopwatch in submission.stopwatches.into_inner() {
             stopwatch.stop(&encoder)?;
         }
-        let peers = encoder.peers();
-        let future = GpuFuture::new(encoder.commit()?, payload).after_peers(peers);
+        let future = GpuFuture::new(encoder.commit()?, payload);
         Ok(future.with_stops(submission.stopping.stops.into_inner()))
     }
 }
@@ -127,17 +125,11 @@ impl Submission {
 
     /// Like [`keep`](Self::keep), but also returns a payload that hands the value back.
     ///
-    /// A graph could use the value for good, so in a capture it is leaked: use `keep` there.
+    /// A graph could use the value for good, so it is delivered only once that is gone.
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn own<T: Send + 'static>(&self, value: T) -> (&mut T, Owned<T>) {
         let owned = Owned::new(value);
         self.encoder.hold_and_mark(Arc::clone(&owned.kept) as _);
-        if let Err(refused) = self.encoder.refuse_in_graph("a payload") {
-            // A capture leaves no mark, so nothing else would stop its delivery.
-            owned
-                .kept
-                .leak(self.encoder.engine(), &refused, Access::Write);
-        }
         // SAFETY: the work outlives `self`, and the payload is not delivered before the work ends.
         (unsafe { { owned.value }.as_mut() }, owned)
     }
@@ -153,14 +145,15 @@ impl Submission {
     pub unsafe fn get_mut<'a, T>(&self, owned: &'a mut Owned<T>) -> Result<&'a mut T> {
         self.encoder.refuse_in_graph("a payload")?;
         self.encoder
-            .track(Arc::clone(&owned.kept) as _, Access::Write)?;
+            .track(Arc::clone(&owned.kept) as _, Use::Update)?;
         // SAFETY: the payload keeps the value alive. The rest is the caller's promise.
         Ok(unsafe { owned.value.as_mut() })
     }
 
     /// Makes what follows wait, on the device, for a fence of any queue or `Gpu`.
     pub fn after(&self, fence: &Fence) -> Result<()> {
-        self.encoder.after(fence.point()?)
+        let mut points = fence.completion()?.points();
+        points.try_for_each(|point| self.encoder.after(point))
     }
 
     /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
@@ -184,7 +177,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn chain<D>(&self, future: GpuFuture<D>) -> Result<D> {
-        future.chain(&self.encoder, &self.stopping.stops)
+        future.chain(&self.encoder, |stops| self.stopping.take_over(stops))
     }
 
     /// Makes what follows, and so this work's end, wait for all that is now on `stream`.

@@ -9,12 +9,13 @@ use crossbeam_utils::CachePadded;
 
 use super::health::{Health, Phase};
 use super::idle::IdleCall;
+use super::jobs::Role;
 use super::poller;
 use super::pool::ThreadPool;
 use super::reactor::NapTimers;
-use super::schedule::Schedule;
+use super::schedule::{Call, Schedule};
 use super::threads::JobThread;
-use crate::driver::{Driver, RelaxedCapture};
+use crate::driver::{Context, Driver, RelaxedCapture};
 use crate::sync::{Mutex, Nanos};
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
@@ -55,6 +56,8 @@ pub(crate) struct Engine {
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
     /// While there are any, a timer or a job is on its way to them.
     pub(super) idle_calls: Mutex<Vec<IdleCall>>,
+    /// The contexts whose memory this one has copied.
+    peers: Mutex<Vec<Context>>,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
     pub(crate) compilers: Arc<ThreadPool>,
@@ -86,6 +89,7 @@ impl Engine {
             nap_timers: NapTimers::new(),
             yielded: Mutex::new(Vec::new()),
             idle_calls: Mutex::new(Vec::new()),
+            peers: Mutex::new(Vec::new()),
             fault_reported: false.into(),
             unfinished_jobs: 0.into(),
             compilers: ThreadPool::new("compiler", cores()),
@@ -111,10 +115,34 @@ impl Engine {
         delay: Nanos,
         call: impl Fn() -> Option<Nanos> + Send + Sync + 'static,
     ) {
+        self.add_call(Call::new(call), delay);
+    }
+
+    pub(super) fn add_call(&self, call: Call, delay: Nanos) {
         if !self.health.is_forked() {
-            self.schedule.repeat(delay, call);
+            self.schedule.add_call(call, delay);
             self.driver.handed_off();
         }
+    }
+
+    /// Fails unless this `Gpu` can copy the memory of `owner`. The first time, it has that look for
+    /// a direct path. Until there is one, the driver copies through the host.
+    pub(crate) fn reach(self: &Arc<Self>, owner: &Arc<Self>) -> Result<()> {
+        let reachable = self.driver.require_family(owner.driver.family());
+        reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
+        owner.health.require_before(Phase::Failed)?;
+        let context = owner.driver.context();
+        let mut peers = self.peers.lock();
+        if context != self.driver.context() && !peers.contains(&context) {
+            peers.push(context);
+            let peer = Arc::clone(self);
+            owner.defer(Role::Loader, move |owner| {
+                // Copies work all the same.
+                _ = owner.driver.admit_peer(&*peer.driver);
+                Ok(())
+            });
+        }
+        Ok(())
     }
 
     /// Stops admission, as far as `phase` says.

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::schedule::Call;
 use super::{Engine, Role};
 use crate::Result;
 use crate::forecast::tuning::IDLE_PERIOD;
@@ -31,13 +32,14 @@ impl Engine {
             std::mem::forget(std::mem::take(&mut *self.idle_calls.lock()));
         } else if self.health.in_flight() > 0 {
             let engine = Arc::clone(self);
-            self.repeat(IDLE_PERIOD, move || {
+            let look = Call::unawaited(move || {
                 let is_busy = engine.health.in_flight() > 0 && engine.health.failure().is_none();
                 if !is_busy {
                     engine.defer(Role::Loader, Self::make_idle_calls);
                 }
                 is_busy.then_some(IDLE_PERIOD)
             });
+            self.add_call(look, IDLE_PERIOD);
         } else {
             // One at a time, as work may come meanwhile.
             let mut calls = self.idle_calls.lock();

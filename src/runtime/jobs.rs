@@ -3,16 +3,17 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 // Tokio's channel would spend the task's budget, and so hang a `block_on` inside a task.
 use futures::channel::oneshot;
 use futures::future::{Either, select};
 
 use super::engine::Engine;
+use super::health::Phase;
 use super::pool::ThreadPool;
 use super::threads::{Job, JobThread};
-use crate::sync::{MILLISECOND, contain};
+use crate::sync::{Mutex, contain};
 use crate::{Error, ErrorKind, Result};
 
 /// Separate threads, so that a destructor or a load that takes its time delays no allocation.
@@ -56,8 +57,8 @@ impl Engine {
         })
     }
 
-    /// Starts a job on a thread of `pool`, and returns a future for its result. The job is skipped
-    /// if that future is dropped first.
+    /// Starts a job on a thread of `pool`, and returns a future for its result. A job that has not
+    /// started is dropped with that future, so what it holds does not wait behind other jobs.
     pub(crate) fn call_in<T, F>(
         self: &Arc<Self>,
         pool: &Arc<ThreadPool>,
@@ -67,16 +68,33 @@ impl Engine {
         T: Send + 'static,
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
-        self.health.failure().cloned().map_or(Ok(()), Err)?;
+        struct Unstarted<F>(Arc<Mutex<Option<F>>>);
+        impl<F> Unstarted<F> {
+            fn take(&self) -> Option<F> {
+                self.0.lock().take()
+            }
+        }
+        impl<F> Drop for Unstarted<F> {
+            fn drop(&mut self) {
+                drop(self.take());
+            }
+        }
+
+        self.health.require_before(Phase::Failed)?;
         let (sender, receiver) = oneshot::channel();
-        pool.send(self.counted(|engine| {
-            if !sender.is_canceled() {
+        let ours = Unstarted(Arc::new(Mutex::new(Some(job))));
+        let theirs = Unstarted(Arc::clone(&ours.0));
+        pool.send(self.counted(move |engine| {
+            if let Some(job) = theirs.take() {
                 _ = sender.send(job(engine));
             }
         }))?;
         self.driver().handed_off();
         let engine = Arc::clone(self);
-        Ok(async move { engine.receive(receiver).await? })
+        Ok(async move {
+            let _ours = ours;
+            engine.receive(receiver).await?
+        })
     }
 
     /// Runs a job that nobody awaits.
@@ -133,18 +151,18 @@ impl Engine {
         }
     }
 
+    /// Whether one of our threads has something to do.
+    pub(crate) fn has_jobs(&self) -> bool {
+        self.unfinished_jobs.load(Acquire) > 0
+    }
+
     /// Blocks until our threads have acted on all that has happened so far, for the simulator's
-    /// tests. A line's timer repeats for as long as a waiter is blocked, so those get only a while.
+    /// tests.
     pub(crate) fn catch_up(&self) {
-        let start = Instant::now();
-        let idle = || self.unfinished_jobs.load(Acquire) == 0;
         loop {
-            if idle()
-                && (!self.schedule.repeats_within(100 * MILLISECOND)
-                    || start.elapsed().as_millis() > 100)
-            {
+            if !self.has_jobs() && !self.schedule.is_awaited() {
                 self.schedule.sweep_all();
-                if idle() {
+                if !self.has_jobs() {
                     return;
                 }
             }

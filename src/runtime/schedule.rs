@@ -1,7 +1,7 @@
 //! The poller's timers, and when it must next wake for them.
 //!
 //! The poller sweeps: it fires every timer that is due, works out the next deadline, and sleeps
-//! until then. A timeline with work in flight is a timer, and so is each call given to `repeat`.
+//! until then. A timeline with work in flight is a timer, and so is each `Call`.
 //! Any thread may make a timer due sooner, and then calls `sweep_by`.
 //!
 //! Timers wake tasks, and a user's waker may block. So all state is here, not on the poller's
@@ -13,16 +13,16 @@ use std::sync::{Arc, atomic};
 
 use crossbeam_utils::CachePadded;
 
-use crate::sync::{AtomicU64, Clock, Condvar, Mutex, NEVER, Nanos};
+use crate::sync::{AtomicU64, Clock, Condvar, MILLISECOND, Mutex, NEVER, Nanos};
 
 /// Something that the poller fires, until it is removed. It may be fired early, and by two pollers
 /// at once.
 pub(crate) trait Timer: Send + Sync {
     fn due(&self) -> &Due;
     fn fire(self: Arc<Self>, schedule: &Schedule);
-    /// Whether it came from `repeat`.
-    fn is_call(&self) -> bool {
-        false
+    /// Until when the simulator waits for it, before it lets a paused clock move.
+    fn awaited_until(&self) -> Nanos {
+        0
     }
 }
 
@@ -52,21 +52,45 @@ impl Due {
     }
 }
 
-struct Repeat<F>(Due, F);
+/// A function that the poller calls, and again after each delay that it returns.
+pub(super) struct Call {
+    due: Due,
+    function: Box<dyn Fn() -> Option<Nanos> + Send + Sync>,
+    awaited_until: Nanos,
+}
 
-impl<F: Fn() -> Option<Nanos> + Send + Sync> Timer for Repeat<F> {
-    fn due(&self) -> &Due {
-        &self.0
+impl Call {
+    /// Some calls repeat for as long as work runs, so the simulator waits only for their start.
+    pub(super) fn new(function: impl Fn() -> Option<Nanos> + Send + Sync + 'static) -> Self {
+        Self {
+            awaited_until: 100 * MILLISECOND,
+            ..Self::unawaited(function)
+        }
     }
 
-    fn is_call(&self) -> bool {
-        true
+    /// One that only looks for a change, and so may as well be made early.
+    pub(super) fn unawaited(function: impl Fn() -> Option<Nanos> + Send + Sync + 'static) -> Self {
+        Self {
+            due: Due::new(),
+            function: Box::new(function),
+            awaited_until: 0,
+        }
+    }
+}
+
+impl Timer for Call {
+    fn due(&self) -> &Due {
+        &self.due
+    }
+
+    fn awaited_until(&self) -> Nanos {
+        self.awaited_until
     }
 
     fn fire(self: Arc<Self>, schedule: &Schedule) {
-        if self.0.get() <= schedule.now() {
-            match (self.1)() {
-                Some(delay) => _ = self.0.set(schedule.now(), delay),
+        if self.awaited_until == 0 || self.due.get() <= schedule.now() {
+            match (self.function)() {
+                Some(delay) => _ = self.due.set(schedule.now(), delay),
                 None => _ = schedule.remove(&*self),
             }
         }
@@ -152,24 +176,20 @@ impl Schedule {
         index.map(|index| timers.swap_remove(index)).is_some()
     }
 
-    pub(super) fn repeat(
-        &self,
-        delay: Nanos,
-        call: impl Fn() -> Option<Nanos> + Send + Sync + 'static,
-    ) {
-        let timer = Repeat(Due::new(), call);
-        let due = timer.0.set(self.now(), delay);
-        self.add(Arc::new(timer));
+    pub(super) fn add_call(&self, mut call: Call, delay: Nanos) {
+        let now = self.now();
+        if call.awaited_until > 0 {
+            call.awaited_until += now;
+        }
+        let due = call.due.set(now, delay);
+        self.add(Arc::new(call));
         self.sweep_by(due);
     }
 
-    /// Whether a call that was given to `repeat` is due within `span`.
-    pub(super) fn repeats_within(&self, span: Nanos) -> bool {
-        let (end, state) = (self.now() + span, self.state.lock());
-        state
-            .timers
-            .iter()
-            .any(|timer| timer.is_call() && timer.due().get() <= end)
+    /// Whether the simulator should wait for a timer.
+    pub(super) fn is_awaited(&self) -> bool {
+        let is_awaited = |timer: &Arc<dyn Timer>| timer.due().get() < timer.awaited_until();
+        self.state.lock().timers.iter().any(is_awaited)
     }
 
     pub(crate) fn wakeups(&self) -> u64 {

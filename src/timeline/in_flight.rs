@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
+use super::point::Point;
 use super::trace::Trace;
 use crate::Error;
 use crate::admission::Charge;
@@ -22,6 +23,9 @@ pub(crate) enum Access {
 pub(crate) trait Resource: Send + Sync {
     /// The submission has finished.
     fn release(self: Arc<Self>) {}
+
+    /// A submission with this `access` fails if any of these `sources`, on other `Gpu`s, does.
+    fn depend_on(&self, _sources: &[Point], _access: Access) {}
 
     /// Work with this `access` cannot be proved to have finished, so the resource must never be
     /// freed, and no access that conflicts may ever be allowed.
@@ -46,6 +50,8 @@ pub(crate) struct InFlight {
     /// If recording the event failed, the poller tries again.
     pub(crate) recorded: bool,
     pub(crate) held: Held,
+    /// The work on other `Gpu`s that it fails with.
+    pub(crate) sources: Box<[Point]>,
     pub(crate) charge: Charge,
     /// Equal for submissions that should take equally long.
     pub(crate) kind: u64,

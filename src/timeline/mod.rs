@@ -14,7 +14,9 @@
 //! pending no other needs asking about. A timeline with work in flight is one of the poller's
 //! timers, which keeps it alive.
 
+mod completion;
 mod in_flight;
+mod open;
 mod point;
 mod registry;
 mod settle;
@@ -23,6 +25,7 @@ mod stream;
 mod trace;
 mod watch;
 
+pub(crate) use completion::Completion;
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};
 pub(crate) use point::{Point, Watcher};
 pub(crate) use registry::Timelines;

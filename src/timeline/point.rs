@@ -38,7 +38,7 @@ impl Point {
         }
     }
 
-    fn is_done(&self) -> bool {
+    pub(crate) fn is_done(&self) -> bool {
         self.timeline.progress.is_done(self.position)
     }
 

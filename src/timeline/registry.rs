@@ -9,7 +9,7 @@ use crate::Result;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::{ForeignStream, Stream};
 use crate::runtime::Engine;
-use crate::sync::{Mutex, Nanos};
+use crate::sync::{Mutex, MutexGuard, Nanos};
 
 pub(crate) struct Timelines {
     room: Arc<DeviceRoom>,
@@ -19,8 +19,8 @@ pub(crate) struct Timelines {
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Stream(u64),
-    /// The address of a timeline that borrows another's stream.
-    Borrower(usize),
+    /// The address of a timeline that has no stream.
+    Follower(usize),
 }
 
 impl Timelines {
@@ -68,14 +68,23 @@ impl Timelines {
         Ok((timeline, stream))
     }
 
-    /// Makes a timeline whose events are recorded on foreign streams. It names the stream of
-    /// `lender`, and enqueues nothing there.
-    pub(crate) fn borrow(&self, lender: &Timeline) -> Arc<Timeline> {
-        let (name, stream) = (lender.name().into(), Arc::clone(&lender.stream));
-        let timeline = Timeline::new(name, stream, Arc::clone(lender.room()));
-        let key = Key::Borrower(Arc::as_ptr(&timeline) as usize);
-        self.all.lock().insert(key, Arc::downgrade(&timeline));
+    /// Makes a timeline whose events are recorded on foreign streams.
+    pub(crate) fn follower(&self) -> Arc<Timeline> {
+        let timeline = Timeline::follower(self.engine());
+        let key = Key::Follower(Arc::as_ptr(&timeline).addr());
+        self.pruned().insert(key, Arc::downgrade(&timeline));
         timeline
+    }
+
+    fn pruned(&self) -> MutexGuard<'_, HashMap<Key, Weak<Timeline>>> {
+        let mut all = self.all.lock();
+        if all.len() == all.capacity() {
+            all.retain(|_, timeline| timeline.strong_count() > 0);
+            // So that the next pruning is as far off as this one was long.
+            let live = all.len();
+            all.reserve(live);
+        }
+        all
     }
 
     fn share(&self, stream: Stream) -> Arc<SharedStream> {
@@ -89,13 +98,7 @@ impl Timelines {
         stream: &Arc<SharedStream>,
         room: usize,
     ) -> Arc<Timeline> {
-        let mut all = self.all.lock();
-        if all.len() == all.capacity() {
-            all.retain(|_, timeline| timeline.strong_count() > 0);
-            // So that the next pruning is as far off as this one was long.
-            let live = all.len();
-            all.reserve(live);
-        }
+        let mut all = self.pruned();
         let entry = all.entry(Key::Stream(id)).or_default();
         entry.upgrade().unwrap_or_else(|| {
             let timeline = Timeline::new(name, Arc::clone(stream), Room::new(&self.room, room));

@@ -10,7 +10,7 @@ use crate::driver::{Bound, Event, RelaxedCapture};
 use crate::forecast::Check;
 use crate::forecast::tuning::{MOST_SETTLED, RECORD_TRIES};
 use crate::runtime::{Due, Recheck, Schedule, Timer};
-use crate::sync::{Nanos, contain, nanos, wake};
+use crate::sync::{MILLISECOND, Nanos, contain, nanos, wake, yield_now};
 use crate::{Error, ErrorKind};
 
 impl Timer for Timeline {
@@ -182,6 +182,11 @@ impl Timeline {
         };
         done.trace
             .finish(outcome, now.saturating_sub(done.submitted));
+        // Publishing this position also publishes earlier ones, which another thread may be a
+        // moment from having released. A waker can block that thread, so this gives up in the end.
+        while !self.progress.is_done(position - 1) && engine.now() < now + MILLISECOND {
+            yield_now();
+        }
         let drained = engine.health.end_submission();
         let watched = self.progress.publish(position);
 

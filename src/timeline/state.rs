@@ -8,9 +8,10 @@ use std::task::Waker;
 use crossbeam_utils::CachePadded;
 
 use super::in_flight::{InFlight, Interest};
+use super::open::Open;
 use super::stream::{SharedStream, SideStream};
-use crate::admission::Room;
-use crate::driver::Event;
+use crate::admission::{DeviceRoom, Room};
+use crate::driver::{Event, Stream};
 use crate::forecast::{FirstYields, Forecaster, Plan};
 use crate::runtime::{Due, Engine, Recheck, Role};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
@@ -36,6 +37,7 @@ pub(crate) struct Progress {
     pub(super) timeline: Weak<Timeline>,
     /// The last position that is done, and `WATCHED`.
     done: CachePadded<AtomicU64>,
+    pub(crate) open: CachePadded<Open>,
 }
 
 /// The timeline's map of watchers is not empty. As a flag in the same word, it tells whoever
@@ -69,6 +71,7 @@ pub(super) struct State {
     /// The submissions up to position `last` that are neither settled nor given up.
     pub(super) in_flight: VecDeque<InFlight>,
     pub(super) last: u64,
+    pub(super) last_with_sources: u64,
     pub(super) forecaster: Forecaster,
     /// The task of the oldest submission waits for itself.
     pub(super) task_waits: bool,
@@ -135,6 +138,7 @@ impl Timeline {
                 engine: Arc::clone(&engine),
                 timeline: timeline.clone(),
                 done: AtomicU64::new(0).into(),
+                open: CachePadded::default(),
             }),
             exposed: stream.get().adopted.into(),
             first_yields: FirstYields::new(engine.config.policy),
@@ -148,6 +152,16 @@ impl Timeline {
         let listener = Arc::downgrade(&timeline) as Weak<dyn Recheck>;
         timeline.engine.health.add_listener(listener);
         timeline
+    }
+
+    /// Makes one whose events are recorded on foreign streams. It has none of its own.
+    pub(crate) fn follower(engine: &Arc<Engine>) -> Arc<Self> {
+        let room = Room::new(&DeviceRoom::new(engine, 1), 1);
+        Self::new(
+            "foreign".into(),
+            SharedStream::new(engine, Stream::none()),
+            room,
+        )
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -187,12 +201,18 @@ impl Timeline {
         let create = || self.engine.driver().create_event(false).map(Arc::new);
         let event = spare.map_or_else(create, Ok)?;
         self.engine.health.begin_submission();
+        self.progress.open.set_position(position);
         Ok((position, event))
+    }
+
+    pub(crate) fn recycle_event(&self, event: Arc<Event>) {
+        self.state.lock().spare_events.push_back(event);
     }
 
     /// Ends an open submission that enqueued nothing, and whose position no mark names.
     pub(crate) fn discard(&self, event: Arc<Event>) {
-        self.state.lock().spare_events.push_back(event);
+        self.progress.open.set_position(0);
+        self.recycle_event(event);
         if self.engine.health.end_submission() {
             self.engine.announce_soon();
         }
@@ -202,6 +222,10 @@ impl Timeline {
     pub(crate) fn commit(self: &Arc<Self>, submission: InFlight) {
         let (now, mut state) = (submission.submitted, self.state.lock());
         state.last += 1;
+        self.progress.open.set_position(0);
+        if !submission.sources.is_empty() {
+            state.last_with_sources = state.last;
+        }
         state.resting = false;
         let rejected = submission.interest == Interest::Rejected;
         state.in_flight.push_back(submission);

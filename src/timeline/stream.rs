@@ -51,8 +51,8 @@ impl Drop for SharedStream {
 pub(crate) trait SideStream: Any + Send + Sync {
     fn is(&self, stream: StreamRef<'_>) -> bool;
     fn end(&self) -> EventRef<'_>;
-    /// Fails if recording the event did.
-    fn check(&self) -> Result<()>;
+    /// The closure is over. Fails if recording the event does, or did.
+    fn finish(&self) -> Result<()>;
 }
 
 impl Timeline {

@@ -1,13 +1,13 @@
 //! The marks that say which submissions are using a resource.
 
-use std::ops::Range;
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use smallvec::SmallVec;
 
-use crate::driver::Address;
+use super::Region;
 use crate::runtime::Engine;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::timeline::{Access, Point, Progress, Resource, Timeline};
 use crate::{Error, Result};
 
@@ -15,13 +15,33 @@ use crate::{Error, Result};
 pub(crate) trait Tracked: Resource {
     fn marks(&self) -> &Marks;
 
-    /// Where it is, if it is memory that the host can have a slice of.
-    fn on_host(&self) -> Option<Range<Address>> {
+    fn as_region(&self) -> Option<&Region> {
         None
     }
 
     /// It has been given to a submission on `engine`, and marked.
     fn held_by(&self, _engine: &Arc<Engine>) {}
+}
+
+/// What a command does with a resource's contents.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    Read,
+    /// It may read and write, as a kernel may.
+    Update,
+    /// It writes a part, and reads nothing.
+    Write,
+    /// It writes all, and reads nothing.
+    Overwrite,
+}
+
+impl Use {
+    pub(crate) fn access(self) -> Access {
+        match self {
+            Self::Read => Access::Read,
+            _ => Access::Write,
+        }
+    }
 }
 
 /// The last use of one resource by each timeline that may not have finished with it.
@@ -35,22 +55,64 @@ struct State {
     given_away: bool,
     /// It may be used in ways that leave no mark here.
     escaped: bool,
+    /// Its buffer is gone. Whoever reuses the memory clears this, so only one can.
     buffer_dropped: bool,
+    /// Its memory must read as zeros, and nothing has written those yet.
+    blank: bool,
+    /// Work can use it without borrowing it, so two threads may want it at the same moment.
+    unborrowed: bool,
     /// The graphs that only read it, and those that write it.
     graphs: [usize; 2],
     replays: u64,
 }
 
+/// Three positions of one timeline. Zero, which is always done, stands for none.
 #[derive(Clone)]
 struct Mark {
     progress: Arc<Progress>,
     used: u64,
-    /// Zero, which is always done, if the timeline has only read.
     written: u64,
+    /// The contents were made from this work's, on another `Gpu`, and are wrong if that fails.
+    source: u64,
+    /// The thread and the command of the last use, if the resource is `unborrowed`.
+    by: Option<(ThreadId, u64)>,
+}
+
+impl Mark {
+    /// The position that a use must come after.
+    fn conflict(&self, how: Use) -> u64 {
+        match how {
+            Use::Read => self.written.max(self.source),
+            Use::Update => self.used.max(self.source),
+            Use::Write | Use::Overwrite => self.used,
+        }
+    }
+}
+
+/// Marks to drop after the lock, as one may be the last hold on another `Gpu`.
+type Finished = SmallVec<[Arc<Progress>; 2]>;
+
+/// A command of an open submission.
+#[derive(Clone, Copy)]
+pub(crate) struct User<'a> {
+    pub(crate) progress: &'a Arc<Progress>,
+    pub(crate) position: u64,
+    pub(crate) command: u64,
 }
 
 /// The unfinished submissions that a use must come after, or why nothing can come after them.
 pub(crate) type Conflicts = Result<SmallVec<[Point; 2]>>;
+
+/// What the user of a resource must do, now that it is marked.
+pub(crate) struct Marked {
+    /// Hold it with this access, which the submission did not have yet.
+    pub(crate) hold: Option<Access>,
+    /// Wait for these, on other timelines.
+    pub(crate) conflicts: Conflicts,
+    /// Zero it, and then `renew` it.
+    pub(crate) zero: bool,
+    _finished: Finished,
+}
 
 impl State {
     fn is_ours(&self) -> bool {
@@ -58,26 +120,104 @@ impl State {
     }
 
     fn refusal(&self, access: Access) -> Result<()> {
-        let leaked = self
-            .leaked
-            .as_ref()
-            .filter(|it| it.0.max(access) == Access::Write);
-        leaked.map_or(Ok(()), |(_, cause)| Err(cause.clone()))
+        match &self.leaked {
+            Some((theirs, cause)) if access.max(*theirs) == Access::Write => Err(cause.clone()),
+            _ => Ok(()),
+        }
     }
 
-    fn conflicts(&self, access: Access, except: Option<&Arc<Progress>>) -> Conflicts {
-        self.refusal(access)?;
+    fn others(&self, ours: Option<&Arc<Progress>>) -> impl Iterator<Item = &Mark> {
+        let is_other = move |mark: &&Mark| !ours.is_some_and(|it| Arc::ptr_eq(it, &mark.progress));
+        self.marks.iter().filter(is_other)
+    }
+
+    fn conflicts(&self, how: Use, ours: Option<&Arc<Progress>>) -> Conflicts {
+        self.refusal(how.access())?;
         let mut points = SmallVec::new();
-        for mark in &self.marks {
-            if !except.is_some_and(|ours| Arc::ptr_eq(ours, &mark.progress)) {
-                let position = match access {
-                    Access::Read => mark.written,
-                    Access::Write => mark.used,
-                };
-                points.extend(mark.progress.unfinished(position)?);
-            }
+        for mark in self.others(ours).filter(|mark| mark.conflict(how) > 0) {
+            points.extend(mark.progress.unfinished(mark.conflict(how))?);
         }
         Ok(points)
+    }
+
+    /// Even a reader writes blank memory first.
+    fn with_zeroing(&self, how: Use) -> Use {
+        match how {
+            Use::Read if self.blank => Use::Update,
+            _ => how,
+        }
+    }
+
+    /// A timeline's mark. A new one takes the place of those that have `finished`.
+    fn mark_of(&mut self, progress: &Arc<Progress>, finished: &mut Finished) -> &mut Mark {
+        let is_it = |mark: &Mark| Arc::ptr_eq(&mark.progress, progress);
+        if let Some(index) = self.marks.iter().position(is_it) {
+            return &mut self.marks[index];
+        }
+        let is_over = |mark: &Mark| mark.progress.is_done(mark.conflict(Use::Update));
+        while let Some(index) = self.marks.iter().position(is_over) {
+            finished.push(self.marks.swap_remove(index).progress);
+        }
+        self.marks.push(Mark {
+            progress: Arc::clone(progress),
+            used: 0,
+            written: 0,
+            source: 0,
+            by: None,
+        });
+        self.marks.last_mut().expect("one was just added")
+    }
+
+    /// Whether the buffer is gone, and left no way to the memory but the caller's `own_graphs`.
+    fn is_reusable(&self, own_graphs: usize) -> bool {
+        let unreachable = !self.escaped && self.graphs.iter().sum::<usize>() == own_graphs;
+        self.is_ours() && self.buffer_dropped && unreachable
+    }
+}
+
+/// Marks that no other thread can change.
+pub(crate) struct LockedMarks<'a>(MutexGuard<'a, State>);
+
+impl LockedMarks<'_> {
+    /// Whether another thread's open submission is using the resource in a way that conflicts, and
+    /// `is_in_the_way` of a user on `ours`. That is given its progress, position and command.
+    pub(crate) fn is_taken(
+        &self,
+        ours: &Arc<Progress>,
+        how: Use,
+        is_in_the_way: impl Fn(&Progress, u64, u64) -> bool,
+    ) -> bool {
+        let how = self.0.with_zeroing(how);
+        self.0.others(Some(ours)).any(|mark| match mark.by {
+            Some((thread, command)) if mark.conflict(how) == mark.used => {
+                is_in_the_way(&mark.progress, mark.used, command)
+                    && thread != thread::current().id()
+            }
+            _ => false,
+        })
+    }
+
+    pub(crate) fn add(&mut self, user: User<'_>, how: Use) -> Marked {
+        let state = &mut *self.0;
+        let how = state.with_zeroing(how);
+        let thread = state.unborrowed.then(|| thread::current().id());
+        let mut finished = Finished::new();
+        let mark = state.mark_of(user.progress, &mut finished);
+        let mut is_new = std::mem::replace(&mut mark.used, user.position) != user.position;
+        let earlier = mark
+            .by
+            .filter(|_| !is_new)
+            .map_or(0, |(_, command)| command);
+        mark.by = thread.map(|thread| (thread, user.command.max(earlier)));
+        if how != Use::Read {
+            is_new |= std::mem::replace(&mut mark.written, user.position) != user.position;
+        }
+        Marked {
+            hold: is_new.then(|| how.access()),
+            conflicts: state.conflicts(how, Some(user.progress)),
+            zero: state.blank && how != Use::Overwrite,
+            _finished: finished,
+        }
     }
 }
 
@@ -86,49 +226,56 @@ impl Marks {
         Self(Mutex::new(State::default()))
     }
 
-    /// Marks a use by the open submission at `position` of a timeline. Returns whether that is
-    /// news, and the conflicts on other timelines.
-    pub(crate) fn add(
-        &self,
-        ours: &Arc<Progress>,
-        position: u64,
-        access: Access,
-    ) -> (bool, Conflicts) {
-        let mut state = self.0.lock();
-        let is_ours = |mark: &Mark| Arc::ptr_eq(&mark.progress, ours);
-        let finished = |mark: &Mark| !is_ours(mark) && mark.progress.is_done(mark.used);
-        // Dropped after the lock: one may be the last hold on another `Gpu`.
-        let mut stale = SmallVec::<[Mark; 2]>::new();
-        while let Some(index) = state.marks.iter().position(finished) {
-            stale.push(state.marks.swap_remove(index));
-        }
-        let index = state.marks.iter().position(is_ours).unwrap_or_else(|| {
-            let (progress, used, written) = (Arc::clone(ours), 0, 0);
-            state.marks.push(Mark {
-                progress,
-                used,
-                written,
-            });
-            state.marks.len() - 1
-        });
-        let mark = &mut state.marks[index];
-        let mut news = std::mem::replace(&mut mark.used, position) != position;
-        if access == Access::Write {
-            news |= std::mem::replace(&mut mark.written, position) != position;
-        }
-        let conflicts = state.conflicts(access, Some(ours));
-        drop(state);
-        (news, conflicts)
+    /// Marks for what work can use without borrowing it.
+    pub(crate) fn unborrowed() -> Self {
+        Self(Mutex::new(State {
+            unborrowed: true,
+            ..State::default()
+        }))
     }
 
-    /// What must finish before other code may have `access`.
-    pub(crate) fn conflicts(&self, access: Access) -> Conflicts {
-        self.0.lock().conflicts(access, None)
+    /// A thread that locks several does so in the order of their resources' addresses.
+    pub(crate) fn lock(&self) -> LockedMarks<'_> {
+        LockedMarks(self.0.lock())
+    }
+
+    /// What must finish before other code may use the resource.
+    pub(crate) fn conflicts(&self, how: Use) -> Conflicts {
+        self.0.lock().conflicts(how, None)
     }
 
     /// One of the `conflicts`, if there is any.
-    pub(crate) fn blocker(&self, access: Access) -> Result<Option<Point>> {
-        Ok(self.conflicts(access)?.pop())
+    pub(crate) fn blocker(&self, how: Use) -> Result<Option<Point>> {
+        Ok(self.conflicts(how)?.pop())
+    }
+
+    /// Notes that the contents are wrong if any of this work on other `Gpu`s fails.
+    pub(crate) fn add_sources(&self, sources: &[Point]) {
+        let mut finished = Finished::new();
+        let mut state = self.0.lock();
+        for point in sources {
+            let mark = state.mark_of(point.timeline.progress(), &mut finished);
+            mark.source = mark.source.max(point.position);
+        }
+        drop(state);
+    }
+
+    /// All of the resource has been written anew, so its earlier contents no longer matter.
+    pub(crate) fn renew(&self) {
+        let mut state = self.0.lock();
+        state.blank = false;
+        state.marks.iter_mut().for_each(|mark| mark.source = 0);
+    }
+
+    /// Has the first submission that needs the contents zero them.
+    pub(crate) fn set_blank(&self) {
+        let mut state = self.0.lock();
+        state.blank = true;
+        state.unborrowed = true;
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.0.lock().blank
     }
 
     /// Forgets all uses, unless the resource is no longer ours. Returns whether it did.
@@ -150,10 +297,9 @@ impl Marks {
         first
     }
 
-    /// Notes that something else will free the resource. Returns whether it was ours until now.
-    pub(crate) fn give_away(&self) -> bool {
-        let mut state = self.0.lock();
-        state.is_ours() && !std::mem::replace(&mut state.given_away, true)
+    /// Notes that something else will free the resource.
+    pub(crate) fn give_away(&self) {
+        self.0.lock().given_away = true;
     }
 
     pub(crate) fn set_escaped(&self) {
@@ -168,19 +314,27 @@ impl Marks {
         self.0.lock().buffer_dropped = true;
     }
 
-    /// Whether a new buffer may be made of the resource, as its last is gone and left no way to it
-    /// but the caller's `own_graphs`.
+    /// Lets a capture make a new buffer of the region, if only its `own_graphs` can reach that.
     pub(crate) fn reclaim(&self, own_graphs: usize) -> bool {
         let mut state = self.0.lock();
-        let unreachable = !state.escaped && state.graphs.iter().sum::<usize>() == own_graphs;
-        state.is_ours() && unreachable && std::mem::take(&mut state.buffer_dropped)
+        state.is_reusable(own_graphs) && std::mem::take(&mut state.buffer_dropped)
+    }
+
+    /// Gives the memory to a new region on a timeline, if nothing else is using it or could.
+    pub(crate) fn give_to(&self, ours: &Arc<Progress>) -> bool {
+        let mut state = self.0.lock();
+        let is_over = |mark: &Mark| mark.progress.is_done(mark.used);
+        let free = state.is_reusable(0) && state.others(Some(ours)).all(is_over);
+        state.given_away |= free;
+        free
     }
 
     /// The one timeline that is using the resource, if it is sure that nothing else is or could.
     pub(crate) fn only_user(&self) -> Option<Arc<Timeline>> {
         let state = self.0.lock();
-        let known = state.is_ours() && !state.escaped && state.graphs == [0, 0];
-        let users = known.then(|| state.conflicts(Access::Write, None));
+        let users = state
+            .is_reusable(0)
+            .then(|| state.conflicts(Use::Write, None));
         drop(state);
         let [user] = &users?.ok()?[..] else {
             return None;
@@ -204,7 +358,9 @@ impl Marks {
     }
 
     pub(crate) fn count_graphs(&self, access: Access, change: isize) {
-        let graphs = &mut self.0.lock().graphs[access as usize];
+        let mut state = self.0.lock();
+        state.unborrowed = true;
+        let graphs = &mut state.graphs[access as usize];
         *graphs = graphs.saturating_add_signed(change);
     }
 

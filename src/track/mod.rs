@@ -7,6 +7,10 @@
 //! Each has [`Marks`]: for every timeline, the last position that used it and the last that wrote
 //! it. A use on another timeline becomes a wait on the device, and every way to a host slice checks
 //! the marks first.
+//!
+//! Marks also carry failure. Work on another `Gpu` can fail while this one stays healthy, so what a
+//! submission writes after waiting for such work is marked with it, as a *source*. Whatever reads
+//! the memory then waits for the source in turn, and fails with it, until all is written anew.
 
 mod kept;
 mod layout;
@@ -15,5 +19,5 @@ mod region;
 
 pub(crate) use kept::Kept;
 pub(crate) use layout::{ALIGNMENT, PAGE, byte_size, cast_len};
-pub(crate) use marks::{Conflicts, Marks, Tracked};
+pub(crate) use marks::{Marked, Marks, Tracked, Use, User};
 pub(crate) use region::{BufferRegion, Recycler, Region, Storage};

@@ -1,14 +1,14 @@
 //! One piece of memory, shared between its buffer and the submissions that use it.
 
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::marks::{Marks, Tracked};
+use super::marks::{Marks, Tracked, Use};
 use crate::driver::Address;
 use crate::runtime::Engine;
-use crate::timeline::{Access, Resource, Watcher};
+use crate::timeline::{Access, Point, Resource, Watcher};
 use crate::{Error, ErrorKind, Result};
 
 /// What a region's memory came from, and returns to.
@@ -26,9 +26,9 @@ pub(crate) trait Storage: Send + Sync {
     fn is_drivers_own(&self) -> bool {
         false
     }
-    /// Fails if a region may have several buffers, as the others would not be ordered with parts.
-    fn require_one_buffer(&self) -> Result<()> {
-        Ok(())
+    /// The module, if the regions are its variables. Its kernels use them unseen.
+    fn module(&self) -> Option<Arc<dyn Tracked>> {
+        None
     }
     /// Other code will free the region's memory.
     fn forget(&self, _region: &Region) {}
@@ -87,7 +87,12 @@ impl Region {
         self: &Arc<Self>,
         sizes: impl Iterator<Item = usize>,
     ) -> Result<Vec<Arc<Self>>> {
-        self.storage.require_one_buffer()?;
+        if self.storage.module().is_some() {
+            // Its other buffers would not be ordered with the parts.
+            return Err(Error::invalid(
+                "a module's variable cannot be split; take views of it",
+            ));
+        }
         if self.marks.graph_conflicts(Access::Write) {
             return Err(Error::invalid(
                 "a graph holds the buffer; drop it and await its replays first",
@@ -114,22 +119,30 @@ impl Region {
         Ok(parts)
     }
 
-    /// Resolves once no submission conflicts with `access` by the host.
-    pub(crate) async fn free_for(&self, access: Access) -> Result<()> {
-        while let Some(point) = self.marks.blocker(access)? {
+    /// All of the memory has been written anew.
+    pub(crate) fn renew(&self) {
+        self.marks.renew();
+        if let Some(module) = self.storage.module() {
+            module.marks().renew();
+        }
+    }
+
+    /// Resolves once no submission conflicts with a use by the host.
+    pub(crate) async fn free_for(&self, how: Use) -> Result<()> {
+        while let Some(point) = self.marks.blocker(how)? {
             Watcher::new(point).await?;
         }
         Ok(())
     }
 
-    /// The start of pinned memory, unless a submission conflicts with `access` by the host.
-    pub(crate) fn host_pointer<T>(&self, access: Access) -> Result<*mut T> {
+    /// The start of pinned memory, unless a submission conflicts with a use by the host.
+    pub(crate) fn host_pointer<T>(&self, how: Use) -> Result<*mut T> {
         assert!(self.storage.is_pinned());
         // It may have been leaked by a submission that took it before it was split.
-        self.storage
-            .whole()
-            .map_or(Ok(()), |whole| whole.marks.refusal(access))?;
-        for point in self.marks.conflicts(access)? {
+        if let Some(whole) = self.storage.whole() {
+            whole.marks.refusal(how.access())?;
+        }
+        for point in self.marks.conflicts(how)? {
             point.outcome().unwrap_or_else(|| {
                 let queue = point.timeline.name();
                 Err(Error::new(
@@ -144,7 +157,7 @@ impl Region {
 
     /// The bytes of pinned memory that nobody else holds.
     pub(crate) fn host_bytes(&mut self) -> Result<&mut [u8]> {
-        let start = self.host_pointer(Access::Write)?;
+        let start = self.host_pointer(Use::Write)?;
         // SAFETY: no submission uses the memory, and a new one would need a share of the region.
         Ok(unsafe { std::slice::from_raw_parts_mut(start, self.bytes) })
     }
@@ -157,6 +170,12 @@ impl Resource for Region {
             && last.marks.clear()
         {
             recycler.recycle(self);
+        }
+    }
+
+    fn depend_on(&self, sources: &[Point], access: Access) {
+        if access == Access::Write {
+            self.marks.add_sources(sources);
         }
     }
 
@@ -174,9 +193,8 @@ impl Tracked for Region {
         &self.marks
     }
 
-    fn on_host(&self) -> Option<Range<Address>> {
-        let all = self.address..self.address + self.bytes as Address;
-        (self.storage.is_pinned() && self.bytes > 0).then_some(all)
+    fn as_region(&self) -> Option<&Region> {
+        Some(self)
     }
 }
 
@@ -203,6 +221,10 @@ impl Storage for Parts {
     }
 
     fn take_back(self: Arc<Self>, _: &Region) {}
+
+    fn buffer_dropped(&self, part: &Arc<Region>) {
+        self.0.storage.buffer_dropped(part);
+    }
 
     fn whole(&self) -> Option<&Region> {
         Some(&self.0)

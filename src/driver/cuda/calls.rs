@@ -9,12 +9,12 @@ use cudarc::driver::sys;
 
 use super::exit::{self, Call};
 use super::{Cuda, call, check, context, graph, launch, module, nvrtc, pool};
-use crate::Result;
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, Program, Stalling,
-    Stream, StreamRef, query_outcome,
+    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, PoolSize, Program,
+    Stalling, Stream, StreamRef, query_outcome,
 };
+use crate::{Error, Result};
 
 /// A call whose only pointers are live handles and references. The types in `handles` keep the
 /// former live.
@@ -113,11 +113,14 @@ impl Driver for Cuda {
         let mut raw = ptr::null_mut();
         let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         safe_call!(cuEventCreate(&mut raw, if timed { 0 } else { untimed }))?;
-        Ok(Event(raw as usize))
+        Ok(Event(raw as usize, None))
     }
 
     fn destroy_event(&self, event: Event) -> Result<()> {
-        safe_call!(cuEventDestroy_v2(event.0 as _))
+        match event.1 {
+            Some(_owner) => Ok(()),
+            None => safe_call!(cuEventDestroy_v2(event.0 as _)),
+        }
     }
 
     fn record(&self, event: &Event, stream: StreamRef<'_>) -> Result<()> {
@@ -129,6 +132,12 @@ impl Driver for Cuda {
     }
 
     fn query(&self, event: &Event) -> Result<bool> {
+        // A query says "done" of an event that was never recorded, but timing it is an error.
+        const INVALID_HANDLE: u32 = 400;
+        let is_unrecorded = |error: Error| error.driver_code() == Some(INVALID_HANDLE);
+        if event.1.is_some() && self.elapsed(event, event).is_err_and(is_unrecorded) {
+            return Ok(false);
+        }
         // SAFETY: the event is borrowed.
         query_outcome(unsafe { sys::cuEventQuery(event.0 as _) } as u32)
     }
@@ -150,10 +159,27 @@ impl Driver for Cuda {
 
     fn available_memory(&self) -> Result<usize> {
         let (mut free, mut total, device) = (0, 0, self.cudarc().cu_device());
+        let mut integrated = 0;
+        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
+        safe_call!(cuDeviceGetAttribute(&mut integrated, attribute, device))?;
+        if integrated != 0 {
+            const NOT_SUPPORTED: u32 = 801;
+            return Err(Error::driver("cuMemGetInfo", NOT_SUPPORTED));
+        }
         safe_call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         // SAFETY: the pool lives as long as we do.
         let cached = |&pool: &usize| unsafe { pool::cached(pool as _, device) };
         Ok(free + self.pool.get().map_or(Ok(0), cached)?)
+    }
+
+    fn pool_size(&self) -> Result<PoolSize> {
+        // SAFETY: the pool lives as long as we do.
+        let size = |&pool: &usize| unsafe { pool::size(pool as _) };
+        self.pool.get().map_or(Ok(PoolSize::default()), size)
+    }
+
+    fn admit_peer(&self, peer: &dyn Driver) -> Result<()> {
+        super::peers::admit(self, peer.real()?)
     }
 
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {

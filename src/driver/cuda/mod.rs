@@ -14,6 +14,7 @@ mod launch;
 mod library;
 mod module;
 mod nvrtc;
+mod peers;
 mod pinned;
 mod pool;
 

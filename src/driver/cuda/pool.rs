@@ -6,6 +6,7 @@ use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::call;
 use crate::Result;
+use crate::driver::PoolSize;
 
 /// The pool keeps all that is freed, until it is trimmed.
 pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
@@ -22,30 +23,23 @@ pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
         (*properties).allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         call!(cuMemPoolCreate(&mut pool, properties))?;
         call!(cuMemPoolSetAttribute(pool, threshold, kept))?;
-        grant_peers(pool, device);
     }
     Ok(pool)
 }
 
-/// Lets every device that can reach this one use the pool's memory, for direct copies and for NCCL.
-/// Where that fails, the driver copies through the host instead.
-unsafe fn grant_peers(pool: sys::CUmemoryPool, device: sys::CUdevice) {
-    const READ_WRITE: i32 = 3;
-    let (mut count, on_device) = (
-        0,
-        sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
-    );
-    // SAFETY: the pool is live. An access is a location and its flags, of 32 bits each.
-    unsafe {
-        sys::cuDeviceGetCount(&mut count);
-        for peer in (0..count).filter(|&peer| peer != device) {
-            let (mut can, access) = (0, [on_device, peer, READ_WRITE]);
-            sys::cuDeviceCanAccessPeer(&mut can, peer, device);
-            if can != 0 {
-                sys::cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1);
-            }
-        }
-    }
+/// # Safety
+///
+/// The pool is live.
+pub(super) unsafe fn size(pool: sys::CUmemoryPool) -> Result<PoolSize> {
+    let get = |name| {
+        let mut bytes = 0_u64;
+        // SAFETY: the caller's promise. Both attributes have 64 bits.
+        unsafe { call!(cuMemPoolGetAttribute(pool, name, (&raw mut bytes).cast())) }?;
+        Ok::<_, crate::Error>(bytes as usize)
+    };
+    let reserved = get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+    let cached = reserved.saturating_sub(get(Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
+    Ok(PoolSize { reserved, cached })
 }
 
 /// Bytes that `ours` and the device's default pool hold, and that nobody uses. The driver takes
@@ -55,18 +49,10 @@ unsafe fn grant_peers(pool: sys::CUmemoryPool, device: sys::CUdevice) {
 ///
 /// The pool is live.
 pub(super) unsafe fn cached(ours: sys::CUmemoryPool, device: sys::CUdevice) -> Result<usize> {
-    let (mut default, mut cached) = (ptr::null_mut(), 0);
-    // SAFETY: the caller's promise. Both attributes have 64 bits.
+    let mut default = ptr::null_mut();
+    // SAFETY: the caller's promise.
     unsafe {
         call!(cuDeviceGetDefaultMemPool(&mut default, device))?;
-        for pool in [ours, default] {
-            let get = |name| {
-                let mut bytes = 0_u64;
-                call!(cuMemPoolGetAttribute(pool, name, (&raw mut bytes).cast())).map(|()| bytes)
-            };
-            let reserved = get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-            cached += reserved.saturating_sub(get(Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
-        }
+        Ok(size(ours)?.cached + size(default)?.cached)
     }
-    Ok(cached as usize)
 }

@@ -12,8 +12,8 @@ use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, Program, Stalling,
-    Stream, StreamRef, query_outcome,
+    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, PoolSize, Program,
+    Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -87,6 +87,12 @@ impl Driver for Simulated {
         })
     }
 
+    fn replace_stream(&self, stream: Stream) -> Result<Stream> {
+        self.destroy_stream(stream)?;
+        let raw = self.device.0.lock().streams.create(self.id(), false);
+        Ok(Stream::created(raw, None))
+    }
+
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64> {
         self.call("cuStreamGetId", |_| Ok(stream.0 as u64))
     }
@@ -119,7 +125,7 @@ impl Driver for Simulated {
             };
             let handle = state.new_handle();
             state.streams.events.insert(handle, event);
-            Ok(Event(handle))
+            Ok(Event(handle, None))
         })
     }
 
@@ -215,6 +221,16 @@ impl Driver for Simulated {
         self.call("cuMemGetInfo", |state| Ok(state.memory.available()))
     }
 
+    fn pool_size(&self) -> Result<PoolSize> {
+        self.call("cuMemPoolGetAttribute", |state| {
+            Ok(state.memory.pool_size())
+        })
+    }
+
+    fn admit_peer(&self, _peer: &dyn Driver) -> Result<()> {
+        self.call("cuMemPoolSetAccess", |_| Ok(()))
+    }
+
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
         let name = match self.has_pool.load(Relaxed) {
             true => "cuMemAllocFromPoolAsync",
@@ -225,9 +241,9 @@ impl Driver for Simulated {
             let start = start.ok_or_else(|| Error::driver(name, 2))?;
             if self.has_pool.load(Relaxed) {
                 // The memory exists only from this point of the stream on.
-                let extent = Extent::new(start, bytes, true);
-                let checked = state.memory.access(extent, index, &state.streams);
-                checked.map_err(|what| state.rules.violation(what))?;
+                state
+                    .memory
+                    .note_allocation(start, state.streams.next(index));
                 state.enqueue(index, Command::Allocate, 0)?;
             }
             Ok(start)
@@ -245,8 +261,11 @@ impl Driver for Simulated {
         })
     }
 
-    fn trim(&self, _bytes: usize) -> Result<()> {
-        self.call("cuMemPoolTrimTo", |_| Ok(()))
+    fn trim(&self, bytes: usize) -> Result<()> {
+        self.call("cuMemPoolTrimTo", |state| {
+            state.memory.trim(bytes);
+            Ok(())
+        })
     }
 
     fn is_device_memory(&self, address: Address) -> Result<bool> {

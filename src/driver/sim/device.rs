@@ -59,8 +59,7 @@ impl Device {
         else {
             return false;
         };
-        // SAFETY: the block was just allocated, with this size.
-        unsafe { (start as *mut u8).copy_from(initial.as_ptr(), initial.len()) };
+        state.memory.initialize(start, initial);
         state
             .code
             .variables

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::streams::{Position, Streams};
-use crate::driver::{Address, Extent};
+use crate::driver::{Address, Extent, PoolSize};
 
 /// Device memory holds this until it is written, and again once it is freed.
 const POISON: u8 = 0xDD;
@@ -19,6 +19,8 @@ struct Block {
     pinned: bool,
     /// Its free has been enqueued.
     freed: bool,
+    /// No command has been given it, and it is yet to be poisoned.
+    untouched: bool,
     /// Those that the host has not seen end.
     accesses: Vec<Access>,
 }
@@ -61,6 +63,8 @@ pub(super) struct Memory {
     kept: Vec<Block>,
     pub(super) capacity: usize,
     used: usize,
+    /// The most that was used since the last trim.
+    reserved: usize,
 }
 
 impl Default for Memory {
@@ -70,6 +74,7 @@ impl Default for Memory {
             kept: Vec::new(),
             capacity: 4 << 30,
             used: 0,
+            reserved: 0,
         }
     }
 }
@@ -81,6 +86,17 @@ impl Memory {
 
     pub(super) fn available(&self) -> usize {
         self.capacity.saturating_sub(self.used)
+    }
+
+    pub(super) fn pool_size(&self) -> PoolSize {
+        PoolSize {
+            reserved: self.reserved,
+            cached: self.reserved - self.used,
+        }
+    }
+
+    pub(super) fn trim(&mut self, bytes: usize) {
+        self.reserved = bytes.clamp(self.used, self.reserved);
     }
 
     pub(super) fn is_pinned(&self, address: Address) -> bool {
@@ -108,25 +124,45 @@ impl Memory {
             None => {
                 // SAFETY: the layout is not empty.
                 let base = std::ptr::NonNull::new(unsafe { alloc::alloc_zeroed(layout(bytes)?) })?;
-                let mut block = Block {
+                Block {
                     base: base.as_ptr(),
                     bytes,
                     pinned,
                     freed: false,
+                    untouched: !pinned,
                     accesses: Vec::new(),
-                };
-                if !pinned {
-                    block.poison();
                 }
-                block
             }
         };
         block.freed = false;
         block.accesses.clear();
         self.used += if pinned { 0 } else { bytes };
+        self.reserved = self.reserved.max(self.used);
         let start = block.start();
         self.blocks.insert(start, block);
         Some(start)
+    }
+
+    /// The block at `start` is allocated by the command `at`, which counts as writing it.
+    pub(super) fn note_allocation(&mut self, start: Address, at: Position) {
+        self.blocks.entry(start).and_modify(|block| {
+            block.accesses.push(Access {
+                at,
+                range: start..start + block.bytes as Address,
+                write: true,
+                unordered: false,
+            });
+        });
+    }
+
+    /// Sets the contents of a block that no command has been given.
+    pub(super) fn initialize(&mut self, start: Address, contents: &[u8]) {
+        self.blocks.entry(start).and_modify(|block| {
+            assert!(block.bytes == contents.len());
+            block.untouched = false;
+            // SAFETY: the block owns these bytes.
+            unsafe { (start as *mut u8).copy_from(contents.as_ptr(), contents.len()) };
+        });
     }
 
     /// Checks an access by the next command of `stream` against all that may be concurrent.
@@ -146,6 +182,9 @@ impl Memory {
         else {
             return Err(format!("use after free: {range:#x?} is not allocated"));
         };
+        if std::mem::take(&mut block.untouched) {
+            block.poison();
+        }
         block
             .accesses
             .retain(|access| !streams.is_observed(access.at));
@@ -210,7 +249,9 @@ impl Memory {
     /// The device has reached the free.
     pub(super) fn reclaim(&mut self, start: Address) {
         if let Some(mut block) = self.blocks.remove(&start) {
-            block.poison();
+            if !block.untouched {
+                block.poison();
+            }
             self.kept.push(block);
         }
         if self.kept.len() > KEPT_BLOCKS {

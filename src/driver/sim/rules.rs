@@ -26,6 +26,7 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuMemFree",
     "cuMemHostAlloc",
     "cuMemFreeHost",
+    "cuMemPoolSetAccess",
     "cuMemPoolTrimTo",
     "cuModuleLoadDataEx",
     "cuModuleUnload",

@@ -80,7 +80,9 @@ fn use_after_free() {
         bench.caught(driver.free(bench.block, b), "not allocated");
 
         let event = driver.create_event(false).unwrap();
-        driver.destroy_event(super::super::Event(event.0)).unwrap();
+        driver
+            .destroy_event(super::super::Event(event.0, None))
+            .unwrap();
         bench.caught(driver.query(&event), "use after free of an event");
     });
 }

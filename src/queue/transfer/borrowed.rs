@@ -1,13 +1,15 @@
 //! Transfers of borrowed slices, which the calling task copies to and from staging.
 
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::slice;
 
 use bytemuck::Pod;
 
 use super::pieces::{Arrivals, Transfer, piece_at};
 use crate::encode::{Operand, require_same_len};
 use crate::forecast::tuning::{CACHED_DOWNLOAD, WINDOW};
-use crate::memory::copy_past_cache;
+use crate::memory::{write_past_cache, write_through_cache};
 use crate::timeline::Access;
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Target};
@@ -57,12 +59,17 @@ impl Queue {
     ///
     /// Dropping the future has no effect on `from`.
     pub async fn download<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<Vec<T>> {
-        let len = from.operand().len;
-        let mut to = bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
-            let message = format!("the host has no memory for {len} elements");
+        let from = from.operand();
+        let mut to = Vec::<T>::new();
+        to.try_reserve_exact(from.len).map_err(|_| {
+            let message = format!("the host has no memory for {} elements", from.len);
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        self.download_into(from, &mut to).await?;
+        // SAFETY: the vector has room for that many bytes.
+        let bytes = unsafe { slice::from_raw_parts_mut(to.as_mut_ptr().cast(), from.bytes) };
+        self.download_bytes(from, bytes).await?;
+        // SAFETY: all have been written, and any bytes are a `T`.
+        unsafe { to.set_len(from.len) };
         Ok(to)
     }
 
@@ -79,21 +86,29 @@ impl Queue {
     ) -> Result<()> {
         let from = from.operand();
         require_same_len(from.len, to.len())?;
-        let (transfer, to) = (
-            Transfer::begin(self, "download")?,
-            bytemuck::cast_slice_mut(to),
-        );
+        // SAFETY: these are the slice's bytes, and only initialized ones are written to them.
+        let bytes = unsafe { slice::from_raw_parts_mut(to.as_mut_ptr().cast(), from.bytes) };
+        self.download_bytes(from, bytes).await
+    }
+
+    async fn download_bytes(&self, from: Operand<'_>, to: &mut [MaybeUninit<u8>]) -> Result<()> {
+        let transfer = Transfer::begin(self, "download")?;
         let side = transfer.device_side(from, Access::Read).await?;
         let mut arrivals = Arrivals::new(&transfer, side.operand());
-        while let Some((range, piece)) = arrivals.next().await? {
-            match from.bytes <= CACHED_DOWNLOAD {
-                true => to[range.clone()].copy_from_slice(piece.bytes()?),
-                false => copy_past_cache(&mut to[range.clone()], piece.bytes()?),
+        let copy_all = async {
+            while let Some((range, piece)) = arrivals.next().await? {
+                let bytes = piece.bytes()?;
+                let to = &mut to[range.clone()];
+                match from.bytes <= CACHED_DOWNLOAD {
+                    true => write_through_cache(to, bytes),
+                    false => write_past_cache(to, bytes),
+                }
+                drop(piece);
+                self.engine().pace(range.len()).await;
             }
-            drop(piece);
-            self.engine().pace(range.len()).await;
-        }
-        side.require_no_replay()
+            side.require_no_replay()
+        };
+        transfer.liveness.watch(copy_all).await
     }
 }
 

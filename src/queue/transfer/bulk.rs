@@ -12,6 +12,15 @@ use crate::memory::StagingWaiter;
 use crate::timeline::Access;
 use crate::{GpuFuture, Queue, Result};
 
+pub(super) trait ReadAt:
+    Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static
+{
+}
+impl<F: Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static> ReadAt for F {}
+
+pub(super) trait WriteAt: Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static {}
+impl<F: Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static> WriteAt for F {}
+
 impl<'a> Transfer<'a> {
     pub(super) fn begin_bulk(queue: &'a Queue, label: &'static str) -> Result<Self> {
         let mut transfer = Self::begin(queue, label)?;
@@ -27,11 +36,11 @@ impl<'a> Transfer<'a> {
     }
 
     /// Writes `to` with what `read` gives for each offset.
-    pub(super) async fn upload_bulk(
-        &self,
-        to: Operand<'_>,
-        read: impl Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static,
-    ) -> Result<()> {
+    pub(super) async fn upload_bulk(&self, to: Operand<'_>, read: impl ReadAt) -> Result<()> {
+        self.liveness.watch(self.upload_pieces(to, read)).await
+    }
+
+    async fn upload_pieces(&self, to: Operand<'_>, read: impl ReadAt) -> Result<()> {
         let (engine, side) = (
             self.queue.engine(),
             self.device_side(to, Access::Write).await?,
@@ -52,9 +61,10 @@ impl<'a> Transfer<'a> {
                     break;
                 };
                 let (read, staging) = (read.clone(), Arc::clone(&self.queue.0.staging));
+                let liveness = Arc::clone(&self.liveness);
                 let fill = move |_: &_| {
                     read(started, staged.host_bytes()?)?;
-                    Ok(staging.piece(Arc::new(staged)))
+                    Ok(staging.piece(Arc::new(staged), &liveness))
                 };
                 started = range.end;
                 jobs.push_back((range, engine.call_in(&engine.copiers, fill)?));
@@ -62,11 +72,16 @@ impl<'a> Transfer<'a> {
             let Some((range, job)) = jobs.pop_front() else {
                 break;
             };
-            let submitted = self
-                .upload_filled(job.await?, to.slice::<u8>(range)?)
-                .await?;
+            let target = to.slice::<u8>(range.clone())?;
+            let Some(submitted) = self.upload_filled(job.await?, target).await? else {
+                started = range.start;
+                jobs.clear();
+                continue;
+            };
             // A queue runs in order, so only the last piece needs awaiting.
-            last.replace(submitted).map(GpuFuture::into_payload);
+            if let Some(earlier) = last.replace(submitted) {
+                earlier.into_payload();
+            }
         }
         if let Some(last) = last {
             last.await?;
@@ -75,11 +90,11 @@ impl<'a> Transfer<'a> {
     }
 
     /// Gives `write` each piece of `from` once, with its offset, in any order and on any thread.
-    pub(super) async fn download_bulk(
-        &self,
-        from: Operand<'_>,
-        write: impl Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static,
-    ) -> Result<()> {
+    pub(super) async fn download_bulk(&self, from: Operand<'_>, write: impl WriteAt) -> Result<()> {
+        self.liveness.watch(self.download_pieces(from, write)).await
+    }
+
+    async fn download_pieces(&self, from: Operand<'_>, write: impl WriteAt) -> Result<()> {
         let (engine, side) = (
             self.queue.engine(),
             self.device_side(from, Access::Read).await?,

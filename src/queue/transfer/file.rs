@@ -59,9 +59,12 @@ impl Queue {
         let (file, to) = (Arc::clone(file), to.operand());
         require_in_range(offset, to.bytes)?;
         let read = move |start: usize, piece: &mut [u8]| {
-            let (len, ended) = (piece.len(), ErrorKind::UnexpectedEof);
-            let step = |done: usize, at| READ_AT(&file, &mut piece[done..], at);
-            repeat("reading", offset + start as u64, len, ended, step)
+            let offset = offset + start as u64;
+            let len = piece.len();
+            let cached = reopen_if_unaligned(&file, offset, len);
+            let file = cached.as_ref().unwrap_or(&file);
+            let step = |done: usize, at| READ_AT(file, &mut piece[done..], at);
+            repeat("reading", offset, len, ErrorKind::UnexpectedEof, step)
         };
         Transfer::begin_bulk(self, "read_file")?
             .upload_bulk(to, read)
@@ -93,14 +96,12 @@ impl Queue {
         #[cfg(target_os = "linux")]
         refuse_appending(&file)?;
         let write = move |start: usize, piece: &[u8]| {
-            let step = |done: usize, at| WRITE_AT(&file, &piece[done..], at);
-            repeat(
-                "writing",
-                offset + start as u64,
-                piece.len(),
-                ErrorKind::WriteZero,
-                step,
-            )
+            let offset = offset + start as u64;
+            let len = piece.len();
+            let cached = reopen_if_unaligned(&file, offset, len);
+            let file = cached.as_ref().unwrap_or(&file);
+            let step = |done: usize, at| WRITE_AT(file, &piece[done..], at);
+            repeat("writing", offset, len, ErrorKind::WriteZero, step)
         };
         Transfer::begin_bulk(self, "write_file")?
             .download_bulk(from, write)
@@ -125,6 +126,31 @@ fn refuse_appending(file: &File) -> Result<()> {
         return Err(Error::invalid("the file was opened to append"));
     }
     Ok(())
+}
+
+/// A file that was opened with `O_DIRECT` takes only whole pages. This opens it again, for a piece
+/// that must go through the page cache.
+#[cfg(target_os = "linux")]
+fn reopen_if_unaligned(file: &File, offset: u64, len: usize) -> Option<File> {
+    use std::os::fd::AsRawFd;
+
+    use rustix::fs::{OFlags, fcntl_getfl};
+
+    if (offset | len as u64).is_multiple_of(crate::track::PAGE as u64) {
+        return None;
+    }
+    let flags = fcntl_getfl(file)
+        .ok()
+        .filter(|it| it.contains(OFlags::DIRECT))?;
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let flags = flags & (OFlags::ACCMODE | OFlags::SYNC) | OFlags::CLOEXEC;
+    let reopened = rustix::fs::open(path, flags, rustix::fs::Mode::empty());
+    reopened.ok().map(File::from)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reopen_if_unaligned(_: &File, _offset: u64, _len: usize) -> Option<File> {
+    None
 }
 
 /// Calls `step` until it has moved `len` bytes. Unlike `read_exact_at`, it knows where it failed.

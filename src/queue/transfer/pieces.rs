@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 
 use crate::encode::Operand;
 use crate::forecast::tuning::{OFFLOADED_ALLOCATION, PIECE_BYTES, STAGING_BYTES, WINDOW};
-use crate::memory::{Contents, Piece, StagingWaiter, copy_past_cache};
+use crate::memory::{Liveness, Piece, Staged, StagingWaiter, copy_past_cache};
 use crate::queue::admission::{Admission, Admitted, Destination};
 use crate::runtime::{Begun, Phase};
 use crate::timeline::{Access, Point};
@@ -23,13 +23,15 @@ pub(super) struct Transfer<'a> {
     pub(super) staging_limit: usize,
     /// The pieces of a download that it keeps in flight.
     pub(super) window: usize,
+    pub(super) liveness: Arc<Liveness>,
     _begun: Begun<'a>,
 }
 
 /// The device's side of a transfer, in bytes.
 ///
-/// A graph uses buffers that it does not borrow, so it could be replayed between two pieces. A
-/// transfer of such a buffer goes through a temporary one on the device, in one copy.
+/// A graph uses buffers that it does not borrow, and a kernel its module's variables, so either
+/// could run between two pieces. A transfer of such a buffer goes through a temporary one on the
+/// device, in one copy.
 pub(super) struct DeviceSide<'a> {
     buffer: Operand<'a>,
     temporary: Option<DeviceBuffer<u8>>,
@@ -70,6 +72,7 @@ impl<'a> Transfer<'a> {
             label,
             staging_limit: STAGING_BYTES,
             window: WINDOW,
+            liveness: Liveness::new(),
             _begun: queue.engine().health.begin_transfer()?,
         })
     }
@@ -93,12 +96,15 @@ impl<'a> Transfer<'a> {
     pub(super) async fn allocate(&self, bytes: usize) -> Result<DeviceBuffer<u8>> {
         let allocate =
             move |s: &Submission| DeviceBuffer::uninit(&s.queue.0.pools.device, &s.encoder, bytes);
-        let admitted = self.admit().await?;
-        let allocated = match bytes < OFFLOADED_ALLOCATION {
-            true => admitted.run(allocate)?,
-            false => admitted.offload(Box::new(allocate))?.await?,
+        let attempt = || async move {
+            let admitted = self.admit().await?;
+            match bytes < OFFLOADED_ALLOCATION {
+                true => admitted.run(allocate),
+                false => admitted.offload(Box::new(allocate))?.await,
+            }
         };
-        Ok(allocated.into_payload())
+        let pool = &self.queue.0.pools.device;
+        Ok(pool.until_it_fits(bytes, attempt).await?.into_payload())
     }
 
     /// Gets `buffer` ready to be read, or written. An upload then ends with `finish_upload`.
@@ -113,10 +119,11 @@ impl<'a> Transfer<'a> {
             temporary,
             replays,
         };
-        let in_graph = buffer
-            .region()
-            .is_some_and(|it| it.marks().graph_conflicts(access));
-        if in_graph && buffer.bytes > PIECE_BYTES {
+        let is_unborrowed = |region: &Arc<Region>| {
+            region.marks().graph_conflicts(access) || region.storage().module().is_some()
+        };
+        let may_tear = !buffer.unordered && buffer.region().is_some_and(is_unborrowed);
+        if may_tear && buffer.bytes > PIECE_BYTES {
             match self.allocate(buffer.bytes).await {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                     side.replays = side.replayed()
@@ -133,7 +140,11 @@ impl<'a> Transfer<'a> {
     pub(super) async fn finish_upload(&self, side: DeviceSide<'_>) -> Result<()> {
         match &side.temporary {
             Some(temporary) => self.copy(temporary.operand(), side.buffer).await?.await,
-            None => side.require_no_replay(),
+            None => {
+                side.require_no_replay()?;
+                side.buffer.as_whole().inspect(|region| region.renew());
+                Ok(())
+            }
         }
     }
 
@@ -187,22 +198,15 @@ impl<'a> Transfer<'a> {
         admitted.run(|s| s.encoder.copy(Operand::whole(&staged, bytes.len()), to))
     }
 
-    /// Submits a piece that another thread has filled.
+    /// Submits a piece that another thread has filled, unless its staging has been reclaimed.
     pub(super) async fn upload_filled(
         &self,
         piece: Arc<Piece>,
         to: Operand<'_>,
-    ) -> Result<GpuFuture<()>> {
+    ) -> Result<Option<GpuFuture<()>>> {
         let admitted = self.admit().await?;
-        match piece.take() {
-            Contents::Staged(staged) => {
-                admitted.run(|s| s.encoder.copy(Operand::whole(&staged, to.len), to))
-            }
-            Contents::Spilled(bytes) => {
-                drop(admitted);
-                self.upload_piece(&bytes, to).await
-            }
-        }
+        let copy = |Staged(it)| admitted.run(|s| s.encoder.copy(Operand::whole(&it, to.len), to));
+        piece.take().map(copy).transpose()
     }
 }
 
@@ -224,7 +228,25 @@ impl<'a> Arrivals<'a> {
         }
     }
 
-    pub(super) async fn next(&mut self) -> Result<Option<(Range<usize>, Contents)>> {
+    pub(super) async fn next(&mut self) -> Result<Option<(Range<usize>, Staged)>> {
+        loop {
+            self.fill_window().await?;
+            let Some((range, piece, copied)) = self.in_flight.pop_front() else {
+                return Ok(None);
+            };
+            copied.await?;
+            if let Some(staged) = piece.take() {
+                return Ok(Some((range, staged)));
+            }
+            // Its staging was reclaimed, and likely that of the rest.
+            self.submitted = range.start;
+            for (.., copied) in self.in_flight.drain(..) {
+                copied.into_payload();
+            }
+        }
+    }
+
+    async fn fill_window(&mut self) -> Result<()> {
         // A download that holds staging never waits for more, or many could wait for each other.
         while self.in_flight.len() < self.transfer.window
             && let Some(range) = piece_at(self.submitted, self.from.bytes)
@@ -237,12 +259,10 @@ impl<'a> Arrivals<'a> {
             let copied =
                 admitted.run(|s| s.encoder.copy(from, Operand::whole(&staged, from.len)))?;
             self.submitted = range.end;
-            self.in_flight
-                .push_back((range, self.transfer.queue.0.staging.piece(staged), copied));
+            let staging = &self.transfer.queue.0.staging;
+            let piece = staging.piece(staged, &self.transfer.liveness);
+            self.in_flight.push_back((range, piece, copied));
         }
-        let Some((range, piece, copied)) = self.in_flight.pop_front() else {
-            return Ok(None);
-        };
-        copied.await.map(|()| Some((range, piece.take())))
+        Ok(())
     }
 }

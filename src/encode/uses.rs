@@ -1,0 +1,170 @@
+//! Holding the resources that a submission uses, and marking them.
+//!
+//! Borrowing usually keeps two threads from using a resource at the same moment. But a replay uses
+//! its graph's buffers without borrowing them, and a kernel its module's variables. Events cannot
+//! order commands that are not yet on a stream, so the later thread waits for the earlier one's
+//! closure to end, which takes microseconds. If that closure is offloaded, is waiting too, or has
+//! stalled, the thread goes between two of its commands instead.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::cost::Cost;
+use super::encoder::Encoder;
+use crate::driver::Extent;
+use crate::sync::{MILLISECOND, Nanos};
+use crate::timeline::{Access, Progress, Resource};
+use crate::track::{Marked, Marks, Tracked, Use, User};
+use crate::{Error, ErrorKind, Result};
+
+/// A closure that takes longer than this may be waiting for the thread that waits for it.
+const PATIENCE: Nanos = 1000 * MILLISECOND;
+
+impl Encoder {
+    /// Keeps `resource`, whose uses need no order, alive until the submission is done.
+    pub(crate) fn hold(&self, resource: &Arc<impl Resource + 'static>) {
+        if let Some(captured) = self.captured() {
+            return captured.borrow_mut().hold(Arc::clone(resource) as _);
+        }
+        let mut held = self.held.borrow_mut();
+        let is_it = |(last, _): &(Arc<_>, _)| std::ptr::addr_eq(Arc::as_ptr(last), &**resource);
+        if !held.last().is_some_and(is_it) {
+            held.push((Arc::clone(resource) as _, Access::Read));
+        }
+    }
+
+    /// Holds `resource` and marks it busy, without waiting for its other users.
+    pub(crate) fn hold_and_mark(&self, resource: Arc<dyn Tracked>) {
+        self.hold_unordered(resource, Use::Write);
+    }
+
+    pub(crate) fn hold_unordered(&self, resource: Arc<dyn Tracked>, how: Use) {
+        if let Some(captured) = self.captured() {
+            resource.held_by(self.engine());
+            return captured.borrow_mut().track(resource, how);
+        }
+        let marked = resource.marks().lock().add(self.user(), how);
+        self.hold_marked(resource, &marked);
+    }
+
+    /// Marks something that the submission does not hold as busy.
+    pub(crate) fn mark(&self, marks: &Marks) {
+        let _marked = marks.lock().add(self.user(), Use::Write);
+    }
+
+    /// Holds and marks `resource` for the next command, and orders that after the submissions on
+    /// other timelines that it conflicts with.
+    pub(crate) fn track(&self, resource: Arc<dyn Tracked>, how: Use) -> Result<()> {
+        self.track_for(self.user(), resource, how)
+    }
+
+    pub(super) fn track_for(
+        &self,
+        user: User<'_>,
+        resource: Arc<dyn Tracked>,
+        how: Use,
+    ) -> Result<()> {
+        if self.is_capturing() {
+            self.hold_unordered(resource, how);
+            return Ok(());
+        }
+        let marked = self.once_free(|patient| {
+            let mut marks = resource.marks().lock();
+            let taken = marks.is_taken(user.progress, how, is_in_the_way(patient));
+            (!taken).then(|| marks.add(user, how))
+        })?;
+        let blank = marked.zero.then(|| Arc::clone(&resource));
+        self.hold_marked(resource, &marked);
+        self.prepare(blank.as_deref(), marked)
+    }
+
+    /// Like `track`, for resources that are in the order of their addresses. It marks all at once,
+    /// so that it has none while it waits for another.
+    pub(super) fn track_all<'a>(
+        &self,
+        uses: impl Iterator<Item = (&'a Arc<dyn Tracked>, Use)> + Clone,
+    ) -> Result<()> {
+        let user = self.user();
+        let all: SmallVec<[Marked; 8]> = self.once_free(|patient| {
+            let mut locked = SmallVec::<[_; 8]>::new();
+            for (resource, how) in uses.clone() {
+                let marks = resource.marks().lock();
+                if marks.is_taken(user.progress, how, is_in_the_way(patient)) {
+                    return None;
+                }
+                locked.push((marks, how));
+            }
+            Some(
+                locked
+                    .iter_mut()
+                    .map(|(it, how)| it.add(user, *how))
+                    .collect(),
+            )
+        })?;
+        for ((resource, _), marked) in uses.clone().zip(&all) {
+            self.hold_marked(Arc::clone(resource), marked);
+        }
+        for ((resource, _), marked) in uses.zip(all) {
+            self.prepare(marked.zero.then_some(&**resource), marked)?;
+        }
+        Ok(())
+    }
+
+    fn hold_marked(&self, resource: Arc<dyn Tracked>, marked: &Marked) {
+        resource.held_by(self.engine());
+        if let Some(access) = marked.hold {
+            self.held.borrow_mut().push((resource, access));
+        }
+    }
+
+    /// Enqueues what must come before a use: the waits, and the zeroing of `blank` memory.
+    fn prepare(&self, blank: Option<&dyn Tracked>, marked: Marked) -> Result<()> {
+        for point in &marked.conflicts? {
+            self.after(point)?;
+        }
+        let Some(region) = blank
+            .and_then(Tracked::as_region)
+            .filter(|it| it.bytes() > 0)
+        else {
+            return Ok(());
+        };
+        self.require_own(region.storage().engine(), "graph's unwritten buffer")?;
+        let all = Extent::new(region.address(), region.bytes(), true);
+        // SAFETY: the submission holds the region.
+        self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
+            driver.fill(all, &[0], on)
+        })?;
+        region.renew();
+        Ok(())
+    }
+
+    /// Repeats `mark` until no other thread is in its way. It is told whether to be patient.
+    fn once_free<T>(&self, mut mark: impl FnMut(bool) -> Option<T>) -> Result<T> {
+        if let Some(marked) = mark(true) {
+            return Ok(marked);
+        }
+        let open = &self.timeline.progress().open;
+        let end = self.engine().now() + PATIENCE;
+        open.set_gives_way(true);
+        let marked = loop {
+            std::thread::sleep(Duration::from_micros(1));
+            let patient = self.engine().now() < end;
+            match mark(patient) {
+                None if patient => {}
+                marked => break marked,
+            }
+        };
+        open.set_gives_way(self.is_offloaded());
+        marked.ok_or_else(|| {
+            let message = "a closure on another thread is stuck in the middle of using memory that \
+                           a graph or a module shares with this work";
+            Error::new(ErrorKind::Busy, message)
+        })
+    }
+}
+
+fn is_in_the_way(patient: bool) -> impl Fn(&Progress, u64, u64) -> bool {
+    move |theirs, position, command| theirs.open.is_in_the_way(position, command, patient)
+}

@@ -1,0 +1,84 @@
+//! The end of some work, and whether that work can be trusted.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::point::{Point, Watcher};
+use super::state::Timeline;
+use crate::Result;
+
+/// A future for a point, which also fails if any of its sources does: the work on other `Gpu`s that
+/// it waits for on the device. Its own event says nothing of how those ended.
+pub(crate) struct Completion {
+    own: Watcher,
+    sources: Box<[Watcher]>,
+}
+
+impl Completion {
+    pub(crate) fn new(own: Point, sources: &[Point]) -> Self {
+        Self {
+            own: Watcher::new(own),
+            sources: sources.iter().cloned().map(Watcher::new).collect(),
+        }
+    }
+
+    /// That of all work in flight on `timeline`.
+    pub(crate) fn of_all(timeline: &Arc<Timeline>) -> Self {
+        let state = timeline.state.lock();
+        let mut sources = Vec::new();
+        if state.last_with_sources >= state.first() {
+            sources.extend(state.in_flight.iter().flat_map(|it| it.sources.clone()));
+        }
+        let own = Point {
+            timeline: Arc::clone(timeline),
+            position: state.last,
+        };
+        drop(state);
+        Self::new(own, &sources)
+    }
+
+    pub(crate) fn own(&self) -> &Point {
+        self.own.point()
+    }
+
+    /// The sources, and then its own.
+    pub(crate) fn points(&self) -> impl Iterator<Item = &Point> {
+        self.sources.iter().chain([&self.own]).map(Watcher::point)
+    }
+
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        let mut done = true;
+        for point in self.points() {
+            done &= point.outcome().transpose()?.is_some();
+        }
+        Ok(done)
+    }
+}
+
+impl Clone for Completion {
+    fn clone(&self) -> Self {
+        let again = |watcher: &Watcher| Watcher::new(watcher.point().clone());
+        Self {
+            own: again(&self.own),
+            sources: self.sources.iter().map(again).collect(),
+        }
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    /// All are polled, so that a failure of any is seen at once.
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let mut done = Pin::new(&mut self.own).poll(cx)?.is_ready();
+        for source in &mut self.sources {
+            done &= Pin::new(source).poll(cx)?.is_ready();
+        }
+        if done {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+}

@@ -79,7 +79,7 @@ fn elf_end(image: &[u8]) -> Option<u64> {
 pub(crate) struct Program {
     pub(crate) source: CString,
     pub(crate) options: Vec<String>,
-    /// The C++ names of kernels to instantiate.
+    /// The C++ names of kernels and variables to instantiate.
     pub(crate) kernels: Vec<String>,
 }
 
@@ -87,6 +87,8 @@ pub(crate) struct Compiled {
     pub(crate) image: Vec<u8>,
     /// What the image calls each of the program's `kernels`.
     pub(crate) symbols: Vec<String>,
+    /// The likely cause if the driver refuses the image, where the compiler is too new for it.
+    pub(crate) mismatch: Option<String>,
 }
 
 /// A C++ name with only the spaces that it needs, so that its spellings compare equal.
@@ -96,4 +98,14 @@ pub(crate) fn canonical_name(name: &str) -> String {
         let space = all.ends_with(is_word) && next.starts_with(is_word);
         all + if space { " " } else { "" } + next
     })
+}
+
+/// How the symbol of a C++ function such as `math::scale` starts. Its parameters' types follow.
+pub(crate) fn mangled_prefix(name: &str) -> String {
+    let parts = name.split("::").filter(|part| !part.is_empty());
+    let parts: Vec<_> = parts.map(|part| format!("{}{part}", part.len())).collect();
+    match &parts[..] {
+        [only] => format!("_Z{only}"),
+        _ => format!("_ZN{}E", parts.concat()),
+    }
 }

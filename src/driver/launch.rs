@@ -96,7 +96,8 @@ impl LaunchConfig {
 
     /// Groups the blocks into clusters, which run together and can use each other's shared memory.
     ///
-    /// A cluster has at most 8 blocks, and must divide the grid. It needs compute capability 9.0.
+    /// A cluster must divide the grid, and needs compute capability 9.0. It has at most 8 blocks,
+    /// or 16 on a device that allows that, such as an H100.
     #[must_use]
     pub fn with_cluster(mut self, blocks: impl Into<Dim>) -> Self {
         self.cluster = Some(blocks.into());
@@ -116,8 +117,7 @@ impl LaunchConfig {
     /// ended. It needs compute capability 9.0.
     ///
     /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that
-    /// earlier work on its queue uses, new buffers included. Under NVRTC, that function needs
-    /// `#include <cuda_device_runtime_api.h>`.
+    /// earlier work on its queue uses, new buffers included.
     #[must_use]
     pub fn programmatic(mut self) -> Self {
         self.programmatic = true;

@@ -21,7 +21,7 @@ pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
 pub(crate) use foreign::{Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
-pub(crate) use image::{Compiled, Image, Program, canonical_name, source_text};
+pub(crate) use image::{Compiled, Image, Program, canonical_name, mangled_prefix, source_text};
 pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
 pub use launch::{Dim, LaunchConfig};
 use occupancy::Occupancy;

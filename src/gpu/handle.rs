@@ -161,9 +161,10 @@ impl Gpu {
 
     /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
     ///
-    /// CUDA's headers are found beside NVRTC, or in the toolkit that `CUDA_HOME` names, and
-    /// `<cuda_await.cuh>` is built in. Several
-    /// compiles run side by side, each on a thread of its own.
+    /// CUDA's headers are found beside NVRTC, or in the toolkit that `CUDA_HOME` names.
+    /// `<cuda_await.cuh>` is built in, and so is what device code uses of the standard headers,
+    /// such as `<stdint.h>` and `<cmath>`. The compiler's warnings are logged with `tracing`.
+    /// Several compiles run side by side, each on a thread of its own.
     ///
     /// # Errors
     ///
@@ -188,7 +189,7 @@ impl Gpu {
 
     /// Like [`compile_with`](Self::compile_with), and makes these `kernels` available to
     /// [`Module::kernel`] under their C++ names. Templates are instantiated, and no `extern "C"` is
-    /// needed.
+    /// needed. A variable may be named too, for [`Module::variable`].
     ///
     /// # Cancel safety
     ///

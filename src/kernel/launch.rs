@@ -13,7 +13,8 @@ use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
 
-const LARGEST_CLUSTER: u64 = 8;
+/// The most that any device takes. Above 8 it depends on the device, so the driver decides.
+const LARGEST_CLUSTER: u64 = 16;
 
 impl Kernel {
     /// Returns the most threads that a block of this kernel may have.

@@ -9,12 +9,13 @@ use crossbeam_utils::CachePadded;
 
 use crate::admission::DeviceRoom;
 use crate::driver::cuda::PendingCall;
-use crate::driver::{self, Bound, Function, Image, Program, canonical_name, source_text};
+use crate::driver::{self, Bound, Function, Image, Program};
+use crate::driver::{canonical_name, mangled_prefix, source_text};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Point, Resource};
 use crate::track::{Marks, Region, Tracked};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
 /// [`Gpu::compile`](crate::Gpu::compile).
@@ -46,7 +47,7 @@ pub(super) struct Code {
     /// Found while loading, because asking the driver later would wait for any other load. Absent
     /// if the driver cannot list them.
     functions: Option<HashMap<String, Function>>,
-    /// The symbol of each kernel that was compiled by its C++ name.
+    /// The symbol of each kernel or variable that was compiled by its C++ name.
     symbols: HashMap<String, String>,
     pub(super) variables: Mutex<HashMap<String, Weak<Region>>>,
     /// A kernel may use any variable, unseen. So kernels count as reading the module, and other
@@ -90,6 +91,14 @@ impl Code {
         self.room.engine()
     }
 
+    /// What the image calls `name`.
+    pub(super) fn symbol<'a>(&'a self, name: &'a str) -> &'a str {
+        match self.symbols.get(&key(name)) {
+            Some(symbol) => symbol,
+            None => name,
+        }
+    }
+
     fn kernel(self: &Arc<Self>, name: &str, function: Function) -> Kernel {
         let (name, code) = (name.into(), Arc::clone(self));
         Kernel(Arc::new(Entry {
@@ -98,6 +107,22 @@ impl Code {
             code,
         }))
     }
+}
+
+/// The same for all spellings of a C++ name.
+fn key(name: &str) -> String {
+    canonical_name(name).trim_start_matches('&').into()
+}
+
+/// The C++ kernel of this name, if it is the only one and not a template.
+fn sole_overload<'a>(functions: &'a HashMap<String, Function>, name: &str) -> Option<&'a Function> {
+    let prefix = mangled_prefix(&key(name));
+    // An `I` starts a template's arguments.
+    let is_overload =
+        |symbol: &str| (symbol.strip_prefix(&prefix)).is_some_and(|rest| !rest.starts_with('I'));
+    let mut overloads = functions.iter().filter(|(symbol, _)| is_overload(symbol));
+    let (_, first) = overloads.next()?;
+    overloads.next().is_none().then_some(first)
 }
 
 impl Drop for Code {
@@ -150,12 +175,12 @@ impl Module {
             })
         };
         let compiled = engine.call_in(&engine.compilers, compile)?.await?;
-        Self::load(
-            room,
-            compiled.image,
-            names.into_iter().zip(compiled.symbols).collect(),
-        )
-        .await
+        let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
+        let loaded = Self::load(room, compiled.image, symbols.collect()).await;
+        loaded.map_err(|error| match (error.kind(), compiled.mismatch) {
+            (ErrorKind::Compile, Some(cause)) => error.with_detail(cause),
+            _ => error,
+        })
     }
 
     pub(crate) async fn load(
@@ -190,18 +215,20 @@ impl Module {
         Ok(Self(Arc::new(code)))
     }
 
-    /// Finds a kernel by name. One written in CUDA C must be declared `extern "C"`, or have been
-    /// named to [`Gpu::compile_kernels`](crate::Gpu::compile_kernels).
+    /// Finds a kernel by name, such as `scale` or `math::scale`.
+    ///
+    /// A template or an overload must have been named to
+    /// [`Gpu::compile_kernels`](crate::Gpu::compile_kernels). With a driver before CUDA 12.4, so
+    /// must any other kernel that is not `extern "C"`.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const NOT_FOUND: u32 = 500;
         let (engine, driver) = (self.0.engine(), self.0.engine().driver());
-        let symbol = self
-            .0
-            .symbols
-            .get(&canonical_name(name))
-            .map_or(name, |symbol| symbol);
+        let symbol = self.0.symbol(name);
         let function = match (&self.0.functions, &self.0.owner, CString::new(symbol)) {
-            (Some(functions), ..) => functions.get(symbol).cloned(),
+            (Some(functions), ..) => {
+                let exact = functions.get(symbol);
+                exact.or_else(|| sole_overload(functions, name)).cloned()
+            }
             (None, Some(Owner::Ours(module)), Ok(symbol)) => {
                 match Bound::new(&**driver).and_then(|_bound| driver.function(module, &symbol)) {
                     Err(error) if error.driver_code() == Some(NOT_FOUND) => None,
@@ -213,8 +240,8 @@ impl Module {
         let kernel = function.map(|function| self.0.kernel(name, function));
         kernel.ok_or_else(|| {
             Error::invalid(format!(
-                "the module has no kernel {name:?}; in CUDA C, declare it extern \"C\" __global__, or name it \
-                 to `Gpu::compile_kernels`"
+                "the module has no kernel {name:?}; if it is a template or an overload, declare it \
+                 extern \"C\" __global__, or name it to `Gpu::compile_kernels`"
             ))
         })
     }

@@ -37,6 +37,9 @@ impl Module {
     /// [`unordered`](DeviceBuffer::unordered) view. Like loading, this may wait for the device, so
     /// do it at start-up.
     ///
+    /// One in a namespace must have been named to
+    /// [`Gpu::compile_kernels`](crate::Gpu::compile_kernels).
+    ///
     /// Every call gives a buffer of the same memory. It has views, but cannot be split.
     ///
     /// # Errors
@@ -47,7 +50,7 @@ impl Module {
     ///
     /// Dropping the future has no effect.
     pub async fn variable<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
-        let (code, owned) = (Arc::clone(&self.0), name.to_owned());
+        let (code, owned) = (Arc::clone(&self.0), self.0.symbol(name).to_owned());
         self.0.engine().health.admitting()?;
         let region = self
             .0

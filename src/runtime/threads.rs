@@ -10,7 +10,13 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 /// Starts a thread that is never joined. Linux shows the first 15 bytes of its name.
 pub(crate) fn spawn(role: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let builder = std::thread::Builder::new().name(format!("gpu-{role}"));
+    /// NVRTC and the driver's compiler recurse as deeply as the code nests, by 1.6 KiB for each
+    /// `else if`, and an overflow aborts the process. Only the pages that they touch take memory.
+    const COMPILER_STACK: usize = 256 << 20;
+    let mut builder = std::thread::Builder::new().name(format!("gpu-{role}"));
+    if matches!(role, "compiler" | "loader") {
+        builder = builder.stack_size(COMPILER_STACK);
+    }
     match builder.spawn(body) {
         Ok(_) => Ok(()),
         Err(error) => Err(Error::other(error).during(format_args!("starting the {role} thread"))),

@@ -72,8 +72,9 @@ async fn bad_code() -> Result<()> {
         InvalidInput,
         "NUL",
     );
-    let mangled = gpu.compile("__global__ void k() {}").await?;
-    assert_error(mangled.kernel("k"), InvalidInput, "extern \"C\"");
+    let overloads = "__global__ void k() {} __global__ void k(int) {}";
+    let overloaded = gpu.compile(overloads).await?;
+    assert_error(overloaded.kernel("k"), InvalidInput, "extern \"C\"");
     assert_error(
         rig.kernels.module.kernel("absent"),
         InvalidInput,

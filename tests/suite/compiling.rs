@@ -136,3 +136,110 @@ async fn an_unknown_template_or_instance_is_refused() -> Result<()> {
     );
     rig.assert_usable().await
 }
+
+/// Runs the kernel `run` of `source`, which writes `N` numbers.
+async fn results_of<const N: usize>(rig: &Rig, source: &str) -> Result<Vec<f64>> {
+    let kernel = rig.gpu.compile(source).await?.kernel("run")?;
+    let mut out = rig.queue.alloc_zeroed::<f64>(N).await?;
+    // SAFETY: there is room for all that it writes.
+    let launch = |s: &Submission| unsafe { s.launch(&kernel, kernels::one(), (&mut out,)) };
+    rig.queue.run(launch).await?;
+    rig.queue.download(&out).await
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_standard_headers_give_the_right_values() -> Result<()> {
+    let source = r#"
+        #include <cstdint>
+        #include <float.h>
+        #include <limits>
+        __global__ void run(double *out) {
+            out[0] = std::uint32_t(-1);
+            out[1] = FLT_MAX;
+            out[2] = DBL_MIN;
+            out[3] = std::numeric_limits<float>::epsilon();
+            out[4] = -INFINITY;
+            out[5] = M_PI;
+            out[6] = std::isnan(NAN);
+            out[7] = fmin(0.5f, 3.0);
+        }"#;
+    let expected = [
+        u32::MAX.into(),
+        f32::MAX.into(),
+        f64::MIN_POSITIVE,
+        f32::EPSILON.into(),
+        f64::NEG_INFINITY,
+        std::f64::consts::PI,
+        1.0,
+        0.5,
+    ];
+    assert_eq!(results_of::<8>(&Rig::real().await, source).await?, expected);
+    Ok(())
+}
+
+/// The compiler recurses over every arm. As the choice is a constant, it does little else.
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_long_chain_of_conditions_compiles() -> Result<()> {
+    if ran_apart(|| ()).await {
+        return Ok(());
+    }
+    let arm = |arm| format!("if (choice == {arm}) *out = {arm}; else\n");
+    let arms: String = (0..13_000).map(arm).collect();
+    let source =
+        format!("__global__ void run(double *out) {{ const int choice = 12345; {arms}; }}");
+    assert_eq!(
+        results_of::<1>(&Rig::real().await, &source).await?,
+        [12_345.0]
+    );
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_instructions_of_this_very_device_run() -> Result<()> {
+    let source = r#"
+        __global__ void run(double *out) {
+        #if __CUDA_ARCH__ == 900
+            if (blockDim.x == 128) asm volatile("wgmma.fence.sync.aligned;");
+        #endif
+            *out = 1;
+        }"#;
+    assert_eq!(results_of::<1>(&Rig::real().await, source).await?, [1.0]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_kernel_that_launches_a_kernel_is_told_what_it_lacks() -> Result<()> {
+    let source = "__global__ void child() {} __global__ void run() { child<<<1, 1>>>(); }";
+    let rig = Rig::real().await;
+    for options in [&[][..], &["-rdc=true"]] {
+        let refused = rig.gpu.compile_with(source, options).await;
+        assert_error(refused, Compile, "device runtime is not linked");
+    }
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+async fn a_cpp_kernel_is_found_unless_its_name_is_shared() -> Result<()> {
+    let source = r#"
+        #include <stdint.h>
+        namespace math { __global__ void run(double *out) { *out = 1; } }
+        __global__ void run(double *out) { *out = 2; }
+        __global__ void runs(int) {}
+        __global__ void runs(float) {}"#;
+    let rig = Rig::new().await;
+    rig.twin("run", |launch| {
+        launch.slice_mut::<f64>(0)?[0] = 2.0;
+        Ok(())
+    });
+    assert_eq!(results_of::<1>(&rig, source).await?, [2.0]);
+    let module = rig.gpu.compile(source).await?;
+    module.kernel("math::run")?;
+    for name in ["runs", "ru", "math", ""] {
+        assert_error(module.kernel(name), InvalidInput, "no kernel");
+    }
+    Ok(())
+}

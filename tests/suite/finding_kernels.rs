@@ -95,7 +95,7 @@ async fn conditions_choose_kernels() -> Result<()> {
 }
 
 #[tokio::test]
-async fn only_definitions_with_c_linkage_keep_their_names() -> Result<()> {
+async fn only_definitions_of_kernels_are_found() -> Result<()> {
     let source = r#"
         // extern "C" __global__ void no_line() {}
         /* extern "C" __global__ void no_block() {} */
@@ -105,22 +105,23 @@ async fn only_definitions_with_c_linkage_keep_their_names() -> Result<()> {
         __device__ int brace = '{' + 1'000, quote = '"';
         extern "C" __global__ void __launch_bounds__(256, (1 + 1)) yes_bounds(int (*x)[2]) {}
         extern "C" __launch_bounds__(32) __global__ void yes_first() {}
-        __global__ void no_mangled() {}
+        __global__ void yes_mangled() {}
         extern "C" {
             struct Pair { int a, b; };
             __global__ void yes_block(Pair pair) { if (pair.a) {} }
             namespace inner { __global__ void yes_namespace() {} }
             namespace { __global__ void no_anonymous() {} }
-            static __global__ void no_static() {}
-            extern "C++" { __global__ void no_cpp() {} }
+            static __global__ void yes_static() {}
+            extern "C++" { __global__ void yes_cpp() {} }
             __device__ void no_device() {}
         }
-        __global__ void no_after() {}
+        __global__ void yes_after() {}
         extern "C" __global__ void no_body();
         extern "C" __global__ void yes_declared();
         __global__ void yes_declared() {}"#;
     let names = "yes_bounds yes_first yes_block yes_namespace yes_declared no_line no_block \
-                 no_string no_raw no_mangled no_anonymous no_static no_cpp no_device no_after no_body";
+                 no_string no_raw yes_mangled no_anonymous yes_static yes_cpp no_device \
+                 yes_after no_body";
     assert_finds(&Rig::new().await, source, &[], names).await
 }
 
@@ -183,12 +184,12 @@ async fn the_simulator_trusts_a_header_that_it_cannot_read() -> Result<()> {
         #if 0 && HAS_TILES
             extern "C" __global__ void no_never() {}
         #endif
-        __global__ void no_mangled() {}"#;
+        __global__ void yes_mangled() {}"#;
     let rig = Rig::simulated(Gpu::builder()).await;
     rig.gpu
         .compile_kernels(source, &["in_header<int>"], &[])
         .await?;
-    assert_finds(&rig, source, &[], "yes_exported no_never no_mangled").await
+    assert_finds(&rig, source, &[], "yes_exported no_never yes_mangled").await
 }
 
 #[tokio::test]

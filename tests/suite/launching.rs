@@ -66,9 +66,11 @@ async fn a_block_reads_the_shared_memory_of_the_next_in_its_cluster() -> Result<
         Ok(())
     });
     let kernel = rig.gpu.compile(source).await?.kernel("neighbour")?;
-    let mut out = rig.queue.alloc_zeroed::<u32>(8).await?;
-    for (size, expected) in [(4, [1, 2, 3, 0, 5, 6, 7, 4]), (8, [1, 2, 3, 4, 5, 6, 7, 0])] {
-        let config = LaunchConfig::new(8, 1).with_cluster(size);
+    let mut out = rig.queue.alloc_zeroed::<u32>(16).await?;
+    for size in [4, 8, 16] {
+        let mut expected: Vec<u32> = (0..16).collect();
+        (expected.chunks_mut(size as usize)).for_each(|cluster| cluster.rotate_left(1));
+        let config = LaunchConfig::new(16, 1).with_cluster(size);
         // SAFETY: there is an element for each block.
         let launch = |s: &Submission| unsafe { s.launch(&kernel, config, (&mut out,)) };
         rig.queue.run(launch).await?;
@@ -81,7 +83,6 @@ async fn a_block_reads_the_shared_memory_of_the_next_in_its_cluster() -> Result<
 #[tokio::test]
 async fn a_programmatic_launch_starts_early_and_still_sees_the_result() -> Result<()> {
     let source = r#"
-        #include <cuda_device_runtime_api.h>
         struct Shared { unsigned started, overlapped, result, doubled; };
         extern "C" __global__ void first(volatile Shared *shared) {
             cudaTriggerProgrammaticLaunchCompletion();
@@ -165,7 +166,7 @@ async fn a_bad_cluster_or_cooperative_grid_is_refused() -> Result<()> {
         ),
         ((1, 4), "must divide"),
         ((0, 1), "cluster of 0 x 1 x 1"),
-        ((8, 2), "at most 8 blocks"),
+        ((16, 2), "at most 16 blocks"),
     ] {
         let config = LaunchConfig::new((16, 2), 1).with_cluster(cluster);
         assert_error(launch_empty(&rig, config).await, InvalidInput, words);

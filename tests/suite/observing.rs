@@ -238,3 +238,20 @@ async fn metrics_of_a_simulated_device_have_no_ordinal() {
     let rig = Rig::simulated(Gpu::builder()).await;
     assert_eq!(labels_of(&rig.gpu), ["gpu=\"simulator\""]);
 }
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_compilers_warnings_are_logged() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "logging");
+        return Ok(());
+    }
+    LazyLock::force(&LOG);
+    let source = r#"
+        __device__ int sign(int x) { if (x < 0) return -1; }
+        __global__ void run(int *x) { *x = sign(*x); }"#;
+    Rig::real().await.gpu.compile(source).await?;
+    assert_eq!(lines_with(&["WARN", "compiled with warnings"]), 1);
+    assert_eq!(lines_with(&["source.cu(2)", "missing return"]), 1);
+    Ok(())
+}

@@ -97,3 +97,18 @@ async fn a_variable_is_not_split_as_its_other_buffers_would_miss_the_parts() -> 
     assert_eq!(rig.queue.download(&weights).await?, [0, 0, 7]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_variable_is_found_by_its_cpp_name() -> Result<()> {
+    let source = "namespace filter { __device__ unsigned gain = 3; }";
+    let rig = Rig::new().await;
+    if !on_gpu() {
+        rig.sim().variable("filter::gain", &[3_u32]);
+    }
+    for name in ["filter::gain", "&filter::gain"] {
+        let module = rig.gpu.compile_kernels(source, &[name], &[]).await?;
+        let gain = module.variable::<u32>("filter::gain").await?;
+        assert_eq!(rig.queue.download(&gain).await?, [3]);
+    }
+    Ok(())
+}

@@ -295,7 +295,7 @@ impl Driver for Cuda {
     }
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
-        nvrtc::compile(program, self.capabilities.version)
+        nvrtc::compile(program, self.capabilities.version, self.version)
     }
 
     fn load(&self, image: &Image) -> Result<Module> {

@@ -25,6 +25,8 @@ pub(crate) struct Cuda {
     context: ManuallyDrop<ContextView>,
     tracking: ContextView,
     pub(super) name: String,
+    /// The driver's, such as 12040.
+    pub(super) version: i32,
     pub(super) capabilities: Capabilities,
     pub(super) optional: Optional,
     /// A pool of our own, so that the default pool's settings stay the program's.
@@ -58,6 +60,7 @@ impl Cuda {
         exit::during(Call::Load, || {
             let mut cuda = Self {
                 name: result::device::get_name(context.view.cu_device())?,
+                version,
                 capabilities: capabilities(context.view.cu_device())?,
                 tracking: context.with_tracking()?,
                 pinning: Pinning::choose(context.view.cu_device()),

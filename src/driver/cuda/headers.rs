@@ -40,13 +40,3 @@ pub(super) fn folders() -> impl Iterator<Item = PathBuf> {
         .flat_map(|it| [it.join("cccl"), it])
         .filter(|it| it.is_dir())
 }
-
-/// What to add to a compiler's `log` that may be about a missing header of CUDA's.
-pub(super) fn advice(log: &str) -> &'static str {
-    if !log.contains("open source file") {
-        return "";
-    }
-    "\nIf that is one of CUDA's headers, install the CUDA toolkit and set CUDA_HOME, or install \
-     PyPI's nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl beside nvidia-cuda-nvrtc. For \
-     any other, pass its folder as the option -I."
-}

@@ -17,6 +17,7 @@ mod nvrtc;
 mod peers;
 mod pinned;
 mod pool;
+mod standard;
 
 pub(crate) use context::{ContextSource, Cuda};
 pub(crate) use exit::PendingCall;

@@ -7,11 +7,13 @@ use cudarc::driver::sys::{self, CUfunction, CUfunction_attribute as Attribute};
 
 use super::exit::{self, Call};
 use super::library::Optional;
+use super::nvrtc::NO_DEVICE_RUNTIME;
 use super::{call, check};
 use crate::Result;
 use crate::driver::{Function, Image, Module, Occupancy};
 
 pub(super) fn load(image: &Image) -> Result<Module> {
+    const NOT_FOUND: u32 = 500;
     let mut module = ptr::null_mut();
     let mut log = vec![0_u8; 16 << 10];
     let mut options = [
@@ -20,10 +22,15 @@ pub(super) fn load(image: &Image) -> Result<Module> {
     ];
     let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), (log.len() - 1) as _];
     let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+    let has = |text: &[u8]| image.0.windows(text.len()).any(|bytes| bytes == text);
     let image = image.0.as_ptr().cast();
     // SAFETY: the image was checked to be whole, and the log has the size given.
     let load = || unsafe { call!(cuModuleLoadDataEx(&mut module, image, 2, options, values)) };
     let loaded = exit::during(Call::Load, load).map(|()| Module(module as usize));
+    let loaded = loaded.map_err(|error| match error.driver_code() {
+        Some(NOT_FOUND) if has(b"LaunchDevice") => error.with_detail(NO_DEVICE_RUNTIME),
+        _ => error,
+    });
     loaded.map_err(|error| match CStr::from_bytes_until_nul(&log) {
         Ok(log) if !log.is_empty() => error.with_detail(log.to_string_lossy().trim_end()),
         _ => error,
@@ -70,7 +77,7 @@ pub(super) fn list(
     }
 }
 
-/// Describes a kernel of ours, after letting it use all shared memory.
+/// Describes a kernel of ours, after letting it use all shared memory and the largest clusters.
 ///
 /// # Safety
 ///
@@ -78,6 +85,7 @@ pub(super) fn list(
 pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Function> {
     let limit = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
     let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    let large_clusters = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
     let (mut device, mut all) = (0, 0);
     // SAFETY: the caller's promise.
     unsafe {
@@ -86,6 +94,8 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
         call!(cuDeviceGetAttribute(&mut all, limit, device))?;
         let left = all as u32 - attribute(raw, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
         call!(cuFuncSetAttribute(raw, dynamic, left as i32))?;
+        // A device with no clusters refuses this, and loses nothing by it.
+        sys::cuFuncSetAttribute(raw, large_clusters, 1);
         describe(optional, raw)
     }
 }

@@ -6,19 +6,26 @@ use std::ptr;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
 use super::exit::{self, Call};
-use super::headers;
+use super::{headers, standard};
 use crate::driver::{Compiled, Program};
 use crate::{Error, ErrorKind, Result};
 
-const HEADER: &str = concat!(include_str!("../../../include/cuda_await.cuh"), "\0");
+const HEADER: &str = include_str!("../../../include/cuda_await.cuh");
 
-/// `capability` is the device's, such as 90.
-pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
+pub(super) const NO_DEVICE_RUNTIME: &str = "a kernel launches a kernel, and the device runtime is \
+    not linked; launch both from the host, or link with `nvcc -rdc=true -dlink -cubin -lcudadevrt` \
+    and use `Gpu::load`";
+
+/// `capability` is the device's, such as 90, and `driver` the driver's version, such as 12040.
+pub(super) fn compile(program: &Program, capability: u32, driver: i32) -> Result<Compiled> {
     if !exit::during(Call::Finite, super::library::has_nvrtc) {
         return Err(Error::new(
             ErrorKind::Unavailable,
-            "NVRTC was not found (libnvrtc); put it on the library path, \
-             or compile ahead of time and use `Gpu::load`",
+            format!(
+                "NVRTC was not found (libnvrtc); install the CUDA toolkit or PyPI's {} and put it \
+                 on the library path, or compile ahead of time and use `Gpu::load`",
+                nvrtc_package(driver)
+            ),
         ));
     }
     // Loading the library and compiling each register exit handlers, so they are separate calls.
@@ -32,13 +39,15 @@ pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
         ));
     }
     options.extend(headers::folders().map(|it| format!("--include-path={}", it.display())));
-    exit::during(Call::Finite, || run(program, &options))
+    exit::during(Call::Finite, || run(program, options, driver))
 }
 
 /// A cubin loads on any driver of NVRTC's major version, while PTX needs one as new as NVRTC. So
 /// PTX is only for a device that NVRTC does not know.
 fn target(known: &[u32], capability: u32) -> Result<String> {
     match known.iter().filter(|&&known| known <= capability).max() {
+        // From 9.0 on, the suffix adds the instructions that only this very architecture has.
+        Some(&best) if best == capability && best >= 90 => Ok(format!("sm_{best}a")),
         Some(&best) if best == capability => Ok(format!("sm_{best}")),
         Some(best) => Ok(format!("compute_{best}")),
         None => Err(Error::new(
@@ -46,6 +55,52 @@ fn target(known: &[u32], capability: u32) -> Result<String> {
             format!("this NVRTC no longer compiles for sm_{capability}; install an older one"),
         )),
     }
+}
+
+/// What to give pip for the NVRTC that matches a driver.
+fn nvrtc_package(driver: i32) -> String {
+    let suffix = package_suffix(driver);
+    format!("nvidia-cuda-nvrtc{suffix}=={}.*", dotted(driver))
+}
+
+fn package_suffix(version: i32) -> &'static str {
+    if version < 13_000 { "-cu12" } else { "" }
+}
+
+fn dotted(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// Why the driver may refuse what NVRTC made, which `is_ptx` or a cubin.
+fn mismatch(nvrtc: i32, driver: i32, is_ptx: bool) -> Option<String> {
+    let is_newer = nvrtc / 1000 > driver / 1000 || is_ptx && nvrtc > driver;
+    is_newer.then(|| {
+        format!(
+            "NVRTC {} is newer than the driver, which supports CUDA {}. Update the driver, or put \
+             an older NVRTC first on the library path, such as PyPI's {}.",
+            dotted(nvrtc),
+            dotted(driver),
+            nvrtc_package(driver)
+        )
+    })
+}
+
+/// The error for a compile that failed with this `log`.
+fn refusal(log: &str, nvrtc: i32) -> Error {
+    let mut message = format!("CUDA C did not compile:\n{log}");
+    if log.contains("open source file") {
+        let suffix = package_suffix(nvrtc);
+        let crt = if nvrtc < 13_000 { "nvcc" } else { "crt" };
+        message += &format!(
+            "\nIf that is one of CUDA's headers, install the CUDA toolkit and set CUDA_HOME, or \
+             install PyPI's nvidia-cuda-runtime{suffix}, nvidia-cuda-{crt}{suffix} and \
+             nvidia-cuda-cccl{suffix} beside NVRTC. For any other, pass its folder with -I."
+        );
+    }
+    if log.contains("Unresolved extern function") && log.contains("GetParameterBuffer") {
+        message += &format!("\n{NO_DEVICE_RUNTIME}");
+    }
+    Error::new(ErrorKind::Compile, message)
 }
 
 fn check(code: nvrtcResult) -> Result<()> {
@@ -68,6 +123,15 @@ fn architectures() -> Result<Vec<u32>> {
     }
 }
 
+/// In the form of the driver's.
+fn version() -> Result<i32> {
+    let mut major = 0;
+    let mut minor = 0;
+    // SAFETY: the library is present.
+    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
+    Ok(major * 1000 + minor * 10)
+}
+
 struct Handle(nvrtcProgram);
 
 impl Drop for Handle {
@@ -78,6 +142,46 @@ impl Drop for Handle {
 }
 
 impl Handle {
+    /// There is a text for each of the `names` of headers.
+    fn new(source: &CStr, names: &CStrings, texts: &CStrings, wanted: &CStrings) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: every string ends with a NUL, and the count is that of both lists.
+        unsafe {
+            check(sys::nvrtcCreateProgram(
+                &mut raw,
+                source.as_ptr(),
+                c"source.cu".as_ptr(),
+                names.pointers.len() as i32,
+                texts.pointers.as_ptr(),
+                names.pointers.as_ptr(),
+            ))?;
+            let handle = Self(raw);
+            for &expression in &wanted.pointers {
+                check(sys::nvrtcAddNameExpression(raw, expression))?;
+            }
+            Ok(handle)
+        }
+    }
+
+    fn compile(&self, options: &CStrings) -> Result<()> {
+        let count = options.pointers.len() as i32;
+        // SAFETY: the program is live, and the count is the list's.
+        check(unsafe { sys::nvrtcCompileProgram(self.0, count, options.pointers.as_ptr()) })
+    }
+
+    fn symbol(&self, expression: &CStr) -> Result<String> {
+        let mut symbol = ptr::null();
+        // SAFETY: the program is live, and a symbol lives as long as it does.
+        unsafe {
+            check(sys::nvrtcGetLoweredName(
+                self.0,
+                expression.as_ptr(),
+                &mut symbol,
+            ))?;
+            Ok(CStr::from_ptr(symbol).to_string_lossy().into())
+        }
+    }
+
     /// One of the outputs, from the pair of functions for its size and its bytes.
     fn output(
         &self,
@@ -109,72 +213,72 @@ macro_rules! output {
     };
 }
 
-fn run(program: &Program, options: &[String]) -> Result<Compiled> {
-    let c_strings = |all: &[String]| {
-        let all = all.iter().map(|text| CString::new(text.as_str()));
-        all.collect::<Result<Vec<_>, _>>().map_err(Error::other)
-    };
-    let (options, names) = (c_strings(options)?, c_strings(&program.kernels)?);
-    let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-    let (mut raw, source) = (ptr::null_mut(), program.source.as_ptr());
-    // SAFETY: every string ends with a NUL and outlives the program, and each count is its list's.
-    let (handle, compiled) = unsafe {
-        check(sys::nvrtcCreateProgram(
-            &mut raw,
-            source,
-            c"source.cu".as_ptr(),
-            1,
-            &HEADER.as_ptr().cast(),
-            &c"cuda_await.cuh".as_ptr(),
-        ))?;
-        let handle = Handle(raw);
-        for name in &names {
-            check(sys::nvrtcAddNameExpression(raw, name.as_ptr()))?;
-        }
-        (
-            handle,
-            check(sys::nvrtcCompileProgram(
-                raw,
-                options.len() as i32,
-                options.as_ptr(),
-            )),
-        )
-    };
-    if let Err(error) = compiled {
+fn run(program: &Program, mut options: Vec<String>, driver: i32) -> Result<Compiled> {
+    let nvrtc = version()?;
+    let mut headers = standard::headers(&options);
+    headers.push(("cuda_await.cuh", HEADER.into()));
+    let (names, texts): (Vec<_>, Vec<_>) = headers.into_iter().unzip();
+    let names = CStrings::new(names)?;
+    let texts = CStrings::new(texts)?;
+    let expressions = CStrings::new(program.kernels.iter().map(|name| address_of(name)))?;
+    let handle = loop {
+        let handle = Handle::new(&program.source, &names, &texts, &expressions)?;
+        let compiled = handle.compile(&CStrings::new(options.iter().map(String::as_str))?);
         let log = output!(handle, nvrtcGetProgramLogSize, nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log);
-        return Err(match log.trim_end_matches(['\0', '\n']) {
-            "" => error,
-            log => {
-                let message = format!("CUDA C did not compile:\n{log}{}", headers::advice(log));
-                Error::new(ErrorKind::Compile, message)
+        let log = log.trim_end_matches(['\0', '\n']);
+        if log.is_empty() {
+            break compiled.map(|()| handle)?;
+        }
+        if compiled.is_ok() {
+            tracing::warn!(target: "cuda_await", "CUDA C compiled with warnings:\n{log}");
+            break handle;
+        }
+        let tried = options.len();
+        for option in standard::remedies(log) {
+            if !options.contains(&option) {
+                // In front, as the user's own pre-included headers may be what needs it.
+                options.insert(0, option);
             }
-        });
-    }
-    let symbol = |name: &CString| {
-        let mut symbol = ptr::null();
-        // SAFETY: the name was added, and its symbol lives as long as the program.
-        unsafe {
-            check(sys::nvrtcGetLoweredName(raw, name.as_ptr(), &mut symbol))?;
-            Ok(CStr::from_ptr(symbol).to_string_lossy().into())
+        }
+        if options.len() == tried {
+            return Err(refusal(log, nvrtc));
         }
     };
-    let image = match output!(handle, nvrtcGetCUBINSize, nvrtcGetCUBIN)? {
-        none if none.is_empty() => output!(handle, nvrtcGetPTXSize, nvrtcGetPTX)?,
-        cubin => cubin,
-    };
-    let symbols = names.iter().map(symbol).collect::<Result<_>>()?;
-    Ok(Compiled { image, symbols })
+    let ptx = output!(handle, nvrtcGetPTXSize, nvrtcGetPTX)?;
+    let is_launch = |line: &str| line.starts_with(".extern .func") && line.contains("LaunchDevice");
+    if String::from_utf8_lossy(&ptx).lines().any(is_launch) {
+        return Err(Error::new(ErrorKind::Compile, NO_DEVICE_RUNTIME));
+    }
+    let cubin = output!(handle, nvrtcGetCUBINSize, nvrtcGetCUBIN)?;
+    let symbols = expressions.owned.iter().map(|name| handle.symbol(name));
+    Ok(Compiled {
+        symbols: symbols.collect::<Result<_>>()?,
+        mismatch: mismatch(nvrtc, driver, cubin.is_empty()),
+        image: if cubin.is_empty() { ptx } else { cubin },
+    })
+}
+
+/// NVRTC wants an address. A kernel's bare name is one, but a variable's is not.
+fn address_of(name: &str) -> String {
+    let is_bare = !name.starts_with('&') && !name.contains('(');
+    format!("{}{name}", if is_bare { "&" } else { "" })
+}
+
+/// A list of strings, as C takes it.
+struct CStrings {
+    owned: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl CStrings {
+    fn new(all: impl IntoIterator<Item: Into<Vec<u8>>>) -> Result<Self> {
+        let owned: Result<Vec<_>, _> = all.into_iter().map(CString::new).collect();
+        let owned = owned.map_err(Error::other)?;
+        let pointers = owned.iter().map(|text| text.as_ptr()).collect();
+        Ok(Self { owned, pointers })
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    #[test]
-    fn an_unknown_device_gets_ptx_for_the_best_known_architecture() {
-        let target = |capability| super::target(&[75, 80, 90], capability).ok();
-        assert_eq!(target(90).unwrap(), "sm_90");
-        assert_eq!(target(86).unwrap(), "compute_80");
-        assert_eq!(target(120).unwrap(), "compute_90");
-        assert_eq!(target(70), None);
-    }
-}
+mod tests;

@@ -15,6 +15,8 @@ const NOT_NAMES: [&str; 7] = [
 
 pub(super) struct Kernels<'a> {
     all: Vec<Kernel<'a>>,
+    /// Every name in a declaration for the device, but those of functions.
+    variables: Vec<&'a str>,
     /// The code may reach a name by another path than that of its namespaces.
     has_aliases: bool,
 }
@@ -31,8 +33,9 @@ struct Kernel<'a> {
 struct Scope<'a> {
     namespaces: Vec<&'a str>,
     is_c: bool,
-    /// It is static, or in a namespace with no name. NVRTC then mangles even a C function.
-    is_internal: bool,
+    /// With either of these, NVRTC mangles even a C function.
+    is_static: bool,
+    is_anonymous: bool,
 }
 
 impl<'a> Scope<'a> {
@@ -45,7 +48,8 @@ impl<'a> Scope<'a> {
                 ("extern", Some(language)) if language.text.starts_with('"') => {
                     scope.is_c = language == "\"C\""
                 }
-                ("static", _) | ("namespace", None) => scope.is_internal = true,
+                ("static", _) => scope.is_static = true,
+                ("namespace", None) => scope.is_anonymous = true,
                 ("namespace", _) => scope
                     .namespaces
                     .extend(rest.iter().filter(|it| it.is_name()).map(|it| &*it.text)),
@@ -61,6 +65,7 @@ impl<'a> Kernels<'a> {
     pub(super) fn find(code: &'a [Token], has_own_header: bool) -> Self {
         let (mut all, mut outer, mut scope) = (Vec::new(), Vec::new(), Scope::default());
         let (mut start, mut has_aliases) = (0, false);
+        let mut variables = Vec::new();
         for (index, token) in code.iter().enumerate() {
             if !["{", "}", ";"].contains(&&*token.text) {
                 continue;
@@ -68,6 +73,10 @@ impl<'a> Kernels<'a> {
             let head = &code[std::mem::replace(&mut start, index + 1)..index];
             let has = |word: &str| head.iter().any(|it| it == word);
             has_aliases |= has("using") || has("namespace") && (has("inline") || has("="));
+            if has("__device__") || has("__constant__") || has("__managed__") {
+                let pairs = code[index - head.len()..=index].windows(2);
+                variables.extend(pairs.filter(|it| it[1] != *"(").map(|it| &*it[0].text));
+            }
             if has("__global__")
                 && let Some((name, before)) = function_name(head)
             {
@@ -89,12 +98,18 @@ impl<'a> Kernels<'a> {
                 scope = outer.pop().unwrap_or_default();
             }
         }
-        Self { all, has_aliases }
+        Self {
+            all,
+            variables,
+            has_aliases,
+        }
     }
 
     /// The kernels that a module has under their own names.
     pub(super) fn unmangled(&self) -> impl Iterator<Item = &'a str> {
-        let is_c = |it: &&Kernel<'_>| it.scope.is_c && !it.scope.is_internal && !it.is_template;
+        let is_c = |it: &&Kernel<'_>| {
+            it.scope.is_c && !it.scope.is_static && !it.scope.is_anonymous && !it.is_template
+        };
         // A definition takes the linkage of an earlier declaration.
         let is_defined = |name: &&str| self.all.iter().any(|it| it.name == *name && it.is_defined);
         self.all
@@ -102,6 +117,22 @@ impl<'a> Kernels<'a> {
             .filter(is_c)
             .map(|it| it.name)
             .filter(is_defined)
+    }
+
+    /// The C++ name of each other kernel that is not a template, once for each overload.
+    pub(super) fn mangled(&self) -> impl Iterator<Item = String> {
+        let is_plain =
+            |it: &&Kernel<'_>| it.is_defined && !it.is_template && !it.scope.is_anonymous;
+        let is_cpp = |it: &&Kernel<'_>| !it.scope.is_c || it.scope.is_static;
+        let kernels = self.all.iter().filter(is_plain).filter(is_cpp);
+        kernels.map(|it| [&it.scope.namespaces[..], &[it.name]].concat().join("::"))
+    }
+
+    /// Whether an expression such as `filter::gain` may name a variable.
+    pub(super) fn has_variable(&self, expression: &[Token]) -> bool {
+        let path = expression.iter().take_while(|&it| it != "<");
+        path.last()
+            .is_some_and(|it| self.variables.contains(&&*it.text))
     }
 
     /// Whether an expression such as `math::scale<float>` names a kernel. The arguments of a

@@ -9,7 +9,7 @@ mod tokens;
 
 pub(super) use ptx::declarations;
 
-use crate::driver::{Compiled, Program, canonical_name};
+use crate::driver::{Compiled, Program, canonical_name, mangled_prefix};
 use crate::{Error, ErrorKind, Result};
 use kernels::Kernels;
 use preprocess::Preprocessor;
@@ -24,7 +24,7 @@ fn refuse(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Compile, message)
 }
 
-/// Stands in for NVRTC: an image that names each `extern "C"` kernel, and each that is asked for.
+/// Stands in for NVRTC: an image that names each plain kernel, and each that is asked for.
 ///
 /// Macros and conditions are those of NVRTC 13 on a device of this `capability`. Headers are not
 /// read. Where the answer may lie in one, the program most likely works on a GPU, and so:
@@ -42,22 +42,31 @@ pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
         return Err(refuse("the CUDA C has unmatched braces"));
     }
     let kernels = Kernels::find(&code, preprocessor.has_own_header);
+    let mut entries: Vec<_> = kernels.unmangled().map(String::from).collect();
+    for (index, name) in kernels.mangled().enumerate() {
+        entries.push(format!("{}{index}{}", mangled_prefix(&name), mangle(&name)));
+    }
+    let mut symbols = Vec::new();
     for name in &program.kernels {
-        if !kernels.has(&preprocessor.run(name)?) && !preprocessor.has_own_header {
+        let expression = preprocessor.run(name)?;
+        let is_kernel = kernels.has(&expression);
+        if !is_kernel && kernels.has_variable(&expression) {
+            symbols.push(name.trim_start_matches('&').into());
+        } else if is_kernel || preprocessor.has_own_header {
+            symbols.push(mangle(name));
+            entries.push(mangle(name));
+        } else {
             return Err(refuse(format!("the CUDA C declares no kernel {name:?}")));
         }
     }
     let mut image = String::from(".version 7.0\n");
-    for name in kernels.unmangled() {
-        image += &format!(".entry {name}(?)\n");
-    }
-    let symbols: Vec<_> = program.kernels.iter().map(|name| mangle(name)).collect();
-    for symbol in &symbols {
-        image += &format!(".entry {symbol}(?)\n");
+    for entry in entries {
+        image += &format!(".entry {entry}(?)\n");
     }
     Ok(Compiled {
         image: image.into_bytes(),
         symbols,
+        mismatch: None,
     })
 }
 
@@ -75,7 +84,9 @@ fn mangle(name: &str) -> String {
 /// The name that a test gives the twin of `symbol`.
 pub(super) fn twin_name(symbol: &str) -> String {
     let decode = |code: &str| char::from_u32(code.parse().ok()?);
-    let codes = symbol.strip_prefix(MANGLED).map(|codes| codes.split('_'));
+    let codes = symbol
+        .split_once(MANGLED)
+        .map(|(_, codes)| codes.split('_'));
     codes.map_or_else(
         || canonical_name(symbol),
         |codes| codes.filter_map(decode).collect(),

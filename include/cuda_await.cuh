@@ -22,7 +22,8 @@ struct Host {
 
 // A copy of the host's word in device memory. Reads across the bus go one at a time, and take a
 // microsecond each, so only one thread makes them. It claims a look with the time, and stores that
-// time in `looked` when it is done.
+// time in `looked` when it is done. Each look has a later time than the last, even if the clock
+// has not moved.
 struct Mirror {
     u64 word, claimed, looked;
 };
@@ -33,6 +34,14 @@ __device__ inline T load(const T& from) { return *(const volatile T*)&from; }
 template <typename T>
 __device__ inline void store(T& to, T value) { *(volatile T*)&to = value; }
 
+// A load that no later access of this thread can pass.
+__device__ inline u64 acquire(const u64& from) {
+    u64 value;
+    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(&from) : "memory");
+    return value;
+}
+
+// PTX promises nothing of this clock: it may be coarse, or stand still.
 __device__ inline u64 nanoseconds() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -46,19 +55,34 @@ __device__ inline unsigned rank_in(unsigned threads) {
     return __popc(threads & before);
 }
 
-// Returns the host's word, and looks again if the copy is over `age` nanoseconds old. If another
-// thread is looking already, `wait` says whether to wait for that. It never waits for the host.
+// Copies the host's word. The fence puts all that the host did before it raised the word ahead of
+// all that a thread does after it acquires the copy.
+__device__ inline void look(Mirror& mirror, const Host* host) {
+    const u64 word = load(host->word);
+    if (word == load(mirror.word)) return;
+    __threadfence_system();
+    store(mirror.word, word);
+}
+
+// Returns the host's word, and looks again unless the copy is known to be at most `age` nanoseconds
+// old. If another thread is looking already, `wait` says whether to wait for that. It never waits
+// for the host.
 __device__ inline u64 read(Mirror& mirror, const Host* host, u64 age, bool wait) {
     const u64 asked = nanoseconds();
-    for (u64 looked; (looked = load(mirror.looked)) + age < asked;) {
+    // The difference wraps unless the last look came before `asked`.
+    for (u64 looked; asked - (looked = load(mirror.looked)) - 1 >= age;) {
         const u64 now = nanoseconds();
-        if (load(mirror.claimed) == looked && atomicCAS(&mirror.claimed, looked, now) == looked) {
-            store(mirror.word, load(host->word));
+        // A clock that has not moved since the last look says nothing of the copy's age.
+        const bool has_moved = looked < now;
+        if (has_moved && asked <= looked) break;
+        const u64 time = has_moved ? now : looked + 1;
+        if (load(mirror.claimed) == looked && atomicCAS(&mirror.claimed, looked, time) == looked) {
+            look(mirror, host);
             __threadfence();
-            store(mirror.looked, now);
+            store(mirror.looked, time);
             break;
         }
-        if (!wait) break;
+        if (!wait || !has_moved) break;
         __nanosleep(100);
     }
     if (wait) __threadfence();
@@ -88,9 +112,10 @@ public:
         // was stopped before it began does nothing.
         const unsigned threads = __activemask();
         const bool first = __any_sync(threads, !checked);
-        checked = 1;
+        // Now and then no age will do, in case the clock stopped while the copy was young.
+        const detail::u64 age = ++checked % 65536 ? 20000 : 0;
         const bool asks = detail::rank_in(threads) == 0;
-        return __any_sync(threads, asks && detail::read(state->mirror, state->host, 20000, first));
+        return __any_sync(threads, asks && detail::read(state->mirror, state->host, age, first));
     }
 
     // The same, with one answer for the whole block. All its threads must call it: it is a barrier.
@@ -123,6 +148,8 @@ public:
         u64 ticket = granted ? atomicAdd(&state->tickets, granted) : 0;
         granted = __shfl_sync(threads, granted, leader);
         ticket = __shfl_sync(threads, ticket, leader) + rank;
+        // The leader saw that the host has read these cells. This passes that order on.
+        __syncwarp(threads);
         if (rank >= granted) return false;
         const u64 lap = ticket / capacity, index = ticket - lap * capacity;
         items[index] = item;
@@ -155,8 +182,11 @@ private:
 
     // How many items there has been room for in all. It asks the host if that seems below `wanted`.
     __device__ u64 limit(u64 wanted) const {
-        u64 received = detail::load(state->mirror.word);
-        if (received + capacity < wanted) received = detail::read(state->mirror, host, 4000, true);
+        u64 received = detail::acquire(state->mirror.word);
+        if (received + capacity < wanted) {
+            detail::read(state->mirror, host, 4000, true);
+            received = detail::acquire(state->mirror.word);
+        }
         return received >= gone ? 0 : received + capacity;
     }
 

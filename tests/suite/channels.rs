@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, timeout};
 
 use crate::rig::kernels::one;
-use crate::rig::running::{Batch, Item, Running, STARTED};
+use crate::rig::running::{Batch, Item, Running, STARTED, STILL_CLOCKS};
 use crate::rig::*;
 
 const POLICIES: [WaitPolicy; 4] = [Adaptive, Reactor, Sleep, Spin];
@@ -537,4 +537,32 @@ async fn a_receiver_that_is_dropped_while_it_waits_leaves_nothing_at_a_shutdown(
         assert_eq!(rig.gpu.stats().pinned_bytes, 0);
     }
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_ring_goes_round_though_the_devices_clock_stands_still() -> Result<()> {
+    let rig = Rig::real().await;
+    for bits in STILL_CLOCKS {
+        let running = Running::with_clock_masked(&rig.gpu, bits).await?;
+        let (sender, mut receiver) = rig.gpu.channel(8).await?;
+        let work = (rig.queue).try_submit(|s| running.send_last(s, sender, Batch::of(64, 4)))?;
+        Tally::of(64).take(&mut receiver, 256).await?;
+        assert_eq!(promptly(work).await?, [256, 0]);
+    }
+    Ok(())
+}
+
+/// No device is known to show the race, so this reads the code.
+#[test]
+fn a_cell_is_written_only_after_the_host_has_read_it() {
+    let ptx = include_str!("rig/running.ptx");
+    let (_, send) = ptx.split_once(".entry send(").unwrap();
+    let (before_tickets, _) = send.split_once("atom.global.add").unwrap();
+    assert!(before_tickets.contains("ld.acquire.gpu"));
+    // The host's word is fenced between its load, just after a look is claimed, and its store.
+    for look in send.split(".cas.b64").skip(1) {
+        let (before_store, _) = look.split_once("st.volatile").unwrap();
+        assert!(before_store.contains("membar.sys"));
+    }
 }

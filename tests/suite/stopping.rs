@@ -9,7 +9,7 @@ use cuda_await::{DeviceBuffer, Error, Gpu, GpuFuture, Owned, Receiver, Result};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::rig::kernels::one;
-use crate::rig::running::{GLANCERS, Running, STARTED, STOPPED};
+use crate::rig::running::{GLANCERS, Running, STARTED, STILL_CLOCKS, STOPPED};
 use crate::rig::*;
 
 /// A rig, its kernels, and a counter for `glance`.
@@ -428,5 +428,20 @@ async fn a_kernel_of_another_format_stops_at_once_and_its_work_fails() -> Result
     let work = rig.queue.run(|s| running.glance(s, &mut ran));
     assert_error(promptly(work).await, InvalidInput, "format 2");
     assert_eq!(rig.queue.download(&ran).await?, [0]);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_stop_is_seen_though_the_devices_clock_stands_still() -> Result<()> {
+    let rig = Rig::real().await;
+    for bits in STILL_CLOCKS {
+        let running = Running::with_clock_masked(&rig.gpu, bits).await?;
+        let (work, news) = start(&rig, &running).await?;
+        // Lets the kernel's first look pass.
+        rig.settle().await;
+        drop(work);
+        assert_eq!(rest(news).await?, [STOPPED]);
+    }
     Ok(())
 }

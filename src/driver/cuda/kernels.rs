@@ -173,3 +173,12 @@ unsafe fn launch<const N: usize>(
         ))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    /// No `Gpu` opens without these kernels.
+    #[test]
+    fn they_load_on_the_oldest_device_that_cuda_12_supports() {
+        assert!(include_str!("kernels.ptx").contains("\n.target sm_50\n"));
+    }
+}

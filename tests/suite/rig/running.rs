@@ -72,6 +72,9 @@ impl Batch {
 /// How many items were accepted, and how many threads saw the receiver gone.
 pub type Counts = [u32; 2];
 
+/// For [`Running::with_clock_masked`]: one that ticks every 18 minutes, and one that stays at zero.
+pub const STILL_CLOCKS: [u64; 2] = [u64::MAX << 40, 0];
+
 #[derive(Clone)]
 pub struct Running {
     pub glance: Kernel,
@@ -97,8 +100,17 @@ impl Running {
 
     /// Compiles them with a header that claims to be of format 2.
     pub async fn of_another_format(gpu: &Gpu) -> Result<Self> {
+        Self::with_header_changed(gpu, "unsigned format = 1;", "unsigned format = 2;").await
+    }
+
+    /// Compiles them with a header that sees only these `bits` of the device's clock.
+    pub async fn with_clock_masked(gpu: &Gpu, bits: u64) -> Result<Self> {
+        Self::with_header_changed(gpu, "return time;", &format!("return time & {bits}ull;")).await
+    }
+
+    async fn with_header_changed(gpu: &Gpu, from: &str, to: &str) -> Result<Self> {
         let header = include_str!("../../../include/cuda_await.cuh");
-        let other = header.replace("unsigned format = 1;", "unsigned format = 2;");
+        let other = header.replace(from, to);
         assert!(other != header);
         Self::of(&gpu.compile(other + include_str!("running.cu")).await?)
     }

@@ -222,3 +222,28 @@ async fn a_steady_load_and_the_set_amount_are_kept() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_gpu_opens_with_too_few_addresses_for_a_pool() -> Result<()> {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+
+    let Some(gibibytes) = child_role() else {
+        for gibibytes in ["64", "256"] {
+            run_child(|| (), gibibytes);
+        }
+        return Ok(());
+    };
+    let bytes = Some(gibibytes.parse::<u64>().unwrap() << 30);
+    let limit = Rlimit {
+        current: bytes,
+        maximum: bytes,
+    };
+    setrlimit(Resource::As, limit).unwrap();
+    let rig = Rig::real().await;
+    let values = noise(3 << 20);
+    let buffer = rig.queue.upload(&values).await?;
+    assert!(rig.queue.download(&buffer).await? == values);
+    rig.assert_usable().await
+}

@@ -154,7 +154,8 @@ impl Driver for Cuda {
     }
 
     fn create_pool(&self) -> Result<()> {
-        pool::create(self.cudarc().cu_device()).map(|pool| _ = self.pool.set(pool as usize))
+        let opened = pool::open(self.cudarc().cu_device(), self.own().stream.borrow());
+        opened.map(|pool| _ = self.pool.set(pool as usize))
     }
 
     fn available_memory(&self) -> Result<usize> {

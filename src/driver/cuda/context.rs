@@ -42,7 +42,7 @@ pub(crate) struct Cuda {
 /// The objects that the driver's own calls need.
 pub(super) struct Own {
     pub(super) kernels: Kernels,
-    /// It carries only the uploads of graphs.
+    /// It carries only the pool's trial, and the uploads of graphs.
     pub(super) stream: Stream,
     /// It happened long ago, so a query can only say whether the context is dead.
     pub(super) probe: Event,

@@ -5,8 +5,38 @@ use std::{mem, ptr};
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::call;
-use crate::Result;
-use crate::driver::PoolSize;
+use crate::driver::{PoolSize, StreamRef};
+use crate::{Error, ErrorKind, Result};
+
+/// Makes a pool that has been seen to allocate, on an idle `stream`.
+///
+/// A pool reserves far more addresses than the device has memory, when it is made or first used.
+/// Under a limit on those, as from `ulimit -v`, only plain allocation works, so the answer is then
+/// that of a device with no pools.
+pub(super) fn open(device: sys::CUdevice, stream: StreamRef<'_>) -> Result<sys::CUmemoryPool> {
+    const NOT_SUPPORTED: u32 = 801;
+    let try_out = |pool| {
+        let mut start = 0;
+        // SAFETY: the pool is new, the stream is borrowed, and nothing uses the byte.
+        unsafe {
+            call!(cuMemAllocFromPoolAsync(&mut start, 1, pool, stream.0 as _))
+                .and_then(|()| call!(cuMemFreeAsync(start, stream.0 as _)))
+                .and_then(|()| call!(cuStreamSynchronize(stream.0 as _)))
+                .inspect_err(|_| _ = sys::cuMemPoolDestroy(pool))
+                .map(|()| pool)
+        }
+    };
+    match create(device).and_then(try_out) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+            tracing::warn!(
+                target: "cuda_await",
+                "no memory pool can be had, perhaps under `ulimit -v`, so frees wait for the device"
+            );
+            Err(Error::driver("making a memory pool", NOT_SUPPORTED))
+        }
+        opened => opened,
+    }
+}
 
 /// The pool keeps all that is freed, until it is trimmed.
 pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
@@ -35,7 +65,7 @@ pub(super) unsafe fn size(pool: sys::CUmemoryPool) -> Result<PoolSize> {
         let mut bytes = 0_u64;
         // SAFETY: the caller's promise. Both attributes have 64 bits.
         unsafe { call!(cuMemPoolGetAttribute(pool, name, (&raw mut bytes).cast())) }?;
-        Ok::<_, crate::Error>(bytes as usize)
+        Ok::<_, Error>(bytes as usize)
     };
     let reserved = get(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
     let cached = reserved.saturating_sub(get(Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
@@ -52,7 +82,11 @@ pub(super) unsafe fn cached(ours: sys::CUmemoryPool, device: sys::CUdevice) -> R
     let mut default = ptr::null_mut();
     // SAFETY: the caller's promise.
     unsafe {
-        call!(cuDeviceGetDefaultMemPool(&mut default, device))?;
-        Ok(size(ours)?.cached + size(default)?.cached)
+        // There may be addresses for only one pool. The other then holds nothing.
+        let theirs = match call!(cuDeviceGetDefaultMemPool(&mut default, device)) {
+            Ok(()) => size(default)?.cached,
+            Err(_) => 0,
+        };
+        Ok(size(ours)?.cached + theirs)
     }
 }

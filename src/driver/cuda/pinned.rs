@@ -4,8 +4,13 @@
 //! calls hold it for no time at all. Where the driver or the device lacks them, memory is touched
 //! first and registered afterwards, which holds the lock for a fifteenth as long. A block must be
 //! registered whole, as the driver refuses a copy that spans two registrations.
+//!
+//! The crate gives the host and the device one address for a block. Not every device can use
+//! registered memory that way, and there only `cuMemHostAlloc` will do.
 
 use std::alloc::{self, Layout};
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
 use cudarc::driver::sys;
@@ -21,40 +26,51 @@ const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 const NEAREST_HOST_NODE: i32 = 134;
 
-pub(super) enum Pinning {
-    /// With the device, and its nearest NUMA node.
-    Virtual(sys::CUdevice, i32),
+pub(super) struct Pinning {
+    preferred: Way,
+    /// How each block was pinned, which decides how it is freed.
+    blocks: Mutex<HashMap<Address, Way>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Virtual { device: sys::CUdevice, node: i32 },
     Registered,
+    HostAlloc,
 }
 
 impl Pinning {
-    /// Tries the virtual memory calls once, as no attribute of older drivers tells.
+    /// Tries the virtual memory calls, as no attribute of older drivers tells. The nearest NUMA
+    /// node may have no memory, or none for this process, so others are tried too.
     pub(super) fn choose(device: sys::CUdevice) -> Self {
-        type Get = unsafe extern "C" fn(*mut i32, i32, sys::CUdevice) -> u32;
-        let mut node = 0;
-        // SAFETY: that is the function's type. An unknown attribute is a plain error.
-        unsafe {
-            let get = super::library::find::<Get>(c"cuDeviceGetAttribute", 12_000);
-            get.map(|get| get(&mut node, NEAREST_HOST_NODE, device));
-        }
-        let (mapped, inline) = (
-            Self::Virtual(device, node.max(0)),
-            &mut |call: &mut dyn FnMut()| call(),
-        );
-        // SAFETY: nothing uses the block.
-        let free = |start| unsafe { mapped.free(start, GRANULE, &mut |call| call()) };
-        match mapped.allocate(GRANULE, inline).and_then(free) {
-            Ok(()) => mapped,
-            Err(_) => Self::Registered,
-        }
+        /// Each costs one failed call where the virtual memory calls are missing.
+        const NODES: i32 = 8;
+        let nodes = attribute(device, NEAREST_HOST_NODE).filter(|&node| node >= 0);
+        let nodes = nodes.into_iter().chain(0..NODES);
+        let mut ways = nodes.map(|node| Way::Virtual { device, node });
+        let way = ways.find(|way| way.works());
+        Self::new(way.unwrap_or_else(|| Way::without_virtual_calls(device)))
+    }
+
+    fn new(preferred: Way) -> Self {
+        let blocks = Mutex::default();
+        Self { preferred, blocks }
+    }
+
+    fn blocks(&self) -> MutexGuard<'_, HashMap<Address, Way>> {
+        self.blocks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn allocate(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
         let bytes = bytes.next_multiple_of(GRANULE);
-        match *self {
-            Self::Virtual(device, node) => map(bytes, device, node),
-            Self::Registered => register(bytes, stalling),
+        let mut way = self.preferred;
+        let mut start = way.allocate(bytes, stalling);
+        if start.is_err() && way != Way::HostAlloc {
+            // One node may be full while the host is not. This takes memory from any.
+            way = Way::HostAlloc;
+            start = way.allocate(bytes, stalling);
         }
+        start.inspect(|&start| _ = self.blocks().insert(start, way))
     }
 
     /// # Safety
@@ -66,18 +82,74 @@ impl Pinning {
         bytes: usize,
         stalling: Stalling<'_>,
     ) -> Result<()> {
-        let (bytes, mut freed) = (bytes.next_multiple_of(GRANULE), Ok(()));
+        let way = self.blocks().remove(&start);
+        let way = way.ok_or_else(|| Error::invalid("the memory is not pinned"))?;
+        // SAFETY: the caller's promise.
+        unsafe { way.free(start, bytes.next_multiple_of(GRANULE), stalling) }
+    }
+}
+
+impl Way {
+    fn without_virtual_calls(device: sys::CUdevice) -> Self {
+        const REGISTERS_AT_HOST_ADDRESS: i32 = 91;
+        let has_one_address =
+            attribute(device, REGISTERS_AT_HOST_ADDRESS).is_some_and(|it| it != 0);
+        if has_one_address {
+            Self::Registered
+        } else {
+            Self::HostAlloc
+        }
+    }
+
+    fn works(self) -> bool {
+        // SAFETY: nothing uses the block.
+        let free = |start| unsafe { self.free(start, GRANULE, &mut |call| call()) };
+        let start = self.allocate(GRANULE, &mut |call| call());
+        start.and_then(free).is_ok()
+    }
+
+    fn allocate(self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
+        match self {
+            Self::Virtual { device, node } => map(bytes, device, node),
+            Self::Registered => register(bytes, stalling),
+            Self::HostAlloc => host_alloc(bytes, stalling),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The block was pinned this way, with this size, and nothing uses it.
+    unsafe fn free(self, start: Address, bytes: usize, stalling: Stalling<'_>) -> Result<()> {
+        let mut freed = Ok(());
         // SAFETY: the caller's promise.
         unsafe {
-            if let Self::Virtual(..) = self {
-                call!(cuMemUnmap(start, bytes))?;
-                return call!(cuMemAddressFree(start, bytes));
+            match self {
+                Self::Virtual { .. } => {
+                    call!(cuMemUnmap(start, bytes))?;
+                    call!(cuMemAddressFree(start, bytes))
+                }
+                Self::Registered => {
+                    stalling(&mut || freed = call!(cuMemHostUnregister(start as _)));
+                    freed?;
+                    alloc::dealloc(start as _, layout(bytes)?);
+                    Ok(())
+                }
+                Self::HostAlloc => {
+                    stalling(&mut || freed = call!(cuMemFreeHost(start as _)));
+                    freed
+                }
             }
-            stalling(&mut || freed = call!(cuMemHostUnregister(start as _)));
-            freed?;
-            alloc::dealloc(start as _, layout(bytes)?);
         }
-        Ok(())
+    }
+}
+
+fn attribute(device: sys::CUdevice, name: i32) -> Option<i32> {
+    type Get = unsafe extern "C" fn(*mut i32, i32, sys::CUdevice) -> u32;
+    let mut value = 0;
+    // SAFETY: that is the function's type. An unknown attribute is a plain error.
+    unsafe {
+        let get = super::library::find::<Get>(c"cuDeviceGetAttribute", 12_000)?;
+        (get(&mut value, name, device) == 0).then_some(value)
     }
 }
 
@@ -137,5 +209,72 @@ fn register(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
         stalling(&mut || registered = call!(cuMemHostRegister_v2(start.cast(), bytes, flags)));
         registered.inspect_err(|_| alloc::dealloc(start, layout))?;
         Ok(start as Address)
+    }
+}
+
+fn host_alloc(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
+    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+    let mut start = ptr::null_mut();
+    let mut allocated = Ok(());
+    // SAFETY: the pointer is to a local.
+    stalling(&mut || allocated = unsafe { call!(cuMemHostAlloc(&mut start, bytes, flags)) });
+    allocated?;
+    // SAFETY: the memory is ours, and of this size.
+    unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+    Ok(start as Address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
+    use crate::driver::{Driver, Extent};
+
+    /// Has a kernel, and then a copy engine, use two blocks at the host's addresses.
+    fn assert_pins(way: fn(sys::CUdevice) -> Way) -> Result<()> {
+        const BYTES: usize = 3 << 20;
+        let cuda = Cuda::open(ContextSource::Ordinal(0), PendingCall::new())?;
+        let pinning = Pinning::new(way(cuda.cudarc().cu_device()));
+        let stream = cuda.own().stream.borrow();
+        let mut stalls = 0;
+        let stalling: Stalling<'_> = &mut |call| {
+            stalls += 1;
+            call();
+        };
+        let first = Extent::new(pinning.allocate(BYTES, stalling)?, BYTES, true);
+        let second = Extent::new(pinning.allocate(BYTES, stalling)?, BYTES, true);
+        let device = Extent::new(cuda.allocate(BYTES, stream)?, BYTES, true);
+        // SAFETY: each block has `BYTES`, and is read and freed only once the stream is idle.
+        unsafe {
+            cuda.fill(first, &[7], stream)?;
+            cuda.copy(device, first, stream)?;
+            cuda.copy(second, device, stream)?;
+            cuda.synchronize(stream)?;
+            let bytes = std::slice::from_raw_parts(second.start as *const u8, BYTES);
+            assert!(bytes.iter().all(|&byte| byte == 7));
+            cuda.free(device.start, stream)?;
+            pinning.free(first.start, BYTES, stalling)?;
+            pinning.free(second.start, BYTES, stalling)?;
+        }
+        assert_eq!(stalls, 4);
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn memory_is_pinned_without_the_virtual_calls() -> Result<()> {
+        assert_pins(Way::without_virtual_calls)
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn memory_is_pinned_without_registering() -> Result<()> {
+        assert_pins(|_| Way::HostAlloc)
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn memory_is_pinned_though_its_node_is_refused() -> Result<()> {
+        assert_pins(|device| Way::Virtual { device, node: 1000 })
     }
 }

@@ -14,7 +14,9 @@ use crate::{Completion, Refusal};
 #[derive(Deserialize)]
 #[serde(expecting = "a JSON object")]
 pub struct Options {
-    pub prompt: Prompt,
+    /// It must be there, but may be null for the start of a document.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub prompt: Option<Prompt>,
     pub max_tokens: Option<usize>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
@@ -31,12 +33,12 @@ pub enum Prompt {
     Text(String),
     ListOfOne([String; 1]),
     Tokens(Vec<u32>),
+    ListOfTokens([Vec<u32>; 1]),
 }
 
 #[derive(Deserialize)]
 pub struct StreamOptions {
-    #[serde(default)]
-    pub include_usage: bool,
+    pub include_usage: Option<bool>,
 }
 
 impl Options {
@@ -80,6 +82,11 @@ impl Envelope {
             "model": model,
             "choices": [],
         }))
+    }
+
+    /// In a stream that ends with the usage, each event before that has a null one.
+    pub fn announce_usage(&mut self) {
+        self.0["usage"] = Value::Null;
     }
 
     /// A whole answer, or one event of a stream.

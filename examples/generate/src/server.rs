@@ -59,12 +59,13 @@ async fn complete(
     let (engine, envelope) = (&state.0, Envelope::new(&state.1));
     let options = Options::parse(&read(body).await?)?;
     let prompt = match options.prompt {
-        Prompt::Text(text) | Prompt::ListOfOne([text]) => engine.encode(text).await?,
-        Prompt::Tokens(tokens) => tokens,
+        Some(Prompt::Text(text) | Prompt::ListOfOne([text])) => engine.encode(text).await?,
+        Some(Prompt::Tokens(tokens) | Prompt::ListOfTokens([tokens])) => tokens,
+        None => Vec::new(),
     };
     let mut completion = engine.complete(prompt, options.max_tokens.unwrap_or(16))?;
     if options.stream == Some(true) {
-        let usage = options.stream_options.is_some_and(|it| it.include_usage);
+        let usage = options.stream_options.and_then(|it| it.include_usage) == Some(true);
         return Ok(Sse::new(events(completion, envelope, usage)).into_response());
     }
     let text = completion.text().await?;
@@ -86,9 +87,12 @@ async fn read(body: Body) -> Result<Bytes, Failure> {
 /// An event for each piece of text, then one for the usage or an error, and then `[DONE]`.
 fn events(
     completion: Completion,
-    envelope: Envelope,
+    mut envelope: Envelope,
     usage: bool,
 ) -> impl Stream<Item = Result<Event, Infallible>> {
+    if usage {
+        envelope.announce_usage();
+    }
     let parts = stream::unfold(Some((completion, envelope)), move |state| async move {
         let (mut completion, envelope) = state?;
         match completion.next().await {

@@ -93,7 +93,8 @@ async fn assert_refused(response: Response, status: u16, cause: &str) {
 #[tokio::test]
 async fn it_answers_each_form_of_prompt_and_takes_neutral_options() {
     let server = Server::new(SETTINGS).await;
-    for prompt in [json!("x"), json!(["x"]), json!([120]), json!("")] {
+    let prompts = json!(["x", ["x"], [120], [[120]], "", null]);
+    for prompt in prompts.as_array().unwrap() {
         let response = server.post(json!({
             "model": "any", "prompt": prompt, "max_tokens": 3, "temperature": 0, "top_p": 1,
             "n": 1, "echo": false, "stop": null, "logit_bias": {},
@@ -120,9 +121,22 @@ async fn it_streams_whole_characters_and_then_the_usage() {
     for piece in pieces {
         assert!(piece["choices"][0]["finish_reason"].is_null());
         assert_eq!(piece["id"], last["id"]);
+        assert_eq!(piece.get("usage"), Some(&Value::Null));
     }
+    assert_eq!(last.get("usage"), Some(&Value::Null));
     assert_eq!(last["choices"][0]["finish_reason"], "stop");
     assert_eq!(usage["usage"]["completion_tokens"], TEXT.len() + 1);
+}
+
+#[tokio::test]
+async fn a_stream_has_no_usage_unless_that_is_asked_for() {
+    let server = Server::new(SETTINGS).await;
+    for options in [json!(null), json!({}), json!({"include_usage": null})] {
+        let mut body = request(true);
+        body["stream_options"] = options;
+        let events = events(server.post(body).await).await;
+        assert!(events.iter().all(|it| it.get("usage").is_none()));
+    }
 }
 
 #[tokio::test]
@@ -132,6 +146,7 @@ async fn a_bad_request_is_told_the_cause() {
         ("prompt", json!("x".repeat(CONTEXT)), "context of 72"),
         ("prompt", json!([257]), "257 is past the vocabulary"),
         ("prompt", json!(["a", "b"]), "one string"),
+        ("prompt", json!([[1], [2]]), "one list of tokens"),
         ("max_tokens", json!(u64::MAX), "context of 72"),
         ("max_tokens", json!(0), "max_tokens"),
         ("max_tokens", json!(-1), "max_tokens"),

@@ -13,8 +13,12 @@ use crate::{Error, Result};
 
 /// A measurement under way, from [`Submission::time`](crate::Submission::time).
 ///
-/// Return it from the closure, and `.await` gives the time that the device took from that call to
-/// the end of the closure's work.
+/// Return it from the closure, and `.await` gives the time that passed on the device, from when
+/// the queue reached that call to the end of the closure's work.
+///
+/// That includes any wait in between, for other queues' work or for the device to have room. Four
+/// queues that each run a kernel of 50 ms that fills the device are told 50, 100, 150 and 200 ms.
+/// To learn what work costs, time it while the device is otherwise idle.
 pub struct Timing(pub(crate) Arc<Stopwatch>);
 
 pub(crate) struct Stopwatch {

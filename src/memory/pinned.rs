@@ -252,9 +252,9 @@ fn grow(
     let engine = line.engine();
     let (reserved, limit) = line.inspect(|pinned| (pinned.blocks.reserved(), pinned.limit));
     // A block holds a whole number of such requests, so that many of one size waste little.
-    let block_for = |bytes: usize| {
-        let block = SMALLEST_BLOCK.next_multiple_of(bytes);
-        block.next_multiple_of(DRIVER_GRANULE).min(limit)
+    let block_for = |bytes: usize| match SMALLEST_BLOCK.next_multiple_of(bytes) {
+        block if block == bytes => bytes,
+        block => block.next_multiple_of(DRIVER_GRANULE).min(limit),
     };
     let tolerated = limit.saturating_mul(if engine.health.in_flight() == 0 { 1 } else { 2 });
     let over = (reserved + block_for(Pinned::size(want))).saturating_sub(tolerated);

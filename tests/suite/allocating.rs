@@ -64,3 +64,84 @@ async fn more_than_is_left_is_refused_at_once_and_fits_after_a_drop() -> Result<
     drop(rig.queue.run(|s| s.alloc_zeroed::<u8>(LARGE)).await?);
     rig.queue.alloc_zeroed::<u8>(LARGE).await.map(drop)
 }
+
+#[tokio::test]
+async fn an_awaited_allocation_waits_for_dropped_buffers_that_work_still_uses() -> Result<()> {
+    const PART: usize = 3 << 20;
+    for way in ["alloc_zeroed", "upload", "upload_owned", "parts"] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        rig.sim().set_memory(10 << 20);
+        let (queue, other) = (&rig.queue, rig.another_queue().await);
+        let mut first = queue.alloc_zeroed::<u8>(PART).await?;
+        let mut second = queue.alloc_zeroed::<u8>(PART).await?;
+        if way == "parts" {
+            drop((first.split_off(1)?, second.split_off(1)?));
+        }
+        let hold = rig.hold(queue).await;
+        drop(queue.try_submit(|s| s.fill(&mut first, 1).and(s.fill(&mut second, 1)))?);
+        drop((first, second));
+        assert_error(other.alloc_zeroed::<u8>(11 << 20).await, OutOfMemory, "");
+        let mut large = Box::pin(async {
+            match way {
+                "upload" => other.upload(&vec![0_u8; 2 * PART]).await,
+                "upload_owned" => Ok(other.upload_owned(vec![0; 2 * PART]).await?.0),
+                _ => other.alloc_zeroed(2 * PART).await,
+            }
+        });
+        for _ in 0..3 {
+            assert_pending(&mut large);
+            rig.settle().await;
+        }
+        drop(hold);
+        assert_eq!(promptly(large).await?.len(), 2 * PART);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn most_of_the_card_can_be_had_while_dropped_buffers_are_in_use() -> Result<()> {
+    let rig = Rig::real().await;
+    let tenth = rig.gpu.context()?.mem_get_info()?.0 / 10;
+    let other = rig.another_queue().await;
+    let mut first = rig.queue.alloc_zeroed::<u8>(3 * tenth).await?;
+    let mut second = rig.queue.alloc_zeroed::<u8>(3 * tenth).await?;
+    let hold = rig.hold(&rig.queue).await;
+    drop(
+        rig.queue
+            .try_submit(|s| s.fill(&mut first, 1).and(s.fill(&mut second, 1)))?,
+    );
+    drop((first, second));
+    let large = tokio::spawn(async move { other.alloc_zeroed::<u8>(6 * tenth).await });
+    rig.settle().await;
+    drop(hold);
+    large.await.unwrap().map(drop)
+}
+
+#[tokio::test]
+async fn the_driver_decides_where_it_cannot_tell_what_is_free() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    rig.keep_failing("cuMemGetInfo", 9, 801);
+    rig.queue.alloc_zeroed::<u8>(32 << 20).await.map(drop)
+}
+
+#[tokio::test]
+async fn the_pool_grows_and_shrinks_a_step_at_a_time() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    // The zeroing is refused, so that the simulator never touches the memory.
+    let allocations = async || {
+        let before = rig.calls(ALLOCATE).unwrap();
+        rig.sim().fail_call("cuMemsetAsync", 0, 1);
+        assert_error(
+            rig.queue.alloc_zeroed::<u8>(2 << 30).await,
+            InvalidInput,
+            "",
+        );
+        rig.settle().await;
+        rig.calls(ALLOCATE).unwrap() - before
+    };
+    assert_eq!(allocations().await, 8 + 1);
+    rig.gpu.trim().await?;
+    assert!(rig.calls("cuMemPoolTrimTo") >= Some(8));
+    Ok(())
+}

@@ -280,12 +280,8 @@ async fn settings_and_closures_past_their_limits() -> Result<()> {
         rig.queue
             .run(move |s| (0..count).try_for_each(|_| kernels.empty(s)))
     };
-    launches(256).await?;
-    assert_error(
-        launches(257).await,
-        InvalidInput,
-        "`Queue::offload`, or capture a graph",
-    );
+    launches(872).await?;
+    assert_error(launches(873).await, InvalidInput, "at most 872 commands");
 
     let slots = |count| {
         rig.queue.run(move |s| {

@@ -566,3 +566,21 @@ fn a_cell_is_written_only_after_the_host_has_read_it() {
         assert!(before_store.contains("membar.sys"));
     }
 }
+
+#[tokio::test]
+async fn making_channels_takes_room_like_other_work() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let hold = rig.sim().hold_all();
+    let mut channels = Box::pin(async {
+        for _ in 0..1200 {
+            drop(rig.gpu.channel::<u32>(1).await?);
+        }
+        Ok(())
+    });
+    tokio::select! {
+        _ = &mut channels => panic!("none waited"),
+        () = eventually((256, 1), || (rig.gpu.stats().in_flight, rig.gpu.stats().waiting)) => {}
+    }
+    drop(hold);
+    promptly(channels).await
+}

@@ -194,3 +194,35 @@ async fn a_file_that_was_opened_to_append_is_refused() -> Result<()> {
     assert_eq!(fs::read(&path)?, b"");
     Ok(())
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn any_range_of_a_file_opened_with_o_direct_is_read_and_written() -> Result<()> {
+    use std::os::unix::fs::OpenOptionsExt;
+    const LEN: usize = 3 * MIB + 100;
+
+    // The system's folder for temporary files may be in memory, which takes any alignment.
+    let path = NamedTempFile::new_in(".")?;
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_DIRECT);
+    let Ok(file) = options.open(&path).map(Arc::new) else {
+        eprintln!("skipped: {:?} has no O_DIRECT", path.path());
+        return Ok(());
+    };
+    let (rig, sent) = (Rig::new().await, noise(LEN));
+    rig.queue
+        .write_file(&file, 0, &rig.queue.upload(&sent).await?)
+        .await?;
+    assert!(fs::read(&path)? == sent);
+    for start in [0, 4096, 77] {
+        let mut tensor = rig.queue.alloc_zeroed::<u8>(LEN - start).await?;
+        rig.queue
+            .read_file(&file, start as u64, &mut tensor)
+            .await?;
+        assert!(
+            rig.queue.download(&tensor).await? == sent[start..],
+            "{start}"
+        );
+    }
+    Ok(())
+}

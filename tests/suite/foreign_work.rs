@@ -1,6 +1,6 @@
 //! Awaiting, and ordering with, the streams and events of other code.
 
-use cuda_await::ErrorKind::{Full, InvalidInput};
+use cuda_await::ErrorKind::InvalidInput;
 use cuda_await::{Gpu, Owned, Result};
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use futures::future::try_join_all;
@@ -53,25 +53,31 @@ async fn a_thousand_slow_events_delay_no_fast_one() -> Result<()> {
 }
 
 #[tokio::test]
-async fn past_the_limit_a_wait_fails_and_frees_nothing_early() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+async fn no_wait_for_an_event_delays_another_however_many_there_are() -> Result<()> {
+    let rig = Rig::new().await;
+    let (slow, fast) = (rig.stream(), rig.stream());
+    let hold = slow.hold();
+    let events: Vec<_> = (0..200).map(|_| slow.record()).collect();
+    let mut pending: Vec<_> = events.iter().map(|it| it.when(&rig.gpu, ())).collect();
+    for _ in 0..40 {
+        drop(fast.hold());
+        promptly(fast.record().when(&rig.gpu, ())).await?;
+    }
+    pending.iter_mut().for_each(assert_pending);
+    drop(hold);
+    promptly(try_join_all(pending)).await.map(drop)
+}
+
+#[tokio::test]
+async fn two_thousand_waits_all_resolve() -> Result<()> {
+    let rig = Rig::new().await;
     let stream = rig.stream();
     let (hold, event) = (stream.hold(), stream.record());
-    let pending: Vec<_> = (0..1024).map(|_| event.when(&rig.gpu, ())).collect();
-    for _ in 0..257 {
-        assert_error(
-            event.when(&rig.gpu, Owned::new(drops.token())).await,
-            Full,
-            "1024 waits",
-        );
-    }
-    drop(event.when(&rig.gpu, ()));
-    eventually(1, || rig.errors().len()).await;
-    assert_eq!((drops.count(), rig.gpu.stats().leaked_values), (0, 1));
+    let mut waits: Vec<_> = (0..2000).map(|n| stream.when(&rig.gpu, n)).collect();
+    waits.extend((2000..2100).map(|n| event.when(&rig.gpu, n)));
     drop(hold);
-    promptly(try_join_all(pending)).await?;
-    eventually(256, || drops.count()).await;
-    event.when(&rig.gpu, ()).await
+    assert!(promptly(try_join_all(waits)).await?.into_iter().eq(0..2100));
+    Ok(())
 }
 
 #[tokio::test]
@@ -83,8 +89,6 @@ async fn a_health_check_passes_however_many_waits_are_pending() -> Result<()> {
     promptly(rig.gpu.check_health()).await?;
     assert_pending(&mut waits[0]);
     drop(hold);
-    // Those past the limit were refused.
-    waits.truncate(1024);
     promptly(try_join_all(waits)).await.map(drop)
 }
 

@@ -129,3 +129,100 @@ async fn a_slice_that_cudarc_allocates_in_a_capture_serves_every_replay() -> Res
     }
     Ok(())
 }
+
+const SCRATCH: usize = 16 << 10;
+
+#[tokio::test]
+async fn a_refused_upload_leaves_its_memory_to_one_buffer() -> Result<()> {
+    let rig = Rig::new().await;
+    let other = rig.another_gpu().await;
+    let theirs = other.queue().await?.upload(&[1_u32; SCRATCH]).await?;
+    let ours = rig.queue.upload(&[2_u32; SCRATCH]).await?;
+    let mut made = Vec::new();
+    // Only memory whose allocation is still in flight was offered twice.
+    let hold = (!on_gpu()).then(|| rig.sim().hold_all());
+    let graph = rig.queue.capture(|s| {
+        assert_error(s.upload(&theirs), InvalidInput, "another Gpu");
+        made.push(s.upload(&ours)?);
+        made.push(s.alloc_zeroed(SCRATCH)?);
+        s.fill(&mut made[1], 3)
+    });
+    let graph = graph.await?;
+    drop(hold);
+    rig.queue.run(|s| s.replay(&graph)).await?;
+    assert!(rig.queue.download(&made[0]).await? == [2; SCRATCH]);
+    assert!(rig.queue.download(&made[1]).await? == [3; SCRATCH]);
+    other.shutdown(PATIENCE).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_capture_enqueues_nothing_however_much_it_allocates() -> Result<()> {
+    let rig = Rig::new().await;
+    let mut made = Vec::new();
+    let hold = (!on_gpu()).then(|| rig.sim().hold_all());
+    let graph = rig.queue.capture(|s| {
+        for _ in 0..1200 {
+            made.push(s.alloc_zeroed::<u32>(4)?);
+        }
+        Ok(())
+    });
+    let _graph = graph.await?;
+    drop(hold);
+    assert_eq!(rig.queue.download(&made[1199]).await?, [0; 4]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graphs_buffer_is_zero_by_every_route_before_its_first_replay() -> Result<()> {
+    let rig = Rig::new().await;
+    drop(rig.queue.upload(&[7_u32; 1024]).await?);
+    let mut made = Vec::new();
+    let unused = rig.queue.capture(|s| {
+        made = (0..4)
+            .map(|_| s.alloc_zeroed::<u32>(2))
+            .collect::<Result<_>>()?;
+        Ok(())
+    });
+    drop(unused.await?);
+    let [mut in_part, mut by_graph, mut split, mut refused] = made.try_into().unwrap();
+    let queue = &rig.queue;
+    queue
+        .run(|s| s.fill(&mut in_part.slice_mut(..1)?, 1))
+        .await?;
+    assert_eq!(queue.download(&in_part).await?, [1, 0]);
+
+    let add = queue
+        .capture(|s| rig.kernels.add(s, &mut by_graph, 2, 5))
+        .await?;
+    queue.run(|s| s.replay(&add).and(s.replay(&add))).await?;
+    assert_eq!(queue.download(&by_graph).await?, [10, 10]);
+
+    assert_eq!(queue.download(&split.split_off(1)?).await?, [0]);
+    assert_eq!(queue.download(&split).await?, [0]);
+
+    if !on_gpu() {
+        rig.sim().fail_call("cuMemsetAsync", 0, 1);
+        assert!(queue.run(|s| s.fill(&mut refused, 9)).await.is_err());
+    }
+    assert_eq!(queue.download(&refused).await?, [0, 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_value_that_a_capture_owns_is_dropped_with_the_graph() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let graph = rig
+        .queue
+        .capture(|s| {
+            let _ = s.own(drops.token());
+            Ok(())
+        })
+        .await?;
+    rig.settle().await;
+    assert_eq!(drops.count(), 0);
+    drop(graph);
+    assert_eq!(rig.gpu.stats().leaked_values, 0);
+    eventually(1, || drops.count()).await;
+    Ok(())
+}

@@ -93,7 +93,7 @@ async fn a_capture_refuses_what_a_replay_could_not_repeat() -> Result<()> {
         owned = Some(s.own(1).1);
         Ok(())
     });
-    graph.await?;
+    let _graph = graph.await?;
     assert_error(queue.run(|_| Ok(owned)).await, InvalidInput, "a payload");
     queue.run(|s| s.replay(&empty)).await?;
     assert_eq!(queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
@@ -139,5 +139,58 @@ async fn a_graph_over_300_buffers_replays_behind_itself_on_another_queue() -> Re
     for buffer in &buffers {
         assert_eq!(rig.queue.download(buffer).await?, [2]);
     }
+    Ok(())
+}
+
+/// Each closure is two commands, and only their order on the device decides the result.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_replay_and_a_closure_on_two_threads_run_one_after_the_other() -> Result<()> {
+    const LEN: usize = 64;
+    let rig = Rig::new().await;
+    let mut x = rig.queue.upload(&[0_u32; LEN]).await?;
+    let graph = rig
+        .queue
+        .capture(|s| rig.kernels.add(s, &mut x, LEN, 1))
+        .await?;
+    let other = rig.another_queue().await;
+    let (done, mut is_done) = tokio::sync::oneshot::channel::<()>();
+    let replays = tokio::spawn(async move {
+        while is_done.try_recv().is_err() {
+            drop(other.submit(|s| s.replay(&graph)).await?);
+        }
+        other.fence().await
+    });
+    for _ in 0..300 {
+        let sum = rig.queue.run(|s| {
+            s.fill(&mut x, 2)?;
+            std::thread::yield_now();
+            rig.kernels.sum(s, &x, LEN)
+        });
+        assert_eq!(sum.await?, 2 * LEN as u32);
+    }
+    done.send(()).unwrap();
+    replays.await.unwrap()
+}
+
+#[tokio::test]
+async fn a_replay_does_not_wait_for_an_offloaded_closure_to_end() -> Result<()> {
+    let rig = Rig::new().await;
+    let mut x = rig.queue.upload(&[0_u32]).await?;
+    let graph = rig
+        .queue
+        .capture(|s| rig.kernels.add(s, &mut x, 1, 1))
+        .await?;
+    let (filled, is_filled) = tokio::sync::oneshot::channel();
+    let (replayed, is_replayed) = std::sync::mpsc::channel();
+    let offloaded = tokio::spawn(rig.another_queue().await.offload(move |s| {
+        s.fill(&mut x, 10)?;
+        filled.send(()).unwrap();
+        is_replayed.recv().unwrap();
+        Ok(x)
+    }));
+    is_filled.await.unwrap();
+    rig.queue.run(|s| s.replay(&graph)).await?;
+    replayed.send(()).unwrap();
+    assert_eq!(rig.queue.download(&offloaded.await.unwrap()?).await?, [11]);
     Ok(())
 }

@@ -191,3 +191,36 @@ async fn a_queue_whose_stream_other_code_captures_takes_no_work() -> Result<()> 
     assert_eq!(rig.queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
     Ok(())
 }
+
+/// NCCL enqueues a group's calls at the group's end. A hold in between stands for their duration.
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn the_closures_end_covers_nccl_calls_that_are_grouped_on_another_stream() -> Result<()> {
+    use cudarc::nccl::{Comm, ReduceOp, group_end, group_start};
+    let rig = Rig::real().await;
+    for is_default in [true, false] {
+        let stream = match is_default {
+            true => context(false).default_stream(),
+            false => context(false).new_stream()?,
+        };
+        let comm = Comm::from_devices(vec![stream.clone()]).unwrap().remove(0);
+        let x = rig.queue.upload(&[1.0_f32, 2.0]).await?;
+        let mut y = rig.queue.alloc_zeroed::<f32>(2).await?;
+        let mut hold = None;
+        let mut reduced = rig.queue.try_submit(|s| {
+            let (from, mut to) = (s.device_ref(&x)?, s.device_mut(&mut y)?);
+            group_start().unwrap();
+            comm.all_reduce(&from, &mut to, &ReduceOp::Sum).unwrap();
+            hold = Some(DEVICE.hold(&stream));
+            group_end().unwrap();
+            // cudarc lends any other stream only for the length of its call.
+            if is_default { Ok(()) } else { s.join(&stream) }
+        })?;
+        rig.settle().await;
+        assert_pending(&mut reduced);
+        drop(hold);
+        reduced.await?;
+        assert_eq!(rig.queue.download(&y).await?, [1.0, 2.0]);
+    }
+    Ok(())
+}

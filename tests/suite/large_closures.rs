@@ -13,15 +13,27 @@ fn count(rig: &Rig, s: &Submission, commands: usize) -> Result<Slot<u32>> {
 }
 
 #[tokio::test]
+async fn a_pass_of_a_deep_model_needs_no_setting_even_on_a_queue_that_is_almost_full() -> Result<()>
+{
+    let rig = &Rig::new().await;
+    let hold = rig.hold_watched(&rig.queue).await;
+    let earlier = rig.queue.try_submit(|s| count(rig, s, 126))?;
+    let pass = rig.queue.try_submit(|s| count(rig, s, 800))?;
+    rig.release(hold).await;
+    assert_eq!((earlier.await?, pass.await?), (126, 800));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_closure_gets_the_room_that_it_asks_for_and_no_more() -> Result<()> {
     let rig = &Rig::new().await;
     let run = |commands, room| rig.queue.run(move |s| count(rig, s, commands)).room(room);
-    assert_eq!(run(640, 640).await?, 640);
+    assert_eq!(run(900, 900).await?, 900);
     assert_eq!(run(1000, 1000).await?, 1000);
-    assert_eq!(run(256, 1).await?, 256);
-    assert_eq!(rig.gpu.run(|s| count(rig, s, 700)).room(700).await?, 700);
-    assert_error(run(257, 0).await, InvalidInput, "`Run::room`");
-    assert_error(run(641, 640).await, InvalidInput, "at most 640 commands");
+    assert_eq!(run(872, 1).await?, 872);
+    assert_eq!(rig.gpu.run(|s| count(rig, s, 950)).room(950).await?, 950);
+    assert_error(run(873, 0).await, InvalidInput, "`Run::room`");
+    assert_error(run(901, 900).await, InvalidInput, "at most 900 commands");
     assert_error(run(1, 1001).await, InvalidInput, "1000");
     rig.assert_usable().await
 }

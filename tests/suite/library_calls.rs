@@ -59,11 +59,11 @@ async fn a_call_is_one_command_and_can_be_captured() -> Result<()> {
     let queue = &rig.queue;
     let (mut from, mut to) = (queue.upload(&[1]).await?, queue.upload(&[0]).await?);
     let mut calls = |s: &_, count| (0..count).try_for_each(|_| copy_first(s, &from, &mut to, 1));
-    queue.run(|s| calls(s, 256)).await?;
+    queue.run(|s| calls(s, 872)).await?;
     assert_error(
-        queue.run(|s| calls(s, 257)).await,
+        queue.run(|s| calls(s, 873)).await,
         InvalidInput,
-        "256 commands",
+        "872 commands",
     );
     let graph = queue.capture(|s| calls(s, 1)).await?;
     for round in 2..5 {

@@ -16,6 +16,7 @@ mod composing;
 mod device_memory;
 mod executors;
 mod exiting;
+mod failed_sources;
 mod failing_calls;
 mod fairness;
 mod faults;

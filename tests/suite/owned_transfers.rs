@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex, RwLock};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -331,5 +331,71 @@ async fn a_value_on_its_way_back_is_dropped_off_the_worker_too() -> Result<()> {
     drop(upload);
     eventually(1, || spy.drops.count()).await;
     assert_eq!(spy.drops.threads(), ["gpu-cleanup"]);
+    Ok(())
+}
+
+/// A source whose reads on a copier wait while a lock is held.
+struct Stalling(Arc<RwLock<()>>, Spied);
+
+impl AsRef<[u8]> for Stalling {
+    fn as_ref(&self) -> &[u8] {
+        let bytes = self.1.as_ref();
+        if thread::current().name() == Some("gpu-copier") {
+            drop(self.0.read());
+        }
+        bytes
+    }
+}
+
+#[tokio::test]
+#[allow(clippy::await_holding_lock, reason = "that is the stall")]
+async fn a_shutdown_waits_for_a_source_that_stalls() -> Result<()> {
+    let (rig, spy, gate) = (
+        Rig::new().await,
+        Spy::default(),
+        Arc::<RwLock<()>>::default(),
+    );
+    let stall = gate.write().unwrap();
+    let (queue, source) = (rig.queue.clone(), Stalling(gate.clone(), spy.on(MIB)));
+    let upload = tokio::spawn(async move { queue.upload_owned(source).await.map(drop) });
+    eventually(1, || spy.pieces()).await;
+    // A shutdown gives up on a transfer that nobody polls after one second of real time.
+    let shutdown = rig.gpu.shutdown(PATIENCE);
+    assert!(
+        tokio::time::timeout(Duration::from_millis(1200), shutdown)
+            .await
+            .is_err()
+    );
+    drop(stall);
+    Ok(promptly(upload).await.unwrap()?)
+}
+
+#[tokio::test]
+#[allow(clippy::await_holding_lock, reason = "that is the stall")]
+async fn a_fault_reaches_a_transfer_behind_one_that_stalls() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder().copy_threads(1)).await;
+    let (spy, gate) = (Spy::default(), Arc::<RwLock<()>>::default());
+    let _stall = gate.write().unwrap();
+    let mut stalled = Box::pin(rig.queue.upload_owned(Stalling(gate.clone(), spy.on(MIB))));
+    assert_pending(&mut stalled);
+    eventually(1, || spy.pieces()).await;
+    let mut behind = Box::pin(rig.queue.upload_owned(vec![1_u8; MIB]));
+    assert_pending(&mut behind);
+    rig.fault();
+    assert_error(rig.gpu.check_health().await, Faulted, "");
+    assert_eq!(promptly(behind).await.unwrap_err().error.kind(), Faulted);
+    Ok(())
+}
+
+#[tokio::test]
+async fn uploads_that_nobody_polls_lose_their_staging_and_are_still_right() -> Result<()> {
+    let (rig, sent) = (two_threads().await, Arc::<[u8]>::from(noise(5 * MIB)));
+    let mut sleeping = [(); 8].map(|()| Box::pin(rig.queue.upload_owned(Arc::clone(&sent))));
+    sleeping.iter_mut().for_each(assert_pending);
+    assert_usable(&rig).await?;
+    for upload in sleeping {
+        let (buffer, _) = promptly(upload).await?;
+        assert!(promptly(rig.queue.download(&buffer)).await? == *sent);
+    }
     Ok(())
 }

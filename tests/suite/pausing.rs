@@ -111,3 +111,23 @@ async fn a_load_that_fails_or_is_cancelled_leaves_admission_open() -> Result<()>
     promptly(rig.gpu.load(PTX)).await?;
     promptly(rig.queue.run(|s| rig.kernels.empty(s))).await
 }
+
+/// The simulator keeps the clock still while the crate's timers matter, and this one never ends.
+#[tokio::test(start_paused = true)]
+async fn a_dropped_module_does_not_make_a_paused_clock_wait_for_real_time() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let other = rig.another_queue().await;
+    let module = rig.gpu.load(kernels::PTX).await?;
+    let hold = rig.hold_watched(&rig.queue).await;
+    drop(module);
+    let before = rig.gpu.stats().queries;
+    for _ in 0..20 {
+        other.run(|s| rig.kernels.empty(s)).await?;
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+    // The poller asks about the held work every 2 ms of real time, or more often.
+    let queries = rig.gpu.stats().queries - before;
+    assert!(queries < 1000, "{queries}");
+    rig.release(hold).await;
+    Ok(())
+}

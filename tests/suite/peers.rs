@@ -192,3 +192,21 @@ async fn the_other_gpu_reads_a_target_only_after_the_copy() -> Result<()> {
     other.shutdown(Duration::MAX).await;
     Ok(())
 }
+
+#[tokio::test]
+async fn direct_access_is_asked_for_at_the_first_copy_and_its_refusal_fails_nothing() -> Result<()>
+{
+    const GRANT: &str = "cuMemPoolSetAccess";
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let other = rig.another_gpu().await;
+    let from = other.queue().await?.upload(&[5]).await?;
+    assert_eq!(rig.calls(GRANT), Some(0));
+    rig.sim().fail_call(GRANT, 0, 801);
+    for _ in 0..3 {
+        let to = rig.queue.run(|s| s.upload(&from)).await?;
+        assert_eq!(rig.queue.download(&to).await?, [5]);
+        rig.settle().await;
+    }
+    assert_eq!(rig.calls(GRANT), Some(1));
+    rig.assert_usable().await
+}

@@ -205,3 +205,14 @@ async fn what_a_fault_left_unfinished_never_becomes_bytes() -> Result<()> {
     assert_eq!(host.into_bytes().unwrap_err().error.kind(), Faulted);
     Ok(())
 }
+
+#[tokio::test]
+async fn buffers_of_one_size_pin_little_more_than_they_take() -> Result<()> {
+    for (count, mib) in [(7, 17), (20, 5)] {
+        let rig = Rig::new().await;
+        let before = pinned(&rig);
+        let _buffers = take(&rig, count, mib * MIB).await?;
+        assert_eq!((pinned(&rig) - before) / MIB, count * mib);
+    }
+    Ok(())
+}

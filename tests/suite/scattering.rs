@@ -143,8 +143,8 @@ async fn a_graph_keeps_its_ranges_and_rows() -> Result<()> {
 }
 
 #[tokio::test]
-async fn any_number_of_ranges_or_rows_is_one_command() -> Result<()> {
-    const COUNT: usize = 100_000;
+async fn many_ranges_or_rows_are_one_command() -> Result<()> {
+    const COUNT: usize = 10_000;
     let rig = Rig::new().await;
     let (queue, from) = (
         rig.queue_with_room(8).await,
@@ -237,5 +237,27 @@ async fn no_rows_of_any_width_copy_nothing() -> Result<()> {
     let (from, mut to) = (queue.upload(&[1_u32]).await?, queue.upload(&[2]).await?);
     queue.run(|s| s.copy_2d(&from, &mut to, rows)).await?;
     assert_eq!(queue.download(&to).await?, [2]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn long_lists_of_ranges_wait_for_room_and_their_memory_is_given_back() -> Result<()> {
+    const COUNT: usize = 1 << 16;
+    let rig = Rig::new().await;
+    let queue = rig.queue_with_room(32).await;
+    let from = rig.queue.upload(&noise(COUNT)).await?;
+    let mut to = rig.queue.alloc_zeroed::<u8>(COUNT).await?;
+    let pinned = || rig.gpu.stats().pinned_reserved_bytes;
+    let before = pinned();
+    let hold = rig.hold(&queue).await;
+    let ranges = || (0..COUNT).map(|at| (at..at + 1, at));
+    while let Ok(copy) = queue.try_submit(|s| s.copy_ranges(&from, &mut to, ranges())) {
+        drop(copy);
+    }
+    let grown = pinned() - before;
+    assert!((1..=12 << 20).contains(&grown), "{grown}");
+    drop(hold);
+    eventually(before, pinned).await;
+    assert!(queue.download(&to).await? == noise(COUNT));
     Ok(())
 }

@@ -5,7 +5,9 @@ use std::sync::{Barrier, mpsc};
 use std::time::Duration;
 
 use cuda_await::ErrorKind::{InvalidInput, Other, Shutdown, Stopped};
-use cuda_await::{DeviceBuffer, Error, Gpu, GpuFuture, Owned, Receiver, Result};
+use cuda_await::{
+    DeviceBuffer, Error, Gpu, GpuFuture, Owned, Receiver, Result, StopHandle, Submission,
+};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::rig::kernels::one;
@@ -444,4 +446,53 @@ async fn a_stop_is_seen_though_the_devices_clock_stands_still() -> Result<()> {
         assert_eq!(rest(news).await?, [STOPPED]);
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn handles_of_finished_work_take_no_slots() -> Result<()> {
+    let rig = Rig::new().await;
+    let slots = |s: &Submission| (0..1023).map(|_| s.slot::<[u8; 4096]>()).collect();
+    let _nearly_all: GpuFuture<Vec<_>> = rig.queue.try_submit(slots)?;
+    let mut handles = Vec::new();
+    for _ in 0..200 {
+        let work = rig.queue.submit(|s| s.stop_token().map(drop)).await?;
+        handles.push(work.stop_handle());
+        work.await?;
+    }
+    handles.iter().for_each(StopHandle::stop);
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+async fn a_dropped_offload_stops_the_kernel_that_its_closure_waits_for() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (sender, mut news) = rig.gpu.channel(2).await?;
+    let (stopped, is_stopped) = mpsc::channel();
+    let (launched, is_launched) = tokio::sync::oneshot::channel();
+    let offload = tokio::spawn(rig.queue.offload(move |s| {
+        running.until_stopped(s, sender)?;
+        launched.send(()).unwrap();
+        is_stopped.recv().map_err(Error::other)
+    }));
+    is_launched.await.unwrap();
+    assert_eq!(promptly(news.try_next()).await?, Some(STARTED));
+    offload.abort();
+    assert_eq!(promptly(news.try_next()).await?, Some(STOPPED));
+    stopped.send(()).unwrap();
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+async fn a_token_is_refused_while_launches_block() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "CUDA_LAUNCH_BLOCKING");
+        return Ok(());
+    }
+    let (rig, running, mut ran) = set_up().await?;
+    let graph = rig.queue.capture(|s| running.glance(s, &mut ran)).await?;
+    let launched = rig.queue.run(|s| running.glance(s, &mut ran)).await;
+    assert_error(launched, InvalidInput, "CUDA_LAUNCH_BLOCKING");
+    let replayed = rig.queue.run(|s| s.replay(&graph)).await;
+    assert_error(replayed, InvalidInput, "CUDA_LAUNCH_BLOCKING");
+    rig.assert_usable().await
 }

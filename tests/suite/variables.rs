@@ -1,7 +1,7 @@
 //! A module's `__device__` and `__constant__` variables, as buffers.
 
 use cuda_await::ErrorKind::InvalidInput;
-use cuda_await::{Module, Result};
+use cuda_await::{Module, Result, Submission};
 
 use crate::rig::kernels::one;
 use crate::rig::*;
@@ -110,5 +110,55 @@ async fn a_variable_is_found_by_its_cpp_name() -> Result<()> {
         let gain = module.variable::<u32>("filter::gain").await?;
         assert_eq!(rig.queue.download(&gain).await?, [3]);
     }
+    Ok(())
+}
+
+fn weigh(s: &Submission, module: &Module, x: u32) -> Result<()> {
+    // SAFETY: it uses only its module's variables.
+    unsafe { s.launch(&module.kernel("weigh")?, one(), (x,)) }
+}
+
+#[tokio::test]
+async fn copies_of_variables_are_ordered_with_kernels_and_graphs_on_other_queues() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let mut weights = module.variable::<u32>("weights").await?;
+    let total = module.variable::<u32>("total").await?;
+    let graph = rig.queue.capture(|s| weigh(s, &module, 0)).await?;
+    for (round, by_graph) in (1..).zip([false, true]) {
+        let (first, second) = (rig.hold(&other).await, rig.hold(&rig.queue).await);
+        drop(other.try_submit(|s| s.fill(&mut weights, 5))?);
+        drop(rig.queue.try_submit(|s| match by_graph {
+            true => s.replay(&graph),
+            false => weigh(s, &module, 0),
+        })?);
+        let read = rig.gpu.submit(|s| rig.kernels.sum(s, &total, 1)).await?;
+        drop(second);
+        rig.settle().await;
+        drop(first);
+        assert_eq!(read.await?, 100 + 5 * round);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn kernels_of_a_module_wait_neither_for_each_other_nor_for_an_unordered_view() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let mut weights = module.variable::<u32>("weights").await?;
+    other.run(|s| s.fill(&mut weights, 0)).await?;
+    let hold = rig.hold_watched(&rig.queue).await;
+    let held = rig.queue.try_submit(|s| weigh(s, &module, 0))?;
+    promptly(other.run(|s| weigh(s, &module, 0))).await?;
+    // SAFETY: the held kernel reads the weights only after this has been awaited.
+    promptly(other.run(|s| s.fill(&mut unsafe { weights.unordered() }, 7))).await?;
+    rig.release(hold).await;
+    held.await?;
+    assert_eq!(
+        other
+            .download(&module.variable::<u32>("total").await?)
+            .await?,
+        [107]
+    );
     Ok(())
 }

@@ -265,3 +265,34 @@ async fn an_adopted_stream_outlives_every_view_of_it() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_host_buffer_is_busy_until_cudarcs_copy_of_it_ends() -> Result<()> {
+    use cuda_await::ErrorKind::Busy;
+    let rig = Rig::real().await;
+    for tracking in [true, false] {
+        let stream = context(tracking).new_stream()?;
+        let mut slice = stream.clone_htod(&[1_u32, 2])?;
+        let mut host = rig.gpu.host_buffer::<u32>(2).await?;
+
+        let hold = DEVICE.hold(&stream);
+        stream.memcpy_dtoh(&slice, &mut host)?;
+        rig.settle().await;
+        assert_error(host.try_read(), Busy, "");
+        let sum = rig.queue.try_submit(|s| rig.kernels.sum(s, &host, 2))?;
+        drop(hold);
+        assert_eq!((sum.await?, host.read().await?), (3, &[1, 2][..]));
+
+        let hold = rig.hold(&rig.queue).await;
+        drop(rig.queue.try_submit(|s| s.fill(&mut host, 7))?);
+        stream.memcpy_htod(&host, &mut slice)?;
+        drop(host);
+        rig.settle().await;
+        assert!(rig.gpu.stats().pinned_bytes > 0);
+        drop(hold);
+        assert_eq!(stream.clone_dtoh(&slice)?, [7, 7]);
+        eventually(0, || rig.gpu.stats().pinned_bytes).await;
+    }
+    Ok(())
+}

@@ -48,9 +48,7 @@ pub struct World {
     pub budget: Cell<f64>,
     /// The program has started a call that may take the driver's lock.
     pub may_be_locked: Cell<bool>,
-    /// Waits for foreign work so far.
-    pub waits: Cell<usize>,
-    /// The program has asked for enough waits or slots to reach their limit.
+    /// The program has asked for enough slots to reach their limit.
     pub may_be_full: Cell<bool>,
     pub shut_down: Cell<bool>,
 }
@@ -171,7 +169,6 @@ impl World {
             spawned: RefCell::default(),
             budget: Cell::new(if on_gpu() { 20_000.0 } else { 6000.0 }),
             may_be_locked: Cell::new(false),
-            waits: Cell::new(0),
             may_be_full: Cell::new(false),
             shut_down: Cell::new(false),
         })

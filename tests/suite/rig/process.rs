@@ -17,6 +17,9 @@ pub fn run_child(marker: impl Fn(), role: &str) -> Output {
     if role == "no-library-path" {
         command.env_remove("LD_LIBRARY_PATH");
     }
+    if role == "CUDA_LAUNCH_BLOCKING" {
+        command.env(role, "1");
+    }
     let output = command
         .args([name, "--exact", "--include-ignored", "--nocapture"])
         .env(CHILD, role)

@@ -11,14 +11,6 @@ use crate::held::step::{Skipped, Step};
 use crate::held::stock::{Device, Known};
 use crate::rig::Stream;
 
-/// Notes a wait for foreign work, of which 1,024 may be pending.
-pub fn count_wait(step: &Step) {
-    step.waits.update(|waits| waits + 1);
-    if step.waits.get() > 1000 {
-        step.may_be_full.set(true);
-    }
-}
-
 fn keep_until_released(step: &Step, value: impl Sized + 'static) {
     step.foreign_values.borrow_mut().push(Box::new(value));
 }
@@ -43,7 +35,6 @@ fn into_cudarc(step: &Step, buffer: Device) -> Result<CudaSlice<u32>> {
 
 pub async fn when_stream(step: Step) -> Result<()> {
     let value = step.value();
-    count_wait(&step);
     step.expect(step.stream.when(&step.gpu, Owned::new(value)), value);
     Ok(())
 }
@@ -52,7 +43,6 @@ pub async fn when_stream(step: Step) -> Result<()> {
 pub async fn when_event(step: Step) -> Result<()> {
     let (event, again) = (step.stream.record(), step.one_in(2));
     for _ in 0..step.size(1400, 4.0) {
-        count_wait(&step);
         step.expect(event.when(&step.gpu, ()), ());
         if again && step.one_in(16) {
             event.record_again(&step.stream);
@@ -87,7 +77,6 @@ pub async fn convert_slice(step: Step) -> Result<()> {
         // SAFETY: it changes `len` values.
         unsafe { s.launch(&step.kernels.add, config, args) }.map(|()| value += 1)
     });
-    count_wait(&step);
     match step.gpu.adopt_slice(slice) {
         Ok(buffer) => step.put(buffer, value),
         Err(refused) => return Err(cuda_await::Error::from(refused).into()),

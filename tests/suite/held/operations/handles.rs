@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use cuda_await::ErrorKind;
 use futures::FutureExt;
 
-use super::foreign::count_wait;
 use crate::held::step::Step;
 use crate::held::stock::{Device, Host};
 use crate::rig::kernels::one;
@@ -37,7 +36,6 @@ pub async fn observe(step: Step) -> Result<()> {
 }
 
 pub async fn check_health(step: Step) -> Result<()> {
-    count_wait(&step);
     match step.gpu.check_health().await {
         Err(error) if error.kind() == ErrorKind::Full => {
             anyhow::bail!("a healthy device failed its check: {error}")

@@ -9,7 +9,7 @@ use crate::held::stock::{Device, Known, Stocked};
 use crate::held::world::Relay;
 use crate::rig::kernels::one;
 
-const MOST_COMMANDS: usize = 256;
+const MOST_COMMANDS: usize = 488;
 
 /// The places in the driver that a launch takes.
 fn places(argument_bytes: usize) -> usize {

@@ -1,17 +1,20 @@
 //! Random programs over several queues, against a model in which all work runs at once.
 
+mod captures;
+
 use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Slot, WaitPolicy};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::rig::*;
+use captures::{Captured, Command, Kept, OURS, THEIRS, commands};
 
 const QUEUES: usize = 3;
 const BUFFERS: usize = 3;
 /// The largest is reused as scratch.
 const LENGTHS: [usize; 4] = [1, 1, 8, 16 << 10];
 
-/// Which future a step means is a number, taken modulo how many there are.
+/// Which future, graph or kept buffer a step means is a number, taken modulo how many there are.
 #[derive(Clone, Debug)]
 enum Step {
     Add {
@@ -49,6 +52,20 @@ enum Step {
         queue: usize,
         future: usize,
     },
+    Closure {
+        queue: usize,
+        commands: Vec<Command>,
+    },
+    Capture {
+        commands: Vec<Command>,
+        while_held: bool,
+    },
+    Replay {
+        queue: usize,
+        graph: usize,
+    },
+    DropGraph(usize),
+    DropKept(usize),
     Poll(usize),
     Cancel(usize),
     Forget(usize),
@@ -72,6 +89,11 @@ fn step() -> impl Strategy<Value = Step> {
         5 => queue().prop_map(Step::Unordered),
         15 => queue().prop_map(Step::Scratch),
         15 => (queue(), future()).prop_map(|(queue, future)| Step::Chain { queue, future }),
+        10 => (queue(), commands()).prop_map(|(queue, commands)| Step::Closure { queue, commands }),
+        10 => (commands(), any::<bool>()).prop_map(|(commands, while_held)| Step::Capture { commands, while_held }),
+        15 => (queue(), future()).prop_map(|(queue, graph)| Step::Replay { queue, graph }),
+        4 => future().prop_map(Step::DropGraph),
+        8 => future().prop_map(Step::DropKept),
         15 => future().prop_map(Step::Poll),
         15 => future().prop_map(Step::Cancel),
         2 => future().prop_map(Step::Forget),
@@ -93,6 +115,11 @@ struct World {
     model: [Vec<u32>; BUFFERS],
     cache: DeviceBuffer<u32>,
     cache_model: [u32; QUEUES],
+    /// Constant buffers, of this `Gpu` and of another.
+    ours: DeviceBuffer<u32>,
+    theirs: DeviceBuffer<u32>,
+    graphs: Vec<Captured>,
+    kept: Kept,
     futures: Vec<Pending>,
     /// Forgotten until the end, when they must still be right.
     forgotten: Vec<Pending>,
@@ -217,6 +244,22 @@ impl World {
                 self.futures
                     .extend(future.map(|future| (future, expected + 1000)));
             }
+            Step::Closure { queue, commands } => self.submit(queue, 0, |s, world| {
+                let kept = world.run_commands(s, &commands, false)?;
+                world.kept.extend(kept);
+                Ok(())
+            }),
+            Step::Capture {
+                commands,
+                while_held,
+            } => self.capture(&commands, while_held).await,
+            Step::Replay { queue, graph } => self.replay(queue, graph),
+            Step::DropGraph(graph) => self.drop_graph(graph),
+            Step::DropKept(buffer) => {
+                if let Some(index) = buffer.checked_rem(self.kept.len()) {
+                    self.kept.swap_remove(index);
+                }
+            }
             Step::Poll(future) => {
                 let Some((mut future, expected)) = self.pick(future) else {
                     return;
@@ -259,7 +302,12 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
     for _ in 0..BUFFERS {
         buffers.push(rig.queue.upload(&[0; 8]).await.unwrap());
     }
+    let peer = rig.another_gpu().await.queue().await.unwrap();
     let mut world = World {
+        ours: rig.queue.upload(&[OURS; LENGTHS[3]]).await.unwrap(),
+        theirs: peer.upload(&[THEIRS; LENGTHS[3]]).await.unwrap(),
+        graphs: Vec::new(),
+        kept: Kept::new(),
         cache: rig.queue.upload(&[0; QUEUES]).await.unwrap(),
         cache_model: [0; QUEUES],
         rig,
@@ -291,12 +339,20 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
         let values = world.check(promptly(world.rig.queue.download(buffer)).await);
         assert!(values.is_none_or(|values| values == *expected));
     }
+    while !world.graphs.is_empty() {
+        world.drop_graph(0);
+    }
+    for (buffer, expected) in std::mem::take(&mut world.kept) {
+        let values = world.check(promptly(world.rig.queue.download(&buffer)).await);
+        assert!(values.is_none_or(|values| values == vec![expected; buffer.len()]));
+    }
     world.buffers.clear();
     world.rig.settle().await;
     let leaked = world.rig.gpu.stats().leaked_values;
     assert_eq!(world.drops.count() + leaked, world.tokens);
     assert!(world.faulted || leaked == 0);
-    assert!(world.faulted || world.rig.gpu.stats().device_bytes == size_of::<[u32; QUEUES]>());
+    let constant = size_of::<u32>() * (world.cache.len() + world.ours.len());
+    assert!(world.faulted || world.rig.gpu.stats().device_bytes == constant);
 }
 
 proptest! {

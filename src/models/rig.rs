@@ -95,7 +95,7 @@ pub(super) fn commit(
 ) -> Result<Point> {
     let encoder = Encoder::live(timeline, turn, Trace::default())?;
     held.inspect(|held| encoder.hold(held));
-    encoder.commit()
+    Ok(encoder.commit()?.own().clone())
 }
 
 /// Submits on a timeline that has room.

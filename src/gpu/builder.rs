@@ -89,7 +89,7 @@ impl GpuBuilder {
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
     /// Pinning is slow, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 20 MiB or more of their own. Leaked buffers do not count once
+    /// limit. Slots and staging have 22 MiB or more of their own. Leaked buffers do not count once
     /// they are dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.limits.pinned = bytes;

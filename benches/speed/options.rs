@@ -125,7 +125,7 @@ impl Options {
         let ways = Way::value_variants().iter().copied();
         Ok(ways
             .filter(|way| self.ways.is_empty() || self.ways.contains(way))
-            .filter(|way| way.is_ours() || !simulated)
+            .filter(|way| way.runs_on_simulator() || !simulated)
             .filter(|&way| way != Way::CudaAsync || self.rival.is_some())
             .collect())
     }

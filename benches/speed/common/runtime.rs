@@ -14,6 +14,7 @@ use super::durations::US;
 #[derive(Clone, Copy)]
 pub enum Host {
     FourWorkers,
+    SixteenWorkers,
     OneWorker,
     CurrentThread,
     /// One worker, as Tokio would choose, in a process that may use only one CPU.
@@ -28,7 +29,9 @@ impl Host {
         match self {
             Self::OneCore => Some(1),
             Self::TwoCores => Some(2),
-            Self::FourWorkers | Self::OneWorker | Self::CurrentThread => None,
+            Self::FourWorkers | Self::SixteenWorkers | Self::OneWorker | Self::CurrentThread => {
+                None
+            }
         }
     }
 
@@ -38,6 +41,7 @@ impl Host {
             Self::OneWorker | Self::OneCore => (Builder::new_multi_thread(), 1),
             Self::TwoCores => (Builder::new_multi_thread(), 2),
             Self::FourWorkers => (Builder::new_multi_thread(), 4),
+            Self::SixteenWorkers => (Builder::new_multi_thread(), 16),
         };
         Ok(builder.worker_threads(workers).enable_all().build()?)
     }
@@ -46,10 +50,12 @@ impl Host {
 /// Makes every worker launch and wait once, and uses every stream and kernel, so that no first-use
 /// cost of the driver or of the way falls into a measurement.
 pub fn warm_up<B: Bridge>(runtime: &Runtime, bridge: &Arc<B>) -> Result<()> {
+    let workers = runtime.metrics().num_workers();
     let mut warm = HashSet::new();
-    while warm.len() < runtime.metrics().num_workers() {
-        let tasks: Vec<_> = (0..STREAMS)
-            .map(|stream| runtime.spawn(warm_worker(Arc::clone(bridge), stream)))
+    while warm.len() < workers {
+        // With fewer tasks than workers, Tokio might wake the same ones every time.
+        let tasks: Vec<_> = (0..STREAMS.max(2 * workers))
+            .map(|task| runtime.spawn(warm_worker(Arc::clone(bridge), task % STREAMS)))
             .collect();
         for task in tasks {
             warm.insert(runtime.block_on(task)??);

@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Way {
-    /// This crate, set up as its README tells a Tokio service to
-    Ours,
     /// This crate, with no settings at all
-    OursDefault,
+    Ours,
+    /// The same, but cudarc launches and `when` waits for its stream
+    OursWhen,
+    /// This crate, with the policy that leaves waiting to its poller thread
+    OursPoller,
     /// This crate, with the policy of lowest latency
     OursSpin,
     /// This crate, with the policy that never spins
@@ -20,6 +22,8 @@ pub enum Way {
     Blocking,
     /// The same inside tokio::task::spawn_blocking
     SpawnBlocking,
+    /// The same, but on an event made with CU_EVENT_BLOCKING_SYNC, so that the thread sleeps
+    SleepingThread,
     /// cuLaunchHostFunc sends on a oneshot channel
     HostFunc,
     /// NVIDIA's crate, with its defaults; needs --rival
@@ -29,10 +33,10 @@ pub enum Way {
 }
 
 impl Way {
-    pub fn is_ours(self) -> bool {
+    pub fn runs_on_simulator(self) -> bool {
         matches!(
             self,
-            Self::Ours | Self::OursDefault | Self::OursSpin | Self::OursSleep
+            Self::Ours | Self::OursPoller | Self::OursSpin | Self::OursSleep
         )
     }
 }

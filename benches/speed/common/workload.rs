@@ -108,11 +108,14 @@ pub enum Running {
 mod ways {
     use super::*;
 
-    pub const EVERY: &[Way] = &[Ours, OursDefault, OursSpin, OursSleep, Blocking, SpawnBlocking, HostFunc, CudaAsync];
-    pub const RIVALS: &[Way] = &[Ours, Blocking, SpawnBlocking, HostFunc, CudaAsync];
+    pub const EVERY: &[Way] = &[
+        Ours, OursWhen, OursPoller, OursSpin, OursSleep,
+        Blocking, SpawnBlocking, SleepingThread, HostFunc, CudaAsync,
+    ];
+    pub const RIVALS: &[Way] = &[Ours, Blocking, SpawnBlocking, SleepingThread, HostFunc, CudaAsync];
     /// Only a way that predicts can be surprised; the other two are for scale.
     pub const SURPRISE: &[Way] = &[Ours, OursSleep, CudaAsync];
-    pub const MIXES: &[Way] = &[Ours, OursDefault, OursSpin, CudaAsync];
+    pub const MIXES: &[Way] = &[Ours, OursPoller, OursSpin, CudaAsync];
     pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
     pub const PINNED: &[Way] = &[Ours, Blocking];
     pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];
@@ -132,6 +135,7 @@ pub static STANDARD: &[Workload] = &[
     one_task("surprise", Surprise { long: 20 * MS, after: 10, short: 50 * US }, 5).by(ways::SURPRISE),
     many_tasks("one-queue", 64, 1, Fixed(10 * US), 200),
     many_tasks("eight-queues", 64, STREAMS, Fixed(0), 800).with_bystander().on_simulator(),
+    many_tasks("many-workers", 64, STREAMS, Fixed(0), 800).on(Host::SixteenWorkers).on_simulator(),
     many_tasks("busy", 64, STREAMS, Between(0, MS), 100),
     many_tasks("flood", 20_000, STREAMS, Fixed(200 * US), 1).with_bystander().by(ways::RIVALS),
     new("scalar", Job::Scalar { rounds: 5000 }).by(ways::PINNED),

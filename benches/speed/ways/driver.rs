@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
 
 use anyhow::Result;
 use cudarc::driver::result::stream::StreamKind;
@@ -113,6 +114,25 @@ impl Driver {
     pub fn synchronize(&self, stream: usize) -> Result<()> {
         // SAFETY: streams are never destroyed.
         Ok(unsafe { result::stream::synchronize(self.stream(stream)?) }?)
+    }
+
+    /// Like `synchronize`, but the thread sleeps. Each thread makes one event, and keeps it.
+    pub fn sleep_until_done(&self, stream: usize) -> Result<()> {
+        use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
+        const FLAGS: u32 = CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32;
+        thread_local!(static EVENT: Cell<sys::CUevent> = const { Cell::new(null_mut()) });
+
+        let stream = self.stream(stream)?;
+        let mut event = EVENT.get();
+        // SAFETY: the context is current, and neither streams nor events are ever destroyed.
+        unsafe {
+            if event.is_null() {
+                sys::cuEventCreate(&mut event, FLAGS).result()?;
+                EVENT.set(event);
+            }
+            result::event::record(event, stream)?;
+            Ok(result::event::synchronize(event)?)
+        }
     }
 
     /// # Safety

@@ -7,6 +7,7 @@ mod memcpy;
 pub mod ours;
 mod ours_moves;
 mod ours_transfers;
+mod ours_when;
 mod raw;
 mod raw_moves;
 mod raw_transfers;
@@ -21,7 +22,8 @@ use futures::executor::block_on;
 use self::driver::Driver;
 use self::memcpy::Memcpy;
 use self::ours::Ours;
-use self::raw::{Blocking, HostFunc, SpawnBlocking};
+use self::ours_when::OursWhen;
+use self::raw::{Blocking, HostFunc, SleepingThread, SpawnBlocking};
 use crate::common::child::Child;
 use crate::common::launches;
 use crate::common::runtime::warm_up;
@@ -31,22 +33,20 @@ use crate::{idle, moves, transfers, waiters};
 
 /// Measures the workloads of `child` in this process.
 pub fn serve(child: Child, scale: f64) -> Result<()> {
+    let under = |policy| Gpu::builder().wait_policy(policy);
     match child.way {
-        Way::Ours => serve_ours(child, recommended(), scale),
-        Way::OursDefault => serve_ours(child, Gpu::builder(), scale),
-        Way::OursSpin => serve_ours(child, recommended().wait_policy(WaitPolicy::Spin), scale),
-        Way::OursSleep => serve_ours(child, recommended().wait_policy(WaitPolicy::Sleep), scale),
+        Way::Ours => serve_ours(child, Gpu::builder(), scale),
+        Way::OursWhen => child.serve_launches(OursWhen::open, scale),
+        Way::OursPoller => serve_ours(child, under(WaitPolicy::Adaptive), scale),
+        Way::OursSpin => serve_ours(child, under(WaitPolicy::Spin), scale),
+        Way::OursSleep => serve_ours(child, under(WaitPolicy::Sleep), scale),
         Way::Blocking => serve_blocking(child, scale),
         Way::SpawnBlocking => child.serve_launches(|| Driver::open().map(SpawnBlocking), scale),
+        Way::SleepingThread => child.serve_launches(|| Driver::open().map(SleepingThread), scale),
         Way::HostFunc => child.serve_launches(|| Driver::open().map(HostFunc), scale),
         Way::Memcpy => serve_memcpy(child, scale),
         Way::CudaAsync => bail!("cuda-async has a binary of its own"),
     }
-}
-
-/// The settings that the README gives a Tokio service.
-fn recommended() -> GpuBuilder {
-    Gpu::builder().wait_policy(WaitPolicy::Reactor)
 }
 
 fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The three ways that programs wait for a kernel without a bridge.
+//! The ways that programs wait for a kernel without a bridge.
 
 use std::ffi::c_void;
 
@@ -28,6 +28,20 @@ impl Bridge for SpawnBlocking {
         let task = tokio::task::spawn_blocking(move || {
             driver.spin(stream, spin)?;
             driver.synchronize(stream)
+        });
+        task.await?
+    }
+}
+
+/// Puts a thread of Tokio's blocking pool to sleep.
+pub struct SleepingThread(pub &'static Driver);
+
+impl Bridge for SleepingThread {
+    async fn spin(&self, stream: usize, spin: Spin) -> Result<()> {
+        let driver = self.0;
+        let task = tokio::task::spawn_blocking(move || {
+            driver.spin(stream, spin)?;
+            driver.sleep_until_done(stream)
         });
         task.await?
     }

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draws delay against CPU, from the JSON lines of the speed benchmark. Needs matplotlib.
 
-cargo bench --bench speed -- --json > results.jsonl
+cargo bench -p benches --bench speed -- --json > results.jsonl
 python3 benches/plot.py results.jsonl chart.svg
 """
 

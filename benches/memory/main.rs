@@ -3,12 +3,8 @@
 //!
 //! It needs a GPU with 10 GiB free that nothing else is using, and takes about ten seconds.
 
-#[path = "../stalls/bystander.rs"]
-mod bystander;
 mod cache;
 mod pinned;
-#[path = "../stalls/polls.rs"]
-mod polls;
 mod rig;
 mod scratch;
 mod steps;

@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use benches::bystander::{self, Bystander};
+use benches::launch_spin;
 use cuda_await::Gpu;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::bystander::{self, Bystander};
-use crate::rig::{Figure, Rig, launch_spin};
+use crate::rig::{Figure, Rig};
 
 const TASKS: u64 = 8;
 const KERNEL: Duration = Duration::from_millis(20);

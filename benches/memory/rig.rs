@@ -4,14 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Result, Submission, WaitPolicy};
+use workloads::bridge::PTX;
 
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
 
 /// The device memory that may stay cached, which is also the default.
 pub const DEVICE_CACHE: usize = GIB;
-
-const PTX: &str = include_str!("../speed/common/kernels.ptx");
 
 pub struct Rig {
     pub gpu: Gpu,
@@ -44,11 +43,6 @@ impl Rig {
 
 fn free_memory(gpu: &Gpu) -> Result<usize> {
     Ok(gpu.context()?.mem_get_info()?.0)
-}
-
-pub fn launch_spin(s: &Submission, spin: &Kernel, time: Duration) -> Result<()> {
-    // SAFETY: the kernel takes one `u64` and touches no memory.
-    unsafe { s.launch(spin, LaunchConfig::new(1, 1), (time.as_nanos() as u64,)) }
 }
 
 pub struct Figure {

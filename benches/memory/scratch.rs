@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use benches::launch_spin;
 use cuda_await::Submission;
 
-use crate::rig::{Figure, MIB, Rig, launch_spin};
+use crate::rig::{Figure, MIB, Rig};
 
 const TEMPORARIES: usize = 16;
 const BYTES: usize = 256 * MIB;

@@ -1,27 +1,27 @@
 //! Checks that an operation costs about the same when a size that the user chooses grows tenfold.
 //!
-//! `cargo bench --bench scale -- --help` lists the options, and `cases/mod.rs` the sizes.
+//! `cargo bench -p benches --bench scale -- --help` lists the options, and `cases/mod.rs` the
+//! sizes.
 
 mod cases;
 mod cost;
-mod filters;
 mod rig;
 mod rounds;
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use benches::filters::{case_names, chosen};
 use clap::{Parser, ValueEnum, value_parser};
 use cuda_await::{ErrorKind, Gpu};
 
-use crate::cases::Case;
-use crate::filters::{case_names, chosen};
+use crate::cases::{CASES, Case};
 use crate::rounds::{Effort, MOST_RATIO};
 
 /// Compares the cost of each operation at a usual size and at ten times that. Fails if a ratio is
 /// over 1.5.
 #[derive(Parser)]
-#[command(name = "scale", after_help = format!("Cases: {}", case_names()))]
+#[command(name = "scale", after_help = format!("Cases: {}", case_names(CASES)))]
 struct Options {
     /// Cases to run; `when` means `when-stream` and `when-events` [default: all]
     cases: Vec<String>,
@@ -54,7 +54,7 @@ enum Device {
 #[tokio::main(worker_threads = 4)]
 async fn main() -> Result<()> {
     let options = Options::parse();
-    let cases = chosen(&options.cases)?;
+    let cases = chosen(CASES, &options.cases)?;
     let effort = Effort {
         repeats: options.repeats,
         time: Duration::from_millis(options.millis.into()),

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use cuda_await::sim::{Hold, Simulator};
 use cuda_await::{DeviceBuffer, Fence, Gpu, Kernel, LaunchConfig, Queue, Result, Submission};
-
-const PTX: &str = include_str!("../speed/common/kernels.ptx");
+use workloads::bridge::PTX;
 
 pub struct Rig {
     pub gpu: Gpu,

@@ -4,9 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use cuda_await::Gpu;
-
-use crate::common::meter::Stopwatch;
-use crate::common::row::{Metric, Metrics};
+use workloads::meter::Stopwatch;
+use workloads::row::{Metric, Metrics};
 
 /// Watches `gpu`, which has just been used, for one second after a rest.
 pub fn measure(gpu: &Gpu) -> Metrics {

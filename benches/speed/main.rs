@@ -1,8 +1,8 @@
 //! Compares ways for a Tokio task to wait for the GPU: their delay, throughput and CPU.
 //!
-//! `cargo bench --bench speed -- --help` lists the options, and `common/workload.rs` the workloads.
+//! `cargo bench -p benches --bench speed -- --help` lists the options, and
+//! `workloads/src/workload.rs` the workloads.
 
-mod common;
 mod heap;
 mod idle;
 mod moves;
@@ -15,9 +15,9 @@ mod ways;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use workloads::child::Child;
+use workloads::workload;
 
-use crate::common::child::Child;
-use crate::common::workload;
 use crate::options::{Device, Options};
 use crate::report::Report;
 

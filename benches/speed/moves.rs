@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use tokio::runtime::Runtime;
+use workloads::row::{Metric, Metrics};
 
-use crate::common::row::{Metric, Metrics};
 use crate::transfers::{Transfer, repeat};
 
 /// The size of an owned transfer, a file or a checkpoint.

@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-
-use crate::common::child::parse_scale;
-use crate::common::way::Way;
-use crate::common::workload::{self, EXTRA, MIXES, STANDARD, Workload};
+use workloads::child::parse_scale;
+use workloads::way::Way;
+use workloads::workload::{self, EXTRA, MIXES, STANDARD, Workload};
 
 /// Compares ways for a Tokio task to wait for the GPU.
 #[derive(Parser)]

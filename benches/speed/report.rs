@@ -5,10 +5,9 @@ use std::io::{Write, stdout};
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
-
-use crate::common::row::{Metric, Row, quantile};
-use crate::common::way::Way;
-use crate::common::workload;
+use workloads::row::{Metric, Row, quantile};
+use workloads::way::Way;
+use workloads::workload;
 
 pub struct Report {
     json: bool,

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::timeout;
+use workloads::child::READY;
+use workloads::row::Row;
+use workloads::way::Way;
+use workloads::workload::Workload;
 
-use crate::common::child::READY;
-use crate::common::row::Row;
-use crate::common::way::Way;
-use crate::common::workload::Workload;
 use crate::options::{Batch, Options};
 use crate::report::Report;
 

@@ -4,10 +4,9 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use tokio::runtime::Runtime;
-
-use crate::common::meter::{self, Measured, micros};
-use crate::common::row::{Metric, Metrics, delay_metrics};
-use crate::common::workload::{WARM_UP, scaled};
+use workloads::meter::{self, Measured, micros};
+use workloads::row::{Metric, Metrics, delay_metrics};
+use workloads::workload::{WARM_UP, scaled};
 
 /// The size of one bulk copy.
 pub const BYTES: usize = 64 << 20;

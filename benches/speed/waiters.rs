@@ -13,12 +13,12 @@ use anyhow::{Result, bail};
 use futures::future::poll_immediate;
 use tokio::runtime::Runtime;
 use tokio::sync::{Notify, Semaphore};
+use workloads::bridge::{STREAMS, Spin};
+use workloads::durations::US;
+use workloads::meter::{Spent, Stopwatch, micros};
+use workloads::row::{Metric, Metrics};
+use workloads::workload::scaled;
 
-use crate::common::bridge::{STREAMS, Spin};
-use crate::common::durations::US;
-use crate::common::meter::{Spent, Stopwatch, micros};
-use crate::common::row::{Metric, Metrics};
-use crate::common::workload::scaled;
 use crate::heap;
 use crate::ways::ours::Ours;
 

@@ -1,26 +1,24 @@
 //! Checks that no poll waits for the device, whatever its task does while a long kernel runs.
 //!
-//! It needs a GPU that nothing else is using, NVRTC and cuBLAS. `cargo bench --bench stalls --
-//! --help` lists the cases, and `cases/mod.rs` says how to add one.
+//! It needs a GPU that nothing else is using, NVRTC and cuBLAS.
+//! `cargo bench -p benches --bench stalls -- --help` lists the cases, and `cases/mod.rs` says how
+//! to add one.
 
-mod bystander;
 mod cases;
-#[path = "../scale/filters.rs"]
-mod filters;
-mod polls;
 mod rig;
 
 use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use benches::filters::{case_names, chosen};
 use clap::Parser;
 use cuda_await::{Gpu, Kernel};
 use futures::FutureExt;
+use workloads::bridge::PTX;
 
-use crate::cases::Case;
-use crate::filters::{case_names, chosen};
-use crate::rig::{Figures, PTX, Rig};
+use crate::cases::{CASES, Case};
+use crate::rig::{Figures, Rig};
 
 /// A poll that takes this long fails its case.
 const LIMIT: Duration = Duration::from_millis(20);
@@ -31,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(8);
 /// Prints the longest poll of a caller, and of a bystander that keeps launching, while a kernel
 /// spins. Fails if either reaches 20 ms.
 #[derive(Parser)]
-#[command(name = "stalls", after_help = format!("Cases: {}", case_names()))]
+#[command(name = "stalls", after_help = format!("Cases: {}", case_names(CASES)))]
 struct Options {
     /// Cases to run; `copy` means `copy-buffer` and `copy-slot` [default: all]
     cases: Vec<String>,
@@ -45,7 +43,7 @@ struct Options {
 // one wait for the other.
 #[tokio::main(worker_threads = 1)]
 async fn main() -> Result<()> {
-    let cases = chosen(&Options::parse().cases)?;
+    let cases = chosen(CASES, &Options::parse().cases)?;
     // One `Gpu` serves all cases, as closing one would stall the launches of the next.
     let gpu = Gpu::open(0).await?;
     let spin = gpu.load(PTX).await?.kernel("spin")?;

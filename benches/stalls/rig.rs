@@ -4,13 +4,11 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use benches::bystander::{self, Bystander};
+use benches::launch_spin;
+use benches::polls::longest_poll;
 use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Submission};
 use tokio::time::sleep;
-
-use crate::bystander::{self, Bystander};
-use crate::polls::longest_poll;
-
-pub const PTX: &str = include_str!("../speed/common/kernels.ptx");
 
 /// The kernel ends by itself: one that waited to be told would hang a call that waits for it.
 const SPIN: Duration = Duration::from_millis(600);
@@ -98,9 +96,4 @@ impl Rig {
         self.queue.fence().await?;
         self.figures.get().context("the case measured nothing")
     }
-}
-
-pub fn launch_spin(s: &Submission, spin: &Kernel, time: Duration) -> cuda_await::Result<()> {
-    // SAFETY: the kernel takes one `u64` and touches no memory.
-    unsafe { s.launch(spin, LaunchConfig::new(1, 1), (time.as_nanos() as u64,)) }
 }

@@ -59,4 +59,3 @@ mod traits;
 mod transfers;
 mod variables;
 mod with_cudarc;
-mod with_older_cudarc;

@@ -1,9 +1,5 @@
 //! The way `cuda-async` of the speed benchmark, which starts this binary when given `--rival`.
 
-#[allow(dead_code, reason = "some of it serves only the other ways")]
-#[path = "../../speed/common/mod.rs"]
-mod common;
-
 use std::cell::Cell;
 use std::sync::Arc;
 
@@ -12,11 +8,10 @@ use clap::Parser;
 use cuda_async::device_future::DeviceFuture;
 use cuda_async::device_operation::{ExecutionContext, value, with_context};
 use cuda_core::{Context, DriverError, Function, Stream};
-
-use crate::common::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
-use crate::common::child::{Child, parse_scale};
-use crate::common::way::Way;
-use crate::common::workload;
+use workloads::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+use workloads::child::{Child, parse_scale};
+use workloads::way::Way;
+use workloads::workload;
 
 /// Measures NVIDIA's cuda-async, printing a JSON line for each workload.
 #[derive(Parser)]

@@ -9,6 +9,7 @@ mod waits;
 use std::sync::Arc;
 
 use anyhow::Result;
+use benches::filters::Named;
 use futures::future::BoxFuture;
 
 use crate::cost::Cost;
@@ -21,6 +22,12 @@ pub struct Case {
     pub name: &'static str,
     pub usual: usize,
     pub run: fn(Arc<Rig>, usize) -> BoxFuture<'static, Costs>,
+}
+
+impl Named for Case {
+    fn name(&self) -> &str {
+        self.name
+    }
 }
 
 impl Case {

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use cuda_await::LaunchConfig;
+use workloads::meter::micros;
+use workloads::row::{Metric, Metrics, quantile};
 
 use super::ours::Ours;
 use super::ours_moves::Scatter;
-use crate::common::meter::micros;
-use crate::common::row::{Metric, Metrics, quantile};
 use crate::moves::MEDIUM;
 
 /// About thirty times the blocks of 256 threads that an H100 holds at once.

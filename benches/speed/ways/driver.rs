@@ -7,8 +7,7 @@ use std::ptr::null_mut;
 use anyhow::Result;
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result, sys};
-
-use crate::common::bridge::{PTX, STREAMS, Spin, Spinner};
+use workloads::bridge::{PTX, STREAMS, Spin, Spinner};
 
 /// Handles that are never destroyed. A process opens one.
 pub struct Driver {

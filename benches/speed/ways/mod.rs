@@ -18,17 +18,17 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use cuda_await::{Gpu, GpuBuilder, WaitPolicy};
 use futures::executor::block_on;
+use workloads::child::Child;
+use workloads::launches;
+use workloads::runtime::warm_up;
+use workloads::way::Way;
+use workloads::workload::{Job, scaled};
 
 use self::driver::Driver;
 use self::memcpy::Memcpy;
 use self::ours::Ours;
 use self::ours_when::OursWhen;
 use self::raw::{Blocking, HostFunc, SleepingThread, SpawnBlocking};
-use crate::common::child::Child;
-use crate::common::launches;
-use crate::common::runtime::warm_up;
-use crate::common::way::Way;
-use crate::common::workload::{Job, scaled};
 use crate::{idle, moves, transfers, waiters};
 
 /// Measures the workloads of `child` in this process.

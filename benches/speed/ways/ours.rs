@@ -7,8 +7,7 @@ use cuda_await::sim::{Hold, Simulator};
 use cuda_await::{ErrorKind, Gpu, GpuBuilder, GpuFuture, Kernel, LaunchConfig, Queue, Submission};
 use futures::executor::block_on;
 use futures::future::select_all;
-
-use crate::common::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+use workloads::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
 
 /// Says whether there is a GPU, and prints why not.
 pub fn finds_gpu() -> Result<bool> {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cuda_await::{DeviceBuffer, HostBuffer, Queue};
+use workloads::workload::Move;
 
 use super::ours::Ours;
-use crate::common::workload::Move;
 use crate::moves::{CHUNK, Checked, DATA, FILLER, LARGE, MEDIUM, cached_file, filled};
 use crate::transfers::Transfer;
 

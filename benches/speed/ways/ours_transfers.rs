@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use cuda_await::{DeviceBuffer, HostBuffer, LaunchConfig, Queue};
+use workloads::workload::Route;
 
 use super::ours::Ours;
-use crate::common::workload::Route;
 use crate::transfers::{BYTES, Bulk, Transfer, payload};
 
 /// The kernel writes a result slot.

@@ -6,8 +6,7 @@ use anyhow::Result;
 use cuda_await::Gpu;
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use futures::executor::block_on;
-
-use crate::common::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+use workloads::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
 
 const ONE_THREAD: LaunchConfig = LaunchConfig {
     grid_dim: (1, 1, 1),

@@ -5,9 +5,9 @@ use std::ffi::c_void;
 use anyhow::Result;
 use cudarc::driver::result;
 use tokio::sync::oneshot;
+use workloads::bridge::{Bridge, Spin};
 
 use super::driver::Driver;
-use crate::common::bridge::{Bridge, Spin};
 
 /// Blocks the worker.
 pub struct Blocking(pub &'static Driver);

@@ -6,10 +6,10 @@ use std::io::{Read, Seek};
 
 use anyhow::Result;
 use cudarc::driver::result;
+use workloads::workload::Move;
 
 use super::driver::Driver;
 use super::raw_transfers::{DeviceMemory, HostMemory, PinnedMemory};
-use crate::common::workload::Move;
 use crate::moves::{CHUNK, Checked, DATA, FILLER, LARGE, MEDIUM, cached_file, filled};
 use crate::transfers::Transfer;
 

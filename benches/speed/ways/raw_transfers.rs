@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::{result, sys};
+use workloads::workload::Route;
 
 use super::driver::Driver;
-use crate::common::workload::Route;
 use crate::transfers::{BYTES, Bulk, Transfer, payload};
 
 /// The kernel writes device memory, which is copied to pinned memory that is kept for the purpose.

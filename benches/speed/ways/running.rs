@@ -13,13 +13,13 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 use futures::TryStreamExt;
 use tokio::runtime::Runtime;
+use workloads::bridge::{STREAMS, Spin};
+use workloads::durations::{MS, US};
+use workloads::meter::{self, micros};
+use workloads::row::{Metric, Metrics, delay_metrics, quantile};
+use workloads::workload::{Running, WARM_UP, scaled};
 
 use super::ours::Ours;
-use crate::common::bridge::{STREAMS, Spin};
-use crate::common::durations::{MS, US};
-use crate::common::meter::{self, micros};
-use crate::common::row::{Metric, Metrics, delay_metrics, quantile};
-use crate::common::workload::{Running, WARM_UP, scaled};
 
 /// The threads in a block of a kernel that fills the device.
 const BLOCK: u32 = 256;

@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 use cuda_await::LaunchConfig;
 use futures::future::try_join_all;
+use workloads::bridge::PTX;
 
-use crate::rig::{PTX, Rig};
+use crate::rig::Rig;
 
 /// Its `square` has a local array of 2 KiB, twice the stack that a context starts with.
 const LARGE_PTX: &str = include_str!("../../../tests/suite/rig/large.ptx");

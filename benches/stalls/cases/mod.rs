@@ -11,6 +11,7 @@ mod loading;
 mod waits;
 
 use anyhow::Result;
+use benches::filters::Named;
 use futures::future::LocalBoxFuture;
 
 use crate::rig::Rig;
@@ -20,6 +21,12 @@ pub struct Case {
     /// It shows a stall that the crate cannot prevent, so the limit does not apply.
     pub exempt: bool,
     pub run: fn(&Rig) -> LocalBoxFuture<'_, Result<()>>,
+}
+
+impl Named for Case {
+    fn name(&self) -> &str {
+        self.name
+    }
 }
 
 impl Case {

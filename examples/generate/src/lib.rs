@@ -4,8 +4,6 @@
 mod cache;
 mod completion;
 mod config;
-#[path = "../../common/connections.rs"]
-mod connections;
 mod engine;
 mod kernels;
 mod lane;

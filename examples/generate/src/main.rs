@@ -1,8 +1,5 @@
 //! Completes a prompt with GPT-2, or serves completions on loopback.
 
-#[path = "../../common/signal.rs"]
-mod signal;
-
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -70,7 +67,7 @@ async fn main() -> Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
         let (engine, scheduler) = Engine::start(&gpu, &model, settings).await?;
-        let (scheduler, stop) = (tokio::spawn(scheduler), signal::stop_signal()?);
+        let (scheduler, stop) = (tokio::spawn(scheduler), serving::stop_signal()?);
         let folder = model.canonicalize()?;
         let name = folder.file_name().unwrap_or_default().display().to_string();
         eprintln!("Serving {name:?} at http://{}/v1", listener.local_addr()?);

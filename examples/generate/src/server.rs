@@ -12,10 +12,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use futures::{FutureExt, Stream, StreamExt, stream};
+use serving::Connections;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use crate::connections::Connections;
 use crate::openai::{Envelope, Failure, Options, Prompt};
 use crate::{Completion, Engine};
 

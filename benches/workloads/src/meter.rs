@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
-use super::row::{Metric, Metrics};
+use crate::row::{Metric, Metrics};
 
 pub fn micros(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e6

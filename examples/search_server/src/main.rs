@@ -7,31 +7,16 @@
 //! Connections that idle or stall are closed, and the memory that requests hold is bounded.
 //! `--help` lists the limits.
 
-mod batcher;
-mod body;
-#[path = "../common/connections.rs"]
-mod connections;
-mod index;
-mod layout;
-mod search;
-mod server;
-#[path = "../common/signal.rs"]
-mod signal;
-#[cfg(test)]
-mod tests;
-mod twins;
-mod vectors;
-
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use cuda_await::{ErrorKind, Gpu, WaitPolicy};
+use search_server::vectors::Vectors;
+use search_server::{server, twins};
+use serving::stop_signal;
 use tokio::net::TcpListener;
-
-use signal::stop_signal;
-use vectors::Vectors;
 
 /// Serves nearest-neighbour searches.
 #[derive(Parser)]

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use tokio::runtime::Runtime;
 
-use super::bridge::Bridge;
-use super::launches;
-use super::meter::falls_quiet;
-use super::row::{Metrics, Row};
-use super::runtime::{pin, warm_up};
-use super::way::Way;
-use super::workload::{Job, Workload};
+use crate::bridge::Bridge;
+use crate::launches;
+use crate::meter::falls_quiet;
+use crate::row::{Metrics, Row};
+use crate::runtime::{pin, warm_up};
+use crate::way::Way;
+use crate::workload::{Job, Workload};
 
 pub const READY: &str = "ready";
 

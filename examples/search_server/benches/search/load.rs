@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use reqwest::Client;
-
-use crate::layout::Matches;
-use crate::vectors::Vectors;
+use search_server::layout::Matches;
+use search_server::vectors::Vectors;
 
 const K: usize = 10;
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::runtime::{Builder, Runtime};
 
-use super::bridge::{Bridge, STREAMS, Spin, Spinner};
-use super::durations::US;
+use crate::bridge::{Bridge, STREAMS, Spin, Spinner};
+use crate::durations::US;
 
 #[derive(Clone, Copy)]
 pub enum Host {

@@ -1,7 +1,6 @@
 //! The workloads and the code that measures them, the same for every way.
 //!
-//! The `cuda-async` package includes this directory too, so nothing here may name `cuda_await` or
-//! `cudarc`.
+//! The `cuda-async` package uses this one too, so it must not depend on `cuda-await` or `cudarc`.
 
 pub mod bridge;
 pub mod child;

@@ -1,22 +1,10 @@
 //! Loads the search server from a second process, with this crate and with `spawn_blocking`.
 //!
-//! `cargo bench --bench search`, on a GPU. Both servers share the example's handler, batcher and
+//! `cargo bench -p search_server`, on a GPU. Both servers share the example's handler, batcher and
 //! kernels, and take turns.
 
-#![allow(dead_code, reason = "it shares the example's modules")]
-
 mod baseline;
-#[path = "../../examples/search_server/batcher.rs"]
-mod batcher;
-#[path = "../../examples/search_server/index.rs"]
-mod index;
-#[path = "../../examples/search_server/layout.rs"]
-mod layout;
 mod load;
-#[path = "../../examples/search_server/search.rs"]
-mod search;
-#[path = "../../examples/search_server/vectors.rs"]
-mod vectors;
 
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -26,10 +14,10 @@ use clap::Parser;
 use cuda_await::{Gpu, WaitPolicy};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
+use search_server::vectors::Vectors;
+use search_server::{batcher, index, search};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
-
-use vectors::Vectors;
 
 const WAYS: [&str; 2] = ["ours", "spawn-blocking"];
 

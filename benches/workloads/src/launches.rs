@@ -7,12 +7,12 @@ use anyhow::Result;
 use fastrand::Rng;
 use tokio::runtime::Runtime;
 
-use super::bridge::Bridge;
-use super::durations::{Step, US};
-use super::meter::{self, micros};
-use super::neighbours::Neighbours;
-use super::row::{Metric, Metrics, delay_metrics};
-use super::workload::{Launches, WARM_UP, scaled};
+use crate::bridge::Bridge;
+use crate::durations::{Step, US};
+use crate::meter::{self, micros};
+use crate::neighbours::Neighbours;
+use crate::row::{Metric, Metrics, delay_metrics};
+use crate::workload::{Launches, WARM_UP, scaled};
 
 const SEED: u64 = 0x5EED;
 

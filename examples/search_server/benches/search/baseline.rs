@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use cuda_await::{Error, LaunchConfig, Result};
 use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, PushKernelArg, result};
-
-use crate::layout::{self, Batch, MOST_K, MOST_QUERIES, Matches, Query};
-use crate::vectors::Vectors;
+use search_server::layout::{self, Batch, MOST_K, MOST_QUERIES, Matches, Query};
+use search_server::vectors::Vectors;
 
 pub struct Baseline {
     stream: Arc<CudaStream>,

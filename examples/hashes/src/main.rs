@@ -1,6 +1,6 @@
 //! Prints results while a kernel finds them, and stops the kernel once there are enough.
 //!
-//! `cargo run --release --example hashes -- PREFIX` searches for texts whose SHA-256 starts with
+//! `cargo run --release -p hashes -- PREFIX` searches for texts whose SHA-256 starts with
 //! those digits. It runs on the first GPU, or on the simulator if there is none.
 
 use std::time::{Duration, Instant};

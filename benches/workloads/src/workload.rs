@@ -1,11 +1,11 @@
 //! The table of workloads.
 
-use super::bridge::STREAMS;
-use super::durations::Durations::{self, *};
-use super::durations::{MS, US};
-use super::neighbours::Load;
-use super::runtime::Host;
-use super::way::Way::{self, *};
+use crate::bridge::STREAMS;
+use crate::durations::Durations::{self, *};
+use crate::durations::{MS, US};
+use crate::neighbours::Load;
+use crate::runtime::Host;
+use crate::way::Way::{self, *};
 
 pub struct Workload {
     pub name: &'static str,

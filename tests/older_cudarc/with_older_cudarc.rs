@@ -1,21 +1,23 @@
 //! A program on cudarc 0.17, whose types are not ours. Raw handles cross, each with a cast.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use cuda_await::{Gpu, RawEvent, RawStream};
+use cuda_await::{Gpu, LaunchConfig, RawEvent, RawStream};
 use cudarc_017::driver::{CudaContext, DevicePtr, result};
 
-use crate::rig::Rig;
-use crate::rig::kernels::{Kernels, PTX};
+const SOURCE: &str =
+    r#"extern "C" __global__ void add(unsigned *x, unsigned n) { x[threadIdx.x] += n; }"#;
 
 #[tokio::test]
 #[ignore = "needs a GPU"]
 async fn raw_handles_cross_from_another_version() -> Result<()> {
-    let _turn = Rig::real().await;
     let context = CudaContext::new(0)?;
     let stream = context.new_stream()?;
-    // SAFETY: this is the primary context, which the tests never release.
+    // SAFETY: this is the primary context, which `context` keeps until after the shutdown.
     let gpu = unsafe { Gpu::builder().adopt_raw(context.cu_ctx().cast()) }.await?;
-    let (queue, kernels) = (gpu.queue().await?, Kernels::of(gpu.load(PTX).await?)?);
+    let queue = gpu.queue().await?;
+    let add = gpu.compile(SOURCE).await?.kernel("add")?;
 
     // Await their work, by its event or by its stream.
     let slice = stream.memcpy_stod(&[1_u32, 2, 3])?;
@@ -35,8 +37,9 @@ async fn raw_handles_cross_from_another_version() -> Result<()> {
     // SAFETY: the slice owns `len` elements there, and its work so far was awaited.
     let adopted = unsafe { gpu.adopt_raw_memory::<u32, _>(address, len, slice) };
     let mut buffer = adopted.map_err(|refused| refused.error)?;
+    // SAFETY: there is one thread for each element.
     let added = queue
-        .submit(|s| kernels.add(s, &mut buffer, len, 10))
+        .submit(|s| unsafe { s.launch(&add, LaunchConfig::new(1, 3), (&mut buffer, 10_u32)) })
         .await?;
 
     // Make their stream wait for ours, and give it an address.
@@ -49,6 +52,6 @@ async fn raw_handles_cross_from_another_version() -> Result<()> {
     assert_eq!(stream.memcpy_dtov(&copy)?, [11, 12, 13]);
 
     drop(buffer);
-    assert_eq!(gpu.shutdown(crate::rig::PATIENCE).await.unfinished, 0);
+    assert_eq!(gpu.shutdown(Duration::from_secs(10)).await.unfinished, 0);
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::bridge::{Spin, Spinner};
+use crate::bridge::{Spin, Spinner};
 
 /// Nanoseconds in a microsecond.
 pub const US: u64 = 1_000;

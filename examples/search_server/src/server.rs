@@ -10,11 +10,11 @@ use axum::routing::get;
 use cuda_await::Gpu;
 use futures::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
+use serving::Connections;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use crate::body::{self, Bodies};
-use crate::connections::Connections;
 use crate::index::Index;
 use crate::search::{Failure, Search};
 use crate::vectors::Vectors;

@@ -1,6 +1,6 @@
 //! Runs mixed work for a while, cancels 30% of it at random, and checks every result.
 //!
-//! `cargo run --release --example soak -- SECONDS`. It uses the first GPU, or else the simulator,
+//! `cargo run --release -p soak -- SECONDS`. It uses the first GPU, or else the simulator,
 //! and fails on a wrong result, a hang, or memory that grows after the first third of the run.
 
 mod operations;

@@ -6,8 +6,8 @@ use cuda_await::{Kernel, Queue, Result};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::task::JoinHandle;
 
+use crate::launch_spin;
 use crate::polls::longest_poll;
-use crate::rig::launch_spin;
 
 /// Tokio rounds this up to about 2 ms, so one spin sees about 300 launches.
 const PAUSE: Duration = Duration::from_millis(1);

@@ -61,20 +61,19 @@ async fn bad_code() -> Result<()> {
             assert_error(gpu.load(&image[..len]).await, Compile, "cut short");
         }
     }
-    let unclosed = "extern \"C\" __global__ void k() {";
-    assert_error(
-        gpu.compile(unclosed).await,
-        Compile,
-        log("expected a \"}\"", "unmatched braces"),
-    );
     assert_error(
         gpu.compile_with("int a;", &["-D\0"]).await,
         InvalidInput,
         "NUL",
     );
-    let overloads = "__global__ void k() {} __global__ void k(int) {}";
-    let overloaded = gpu.compile(overloads).await?;
-    assert_error(overloaded.kernel("k"), InvalidInput, "extern \"C\"");
+    // The simulator does not parse CUDA C.
+    if on_gpu() {
+        let unclosed = "extern \"C\" __global__ void k() {";
+        assert_error(gpu.compile(unclosed).await, Compile, "expected a \"}\"");
+        let overloads = "__global__ void k() {} __global__ void k(int) {}";
+        let overloaded = gpu.compile(overloads).await?;
+        assert_error(overloaded.kernel("k"), InvalidInput, "extern \"C\"");
+    }
     assert_error(
         rig.kernels.module.kernel("absent"),
         InvalidInput,

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::code::GraphState;
+use super::code::{Contents, GraphState};
 use super::command::Command;
 use super::context::Simulated;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
@@ -355,17 +355,17 @@ impl Driver for Simulated {
     }
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
-        self.call("nvrtcCompileProgram", |_| Ok(()))?;
-        source::compile(program, self.capabilities().version)
+        self.call("nvrtcCompileProgram", |state| {
+            source::compile(program, |name| {
+                state.twins.contains_key(name) || state.code.variables.contains_key(name)
+            })
+        })
     }
 
     fn load(&self, image: &Image) -> Result<Module> {
         self.call("cuModuleLoadDataEx", |state| {
             let handle = state.new_handle();
-            let declare = |kernel| state.code.declare(handle, kernel);
-            let kernels = source::declarations(&image.0)?;
-            let kernels = kernels.map(|kernels| kernels.into_iter().map(declare).collect());
-            state.code.modules.insert(handle, kernels);
+            state.code.load(handle, &image.0)?;
             Ok(Module(handle))
         })
     }
@@ -379,18 +379,26 @@ impl Driver for Simulated {
 
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
         self.call("cuModuleEnumerateFunctions", |state| {
-            Ok(state.code.modules[&module.0].clone())
+            Ok(match &state.code.modules[&module.0] {
+                Contents::Listed(kernels) => Some(kernels.clone()),
+                Contents::Text(_) | Contents::Unknown => None,
+            })
         })
     }
 
-    /// A binary image is taken to have every kernel.
     fn function(&self, module: &Module, name: &CStr) -> Result<Function> {
         let kernel = Declaration {
-            name: name.to_string_lossy().into(),
+            name: source::twin_name(&name.to_string_lossy()),
             param_sizes: None,
             stack_bytes: 0,
         };
         self.call("cuModuleGetFunction", |state| {
+            let has_twin = state.twins.contains_key(&kernel.name);
+            if let Contents::Text(text) = &state.code.modules[&module.0]
+                && !source::has_kernel(text, &kernel.name, has_twin)
+            {
+                return Err(Error::driver("cuModuleGetFunction", 500));
+            }
             Ok(state.code.declare(module.0, kernel).1)
         })
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::command::Command;
 use super::source::{self, Declaration};
 use super::streams::{Before, Position};
+use crate::Result;
 use crate::driver::{Extent, Function, Occupancy};
 
 /// The stack that a real driver gives each thread at first.
@@ -21,8 +22,7 @@ fn blocks_that_fit(threads: u32, shared_memory: u32) -> u32 {
 
 #[derive(Default)]
 pub(super) struct Code {
-    /// Whether the kernels of each module are known. Those of a binary image are not.
-    pub(super) modules: HashMap<usize, Option<Vec<(String, Function)>>>,
+    pub(super) modules: HashMap<usize, Contents>,
     /// The module and the name of each function, by its handle.
     functions: Vec<(usize, Arc<str>)>,
     pub(super) graphs: HashMap<usize, GraphState>,
@@ -31,6 +31,16 @@ pub(super) struct Code {
     pub(super) variables: HashMap<String, Extent>,
     pub(super) capability: Option<u32>,
     library_calls: HashMap<String, Function>,
+}
+
+/// What is known of a module's kernels.
+pub(super) enum Contents {
+    /// PTX lists them.
+    Listed(Vec<(String, Function)>),
+    /// The text of compiled CUDA C, which is asked about each name.
+    Text(String),
+    /// A binary image is taken to have every kernel.
+    Unknown,
 }
 
 /// The module of the functions that stand in for libraries. No handle is zero.
@@ -43,6 +53,19 @@ pub(super) struct GraphState {
 }
 
 impl Code {
+    pub(super) fn load(&mut self, module: usize, image: &[u8]) -> Result<()> {
+        let contents = if let Some(text) = source::compiled_text(image) {
+            Contents::Text(text.into())
+        } else if let Some(kernels) = source::declarations(image)? {
+            let declare = |kernel| self.declare(module, kernel);
+            Contents::Listed(kernels.into_iter().map(declare).collect())
+        } else {
+            Contents::Unknown
+        };
+        self.modules.insert(module, contents);
+        Ok(())
+    }
+
     pub(super) fn declare(&mut self, module: usize, kernel: Declaration) -> (String, Function) {
         self.functions
             .push((module, source::twin_name(&kernel.name).into()));

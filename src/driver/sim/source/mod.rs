@@ -1,18 +1,11 @@
 //! Reads just enough of PTX and CUDA C to know their kernels.
 
-mod condition;
-mod kernels;
-mod macros;
-mod preprocess;
 mod ptx;
-mod tokens;
 
 pub(super) use ptx::declarations;
 
-use crate::driver::{Compiled, Program, canonical_name, mangled_prefix};
+use crate::driver::{Compiled, Program, canonical_name};
 use crate::{Error, ErrorKind, Result};
-use kernels::Kernels;
-use preprocess::Preprocessor;
 
 pub(crate) struct Declaration {
     pub(super) name: String,
@@ -24,71 +17,54 @@ fn refuse(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Compile, message)
 }
 
-/// Stands in for NVRTC: an image that names each plain kernel, and each that is asked for.
+/// Starts each image that [`compile`] makes.
+const MARK: &str = "// Compiled by the simulator.\n";
+
+/// Stands in for NVRTC. The image is the program's own text: its source and its options, and then
+/// a line for each name that it asks for.
 ///
-/// Macros and conditions are those of NVRTC 13 on a device of this `capability`. Headers are not
-/// read. Where the answer may lie in one, the program most likely works on a GPU, and so:
-///
-/// - A condition that cannot be decided keeps every branch that might be taken. That is one on a
-///   macro of CUDA's that we do not know, or on any unknown macro after a header that is not
-///   CUDA's.
-/// - Such a header is taken to declare any kernel that is asked for by its C++ name, and an unknown
-///   macro of it in front of a kernel is taken for `extern "C"`.
-pub(super) fn compile(program: &Program, capability: u32) -> Result<Compiled> {
-    let mut preprocessor = Preprocessor::new(&program.options, capability)?;
-    let code = preprocessor.run(&program.source.to_string_lossy())?;
-    let count = |brace| code.iter().filter(|&token| token == brace).count();
-    if count("{") != count("}") && !preprocessor.has_guessed {
-        return Err(refuse("the CUDA C has unmatched braces"));
-    }
-    let kernels = Kernels::find(&code, preprocessor.has_own_header);
-    let mut entries: Vec<_> = kernels.unmangled().map(String::from).collect();
-    for (index, name) in kernels.mangled().enumerate() {
-        entries.push(format!("{}{index}{}", mangled_prefix(&name), mangle(&name)));
-    }
-    let mut symbols = Vec::new();
-    for name in &program.kernels {
-        let expression = preprocessor.run(name)?;
-        let is_kernel = kernels.has(&expression);
-        if !is_kernel && kernels.has_variable(&expression) {
-            symbols.push(name.trim_start_matches('&').into());
-        } else if is_kernel || preprocessor.has_own_header {
-            symbols.push(mangle(name));
-            entries.push(mangle(name));
-        } else {
+/// `is_known` says whether the test gave the simulator a twin or a variable of some name.
+pub(super) fn compile(program: &Program, is_known: impl Fn(&str) -> bool) -> Result<Compiled> {
+    let source = program.source.to_string_lossy();
+    let text = format!("{source}\n{}\n", program.options.join("\n"));
+    let symbols: Vec<_> = program.kernels.iter().map(|name| twin_name(name)).collect();
+    for name in &symbols {
+        if !is_known(name) && !mentions(&text, name) {
             return Err(refuse(format!("the CUDA C declares no kernel {name:?}")));
         }
     }
-    let mut image = String::from(".version 7.0\n");
-    for entry in entries {
-        image += &format!(".entry {entry}(?)\n");
-    }
     Ok(Compiled {
-        image: image.into_bytes(),
+        image: format!("{MARK}{text}{}", symbols.join("\n")).into_bytes(),
         symbols,
         mismatch: None,
     })
 }
 
-const MANGLED: &str = "_Z$";
-
-/// Stands in for C++'s mangling: a symbol from which `twin_name` gets the name back.
-fn mangle(name: &str) -> String {
-    let codes = canonical_name(name)
-        .chars()
-        .map(|it| format!("{}_", u32::from(it)))
-        .collect::<String>();
-    format!("{MANGLED}{codes}")
+/// The text of an image, if [`compile`] made it.
+pub(super) fn compiled_text(image: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(image).ok()?;
+    text.strip_prefix(MARK)?.strip_suffix('\0')
 }
 
-/// The name that a test gives the twin of `symbol`.
-pub(super) fn twin_name(symbol: &str) -> String {
-    let decode = |code: &str| char::from_u32(code.parse().ok()?);
-    let codes = symbol
-        .split_once(MANGLED)
-        .map(|(_, codes)| codes.split('_'));
-    codes.map_or_else(
-        || canonical_name(symbol),
-        |codes| codes.filter_map(decode).collect(),
-    )
+/// Whether a compiled program has the kernel `name`. Macros and headers can make kernels that its
+/// text does not mention, so a twin is proof enough.
+pub(super) fn has_kernel(text: &str, name: &str, has_twin: bool) -> bool {
+    if name.contains('<') {
+        // NVRTC makes only those instances of a template that it is asked for.
+        return text.lines().any(|line| line == name);
+    }
+    has_twin || mentions(text, name)
+}
+
+/// Whether each part of a name, such as `math` and `scale` of `math::scale<int>`, is a word of `text`.
+fn mentions(text: &str, name: &str) -> bool {
+    let words = text.split(|it: char| !it.is_alphanumeric() && !"_$".contains(it));
+    let path = name.split_once('<').map_or(name, |(path, _)| path);
+    let mut parts = path.trim_start_matches("::").split("::");
+    parts.all(|part| !part.is_empty() && words.clone().any(|word| word == part))
+}
+
+/// The same for all spellings of a C++ name.
+pub(super) fn twin_name(name: &str) -> String {
+    canonical_name(name).trim_start_matches('&').into()
 }

@@ -9,7 +9,8 @@ fn is_name(character: char) -> bool {
 
 /// Blanks comments and quoted text, and checks that braces match.
 fn code_of(text: &str) -> Result<String> {
-    let (mut code, mut rest) = (String::new(), text);
+    let mut code = String::new();
+    let mut rest = text;
     while let Some(first) = rest.chars().next() {
         let closer = [("//", "\n"), ("/*", "*/"), ("\"", "\""), ("'", "'")];
         let skipped = closer.into_iter().find_map(|(open, close)| {
@@ -43,14 +44,9 @@ fn declaration(entry: &str) -> Result<Declaration> {
     let (name, rest) = entry.split_at(entry.find(|c| !is_name(c)).unwrap_or(entry.len()));
     let list = rest.trim_start().strip_prefix('(');
     let list = list.and_then(|list| list.split_once(')')).unzip().0;
-    let sizes = match list.unwrap_or_default().trim() {
-        "?" => None,
-        list => {
-            let sizes = list.split_terminator(',').map(size_of_param);
-            let unreadable = || refuse(format!("the PTX has a bad parameter in {name:?}"));
-            Some(sizes.collect::<Option<_>>().ok_or_else(unreadable)?)
-        }
-    };
+    let sizes = list.unwrap_or_default().trim().split_terminator(',');
+    let sizes: Option<_> = sizes.map(size_of_param).collect();
+    let sizes = sizes.ok_or_else(|| refuse(format!("the PTX has a bad parameter in {name:?}")))?;
     // A kernel's local arrays are declared like parameters, as `.local .align 4 .b8 x[2048];`.
     let body = rest.split(".func").next().unwrap_or_default();
     let locals = body
@@ -59,7 +55,7 @@ fn declaration(entry: &str) -> Result<Declaration> {
     let locals = locals.filter(|(before, _)| !before.ends_with(is_name));
     Ok(Declaration {
         name: name.into(),
-        param_sizes: sizes,
+        param_sizes: Some(sizes),
         stack_bytes: locals.filter_map(|(_, it)| size_of_param(it)).sum(),
     })
 }

@@ -5,6 +5,10 @@
 
 use std::ffi::CString;
 
+use elf::ElfBytes;
+use elf::abi::{SHT_NOTE, SHT_PROGBITS};
+use elf::endian::LittleEndian;
+
 use crate::{Error, ErrorKind, Result};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
@@ -15,17 +19,17 @@ pub(crate) struct Image(pub(super) Vec<u8>);
 
 impl Image {
     pub(crate) fn check(bytes: Vec<u8>) -> Result<Self> {
-        let (format, end) = if bytes.starts_with(ELF_MAGIC) {
-            ("cubin", elf_end(&bytes))
+        let (format, is_whole) = if bytes.starts_with(ELF_MAGIC) {
+            ("cubin", is_whole_cubin(&bytes))
         } else if bytes.starts_with(FATBIN_MAGIC) {
-            ("fatbin", fatbin_end(&bytes))
+            ("fatbin", is_whole_fatbin(&bytes))
         } else {
             return Ok(Self(source_text(&bytes, "PTX")?.into_bytes_with_nul()));
         };
-        let len = bytes.len();
-        if end.is_some_and(|end| end <= len as u64) {
+        if is_whole {
             return Ok(Self(bytes));
         }
+        let len = bytes.len();
         let why =
             format!("the {format} is cut short or damaged: its headers point past its {len} bytes");
         Err(Error::new(ErrorKind::Compile, why))
@@ -48,31 +52,32 @@ pub(crate) fn source_text(bytes: &[u8], language: &str) -> Result<CString> {
     })
 }
 
-/// A little-endian number of `width` bytes.
-fn field(image: &[u8], at: u64, width: usize) -> Option<u64> {
-    let bytes = image.get(usize::try_from(at).ok()?..)?.get(..width)?;
-    let widen = |value, &byte| value << 8 | u64::from(byte);
-    Some(bytes.iter().rev().fold(0, widen))
+/// A fatbin's header ends with its own size and that of the rest.
+fn is_whole_fatbin(image: &[u8]) -> bool {
+    let (Some(header), Some(rest)) = (image.get(6..8), image.get(8..16)) else {
+        return false;
+    };
+    let header = u16::from_le(bytemuck::pod_read_unaligned(header));
+    let rest = u64::from_le(bytemuck::pod_read_unaligned(rest));
+    rest.saturating_add(header.into()) <= image.len() as u64
 }
 
-fn fatbin_end(image: &[u8]) -> Option<u64> {
-    field(image, 6, 2)?.checked_add(field(image, 8, 8)?)
-}
-
-/// The end of an ELF64 file's header tables, and of the sections that have contents.
-fn elf_end(image: &[u8]) -> Option<u64> {
-    /// Other section types, NVIDIA's among them, may have a size and no bytes.
-    const WITH_CONTENTS: std::ops::RangeInclusive<u64> = 1..=7;
-    let field = |at, width| field(image, at, width);
-    let programs_end = field(32, 8)?.checked_add(field(54, 2)? * field(56, 2)?)?;
-    let (sections, entry, count) = (field(40, 8)?, field(58, 2)?, field(60, 2)?);
-    let mut end = programs_end.max(sections.checked_add(entry * count)?);
-    for header in (0..count).map(|index| sections + index * entry) {
-        if WITH_CONTENTS.contains(&field(header.checked_add(4)?, 4)?) {
-            end = end.max(field(header + 24, 8)?.checked_add(field(header + 32, 8)?)?);
-        }
+/// Whether it holds all of its header tables, and of the sections that have contents.
+fn is_whole_cubin(image: &[u8]) -> bool {
+    let Ok(file) = ElfBytes::<LittleEndian>::minimal_parse(image) else {
+        return false;
+    };
+    let segments = file.segments().map_or(0, |table| table.len());
+    let sections: Vec<_> = file.section_headers().into_iter().flatten().collect();
+    // The parser skips a table at offset zero, whatever length the header gives it.
+    if segments < file.ehdr.e_phnum.into() || sections.len() < file.ehdr.e_shnum.into() {
+        return false;
     }
-    Some(end)
+    // Other section types, NVIDIA's among them, may have a size and no bytes.
+    sections
+        .iter()
+        .filter(|section| (SHT_PROGBITS..=SHT_NOTE).contains(&section.sh_type))
+        .all(|section| file.section_data(section).is_ok())
 }
 
 /// CUDA C, and how to compile it.

@@ -10,7 +10,7 @@
 
 use anyhow::Context;
 use cuda_await::sim::Simulator;
-use cuda_await::{DeviceBuffer, Error, ErrorKind, Gpu, Owned, Result, Submission, WaitPolicy};
+use cuda_await::{DeviceBuffer, Error, ErrorKind, Gpu, Owned, Result, Submission};
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 
@@ -22,10 +22,9 @@ const BUCKETS: [usize; 3] = [16, 64, 256];
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = match builder.clone().open(0).await {
+    let gpu = match Gpu::open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
-            builder.simulated(&simulator()).await?
+            Gpu::simulated(&simulator()).await?
         }
         opened => opened?,
     };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use cuda_await::{Gpu, WaitPolicy};
+use cuda_await::Gpu;
 use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
 
 const SOURCE: &str = r#"
@@ -18,8 +18,7 @@ extern "C" __global__ void slow_double(float *values) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let context = CudaContext::new(0)?;
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor); // New.
-    let gpu = builder.adopt(context.clone()).await?; // New.
+    let gpu = Gpu::adopt(context.clone()).await?; // New.
     let stream = context.default_stream();
     let module = context.load_module(cudarc::nvrtc::compile_ptx(SOURCE)?)?;
     let slow_double = module.load_function("slow_double")?;

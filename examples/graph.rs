@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_await::{Gpu, LaunchConfig, Queue, Result, Submission, WaitPolicy};
+use cuda_await::{Gpu, LaunchConfig, Queue, Result, Submission};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = builder.open(0).await?;
+    let gpu = Gpu::open(0).await?;
     let module = gpu
         .compile(r#"extern "C" __global__ void empty() {}"#)
         .await?;

@@ -2,7 +2,7 @@
 //!
 //! A job that spans machines runs this in each process, with its own rank and with rank 0's `Id`.
 
-use cuda_await::{Error, Gpu, Owned, WaitPolicy};
+use cuda_await::{Error, Gpu, Owned};
 use cudarc::nccl::result::NcclError;
 use cudarc::nccl::{Comm, Id, ReduceOp};
 
@@ -20,8 +20,7 @@ fn failed(error: NcclError) -> Error {
 
 #[tokio::main]
 async fn main() -> cuda_await::Result<()> {
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = builder.open(0).await?;
+    let gpu = Gpu::open(0).await?;
     let queue = gpu.queue().await?;
 
     // Joining waits for every other rank.

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_await::{
-    DeviceBuffer, Gpu, HostBuffer, Kernel, LaunchConfig, Queue, Result, Submission, WaitPolicy,
-};
+use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Kernel, LaunchConfig, Queue, Result, Submission};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -115,8 +113,7 @@ impl Pipeline {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = builder.open(0).await?;
+    let gpu = Gpu::open(0).await?;
     let mut pipeline = Pipeline {
         up: gpu.queue().await?,
         compute: gpu.queue().await?,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Result, Submission, WaitPolicy};
+use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Result, Submission};
 use workloads::bridge::PTX;
 
 pub const MIB: usize = 1 << 20;
@@ -22,8 +22,7 @@ pub struct Rig {
 
 impl Rig {
     pub async fn new() -> Result<Self> {
-        let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-        let gpu = builder.device_cache(DEVICE_CACHE).open(0).await?;
+        let gpu = Gpu::builder().device_cache(DEVICE_CACHE).open(0).await?;
         let (module, queue) = (gpu.load(PTX).await?, gpu.queue().await?);
         gpu.trim().await?;
         Ok(Self {

@@ -5,15 +5,14 @@
 use std::time::Duration;
 
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, LaunchConfig, Result, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu, LaunchConfig, Result};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = match builder.clone().open(0).await {
+    let gpu = match Gpu::open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             println!("No GPU: {error}");
-            builder.simulated(&simulator()).await?
+            Gpu::simulated(&simulator()).await?
         }
         opened => opened?,
     };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
-use cuda_await::{Error, Gpu, Owned, Queue, WaitPolicy};
+use cuda_await::{Error, Gpu, Owned, Queue};
 use tokio::task::JoinSet;
 
 struct Network([Tensor; 3]);
@@ -51,8 +51,7 @@ async fn main() -> anyhow::Result<()> {
             .map(|weights| weights.to_device(&device));
         let network = Arc::new(Network([first?, second?, last?]));
         let stream = device.as_cuda_device()?.cuda_stream();
-        let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-        let gpu = builder.adopt(stream.context().clone()).await?;
+        let gpu = Gpu::adopt(stream.context().clone()).await?;
         device.synchronize()?;
 
         let (queue, mut tasks) = (gpu.queue().await?, JoinSet::new());

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use cuda_await::{Gpu, WaitPolicy};
+use cuda_await::Gpu;
 use futures::future::{poll_fn, try_join_all};
 use generate::{Completion, Engine, Settings};
 use serde_json::{Value, json};
@@ -36,8 +36,7 @@ struct Options {
 #[tokio::main(worker_threads = 4)]
 async fn main() -> Result<()> {
     let options = Options::parse();
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let gpu = builder.pinned_reserve(8 << 20).open(0).await?;
+    let gpu = Gpu::builder().pinned_reserve(8 << 20).open(0).await?;
     let (engine, scheduler) = Engine::start(&gpu, &options.model, options.settings).await?;
     let scheduler = spawn_timed(scheduler);
     let all_blocks = engine.free_blocks();

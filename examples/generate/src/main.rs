@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use cuda_await::{ErrorKind, Gpu, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu};
 use generate::{Engine, Settings, server, twins};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -82,9 +82,7 @@ async fn main() -> Result<()> {
 
 /// Opens the first GPU, or else the simulator, which computes on one core and so gets small sizes.
 async fn open(simulated: bool, settings: &mut Settings) -> Result<Gpu> {
-    let builder = Gpu::builder()
-        .wait_policy(WaitPolicy::Reactor)
-        .pinned_reserve(8 << 20);
+    let builder = Gpu::builder().pinned_reserve(8 << 20);
     if !simulated {
         match builder.clone().open(0).await {
             Err(error) if error.kind() == ErrorKind::Unavailable => eprintln!("No GPU: {error}"),

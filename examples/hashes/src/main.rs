@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, LaunchConfig, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu, LaunchConfig};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use sha2::{Digest, Sha256};
@@ -43,11 +43,10 @@ fn parse_prefix(text: &str) -> Result<String> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let options = Options::parse();
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let (gpu, default_prefix) = match builder.clone().open(0).await {
+    let (gpu, default_prefix) = match Gpu::open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             println!("No GPU: {error}");
-            (builder.simulated(&simulator()).await?, "abc")
+            (Gpu::simulated(&simulator()).await?, "abc")
         }
         opened => (opened?, "c0ffee0"),
     };

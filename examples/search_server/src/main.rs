@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use cuda_await::{ErrorKind, Gpu, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu};
 use search_server::vectors::Vectors;
 use search_server::{server, twins};
 use serving::stop_signal;
@@ -41,11 +41,10 @@ async fn main() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port)).await;
     let listener = listener.with_context(|| format!("cannot listen on port {}", options.port))?;
 
-    let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-    let (gpu, rows) = match builder.clone().open(0).await {
+    let (gpu, rows) = match Gpu::open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {
             println!("No GPU: {error}");
-            (builder.simulated(&twins::simulator()).await?, 10_000)
+            (Gpu::simulated(&twins::simulator()).await?, 10_000)
         }
         opened => (opened?, 1_000_000),
     };

@@ -32,7 +32,7 @@ struct Options {
     #[arg(default_value_t = 10)]
     seconds: u32,
 
-    /// Wait under the default policy, and not under `WaitPolicy::Reactor`
+    /// Wait under `WaitPolicy::Adaptive`, and not under the default policy
     #[arg(long)]
     adaptive: bool,
 }
@@ -109,8 +109,8 @@ async fn main() -> Result<()> {
     let options = Options::parse();
     let length = Duration::from_secs(options.seconds.into());
     let builder = match options.adaptive {
-        true => Gpu::builder(),
-        false => Gpu::builder().wait_policy(WaitPolicy::Reactor),
+        true => Gpu::builder().wait_policy(WaitPolicy::Adaptive),
+        false => Gpu::builder(),
     };
     let gpu = match builder.clone().open(0).await {
         Err(error) if error.kind() == ErrorKind::Unavailable => {

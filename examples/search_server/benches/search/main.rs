@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use cuda_await::{Gpu, WaitPolicy};
+use cuda_await::Gpu;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use search_server::vectors::Vectors;
@@ -122,8 +122,7 @@ fn start(way: &str) -> Result<Child> {
 async fn serve(way: &str) -> Result<()> {
     let (vectors, (jobs, waiting)) = (vectors(), tokio::sync::mpsc::channel(1024));
     if way == WAYS[0] {
-        let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-        let mut index = index::Index::new(&builder.open(0).await?, &vectors).await?;
+        let mut index = index::Index::new(&Gpu::open(0).await?, &vectors).await?;
         tokio::spawn(batcher::run(waiting, async move |queries| {
             index.search(queries).await
         }));

@@ -6,8 +6,8 @@ mod slow_clients;
 
 use std::time::{Duration, Instant};
 
+use cuda_await::Gpu;
 use cuda_await::sim::Simulator;
-use cuda_await::{Gpu, WaitPolicy};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -52,8 +52,7 @@ impl Server {
 
     async fn with_limits(rows: usize, limits: Limits) -> Self {
         let simulator = crate::twins::simulator();
-        let builder = Gpu::builder().wait_policy(WaitPolicy::Reactor);
-        let gpu = builder.simulated(&simulator).await.unwrap();
+        let gpu = Gpu::simulated(&simulator).await.unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (stop, stopped) = oneshot::channel();

@@ -77,7 +77,9 @@ async fn main() -> Result<()> {
     gpu.compile(source()).await?;
     capture(&queue, &mut buffer).await?;
 
-    let (mut plain, mut ours, mut captures) = (Vec::new(), Vec::new(), Vec::new());
+    let mut plain = Vec::new();
+    let mut ours = Vec::new();
+    let mut captures = Vec::new();
     for _ in 0..ROUNDS {
         plain.push(on_threads(&target)?);
         let mut compiles = tokio::spawn(through_gpu(gpu.clone()));
@@ -95,8 +97,11 @@ async fn main() -> Result<()> {
         "the compiles ended before any capture"
     );
 
-    let (plain, ours, typical) = (median(&mut plain), median(&mut ours), median(&mut captures));
-    let (ratio, longest) = (ours.div_duration_f64(plain), captures[captures.len() - 1]);
+    let plain = median(&mut plain);
+    let ours = median(&mut ours);
+    let typical = median(&mut captures);
+    let ratio = ours.div_duration_f64(plain);
+    let longest = captures[captures.len() - 1];
     println!("{MODULES} modules on plain threads: {plain:.0?}");
     println!(
         "{MODULES} modules through the Gpu, loading included: {ours:.0?}, {ratio:.2}x as long"

@@ -47,10 +47,12 @@ async fn main() -> anyhow::Result<()> {
     // a batch only appends zeros.
     let matrix = |len, modulus| -> Vec<f32> { (0..len).map(|i| (i % modulus) as f32).collect() };
     let columns = 50;
-    let (left, mut right) = (matrix(N * N, 7), matrix(N * columns, 11));
+    let left = matrix(N * N, 7);
+    let mut right = matrix(N * columns, 11);
     let bucket = BUCKETS.into_iter().find(|&bucket| bucket >= columns);
     right.resize(N * bucket.context("the batch is too large")?, 0.0);
-    let (weights, batch) = (queue.upload(&left).await?, queue.upload(&right).await?);
+    let weights = queue.upload(&left).await?;
+    let batch = queue.upload(&right).await?;
     let mut host = gpu.host_buffer::<f32>(N * columns).await?;
 
     let product = queue.run(|s| {
@@ -58,7 +60,8 @@ async fn main() -> anyhow::Result<()> {
         s.download(&padded.slice(..N * columns)?, &mut host)
     });
     for (index, &value) in product.await?.iter().enumerate() {
-        let (row, column) = (index % N, index / N);
+        let row = index % N;
+        let column = index / N;
         let terms = (0..N).map(|k| left[row + k * N] * right[k + column * N]);
         assert_eq!(value, terms.sum::<f32>());
     }
@@ -123,7 +126,8 @@ fn simulator() -> Simulator {
     let simulator = Simulator::new();
     simulator.kernel("cublasCreate", |_| Ok(()));
     simulator.kernel("sgemm", |call| {
-        let (weights, batch) = (call.slice::<f32>(0)?, call.slice::<f32>(1)?);
+        let weights = call.slice::<f32>(0)?;
+        let batch = call.slice::<f32>(1)?;
         for (sums, column) in call.slice_mut::<f32>(2)?.chunks_mut(N).zip(batch.chunks(N)) {
             sums.fill(0.0);
             for (weights, factor) in weights.chunks(N).zip(column) {

@@ -43,7 +43,8 @@ async fn main() -> anyhow::Result<()> {
     unsafe { launch.arg(&mut values).launch(config) }?;
     gpu.when(&stream, ()).await?; // In place of `stream.synchronize()?`.
 
-    let (doubled, ticks) = (stream.clone_dtoh(&values)?, ticks.load(Relaxed));
+    let doubled = stream.clone_dtoh(&values)?;
+    let ticks = ticks.load(Relaxed);
     println!("Got {doubled:?}. The other task ticked {ticks} times meanwhile.");
     assert_eq!(doubled, [2.0, 4.0, 6.0]);
     assert!(ticks > 0);

@@ -10,7 +10,8 @@ async fn main() -> Result<()> {
     let module = gpu
         .compile(r#"extern "C" __global__ void empty() {}"#)
         .await?;
-    let (empty, queue) = (module.kernel("empty")?, gpu.queue().await?);
+    let empty = module.kernel("empty")?;
+    let queue = gpu.queue().await?;
 
     let launch_all = |s: &Submission| {
         // SAFETY: it takes no arguments.

@@ -72,10 +72,8 @@ impl Pipeline {
         let (from, mut to) = gpu
             .host_buffers::<(HostBuffer<u32>, HostBuffer<u32>)>((CHUNK_LEN, CHUNK_LEN))
             .await?;
-        let (mut up, down) = (
-            self.up.alloc_zeroed(CHUNK_LEN).await?,
-            self.up.alloc_zeroed(CHUNK_LEN).await?,
-        );
+        let mut up = self.up.alloc_zeroed(CHUNK_LEN).await?;
+        let down = self.up.alloc_zeroed(CHUNK_LEN).await?;
         let start = Instant::now();
         futures::try_join!(
             self.up
@@ -135,7 +133,8 @@ async fn main() -> Result<()> {
 
     // The first run grows the pools.
     pipeline.run(&gpu, 6).await?;
-    let (in_turn, overlapped) = (pipeline.run(&gpu, 1).await?, pipeline.run(&gpu, 6).await?);
+    let in_turn = pipeline.run(&gpu, 1).await?;
+    let overlapped = pipeline.run(&gpu, 6).await?;
     let ratio = in_turn.div_duration_f64(overlapped);
     println!("In turn: {in_turn:.1?}. Overlapped: {overlapped:.1?}, {ratio:.2}x as fast.");
     let bus = pipeline.bus_time(&gpu).await?;

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 /// Gives the future's output and its longest poll, which includes any plain calls that it made.
 pub async fn longest_poll<T>(future: impl Future<Output = T>) -> (T, Duration) {
-    let (mut future, mut longest) = (pin!(future), Duration::ZERO);
+    let mut future = pin!(future);
+    let mut longest = Duration::ZERO;
     let timed = poll_fn(|cx| {
         let start = Instant::now();
         let poll = future.as_mut().poll(cx);

@@ -59,7 +59,8 @@ async fn release(
 
 /// The buffer is dropped for most of the time, so a trim would find it unused.
 pub async fn steady(rig: &Rig) -> Result<Vec<Figure>> {
-    let (start, mut least) = (Instant::now(), usize::MAX);
+    let start = Instant::now();
+    let mut least = usize::MAX;
     while start.elapsed() < STEADY_FOR {
         drop(rig.queue.alloc_zeroed::<u8>(4 * GIB).await?);
         sleep(Duration::from_millis(50)).await;

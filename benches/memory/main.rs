@@ -49,7 +49,8 @@ struct Options {
 
 #[tokio::main(worker_threads = 4)]
 async fn main() -> Result<()> {
-    let (chosen, start) = (Options::parse().cases, Instant::now());
+    let chosen = Options::parse().cases;
+    let start = Instant::now();
     // It keeps the context alive between the cases, which is slow to create.
     let first = cuda_await::Gpu::open(0).await?;
     println!("Running on: {}", first.name());

@@ -25,14 +25,16 @@ pub async fn churn(rig: &Rig) -> Result<Vec<Figure>> {
         .create()
         .await?;
     let bystander = Bystander::start(queue, rig.spin.clone());
-    let (start, mut tasks) = (Instant::now(), JoinSet::new());
+    let start = Instant::now();
+    let mut tasks = JoinSet::new();
     let end = start + WARM_UP + SETTLED_FOR;
     for seed in 0..TASKS {
         tasks.spawn(take_and_drop(rig.gpu.clone(), seed, end));
     }
 
     let pinned = || rig.gpu.stats().pinned_reserved_bytes;
-    let (mut last, mut late_change) = (pinned(), 0);
+    let mut last = pinned();
+    let mut late_change = 0;
     while Instant::now() < end {
         rig.queue.run(|s| launch_spin(s, &rig.spin, KERNEL)).await?;
         let before = std::mem::replace(&mut last, pinned());
@@ -54,7 +56,8 @@ pub async fn churn(rig: &Rig) -> Result<Vec<Figure>> {
 
 /// Each magnitude is as likely as another. Returns how many buffers it took.
 async fn take_and_drop(gpu: Gpu, seed: u64, end: Instant) -> cuda_await::Result<usize> {
-    let (mut rng, mut taken) = (fastrand::Rng::with_seed(seed), 0);
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut taken = 0;
     while Instant::now() < end {
         let bytes = (12.0 + 16.5 * rng.f64()).min(28.0).exp2() as usize;
         let _buffer = gpu.host_buffer::<u8>(bytes).await?;

@@ -23,7 +23,8 @@ pub struct Rig {
 impl Rig {
     pub async fn new() -> Result<Self> {
         let gpu = Gpu::builder().device_cache(DEVICE_CACHE).open(0).await?;
-        let (module, queue) = (gpu.load(PTX).await?, gpu.queue().await?);
+        let module = gpu.load(PTX).await?;
+        let queue = gpu.queue().await?;
         gpu.trim().await?;
         Ok(Self {
             spin: module.kernel("spin")?,
@@ -88,8 +89,10 @@ impl Figure {
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:44}{:>9.*}", self.what, self.decimals, self.value)?;
-        let verdict = if self.is_over() { "  OVER" } else { "" };
-        self.bound
-            .map_or(Ok(()), |bound| write!(f, "{bound:>9}{verdict}"))
+        if let Some(bound) = self.bound {
+            let verdict = if self.is_over() { "  OVER" } else { "" };
+            write!(f, "{bound:>9}{verdict}")?;
+        }
+        Ok(())
     }
 }

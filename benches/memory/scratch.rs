@@ -20,7 +20,8 @@ pub async fn closure(rig: &Rig) -> Result<Vec<Figure>> {
 
 pub async fn busy_queue(rig: &Rig) -> Result<Vec<Figure>> {
     let spin = |s: &Submission| launch_spin(s, &rig.spin, Duration::from_millis(150));
-    let (busy, mut peak) = (rig.queue.submit(spin).await?.fence(), 0);
+    let busy = rig.queue.submit(spin).await?.fence();
+    let mut peak = 0;
     for _ in 0..TEMPORARIES {
         drop(rig.queue.submit(|s| temporary(rig, s, &mut peak)).await?);
     }

@@ -30,7 +30,8 @@ async fn measure(
     written: &mut impl Target<Element = u32>,
     downloaded: &impl Source<Element = u32>,
 ) -> Result<Vec<Figure>> {
-    let (copies, mut host) = (rig.gpu.queue().await?, rig.gpu.host_buffer(HALF).await?);
+    let copies = rig.gpu.queue().await?;
+    let mut host = rig.gpu.host_buffer(HALF).await?;
     let mut step = async |value: u32| {
         let start = Instant::now();
         let work = rig.queue.run(|s| {
@@ -40,7 +41,9 @@ async fn measure(
         });
         work.await.map(|()| start.elapsed())
     };
-    let (mut alone, mut beside, mut downloads) = (Vec::new(), Vec::new(), Vec::new());
+    let mut alone = Vec::new();
+    let mut beside = Vec::new();
+    let mut downloads = Vec::new();
     for round in 1..=ROUNDS {
         alone.push(step(round).await?);
     }

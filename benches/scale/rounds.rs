@@ -55,7 +55,9 @@ async fn repeat(case: &Case, rigs: &[Arc<Rig>; 2], effort: Effort) -> Result<Vec
     for rig in rigs {
         run(case, rig, case.usual).await?;
     }
-    let (start, mut samples, mut rows) = (Instant::now(), [vec![], vec![]], vec![]);
+    let start = Instant::now();
+    let mut samples = [vec![], vec![]];
+    let mut rows = vec![];
     for _ in 0..effort.repeats {
         for ((rig, size), samples) in rigs.iter().zip(case.sizes()).zip(&mut samples) {
             samples.push(run(case, rig, size).await?);

@@ -136,6 +136,8 @@ fn names<'a>(workloads: impl IntoIterator<Item = &'a Workload>) -> String {
 }
 
 fn list_workloads() -> String {
-    let (standard, extra, mixes) = (names(STANDARD), names(EXTRA), names(MIXES));
+    let standard = names(STANDARD);
+    let extra = names(EXTRA);
+    let mixes = names(MIXES);
     format!("Standard workloads: {standard}\nExtra workloads: {extra}\n`mixes` means: {mixes}")
 }

@@ -19,12 +19,15 @@ async fn main() -> Result<()> {
     println!("Running on: {}", gpu.name());
 
     let module = gpu.load(include_str!("kernels.ptx")).await?;
-    let (sum, square) = (module.kernel("sum")?, module.kernel("square")?);
-    let (left, right) = (gpu.queue().await?, gpu.queue().await?);
+    let sum = module.kernel("sum")?;
+    let square = module.kernel("square")?;
+    let left = gpu.queue().await?;
+    let right = gpu.queue().await?;
 
     let numbers: Vec<f32> = (0..10_000).map(|i| (i % 100) as f32).collect();
     let x = left.upload(&numbers).await?;
-    let (config, len) = (LaunchConfig::for_elements(x.len()), x.len() as u32);
+    let config = LaunchConfig::for_elements(x.len());
+    let len = x.len() as u32;
     let mut host = gpu.host_buffer::<f32>(x.len()).await?;
 
     // An owned result. The closure runs on this task, so it borrows freely.
@@ -44,7 +47,8 @@ async fn main() -> Result<()> {
         s.download(&squares, &mut host)
     });
     let (total, squares) = tokio::join!(total, squares);
-    let (total, squares): (f32, &mut [f32]) = (total?, squares?);
+    let total: f32 = total?;
+    let squares: &mut [f32] = squares?;
     println!(
         "The sum is {total}, and the squares start {:?}",
         &squares[..5]
@@ -77,7 +81,8 @@ fn simulator() -> Simulator {
         Ok(())
     });
     simulator.kernel("square", |launch| {
-        let (values, squares) = (launch.slice::<f32>(0)?, launch.slice_mut::<f32>(1)?);
+        let values = launch.slice::<f32>(0)?;
+        let squares = launch.slice_mut::<f32>(1)?;
         for (value, square) in values.iter().zip(squares) {
             *square = value * value;
         }

@@ -44,7 +44,8 @@ impl Blocks {
                 self.give_back_all(starts, sizes);
                 return Err(bytes);
             };
-            let (size, skipped) = (self.remove_hole(hole), (start - hole) as usize);
+            let size = self.remove_hole(hole);
+            let skipped = (start - hole) as usize;
             self.add_hole(hole, skipped);
             self.add_hole(start + bytes as Address, size - skipped - bytes);
             self.used += bytes;
@@ -82,7 +83,8 @@ impl Blocks {
             && before + size as Address == start
             && !self.blocks.contains_key(&start)
         {
-            (start, bytes) = (before, bytes + self.remove_hole(before));
+            start = before;
+            bytes += self.remove_hole(before);
         }
         self.add_hole(start, bytes);
     }

@@ -33,7 +33,8 @@ async fn raw_handles_cross_from_another_version() -> Result<()> {
     gpu.when(&raw_stream, ()).await?;
 
     // Work on their memory. The slice is dropped after the buffer and its last work.
-    let (address, len) = (slice.device_ptr(&stream).0, slice.len());
+    let address = slice.device_ptr(&stream).0;
+    let len = slice.len();
     // SAFETY: the slice owns `len` elements there, and its work so far was awaited.
     let adopted = unsafe { gpu.adopt_raw_memory::<u32, _>(address, len, slice) };
     let mut buffer = adopted.map_err(|refused| refused.error)?;

@@ -66,7 +66,8 @@ impl CudaAsync {
         let mut arguments = [(&raw mut spin.nanos).cast()];
         // SAFETY: `self` keeps the module alive; both kernels take one `u64` and touch no memory.
         unsafe {
-            let (function, stream) = (function.cu_function(), stream.cu_stream());
+            let function = function.cu_function();
+            let stream = stream.cu_stream();
             cuda_core::launch_kernel(function, (1, 1, 1), (1, 1, 1), 0, stream, &mut arguments)
         }
     }

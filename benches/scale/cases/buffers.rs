@@ -35,7 +35,8 @@ pub async fn on_host(rig: Arc<Rig>, size: usize) -> Costs {
     let mut buffers = take(&rig, size, 256).await?;
     let mut costs = vec![Cost::since("take", start, size)];
 
-    let (start, mut keep) = (Instant::now(), [true, false].into_iter().cycle());
+    let start = Instant::now();
+    let mut keep = [true, false].into_iter().cycle();
     buffers.retain(|_| keep.next() == Some(true));
     costs.push(Cost::since("free half", start, size / 2));
 

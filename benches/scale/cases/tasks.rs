@@ -41,7 +41,8 @@ pub async fn queues(rig: Arc<Rig>, size: usize) -> Costs {
     const LAUNCHES: usize = 10_000;
     const LONE_LAUNCHES: usize = 500;
 
-    let (start, mut queues) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut queues = Vec::new();
     for _ in 0..size {
         queues.push(rig.gpu.queue().await?);
     }
@@ -49,7 +50,8 @@ pub async fn queues(rig: Arc<Rig>, size: usize) -> Costs {
 
     let start = Instant::now();
     let spawn = |queue: &cuda_await::Queue| {
-        let (rig, queue) = (Arc::clone(&rig), queue.clone());
+        let rig = Arc::clone(&rig);
+        let queue = queue.clone();
         tokio::spawn(async move {
             for _ in 0..LAUNCHES / size {
                 queue.run(|s| rig.launch(s)).await?;

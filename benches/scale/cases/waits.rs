@@ -56,16 +56,19 @@ async fn whens<S: Signal>(
     let stall = rig.stall(STALL).await?;
     stall.fence.order_before(stream)?;
 
-    let (mut calling, mut waits) = (Duration::ZERO, Vec::with_capacity(size));
+    let mut calling = Duration::ZERO;
+    let mut waits = Vec::with_capacity(size);
     for _ in 0..size {
-        let (signal, start) = (signal()?, Instant::now());
+        let signal = signal()?;
+        let start = Instant::now();
         waits.push(rig.gpu.when(&signal, ()));
         calling += start.elapsed();
     }
     let mut waits = Box::pin(join_all(waits));
     let early = poll_immediate(unconstrained(&mut waits)).await;
 
-    let (before, start) = (rig.gpu.stats().queries, Instant::now());
+    let before = rig.gpu.stats().queries;
+    let start = Instant::now();
     tokio::time::sleep(WATCH).await;
     // At least one, so that there is a ratio.
     let queries = (rig.gpu.stats().queries - before).max(1) as f64;

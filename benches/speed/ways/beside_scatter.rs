@@ -30,8 +30,10 @@ pub async fn measure(ours: &Ours, rounds: usize) -> Result<Metrics> {
     }
     let alone = kernel_micros(ours, steps, rounds).await?;
 
-    let (stop, start) = (Arc::new(AtomicBool::new(false)), Instant::now());
-    let (stopped, mut previous) = (Arc::clone(&stop), scatter.submit().await?);
+    let stop = Arc::new(AtomicBool::new(false));
+    let start = Instant::now();
+    let stopped = Arc::clone(&stop);
+    let mut previous = scatter.submit().await?;
     let copier = tokio::spawn(async move {
         let mut copies = 1;
         // The next copy is always queued, so that the kernel never has the device to itself.

@@ -80,7 +80,9 @@ impl Transfer for Checkpoint {
     /// Like the rival, it parses the header and allocates each time.
     async fn run(&mut self) -> Result<()> {
         self.loaded.clear();
-        let (queue, file, mut length) = (&self.queue, &self.file, [0; 8]);
+        let queue = &self.queue;
+        let file = &self.file;
+        let mut length = [0; 8];
         (&**file).rewind()?;
         (&**file).read_exact(&mut length)?;
         let mut header = vec![0; u64::from_le_bytes(length).try_into()?];

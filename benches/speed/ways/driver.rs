@@ -96,11 +96,9 @@ impl Driver {
         mut value: f64,
     ) -> Result<()> {
         const BLOCK: u32 = 256;
-        let (grid, block, stream) = (
-            (count.div_ceil(BLOCK), 1, 1),
-            (BLOCK, 1, 1),
-            self.stream(stream)?,
-        );
+        let grid = (count.div_ceil(BLOCK), 1, 1);
+        let block = (BLOCK, 1, 1);
+        let stream = self.stream(stream)?;
         let mut arguments = [
             (&raw mut target).cast(),
             (&raw mut count).cast(),

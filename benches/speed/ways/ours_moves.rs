@@ -25,7 +25,8 @@ pub enum Mover {
 
 impl Mover {
     pub async fn new(ours: &Ours, what: Move) -> Result<Self> {
-        let (queue, on) = (&ours.queues[0], ours.queues[0].clone());
+        let queue = &ours.queues[0];
+        let on = ours.queues[0].clone();
         Ok(match what {
             Move::OwnedUp => Self::OwnedUp(on, DATA.clone(), queue.alloc_zeroed(LARGE).await?),
             Move::OwnedDown => Self::OwnedDown(on, queue.upload(&DATA).await?, vec![0; LARGE]),
@@ -88,7 +89,8 @@ impl Checked for Mover {
 pub async fn holds(queue: &Queue, buffer: &DeviceBuffer<u8>, expected: &[u8]) -> Result<bool> {
     let mut received = vec![0; CHUNK.min(expected.len())];
     for (index, expected) in expected.chunks(CHUNK).enumerate() {
-        let (start, received) = (index * CHUNK, &mut received[..expected.len()]);
+        let start = index * CHUNK;
+        let received = &mut received[..expected.len()];
         queue
             .download_into(&buffer.slice(start..start + expected.len())?, received)
             .await?;

@@ -25,7 +25,8 @@ impl Scalar {
 impl Transfer for Scalar {
     async fn run(&mut self) -> Result<()> {
         self.sent += 1;
-        let (ours, sent) = (&*self.ours, self.sent);
+        let ours = &*self.ours;
+        let sent = self.sent;
         let received = ours.queues[0].run(|s| {
             let mut slot = s.slot::<u32>()?;
             // SAFETY: the kernel takes an address and a `u32`, and writes one `u32` there.
@@ -77,7 +78,8 @@ impl Copier {
 
 impl Transfer for Copier {
     async fn run(&mut self) -> Result<()> {
-        let (queue, device) = (&self.queue, &mut self.device);
+        let queue = &self.queue;
+        let device = &mut self.device;
         match &mut self.host {
             HostSide::PinnedSource(host) => queue.run(|s| s.copy(&*host, device)).await?,
             HostSide::PinnedTarget(host) => queue.run(|s| s.copy(&*device, host)).await?,

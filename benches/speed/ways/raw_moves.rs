@@ -65,7 +65,8 @@ impl Transfer for Mover {
                 file.rewind()?;
                 for start in (0..device.len).step_by(CHUNK) {
                     file.read_exact(chunk.bytes())?;
-                    let (to, stream) = (device.address + start as u64, device.driver.stream(0)?);
+                    let to = device.address + start as u64;
+                    let stream = device.driver.stream(0)?;
                     // SAFETY: the length is a multiple of a chunk, and the stream is waited for.
                     unsafe { result::memcpy_htod_async(to, &*chunk.bytes(), stream) }?;
                     device.driver.synchronize(0)?;
@@ -104,10 +105,8 @@ fn holds(device: &DeviceMemory, expected: &[u8]) -> Result<bool> {
     device.driver.bind()?;
     let mut received = vec![0_u8; CHUNK];
     for (index, expected) in expected.chunks(CHUNK).enumerate() {
-        let (from, received) = (
-            device.address + (index * CHUNK) as u64,
-            &mut received[..expected.len()],
-        );
+        let from = device.address + (index * CHUNK) as u64;
+        let received = &mut received[..expected.len()];
         // SAFETY: the range is within the memory, which no work is using.
         unsafe { result::memcpy_dtoh_sync(received, from) }?;
         if received != expected {

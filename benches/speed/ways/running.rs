@@ -32,7 +32,8 @@ pub fn measure(
 ) -> Result<Metrics> {
     let module = runtime.block_on(ours.gpu.load(include_str!("running.ptx")))?;
     let run = |rounds| {
-        let (ours, module) = (Arc::clone(ours), module.clone());
+        let ours = Arc::clone(ours);
+        let module = module.clone();
         let task = async move {
             match what {
                 Running::FirstItem => first_item(&ours, &module, rounds).await,
@@ -52,7 +53,8 @@ pub fn measure(
 /// The delay is from before the launch until the task has the item, less the kernel's 2 ms.
 async fn first_item(ours: &Ours, module: &Module, rounds: usize) -> Result<Metrics> {
     const SEND_AFTER: u64 = 2 * MS;
-    let (kernel, mut delays) = (module.kernel("one_item")?, Vec::new());
+    let kernel = module.kernel("one_item")?;
+    let mut delays = Vec::new();
     let (sender, mut receiver) = ours.gpu.channel::<u64>(16).await?;
     for round in 0..rounds as u64 {
         let start = Instant::now();
@@ -80,12 +82,15 @@ struct Item {
 /// The time is from before the launch until the stream has ended and every item is checked.
 async fn items(ours: &Ours, module: &Module, each: usize) -> Result<Metrics> {
     const THREADS: usize = 1024;
-    let (kernel, each) = (module.kernel("many_items")?, u32::try_from(each)?);
+    let kernel = module.kernel("many_items")?;
+    let each = u32::try_from(each)?;
     let (sender, mut receiver) = ours.gpu.channel::<Item>(65_536).await?;
-    let (mut counts, mut items) = (vec![0; THREADS], Vec::new());
+    let mut counts = vec![0; THREADS];
+    let mut items = Vec::new();
     // Enough for a fifth of the target rate.
     let patience = 1000 * MS + u64::from(each) * 150 * US;
-    let (config, start) = (LaunchConfig::new(THREADS as u32 / 32, 32), Instant::now());
+    let config = LaunchConfig::new(THREADS as u32 / 32, 32);
+    let start = Instant::now();
     // SAFETY: the kernel takes these, and touches no other memory.
     let work =
         ours.queues[0].submit(|s| unsafe { s.launch(&kernel, config, (sender, each, patience)) });
@@ -130,7 +135,8 @@ impl Traffic {
 }
 
 async fn stop(ours: &Arc<Ours>, module: &Module, rounds: usize) -> Result<Metrics> {
-    let (kernel, queue) = (module.kernel("until_stopped")?, ours.gpu.queue().await?);
+    let kernel = module.kernel("until_stopped")?;
+    let queue = ours.gpu.queue().await?;
     // All but one block for each of the other queues, whose kernels could otherwise not start.
     let blocks = resident_blocks(&ours.gpu)? - STREAMS as u32;
     let (sender, mut all_started) = ours.gpu.channel::<u32>(1).await?;
@@ -138,7 +144,9 @@ async fn stop(ours: &Arc<Ours>, module: &Module, rounds: usize) -> Result<Metric
     let drive = |task| tokio::spawn(Arc::clone(&traffic).drive(Arc::clone(ours), task % STREAMS));
     let tasks: Vec<_> = (0..2 * STREAMS).map(drive).collect();
 
-    let (mut rng, mut delays, mut beside) = (fastrand::Rng::with_seed(0), Vec::new(), 0);
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut delays = Vec::new();
+    let mut beside = 0;
     for _ in 0..rounds {
         let work = queue.submit(|s| {
             let args = (&mut s.alloc_zeroed::<u32>(1)?, &sender, s.stop_token()?);

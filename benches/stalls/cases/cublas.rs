@@ -90,11 +90,14 @@ impl Products {
     /// Makes the call that cudarc's `Gemm<f16>` makes, which needs a feature that is off here.
     fn enqueue(&self, s: &Submission, [m, n, k]: Shape) -> cuda_await::Result<()> {
         assert!(m.max(n).max(k) <= LONGEST_SIDE);
-        let (stream, mut output) = (s.stream()?, self.output.borrow_mut());
-        let (input, mut output) = (s.device_ref(&self.input)?, s.device_mut(&mut *output)?);
+        let stream = s.stream()?;
+        let mut output = self.output.borrow_mut();
+        let input = s.device_ref(&self.input)?;
+        let mut output = s.device_mut(&mut *output)?;
         let (input, _reading) = input.device_ptr(stream);
         let (output, _writing) = output.device_ptr_mut(stream);
-        let (alpha, beta) = (1_f32, 0_f32);
+        let alpha = 1_f32;
+        let beta = 0_f32;
         // SAFETY: each buffer holds a square of the longest side, and the submission holds both.
         // The handle is on this queue's stream, and the scalars have the compute type.
         let product = unsafe {

@@ -8,7 +8,8 @@ use crate::rig::Rig;
 const MIB: usize = 1 << 20;
 
 pub async fn copy_to_buffer(rig: &Rig) -> Result<()> {
-    let (source, mut target) = (sevens(rig, MIB).await?, rig.gpu.host_buffer(MIB).await?);
+    let source = sevens(rig, MIB).await?;
+    let mut target = rig.gpu.host_buffer(MIB).await?;
     let copy = rig.queue.run(|s| s.copy(&source, &mut target));
     rig.while_spinning(copy).await??;
     ensure!(target.try_read()? == source.try_read()?, "the copy differs");

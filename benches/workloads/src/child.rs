@@ -32,7 +32,8 @@ impl Child {
     ) -> Result<()> {
         let (first, rest) = self.workloads.split_first().context("name a workload")?;
         for other in rest {
-            let (one, two) = (first.name, other.name);
+            let one = first.name;
+            let two = other.name;
             let compatible = first.shares_process_with(other);
             ensure!(compatible, "{one} and {two} cannot share a process");
         }
@@ -43,7 +44,8 @@ impl Child {
         println!("{READY}");
 
         for workload in self.workloads {
-            let (name, way) = (workload.name, self.way);
+            let name = workload.name;
+            let way = self.way;
             if !falls_quiet() {
                 eprintln!("warning: {way} uses CPU while idle, which will count against {name}");
             }

@@ -30,7 +30,8 @@ pub struct Neighbours {
 
 impl Neighbours {
     pub fn start(runtime: &Runtime, load: Load) -> Self {
-        let (mut tasks, cpu_nanos) = (JoinSet::new(), Arc::<AtomicU64>::default());
+        let mut tasks = JoinSet::new();
+        let cpu_nanos = Arc::<AtomicU64>::default();
         let _entered = runtime.enter();
         for worker in 0..runtime.metrics().num_workers() {
             match load {
@@ -83,7 +84,8 @@ async fn half_the_time(cpu_nanos: Arc<AtomicU64>, seed: u64) {
 }
 
 async fn step(cpu_nanos: &AtomicU64, length: Duration) {
-    let (start, cpu_before) = (Instant::now(), thread_cpu_nanos());
+    let start = Instant::now();
+    let cpu_before = thread_cpu_nanos();
     while start.elapsed() < length {}
     cpu_nanos.fetch_add(thread_cpu_nanos() - cpu_before, Relaxed);
     yield_now().await;

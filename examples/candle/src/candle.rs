@@ -54,13 +54,12 @@ async fn main() -> anyhow::Result<()> {
         let gpu = Gpu::adopt(stream.context().clone()).await?;
         device.synchronize()?;
 
-        let (queue, mut tasks) = (gpu.queue().await?, JoinSet::new());
+        let queue = gpu.queue().await?;
+        let mut tasks = JoinSet::new();
         for _ in 0..16 {
             let input = random((8, 64))?;
-            let (expected, output) = (
-                on_cpu.forward(&input)?,
-                infer(queue.clone(), Arc::clone(&network), input),
-            );
+            let expected = on_cpu.forward(&input)?;
+            let output = infer(queue.clone(), Arc::clone(&network), input);
             tasks.spawn(async move {
                 anyhow::Ok(
                     (output.await? - expected)?

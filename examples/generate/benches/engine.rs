@@ -108,9 +108,11 @@ async fn finish(completions: Vec<Completion>) -> Result<usize> {
 
 /// 64 requests at once, of which every fourth leaves early. Returns their prompts and tokens.
 async fn mixed(engine: &Engine) -> Result<Vec<Value>> {
-    let (mut rng, mut tasks) = (fastrand::Rng::with_seed(1), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut tasks = Vec::new();
     for index in 0..64 {
-        let (len, max_tokens) = (rng.usize(1..700), rng.usize(1..300));
+        let len = rng.usize(1..700);
+        let max_tokens = rng.usize(1..300);
         let wanted = if index % 4 == 0 {
             rng.usize(..max_tokens)
         } else {

@@ -94,7 +94,8 @@ impl Engine {
             cache,
         });
 
-        let (Settings { batch, chunk, .. }, cache) = (settings, Cache::new(blocks));
+        let Settings { batch, chunk, .. } = settings;
+        let cache = Cache::new(blocks);
         let scheduler = Scheduler {
             prefill: Lane::new(gpu, prefill, &model, chunk, 1).await?,
             decode: Lane::new(gpu, decode, &model, batch, batch).await?,
@@ -149,7 +150,8 @@ impl Engine {
             TrySendError::Closed(()) => Refusal::Stopped,
         })?;
         let (tokens, arriving) = mpsc::unbounded_channel();
-        let (tokenizer, end) = (&self.tokenizer, self.config.end_token);
+        let tokenizer = &self.tokenizer;
+        let end = self.config.end_token;
         let completion = Completion::new(arriving, tokenizer, end, prompt.len(), max_tokens);
         place.send(Request {
             prompt,
@@ -164,7 +166,8 @@ impl Engine {
     }
 
     fn check(&self, prompt: &[u32], max_tokens: usize) -> Result<()> {
-        let (len, vocabulary) = (prompt.len(), self.config.vocabulary);
+        let len = prompt.len();
+        let vocabulary = self.config.vocabulary;
         ensure!(len > 0, "the prompt is empty");
         ensure!(max_tokens > 0, "max_tokens must be at least 1");
         for (what, most) in [

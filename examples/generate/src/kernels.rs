@@ -55,7 +55,8 @@ pub struct Blas {
 
 impl Blas {
     pub async fn new(queue: &cuda_await::Queue) -> Result<Self> {
-        let (handle, workspace) = (Arc::default(), queue.alloc_zeroed(WORKSPACE_BYTES).await?);
+        let handle = Arc::default();
+        let workspace = queue.alloc_zeroed(WORKSPACE_BYTES).await?;
         Ok(Self { handle, workspace })
     }
 
@@ -76,11 +77,11 @@ impl Blas {
         output: &mut DeviceBuffer<f32>,
     ) -> Result<()> {
         let outputs = weights.len() / len;
-        let (input, mut output) = (
-            input.slice(..rows * len)?,
-            output.slice_mut(..rows * outputs)?,
-        );
-        let (m, n, k) = (outputs as i32, rows as i32, len as i32);
+        let input = input.slice(..rows * len)?;
+        let mut output = output.slice_mut(..rows * outputs)?;
+        let m = outputs as i32;
+        let n = rows as i32;
+        let k = len as i32;
         let operands = (&input, weights, &mut output, &mut self.workspace, k);
         #[cfg(feature = "untracked")]
         let s = &crate::untracked::Untracked(s);
@@ -92,13 +93,13 @@ impl Blas {
                     _ = self.handle.set(CudaBlas::new(stream.clone())?);
                 }
                 let handle = *self.handle.get().expect("it was just set").handle();
-                let (a, b) = (a.device_ptr(stream).0 as _, b.device_ptr(stream).0 as _);
-                let (c, workspace) = (
-                    c.device_ptr_mut(stream).0,
-                    workspace.device_ptr_mut(stream).0,
-                );
+                let a = a.device_ptr(stream).0 as _;
+                let b = b.device_ptr(stream).0 as _;
+                let c = c.device_ptr_mut(stream).0;
+                let workspace = workspace.device_ptr_mut(stream).0;
                 sys::cublasSetWorkspace_v2(handle, workspace as _, WORKSPACE_BYTES).result()?;
-                let (one, zero) = (&1_f32 as *const f32 as _, &0_f32 as *const f32 as _);
+                let one = &1_f32 as *const f32 as _;
+                let zero = &0_f32 as *const f32 as _;
                 #[rustfmt::skip]
                 result::gemm_ex(
                     handle, CUBLAS_OP_T, CUBLAS_OP_N, m, n, k,

@@ -55,7 +55,8 @@ impl Lane {
         };
         let mut graphs = Vec::new();
         for count in (0..=most_rows.next_power_of_two().ilog2()).map(|power| 1 << power) {
-            let (shared, outputs) = (Arc::clone(model), most_outputs.min(count));
+            let shared = Arc::clone(model);
+            let outputs = most_outputs.min(count);
             let warm_up = queue.offload(move |s| {
                 shared.pass(s, &mut state, count, outputs)?;
                 Ok(Owned::new(state))
@@ -69,7 +70,10 @@ impl Lane {
         }
         #[cfg(feature = "untracked")]
         std::mem::forget((Arc::clone(model), state.blas));
-        let (gpu, row_len, rows, chosen) = (gpu.clone(), model.row_len(), state.rows, state.chosen);
+        let gpu = gpu.clone();
+        let row_len = model.row_len();
+        let rows = state.rows;
+        let chosen = state.chosen;
         Ok(Self {
             gpu,
             queue,
@@ -93,7 +97,9 @@ impl Lane {
             to[2..][..row.blocks.len()].copy_from_slice(row.blocks);
         }
         let pass = self.queue.submit(|s| {
-            after.map_or(Ok(()), |fence| s.after(fence))?;
+            if let Some(fence) = after {
+                s.after(fence)?;
+            }
             s.copy(&host, &mut self.rows.slice_mut(..host.len())?)?;
             s.replay(&self.graphs[count.ilog2() as usize])?;
             let mut tokens = s.slot::<[u32; MOST_ROWS]>()?;

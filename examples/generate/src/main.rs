@@ -67,7 +67,8 @@ async fn main() -> Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
         let (engine, scheduler) = Engine::start(&gpu, &model, settings).await?;
-        let (scheduler, stop) = (tokio::spawn(scheduler), serving::stop_signal()?);
+        let scheduler = tokio::spawn(scheduler);
+        let stop = serving::stop_signal()?;
         let folder = model.canonicalize()?;
         let name = folder.file_name().unwrap_or_default().display().to_string();
         eprintln!("Serving {name:?} at http://{}/v1", listener.local_addr()?);
@@ -96,7 +97,8 @@ async fn open(simulated: bool, settings: &mut Settings) -> Result<Gpu> {
 
 async fn print(engine: Engine, prompt: String, max_tokens: usize) -> Result<()> {
     let mut completion = engine.complete(engine.encode(prompt.clone()).await?, max_tokens)?;
-    let (mut out, mut piece) = (std::io::stdout(), Some(prompt));
+    let mut out = std::io::stdout();
+    let mut piece = Some(prompt);
     while let Some(text) = piece {
         // The model could otherwise send commands to the terminal.
         let is_control = |it: char| it.is_control() && !matches!(it, '\n' | '\t');

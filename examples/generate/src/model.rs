@@ -53,22 +53,23 @@ impl Model {
         count: usize,
         outputs: usize,
     ) -> Result<()> {
-        let (
-            Self {
-                config,
-                kernels,
-                weights,
-                ..
-            },
-            PassState { blas, rows, chosen },
-        ) = (self, state);
-        let (width, inner, padded) = (config.width, config.inner(), config.padded_vocabulary());
+        let Self {
+            config,
+            kernels,
+            weights,
+            ..
+        } = self;
+        let PassState { blas, rows, chosen } = state;
+        let width = config.width;
+        let inner = config.inner();
+        let padded = config.padded_vocabulary();
         let shape = ByValue(Shape {
             width: width as u32,
             heads: config.heads as u32,
             row_len: self.row_len() as u32,
         });
-        let (grid, rows) = (by_row(count), rows.slice(..count * self.row_len())?);
+        let grid = by_row(count);
+        let rows = rows.slice(..count * self.row_len())?;
         let by_head = LaunchConfig::new((count as u32, config.heads as u32), THREADS);
         let by_head = by_head.with_shared_memory(4 * config.context as u32);
 

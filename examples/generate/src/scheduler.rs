@@ -41,10 +41,8 @@ pub struct Scheduler {
 impl Scheduler {
     /// Returns when `requests` is closed and all are answered, or the device fails.
     pub async fn run(self, requests: mpsc::Receiver<Request>) -> Result<()> {
-        let (seats, (ready, joining)) = (
-            Arc::new(Semaphore::new(self.batch)),
-            mpsc::unbounded_channel(),
-        );
+        let seats = Arc::new(Semaphore::new(self.batch));
+        let (ready, joining) = mpsc::unbounded_channel();
         tokio::try_join!(
             prefill(self.prefill, self.chunk, self.cache, seats, requests, ready),
             decode(self.decode, joining),
@@ -113,7 +111,8 @@ type Step = (Pass, Vec<mpsc::UnboundedSender<u32>>);
 
 /// Each step is submitted before the one before it is awaited, so the device never waits for us.
 async fn decode(mut lane: Lane, mut joining: mpsc::UnboundedReceiver<Sequence>) -> Result<()> {
-    let (mut batch, mut running): (Vec<Sequence>, Option<Step>) = (Vec::new(), None);
+    let mut batch: Vec<Sequence> = Vec::new();
+    let mut running: Option<Step> = None;
     loop {
         if running.is_none() && joining.recv_many(&mut batch, usize::MAX).await == 0 {
             return Ok(());

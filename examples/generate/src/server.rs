@@ -45,7 +45,8 @@ pub async fn serve(
         .route("/v1/completions", post(complete))
         .fallback(move || only(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(move || only(StatusCode::METHOD_NOT_ALLOWED));
-    let (app, stop) = (app.with_state(Arc::new((engine, model))), stop.shared());
+    let app = app.with_state(Arc::new((engine, model)));
+    let stop = stop.shared();
     tokio::select! {
         () = Connections::new(listener, MOST_CONNECTIONS, PATIENCE).serve(app, stop.clone()) => {}
         () = stop.then(|()| sleep(DRAIN)) => tracing::warn!("gave up on unfinished requests"),
@@ -56,7 +57,8 @@ async fn complete(
     State(state): State<Arc<(Engine, String)>>,
     body: Body,
 ) -> Result<Response, Failure> {
-    let (engine, envelope) = (&state.0, Envelope::new(&state.1));
+    let engine = &state.0;
+    let envelope = Envelope::new(&state.1);
     let options = Options::parse(&read(body).await?)?;
     let prompt = match options.prompt {
         Some(Prompt::Text(text) | Prompt::ListOfOne([text])) => engine.encode(text).await?,

@@ -53,7 +53,9 @@ fn key_at(row: &[u32], position: usize, width: usize) -> usize {
 
 /// Eight sums side by side, so that it is vectorized.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let (mut sums, (a, a_rest), (b, b_rest)) = ([0.0; 8], a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     for (a, b) in a.iter().zip(b) {
         (0..8).for_each(|i| sums[i] += a[i] * b[i]);
     }
@@ -66,12 +68,11 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 fn convert(launch: &Launch) -> Result<()> {
-    let (from, kind, len) = (
-        launch.slice::<u8>(0)?,
-        number(launch, 1)?,
-        number(launch, 4)?,
-    );
-    let (row_stride, stride) = (number(launch, 2)?, number(launch, 3)?);
+    let from = launch.slice::<u8>(0)?;
+    let kind = number(launch, 1)?;
+    let len = number(launch, 4)?;
+    let row_stride = number(launch, 2)?;
+    let stride = number(launch, 3)?;
     for (index, to) in launch.slice_mut(5)?[..blocks(launch) * len]
         .iter_mut()
         .enumerate()
@@ -87,13 +88,12 @@ fn convert(launch: &Launch) -> Result<()> {
 }
 
 fn gemm(launch: &Launch) -> Result<()> {
-    let (input, weights, output) = (
-        floats(launch, 0)?,
-        launch.slice::<f16>(1)?,
-        launch.slice_mut(2)?,
-    );
+    let input = floats(launch, 0)?;
+    let weights = launch.slice::<f16>(1)?;
+    let output = launch.slice_mut(2)?;
     let len = launch.value::<i32>(4)? as usize;
-    let (outputs, mut wide) = (weights.len() / len, vec![0.0; len]);
+    let outputs = weights.len() / len;
+    let mut wide = vec![0.0; len];
     for (column, weights) in weights.chunks(len).enumerate() {
         weights.convert_to_f32_slice(&mut wide);
         for (row, input) in input.chunks(len).enumerate() {
@@ -104,17 +104,17 @@ fn gemm(launch: &Launch) -> Result<()> {
 }
 
 fn embed(launch: &Launch) -> Result<()> {
-    let ((width, rows), chosen, x) = (
-        rows(launch)?,
-        launch.slice::<u32>(2)?,
-        launch.slice_mut::<f32>(5)?,
-    );
-    let (tokens, positions) = (launch.slice::<f16>(3)?, launch.slice::<f16>(4)?);
+    let (width, rows) = rows(launch)?;
+    let chosen = launch.slice::<u32>(2)?;
+    let x = launch.slice_mut::<f32>(5)?;
+    let tokens = launch.slice::<f16>(3)?;
+    let positions = launch.slice::<f16>(4)?;
     for (index, row) in rows {
         let token = row[0]
             .checked_sub(PREVIOUS)
             .map_or(row[0], |earlier| chosen[earlier as usize]);
-        let (token, position) = (token as usize * width, (row[1] as usize - 1) * width);
+        let token = token as usize * width;
+        let position = (row[1] as usize - 1) * width;
         for i in 0..width {
             x[index * width + i] = tokens[token + i].to_f32() + positions[position + i].to_f32();
         }
@@ -123,16 +123,13 @@ fn embed(launch: &Launch) -> Result<()> {
 }
 
 fn add_norm(launch: &Launch) -> Result<()> {
-    let (width, epsilon) = (
-        launch.value::<Shape>(0)?.width as usize,
-        launch.value::<f32>(1)?,
-    );
-    let (product, bias, out) = (
-        launch.slice::<f32>(2)?,
-        floats(launch, 3)?,
-        launch.slice_mut(7)?,
-    );
-    let (gain, shift) = (floats(launch, 5)?, floats(launch, 6)?);
+    let width = launch.value::<Shape>(0)?.width as usize;
+    let epsilon = launch.value::<f32>(1)?;
+    let product = launch.slice::<f32>(2)?;
+    let bias = floats(launch, 3)?;
+    let out = launch.slice_mut(7)?;
+    let gain = floats(launch, 5)?;
+    let shift = floats(launch, 6)?;
     for (row, x) in launch.slice_mut::<f32>(4)?.chunks_mut(width).enumerate() {
         bias.iter()
             .enumerate()
@@ -148,21 +145,24 @@ fn add_norm(launch: &Launch) -> Result<()> {
 }
 
 fn store(launch: &Launch) -> Result<()> {
-    let ((width, rows), qkv, bias) = (rows(launch)?, launch.slice::<f32>(2)?, floats(launch, 3)?);
+    let (width, rows) = rows(launch)?;
+    let qkv = launch.slice::<f32>(2)?;
+    let bias = floats(launch, 3)?;
     let cache = launch.slice_mut(4)?;
     for (index, row) in rows {
-        let (from, to) = (
-            (3 * index + 1) * width,
-            key_at(row, row[1] as usize - 1, width),
-        );
+        let from = (3 * index + 1) * width;
+        let to = key_at(row, row[1] as usize - 1, width);
         (0..2 * width).for_each(|i| cache[to + i] = f16::from_f32(qkv[from + i] + bias[width + i]));
     }
     Ok(())
 }
 
 fn attend(launch: &Launch) -> Result<()> {
-    let ((width, rows), qkv, bias) = (rows(launch)?, launch.slice::<f32>(2)?, floats(launch, 3)?);
-    let (cache, out) = (launch.slice::<f16>(4)?, launch.slice_mut(5)?);
+    let (width, rows) = rows(launch)?;
+    let qkv = launch.slice::<f32>(2)?;
+    let bias = floats(launch, 3)?;
+    let cache = launch.slice::<f16>(4)?;
+    let out = launch.slice_mut(5)?;
     let size = width / launch.value::<Shape>(0)?.heads as usize;
     for (index, row) in rows {
         for head in (0..width).step_by(size) {
@@ -190,11 +190,9 @@ fn attend(launch: &Launch) -> Result<()> {
 }
 
 fn gelu(launch: &Launch) -> Result<()> {
-    let (len, product, bias) = (
-        number(launch, 0)?,
-        launch.slice::<f32>(1)?,
-        floats(launch, 2)?,
-    );
+    let len = number(launch, 0)?;
+    let product = launch.slice::<f32>(1)?;
+    let bias = floats(launch, 2)?;
     for (i, out) in launch.slice_mut(3)?[..blocks(launch) * len]
         .iter_mut()
         .enumerate()
@@ -206,10 +204,8 @@ fn gelu(launch: &Launch) -> Result<()> {
 }
 
 fn choose(launch: &Launch) -> Result<()> {
-    let (len, logits) = (
-        number(launch, 0)?,
-        launch.slice::<f32>(2)?.chunks(number(launch, 1)?),
-    );
+    let len = number(launch, 0)?;
+    let logits = launch.slice::<f32>(2)?.chunks(number(launch, 1)?);
     for (chosen, logits) in launch.slice_mut::<u32>(3)?.iter_mut().zip(logits) {
         *chosen =
             (0..len).fold(0, |best, i| if logits[i] > logits[best] { i } else { best }) as u32;

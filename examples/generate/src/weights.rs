@@ -54,7 +54,9 @@ impl Weights {
         convert: &Kernel,
     ) -> Result<Self> {
         let file = &Checkpoint::open(path, queue, convert)?;
-        let (width, inner, layers) = (config.width, config.inner(), config.layers);
+        let width = config.width;
+        let inner = config.inner();
+        let layers = config.layers;
         ensure!(
             file.find(&format!("h.{layers}.ln_1.weight")).is_none(),
             "it has more layers than the {layers} that config.json says"
@@ -138,7 +140,9 @@ impl<'a> Checkpoint<'a> {
 
     /// The file has a row for each input, so the matrix is transposed.
     async fn linear(&self, name: String, inputs: usize, outputs: usize) -> Result<Affine> {
-        let (weight, bias, shape) = (name.clone() + ".weight", name + ".bias", [inputs, outputs]);
+        let weight = name.clone() + ".weight";
+        let bias = name + ".bias";
+        let shape = [inputs, outputs];
         let weight = self.tensor(&weight, &shape, [outputs, outputs, inputs], [1, outputs]);
         let (weight, bias) = try_join!(weight, self.vector(&bias, outputs))?;
         Ok(Affine { weight, bias })
@@ -200,11 +204,13 @@ impl<'a> Checkpoint<'a> {
 
 /// Returns the header, and where the data starts. `SafeTensors` would want the whole file.
 fn read_header(mut file: &File) -> Result<(Metadata, usize)> {
-    let (mut len, mut json) = ([0; 8], Vec::new());
+    let mut len = [0; 8];
+    let mut json = Vec::new();
     file.read_exact(&mut len)?;
     file.take(u64::from_le_bytes(len).min(LARGEST_HEADER))
         .read_to_end(&mut json)?;
-    let (header, start): (Metadata, _) = (serde_json::from_slice(&json)?, len.len() + json.len());
+    let header: Metadata = serde_json::from_slice(&json)?;
+    let start = len.len() + json.len();
     let expected = (start as u64).saturating_add(header.data_len() as u64);
     let found = file.metadata()?.len();
     ensure!(

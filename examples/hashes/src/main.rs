@@ -58,10 +58,8 @@ async fn main() -> Result<()> {
 
     let prefix = options.prefix.as_deref().unwrap_or(default_prefix);
     let unused_bits = 64 - 4 * prefix.len();
-    let (bits, mask) = (
-        u64::from_str_radix(prefix, 16)? << unused_bits,
-        u64::MAX << unused_bits,
-    );
+    let bits = u64::from_str_radix(prefix, 16)? << unused_bits;
+    let mask = u64::MAX << unused_bits;
     let (sender, mut found) = gpu.channel::<u64>(64).await?;
     let work = gpu.submit(|s| {
         let seconds = options.timeout.saturating_add(2);
@@ -93,7 +91,8 @@ async fn main() -> Result<()> {
     };
 
     // Dropping the future stops the kernel, also on each early return above.
-    let (end, dropped) = (work.fence(), Instant::now());
+    let end = work.fence();
+    let dropped = Instant::now();
     drop(work);
     end.await?;
     let took = dropped.elapsed();
@@ -117,7 +116,8 @@ fn simulator() -> Simulator {
         if launch.should_stop(4)? {
             return Ok(());
         }
-        let (prefix, mask): (u64, u64) = (launch.value(0)?, launch.value(1)?);
+        let prefix: u64 = launch.value(0)?;
+        let mask: u64 = launch.value(1)?;
         for nonce in launch.step() * NONCES..(launch.step() + 1) * NONCES {
             let start = *sha256(nonce).first_chunk().expect("it has 32 bytes");
             if u64::from_be_bytes(start) & mask == prefix {

@@ -38,7 +38,8 @@ impl Bodies {
     /// Gives the whole body, and its place in the quota if it is large.
     async fn read(&self, body: Body) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), Failure> {
         let mut chunks = Body::new(DeadlineBody::new(self.timeout, body)).into_data_stream();
-        let (mut bytes, mut place) = (Vec::new(), None);
+        let mut bytes = Vec::new();
+        let mut place = None;
         while let Some(chunk) = chunks
             .try_next()
             .await

@@ -22,7 +22,8 @@ impl Index {
     pub async fn new(gpu: &Gpu, vectors: &Vectors) -> Result<Self> {
         let module = gpu.load(layout::PTX).await?;
         let queue = gpu.queue_builder().name("search").create().await?;
-        let (rows, dimensions) = (vectors.rows(), vectors.dimensions);
+        let rows = vectors.rows();
+        let dimensions = vectors.dimensions;
         let (input, output) = gpu
             .host_buffers((MOST_QUERIES * dimensions, MOST_QUERIES * MOST_K))
             .await?;

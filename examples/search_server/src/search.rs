@@ -89,7 +89,9 @@ impl Search {
 
     fn parse(&self, body: &[u8]) -> Result<Query, String> {
         let Request { mut vector, k } = Request::parse(body)?;
-        let (k, length, dimensions) = (k.unwrap_or(10), normalise(&mut vector), self.dimensions);
+        let k = k.unwrap_or(10);
+        let length = normalise(&mut vector);
+        let dimensions = self.dimensions;
         if vector.len() != dimensions {
             Err(format!(
                 "the vector has {} dimensions, and the index {dimensions}",

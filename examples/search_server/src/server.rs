@@ -54,7 +54,8 @@ pub async fn serve(
     listener: TcpListener,
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
-    let (mut index, dimensions) = (Index::new(&gpu, &vectors).await?, vectors.dimensions);
+    let mut index = Index::new(&gpu, &vectors).await?;
+    let dimensions = vectors.dimensions;
     println!(
         "Searching {} x {dimensions} at http://{}",
         vectors.rows(),
@@ -93,7 +94,9 @@ pub async fn serve(
 
 pub fn monitored(search: Search, gpu: Gpu, body_timeout: Duration) -> axum::Router {
     let recorder = Arc::new(PrometheusBuilder::new().build_recorder());
-    let (counts, jobs, probed) = (Arc::clone(&recorder), search.jobs.clone(), gpu.clone());
+    let counts = Arc::clone(&recorder);
+    let jobs = search.jobs.clone();
+    let probed = gpu.clone();
     let count = move |request: Request, next: Next| {
         let counts = Arc::clone(&counts);
         // A client that hangs up drops the request, and with it this guard, before any response.

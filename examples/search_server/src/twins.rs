@@ -12,9 +12,12 @@ pub fn simulator() -> Simulator {
 }
 
 fn score(launch: &Launch<'_>) -> Result<()> {
-    let (tiles, queries) = (launch.slice::<f32>(0)?, launch.slice::<f32>(1)?);
+    let tiles = launch.slice::<f32>(0)?;
+    let queries = launch.slice::<f32>(1)?;
     let number = |index| launch.value::<u32>(index).map(|n| n as usize);
-    let (rows, dimensions, count) = (number(3)?, number(4)?, number(5)?);
+    let rows = number(3)?;
+    let dimensions = number(4)?;
+    let count = number(5)?;
     let keys = launch.slice_mut::<u64>(2)?.chunks_mut(rows);
     for (query, keys) in queries.chunks(dimensions).zip(keys).take(count) {
         for (row, key) in keys.iter_mut().enumerate() {
@@ -32,10 +35,8 @@ fn score(launch: &Launch<'_>) -> Result<()> {
 }
 
 fn pick(launch: &Launch<'_>) -> Result<()> {
-    let (len, k) = (
-        launch.value::<u32>(2)? as usize,
-        launch.value::<u32>(3)? as usize,
-    );
+    let len = launch.value::<u32>(2)? as usize;
+    let k = launch.value::<u32>(3)? as usize;
     let queries = launch
         .slice::<u64>(0)?
         .chunks(len)

@@ -45,7 +45,9 @@ impl Vectors {
             "it is empty: its shape is [{rows}, {dimensions}]"
         );
         ensure!(rows <= MOST_ROWS, "it has over {MOST_ROWS} rows");
-        let (rows, dimensions, order) = (rows as usize, dimensions as usize, file.order());
+        let rows = rows as usize;
+        let dimensions = dimensions as usize;
+        let order = file.order();
         ensure!(
             dimensions <= MOST_DIMENSIONS,
             "it has over {MOST_DIMENSIONS} dimensions"

@@ -45,7 +45,8 @@ impl Connections {
         http.timer(TokioTimer::new()).header_read_timeout(self.idle);
         http.max_buf_size(BUFFER_BYTES);
 
-        let (open, mut stop) = (GracefulShutdown::new(), std::pin::pin!(stop));
+        let open = GracefulShutdown::new();
+        let mut stop = std::pin::pin!(stop);
         loop {
             let (stream, place) = tokio::select! {
                 accepted = self.accept() => accepted,

@@ -92,7 +92,8 @@ impl Soak {
 
     /// Prints the progress, and returns the MiB in use on the host, pinned, and on the device.
     fn report(&self) -> Result<[usize; 3]> {
-        let (stats, [completed, cancelled]) = (self.gpu.stats(), self.counts());
+        let stats = self.gpu.stats();
+        let [completed, cancelled] = self.counts();
         let host = memory_stats::memory_stats().context("reading the process's memory")?;
         let device = match self.gpu.context() {
             Ok(context) => context.mem_get_info().map(|(free, all)| all - free)?,
@@ -143,7 +144,8 @@ async fn main() -> Result<()> {
     // Pools grow by whole blocks, of up to 32 MiB, when chance brings a new peak.
     let flat = (0..3).all(|kind| samples[5][kind] <= samples[1][kind] + 32);
     ensure!(flat, "memory grew after the warm-up");
-    let (report, stats) = (soak.gpu.shutdown(HUNG_AFTER).await, soak.gpu.stats());
+    let report = soak.gpu.shutdown(HUNG_AFTER).await;
+    let stats = soak.gpu.stats();
     let left = report.unfinished + report.leaked_bytes + stats.device_bytes + stats.pinned_bytes;
     ensure!(left == 0, "something was left: {stats:?}");
     println!("None wrong, none hung, and nothing left.");
@@ -154,7 +156,8 @@ fn simulator() -> Simulator {
     let simulator = Simulator::new();
     simulator.kernel("count", running::count);
     simulator.kernel("add", |launch| {
-        let (values, amount) = (launch.slice_mut::<u32>(0)?, launch.value::<u32>(1)?);
+        let values = launch.slice_mut::<u32>(0)?;
+        let amount = launch.value::<u32>(1)?;
         values.iter_mut().for_each(|value| *value += amount);
         Ok(())
     });

@@ -32,11 +32,9 @@ impl Soak {
         } else {
             1 << rng.u32(..12)
         };
-        let (len, value, amount) = (
-            rng.usize(1..=largest),
-            rng.u32(..1 << 30),
-            rng.u32(..1 << 30),
-        );
+        let len = rng.usize(1..=largest);
+        let value = rng.u32(..1 << 30);
+        let amount = rng.u32(..1 << 30);
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
         let right = match rng.u32(..18) {

@@ -34,7 +34,8 @@ impl Running {
 
     /// Receives some of a kernel's items, and then ends in one of four ways.
     pub async fn operate(&self, gpu: &Gpu, queue: &Queue, mut rng: Rng) -> Result<()> {
-        let (threads, each) = (rng.u32(1..=64), rng.u32(1..=4));
+        let threads = rng.u32(1..=64);
+        let each = rng.u32(1..=4);
         let all = threads * each;
         let capacity = rng.u32(all.div_ceil(4)..=all);
         let (sender, mut receiver) = gpu.channel::<[u32; 2]>(capacity as usize).await?;
@@ -94,7 +95,8 @@ impl Running {
 
 /// The twin of `count`. The threads take turns, and a step ends when the ring is full.
 pub fn count(launch: &Launch<'_>) -> cuda_await::Result<()> {
-    let (threads, each) = (launch.config().block.x, launch.value::<u32>(2)?);
+    let threads = launch.config().block.x;
+    let each = launch.value::<u32>(2)?;
     let sent = &mut launch.slice_mut::<u32>(3)?[0];
     while *sent < threads * each && !launch.should_stop(1)? && !launch.receiver_is_gone(0)? {
         if !launch.try_send(0, [*sent % threads, *sent / threads])? {

@@ -17,10 +17,14 @@ async fn rig(change: impl FnOnce(&mut Settings)) -> Rig {
 
 /// Runs requests of mixed lengths at once, of which a quarter leave early.
 async fn crowd(rig: Rig) {
-    let (mut rng, blocks) = (fastrand::Rng::with_seed(2), rig.engine.free_blocks());
+    let mut rng = fastrand::Rng::with_seed(2);
+    let blocks = rig.engine.free_blocks();
     let requests = (0..32).map(|seed| {
-        let (len, max_tokens, rig) = (rng.usize(1..=30), rng.usize(1..=24), &rig);
-        let (asked, wanted) = (rig.ask(seed, len, max_tokens), rng.usize(..max_tokens));
+        let len = rng.usize(1..=30);
+        let max_tokens = rng.usize(1..=24);
+        let rig = &rig;
+        let asked = rig.ask(seed, len, max_tokens);
+        let wanted = rng.usize(..max_tokens);
         async move {
             match seed % 4 {
                 0 => asked.leave_after(wanted, &rig.model).await,
@@ -56,7 +60,8 @@ async fn a_prompt_is_read_in_chunks_up_to_the_end_of_the_context() {
 #[tokio::test]
 async fn two_steps_are_in_flight() {
     let rig = rig(|_| {}).await;
-    let (hold, mut asked) = (rig.simulator.hold_all(), rig.ask(0, 3, 10));
+    let hold = rig.simulator.hold_all();
+    let mut asked = rig.ask(0, 3, 10);
     for done in 1..=5 {
         rig.step(&hold, 1).await;
         assert_eq!((asked.arrived(), rig.passes()), (done, done as u64 + 2));
@@ -68,7 +73,8 @@ async fn two_steps_are_in_flight() {
 #[tokio::test]
 async fn a_request_joins_a_running_batch() {
     let rig = rig(|_| {}).await;
-    let (hold, mut first) = (rig.simulator.hold_all(), rig.ask(0, 3, 30));
+    let hold = rig.simulator.hold_all();
+    let mut first = rig.ask(0, 3, 30);
     rig.step(&hold, 3).await;
     let mut second = rig.ask(1, 5, 30);
     rig.step(&hold, 6).await;
@@ -85,7 +91,8 @@ async fn a_request_waits_for_blocks_or_for_a_seat() {
     for (cache_tokens, batch) in [(32, 6), (256, 1)] {
         let rig = rig(|it| (it.cache_tokens, it.batch) = (cache_tokens, batch)).await;
         let hold = rig.simulator.hold_all();
-        let (mut first, mut second) = (rig.ask(0, 3, 20), rig.ask(1, 3, 5));
+        let mut first = rig.ask(0, 3, 20);
+        let mut second = rig.ask(1, 3, 5);
         rig.step(&hold, 10).await;
         assert_eq!((first.arrived(), second.arrived()), (10, 0));
         hold.release();
@@ -98,7 +105,8 @@ async fn a_client_that_leaves_frees_its_blocks_within_a_step() {
     // The prompt takes three passes, so it leaves during each of those, and then while decoding.
     for passes in 0..6 {
         let rig = rig(|_| {}).await;
-        let (hold, asked) = (rig.simulator.hold_all(), rig.ask(0, 20, 40));
+        let hold = rig.simulator.hold_all();
+        let asked = rig.ask(0, 20, 40);
         rig.step(&hold, passes).await;
         assert_eq!(rig.engine.free_blocks(), BLOCKS - 4);
         drop(asked);
@@ -110,7 +118,8 @@ async fn a_client_that_leaves_frees_its_blocks_within_a_step() {
 #[tokio::test]
 async fn a_client_that_leaves_as_it_joins_frees_its_blocks_within_a_step() {
     let rig = rig(|_| {}).await;
-    let (hold, first) = (rig.simulator.hold_all(), rig.ask(0, 3, 13));
+    let hold = rig.simulator.hold_all();
+    let first = rig.ask(0, 3, 13);
     rig.step(&hold, 1).await;
     let mut second = rig.ask(1, 3, 40);
     while second.arrived() == 0 {
@@ -133,7 +142,8 @@ async fn a_blocks_next_owner_waits_for_the_step_that_still_writes_it() {
         Ok(Duration::from_secs(is_step.into()))
     });
     for seed in 0..4 {
-        let (first, second) = (rig.ask(seed, 1, 15), rig.ask(seed + 4, 7, 9));
+        let first = rig.ask(seed, 1, 15);
+        let second = rig.ask(seed + 4, 7, 9);
         first.leave_after(2, &rig.model).await;
         rig.finish(second).await;
     }
@@ -142,7 +152,8 @@ async fn a_blocks_next_owner_waits_for_the_step_that_still_writes_it() {
 #[tokio::test]
 async fn the_end_token_ends_an_answer_and_its_work() {
     let rig = Rig::new(Tiny::reciting("Hi"), SETTINGS).await;
-    let (hold, mut asked) = (rig.simulator.hold_all(), rig.ask(0, 1, 60));
+    let hold = rig.simulator.hold_all();
+    let mut asked = rig.ask(0, 1, 60);
     rig.step(&hold, 3).await;
     assert_eq!(asked.completion.text().await.unwrap(), "Hi");
     assert_eq!(asked.completion.tokens.last(), Some(&END));
@@ -171,7 +182,8 @@ async fn a_character_of_several_tokens_comes_whole() {
 
 #[tokio::test]
 async fn a_prompt_is_not_truncated() {
-    let (rig, text) = (rig(|_| {}).await, "two wörds");
+    let rig = rig(|_| {}).await;
+    let text = "two wörds";
     assert_eq!(rig.engine.encode(text.into()).await.unwrap(), tokens(text));
 }
 

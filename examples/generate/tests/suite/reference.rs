@@ -58,7 +58,8 @@ impl Tiny {
     }
 
     fn linear(&self, name: &str, rows: &Rows) -> Rows {
-        let (weight, bias) = (self.get(name, "weight"), self.get(name, "bias"));
+        let weight = self.get(name, "weight");
+        let bias = self.get(name, "bias");
         let apply = |row: &Vec<f32>| {
             let mut out = bias.to_vec();
             for (input, weights) in row.iter().zip(weight.chunks(bias.len())) {
@@ -70,7 +71,8 @@ impl Tiny {
     }
 
     fn norm(&self, name: &str, rows: &Rows) -> Rows {
-        let (gain, shift) = (self.get(name, "weight"), self.get(name, "bias"));
+        let gain = self.get(name, "weight");
+        let shift = self.get(name, "bias");
         let apply = |row: &Vec<f32>| {
             let mean = row.iter().sum::<f32>() / WIDTH as f32;
             let deviation = (dot(row, row) / WIDTH as f32 - mean * mean + 1e-5).sqrt();
@@ -83,7 +85,8 @@ impl Tiny {
 
 /// The attention of the last row.
 fn attend(qkv: &[Vec<f32>]) -> Vec<f32> {
-    let (size, mut out) = (WIDTH / HEADS, Vec::new());
+    let size = WIDTH / HEADS;
+    let mut out = Vec::new();
     for head in (0..WIDTH).step_by(size) {
         let query = &qkv[qkv.len() - 1][head..][..size];
         let weight =
@@ -114,7 +117,8 @@ fn best(logits: &[f32]) -> usize {
 /// Otherwise an engine that mixed up its cache could pass the other tests.
 #[test]
 fn the_tiny_models_answer_varies_and_depends_on_the_whole_prompt() {
-    let (model, prompt) = (Tiny::new(), prompt(0, 18));
+    let model = Tiny::new();
+    let prompt = prompt(0, 18);
     let answer = model.greedy(prompt.clone(), 12);
     assert!(BTreeSet::from_iter(&answer).len() > 6, "{answer:?}");
     for position in [0, 8, 16] {

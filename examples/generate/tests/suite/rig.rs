@@ -32,7 +32,8 @@ pub struct Asked {
 
 impl Rig {
     pub async fn new(model: Tiny, settings: Settings) -> Self {
-        let (simulator, folder) = (twins::simulator(), model.save());
+        let simulator = twins::simulator();
+        let folder = model.save();
         let gpu = Gpu::simulated(&simulator).await.unwrap();
         let (engine, scheduler) = Engine::start(&gpu, folder.path(), settings).await.unwrap();
         // Work left over from loading would use up the steps of a hold.

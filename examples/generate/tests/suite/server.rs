@@ -27,7 +27,8 @@ impl Server {
     async fn new(settings: Settings) -> Self {
         let rig = Rig::new(Tiny::reciting(TEXT), settings).await;
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
+        let address = listener.local_addr().unwrap();
+        let (stop, stopped) = oneshot::channel();
         let stopped = async { _ = stopped.await };
         let serving = server::serve(rig.engine.clone(), "tiny".into(), listener, stopped);
         Self {
@@ -110,7 +111,8 @@ async fn it_answers_each_form_of_prompt_and_takes_neutral_options() {
 
 #[tokio::test]
 async fn it_streams_whole_characters_and_then_the_usage() {
-    let (server, mut body) = (Server::new(SETTINGS).await, request(true));
+    let server = Server::new(SETTINGS).await;
+    let mut body = request(true);
     body["stream_options"] = json!({"include_usage": true});
     let events = events(server.post(body).await).await;
     let [pieces @ .., last, usage] = &events[..] else {
@@ -183,7 +185,8 @@ async fn a_bad_request_is_told_the_cause() {
 async fn a_client_that_hangs_up_frees_its_blocks_within_a_step() {
     for stream in [false, true] {
         let server = Server::new(SETTINGS).await;
-        let (rig, hold) = (&server.rig, server.rig.simulator.hold_all());
+        let rig = &server.rig;
+        let hold = server.rig.simulator.hold_all();
         let mut connection = server.connect(&request(stream).to_string()).await;
         server.admitted().await;
         rig.step(&hold, 3).await;

@@ -27,7 +27,8 @@ pub struct Tiny {
 impl Tiny {
     /// The matrices are large enough that each token depends on all those before it.
     pub fn new() -> Self {
-        let (mut rng, mut tensors) = (fastrand::Rng::with_seed(1), BTreeMap::new());
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut tensors = BTreeMap::new();
         let mut add = |name: String, shape: &[usize], mean: f32, spread: f32| {
             // Rounded, so that every type of file holds the same numbers.
             let value = |_| bf16::from_f32(mean + spread * (2.0 * rng.f32() - 1.0)).to_f32();
@@ -45,7 +46,8 @@ impl Tiny {
                 ("mlp.c_fc", WIDTH, 4 * WIDTH),
                 ("mlp.c_proj", 4 * WIDTH, WIDTH),
             ] {
-                let (name, spread) = (format!("h.{layer}.{name}"), 3.0 / (inputs as f32).sqrt());
+                let name = format!("h.{layer}.{name}");
+                let spread = 3.0 / (inputs as f32).sqrt();
                 add(format!("{name}.weight"), &[inputs, outputs], 0.0, spread);
                 add(format!("{name}.bias"), &[outputs], 0.0, 0.3);
             }

@@ -43,11 +43,10 @@ impl Baseline {
         let context = CudaContext::new(0)?;
         // SAFETY: there is one stream. Tracking would only add driver calls.
         unsafe { context.disable_event_tracking() };
-        let (module, stream) = (
-            context.load_module(layout::PTX.into())?,
-            context.new_stream()?,
-        );
-        let (rows, dimensions) = (vectors.rows(), vectors.dimensions);
+        let module = context.load_module(layout::PTX.into())?;
+        let stream = context.new_stream()?;
+        let rows = vectors.rows();
+        let dimensions = vectors.dimensions;
         let [first, second] = layout::scratch_lens(rows);
         Ok(Self {
             score: module.load_function("score")?,
@@ -74,7 +73,8 @@ impl Baseline {
 
     fn enqueue(&mut self, batch: Batch) -> Result<()> {
         let sizes = [self.rows, self.dimensions, batch.count, batch.k].map(|n| n as u32);
-        let (stream, [rows, dimensions, count, k]) = (&self.stream, &sizes);
+        let stream = &self.stream;
+        let [rows, dimensions, count, k] = &sizes;
         stream.memcpy_htod(
             &self.input[..batch.count * self.dimensions],
             &mut self.queries,

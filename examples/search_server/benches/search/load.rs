@@ -48,7 +48,9 @@ pub async fn apply(
 ) -> Result<Tally> {
     let end = Instant::now() + length;
     let connection = |first: usize| {
-        let (client, url, cases) = (client.clone(), format!("{url}/search"), Arc::clone(cases));
+        let client = client.clone();
+        let url = format!("{url}/search");
+        let cases = Arc::clone(cases);
         async move {
             let mut tally = Tally::default();
             for index in (first..).take_while(|_| Instant::now() < end) {

@@ -46,7 +46,8 @@ fn vectors() -> Vectors {
 
 #[tokio::main(worker_threads = 4)]
 async fn main() -> Result<()> {
-    let (options, mut files) = (Options::parse(), getrlimit(Resource::Nofile));
+    let options = Options::parse();
+    let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
     setrlimit(Resource::Nofile, files)?;
     if let Some(way) = &options.serve {
@@ -54,7 +55,8 @@ async fn main() -> Result<()> {
     }
 
     let mut servers = [start(WAYS[0])?, start(WAYS[1])?];
-    let (cases, mut urls) = (load::cases(&vectors()), Vec::new());
+    let cases = load::cases(&vectors());
+    let mut urls = Vec::new();
     for server in &mut servers {
         let mut lines = BufReader::new(server.stdout.take().context("no pipe")?).lines();
         urls.push(lines.next_line().await?.context("a server did not start")?);
@@ -86,10 +88,11 @@ async fn main() -> Result<()> {
                         .await
                 };
                 load::apply(&client, url, &cases, connections, length / 5).await?;
-                let (cpu, start) = (cpu_seconds().await?, Instant::now());
+                let cpu = cpu_seconds().await?;
+                let start = Instant::now();
                 let tally = load::apply(&client, url, &cases, connections, length).await?;
-                let (answered, seconds) =
-                    (f64::from(tally.answered), start.elapsed().as_secs_f64());
+                let answered = f64::from(tally.answered);
+                let seconds = start.elapsed().as_secs_f64();
                 let cpu = (cpu_seconds().await? - cpu) * 1e6 / answered;
                 samples.push([answered / seconds, cpu, tally.refused.into()]);
             }
@@ -120,7 +123,8 @@ fn start(way: &str) -> Result<Child> {
 }
 
 async fn serve(way: &str) -> Result<()> {
-    let (vectors, (jobs, waiting)) = (vectors(), tokio::sync::mpsc::channel(1024));
+    let vectors = vectors();
+    let (jobs, waiting) = tokio::sync::mpsc::channel(1024);
     if way == WAYS[0] {
         let mut index = index::Index::new(&Gpu::open(0).await?, &vectors).await?;
         tokio::spawn(batcher::run(waiting, async move |queries| {
@@ -132,7 +136,8 @@ async fn serve(way: &str) -> Result<()> {
             index.search(queries).await
         }));
     }
-    let (dimensions, deadline) = (vectors.dimensions, Duration::from_secs(1));
+    let dimensions = vectors.dimensions;
+    let deadline = Duration::from_secs(1);
     let cpu = async || {
         let used = clock_gettime(ClockId::ProcessCPUTime);
         axum::Json(used.tv_sec as f64 + used.tv_nsec as f64 / 1e9)

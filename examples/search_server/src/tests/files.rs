@@ -5,7 +5,8 @@ use npyz::{Order, WriterBuilder};
 use crate::vectors::Vectors;
 
 fn npy<T: npyz::AutoSerialize + Copy>(shape: &[u64], order: Order, values: &[T]) -> Vec<u8> {
-    let (mut bytes, options) = (Vec::new(), npyz::WriteOptions::new().default_dtype());
+    let mut bytes = Vec::new();
+    let options = npyz::WriteOptions::new().default_dtype();
     let mut writer = options
         .shape(shape)
         .order(order)
@@ -26,10 +27,8 @@ fn npy_files_load_or_say_why_not() {
             .map(|vectors| vectors.values)
             .map_err(|error| format!("{error:#}"))
     };
-    let (rows, unit) = (
-        [3.0, 4.0, 0.0, 0.0, 0.0, -2.0_f32],
-        vec![0.6, 0.8, 0.0, 0.0, 0.0, -1.0],
-    );
+    let rows = [3.0, 4.0, 0.0, 0.0, 0.0, -2.0_f32];
+    let unit = vec![0.6, 0.8, 0.0, 0.0, 0.0, -1.0];
     let whole = npy(&[3, 2], Order::C, &rows);
     assert_eq!(read(&whole), Ok(unit.clone()));
     assert_eq!(

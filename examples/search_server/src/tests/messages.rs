@@ -54,7 +54,8 @@ async fn a_dead_batcher_is_not_called_overload_and_turns_healthz_red() {
         client.get(format!("{url}/healthz")),
     ] {
         let response = request.send().await.unwrap();
-        let (status, why) = (response.status(), response.text().await.unwrap());
+        let status = response.status();
+        let why = response.text().await.unwrap();
         assert!(
             status == 503 && why.contains("restart the process"),
             "{status} {why}"

@@ -126,10 +126,8 @@ impl Server {
 async fn answers_match_a_cpu_search() {
     // Too few rows for k, one segment, and several.
     for rows in [7, 4096, 9001] {
-        let (server, vectors) = (
-            Server::start(rows, PATIENT, 99).await,
-            Vectors::generate(rows, DIMENSIONS, 0),
-        );
+        let server = Server::start(rows, PATIENT, 99).await;
+        let vectors = Vectors::generate(rows, DIMENSIONS, 0);
         let queries = Vectors::generate(12, DIMENSIONS, 1);
         let asked = queries
             .values
@@ -216,7 +214,8 @@ async fn a_search_past_its_deadline_gets_a_504() {
 #[tokio::test]
 async fn overload_is_shed_and_the_backlog_becomes_one_batch() {
     let server = Server::start(10, PATIENT, 3).await;
-    let (hold, first) = (server.simulator.hold_all(), server.search());
+    let hold = server.simulator.hold_all();
+    let first = server.search();
     server.simulator.launched(2).await;
     let backlog = [server.search(), server.search(), server.search(), first];
     server.until_metric("search_waiting 3").await;
@@ -237,9 +236,11 @@ async fn overload_is_shed_and_the_backlog_becomes_one_batch() {
 #[tokio::test]
 async fn the_work_of_a_client_that_hung_up_is_dropped() {
     let server = Server::start(10, PATIENT, 9).await;
-    let (hold, first) = (server.simulator.hold_all(), server.search());
+    let hold = server.simulator.hold_all();
+    let first = server.search();
     server.simulator.launched(2).await;
-    let (leaver, stayer) = (server.search(), server.search());
+    let leaver = server.search();
+    let stayer = server.search();
     server.until_metric("search_waiting 2").await;
     leaver.abort();
     server
@@ -268,7 +269,8 @@ async fn a_fault_turns_healthz_red() {
 #[tokio::test]
 async fn stopping_finishes_the_requests_under_way() {
     let mut server = Server::start(10, PATIENT, 9).await;
-    let (hold, running) = (server.simulator.hold_all(), server.search());
+    let hold = server.simulator.hold_all();
+    let running = server.search();
     server.simulator.launched(2).await;
     let waiting = server.search();
     server.until_metric("search_waiting 1").await;

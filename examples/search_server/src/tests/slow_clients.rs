@@ -218,7 +218,8 @@ async fn connections_past_the_limit_wait_their_turn() {
         },
     )
     .await;
-    let (first, second) = (send(&server, "").await, send(&server, LAST_HEALTH).await);
+    let first = send(&server, "").await;
+    let second = send(&server, LAST_HEALTH).await;
     log.until("new connections wait").await;
     assert!(second.try_read(&mut [0]).is_err());
     drop(first);
@@ -250,10 +251,8 @@ async fn running_out_of_files_is_logged_and_survived() {
             .await
             .ends_with("ok")
     );
-    let (socket, usual) = (
-        tokio::net::TcpSocket::new_v4().unwrap(),
-        getrlimit(Resource::Nofile),
-    );
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    let usual = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,
         Rlimit {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Result, Submission};
+use cuda_await::{Gpu, Kernel, Queue, Result};
 use workloads::bridge::PTX;
 
 pub const MIB: usize = 1 << 20;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use benches::bystander::{self, Bystander};
 use benches::launch_spin;
 use benches::polls::longest_poll;
-use cuda_await::{Gpu, Kernel, LaunchConfig, Queue, Submission};
+use cuda_await::{Gpu, Kernel, Queue, Submission};
 use tokio::time::sleep;
 
 /// The kernel ends by itself: one that waited to be told would hang a call that waits for it.

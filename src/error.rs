@@ -133,6 +133,16 @@ impl Error {
     }
 }
 
+/// The `CUresult`s that the crate acts on, or gives itself.
+pub(crate) mod code {
+    pub(crate) const INVALID_VALUE: u32 = 1;
+    pub(crate) const OUT_OF_MEMORY: u32 = 2;
+    pub(crate) const INVALID_HANDLE: u32 = 400;
+    pub(crate) const NOT_FOUND: u32 = 500;
+    pub(crate) const NOT_READY: u32 = 600;
+    pub(crate) const NOT_SUPPORTED: u32 = 801;
+}
+
 /// Our own words for a `CUresult`. The driver's need the driver, which may be what is missing.
 fn explain(code: u32) -> (ErrorKind, &'static str) {
     use ErrorKind::{Compile, Driver, Faulted, InvalidInput, OutOfMemory, Unavailable};

@@ -38,7 +38,6 @@ mod channel;
 mod driver;
 mod encode;
 mod error;
-mod forecast;
 mod future;
 mod gpu;
 mod interop;
@@ -52,6 +51,7 @@ pub mod sim;
 mod sync;
 mod timeline;
 mod track;
+mod wait;
 
 pub use {bytemuck, cudarc};
 
@@ -59,7 +59,6 @@ pub use channel::{Receiver, Sender};
 pub use driver::{Dim, ForeignStream, LaunchConfig, Signal};
 pub use encode::Rows;
 pub use error::{Error, ErrorKind, Refused, Result};
-pub use forecast::WaitPolicy;
 pub use future::{
     Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, StopHandle, Timing,
 };
@@ -70,6 +69,7 @@ pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, 
 pub use queue::{
     Graph, Offload, Priority, Queue, QueueBuilder, Run, StopToken, Submission, Submit,
 };
+pub use wait::WaitPolicy;
 
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]

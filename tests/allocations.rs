@@ -111,8 +111,10 @@ async fn a_steady_loop_allocates_nothing() -> Result<()> {
         .load(include_str!("suite/rig/kernels.ptx"))
         .await?
         .kernel("store")?;
-    let (queue, config) = (gpu.queue().await?, LaunchConfig::new(1, 1));
-    let (mut x, mut host) = (queue.upload(&[0_u32]).await?, gpu.host_buffer(1).await?);
+    let queue = gpu.queue().await?;
+    let config = LaunchConfig::new(1, 1);
+    let mut x = queue.upload(&[0_u32]).await?;
+    let mut host = gpu.host_buffer(1).await?;
     let simulated = (!real).then(|| simulator.stream(&gpu)).transpose()?;
     let legacy = gpu.context().map(|context| context.default_stream());
 

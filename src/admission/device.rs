@@ -17,10 +17,13 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
-use crate::forecast::tuning::{LINE_TICK, PAUSE_PATIENCE};
+use super::line::LINE_TICK;
 use crate::runtime::{Engine, Recheck};
-use crate::sync::{AtomicU64, Mutex, Nanos};
+use crate::sync::{AtomicU64, MILLISECOND, Mutex, Nanos};
 
+/// A pause waits this long for open closures. One that takes longer may be waiting for the call
+/// that wants the pause.
+const PAUSE_PATIENCE: Nanos = 1000 * MILLISECOND;
 /// The bits below it count places.
 const ONE_CLOSURE: u64 = 1 << 32;
 const CONTENDED: u64 = 1 << 62;
@@ -97,7 +100,9 @@ impl DeviceRoom {
         let admitted = position.unwrap_or(state.blocked.len()) < free;
         if admitted && take {
             self.word.fetch_add(share, AcqRel);
-            position.map(|position| state.blocked.remove(position));
+            if let Some(position) = position {
+                state.blocked.remove(position);
+            }
             *blocked = false;
         } else if !admitted && position.is_none() {
             state.blocked.push_back(Arc::downgrade(line) as _);
@@ -112,9 +117,9 @@ impl DeviceRoom {
     /// The queue with this `line` has no waiters any more.
     pub(super) fn withdraw<L>(&self, line: &Arc<L>) {
         let mut state = self.state.lock();
-        state
-            .position(line)
-            .map(|position| state.blocked.remove(position));
+        if let Some(position) = state.position(line) {
+            state.blocked.remove(position);
+        }
         if state.blocked.is_empty() {
             self.word.fetch_and(!CONTENDED, AcqRel);
         }

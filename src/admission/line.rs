@@ -22,9 +22,17 @@ use crossbeam_utils::CachePadded;
 use tokio::task;
 
 use crate::Result;
-use crate::forecast::tuning::{LINE_TICK, MOST_PATIENCE, PATIENCE_GROWTH, PROBE_TICKS};
 use crate::runtime::{Engine, Phase, Recheck};
-use crate::sync::{Mutex, MutexGuard, Nanos, wake};
+use crate::sync::{MILLISECOND, Mutex, MutexGuard, Nanos, wake};
+
+/// How long an offer stands at first, and the step in which a line looks at it.
+pub(super) const LINE_TICK: Nanos = MILLISECOND;
+/// A waiter that came back too late for its offer gets this many times as long for the next.
+const PATIENCE_GROWTH: u16 = 4;
+/// The most ticks that an offer stands, and so that a sleeping future can hold up a line.
+const MOST_PATIENCE: u16 = 1024;
+/// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
+const PROBE_TICKS: u8 = 5;
 
 /// What a line rations. Its methods run under the line's lock.
 pub(crate) trait Supply: Send + Sized + 'static {
@@ -261,7 +269,10 @@ impl<S: Supply> Line<S> {
             state.smallest = usize::MAX;
             let unblocked = state.supply.unwanted(self);
             drop(guard);
-            return unblocked.into_iter().for_each(Recheck::recheck);
+            if let Some(unblocked) = unblocked {
+                unblocked.recheck();
+            }
+            return;
         };
         let can_offer = state.offer.is_none() && state.supply.ready(first.want, self);
         let waker = can_offer.then(|| state.offer_to_first()).flatten();
@@ -271,7 +282,9 @@ impl<S: Supply> Line<S> {
             self.engine.repeat(LINE_TICK, move || line.tick());
         }
         drop(guard);
-        waker.into_iter().for_each(wake);
+        if let Some(waker) = waker {
+            wake(waker);
+        }
     }
 
     /// Lapses and wakes the waiter whose ticket `choose` gives, and returns whether it gave one.
@@ -283,10 +296,9 @@ impl<S: Supply> Line<S> {
         let entry = state.entries.remove(&ticket);
         state.offer.take_if(|offer| offer.ticket == ticket);
         drop(state);
-        entry
-            .and_then(|entry| entry.waker)
-            .into_iter()
-            .for_each(wake);
+        if let Some(waker) = entry.and_then(|entry| entry.waker) {
+            wake(waker);
+        }
         true
     }
 
@@ -302,7 +314,8 @@ impl<S: Supply> Line<S> {
         match &mut state.offer {
             Some(offer) if offer.ticks_left > 0 => offer.ticks_left -= 1,
             Some(offer) => {
-                let (lapsed, others) = (state.entries.remove(&offer.ticket), state.lapse - 1);
+                let lapsed = state.entries.remove(&offer.ticket);
+                let others = state.lapse - 1;
                 state.offer = None;
                 state.lapse = (state.lapse * 2).min(state.entries.len().max(1));
                 drop(guard);
@@ -319,7 +332,9 @@ impl<S: Supply> Line<S> {
             None => {
                 let probed = state.offer_to_first();
                 drop(guard);
-                probed.into_iter().for_each(wake);
+                if let Some(waker) = probed {
+                    wake(waker);
+                }
             }
         }
         Some(LINE_TICK)

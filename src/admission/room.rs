@@ -15,10 +15,11 @@ use std::task::{Context, Poll, ready};
 use super::device::DeviceRoom;
 use super::line::{Line, Supply, Waiter};
 use crate::Result;
-use crate::forecast::tuning::OFFLOAD_SHARE;
 use crate::runtime::{Phase, Recheck};
 use crate::sync::AtomicUsize;
 
+/// An offloaded closure has no limit, so it is charged at most this share of the device's room.
+const OFFLOAD_SHARE: usize = 4;
 /// The places that one stream may have in use. The driver blocks at 1,021.
 pub(crate) const MOST_PLACES: usize = 1000;
 /// Set in `used` while a waiter needs more than the ordinary room, so that any return looks full.
@@ -216,7 +217,8 @@ impl Turn {
 
     /// Takes the places of a submission, which gives them back when it is done.
     pub(crate) fn charge(&mut self, places: usize) -> Charge {
-        let (level, queue) = (&self.room.level, places.max(1));
+        let level = &self.room.level;
+        let queue = places.max(1);
         let device = match self.offloaded {
             true => queue.min(level.device.limit().div_ceil(OFFLOAD_SHARE)),
             false => queue,

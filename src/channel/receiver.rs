@@ -11,8 +11,7 @@ use bytemuck::Pod;
 use futures::stream::{FusedStream, Stream};
 
 use super::shared::Channel;
-use crate::forecast::tuning::PIECE_BYTES;
-use crate::runtime::Budget;
+use crate::runtime::{Budget, PIECE_BYTES};
 use crate::{Error, Result};
 
 /// The items that kernels send through a [channel](crate::Gpu::channel), as a `Stream`.

@@ -21,6 +21,10 @@ pub(super) struct Ring {
     pub(super) layout: SenderArg,
 }
 
+fn laps_offset<T>(capacity: usize) -> usize {
+    ALIGNMENT + (capacity * size_of::<T>()).next_multiple_of(ALIGNMENT)
+}
+
 impl Ring {
     pub(super) async fn new<T: Pod>(
         pools: &Pools,
@@ -36,28 +40,35 @@ impl Ring {
             )));
         }
         Error::require_at_most("a channel's capacity", capacity, u32::MAX as usize)?;
-        let laps = ALIGNMENT + (capacity * size_of::<T>()).next_multiple_of(ALIGNMENT);
-        let pinned = pools.pinned.buffer::<u8>(laps + 4 * capacity).await;
+        let pinned = pools
+            .pinned
+            .buffer::<u8>(laps_offset::<T>(capacity) + 4 * capacity)
+            .await;
         let during = |error: Error| error.during(format_args!("a channel of {capacity} items"));
         let pinned = pinned.map_err(during)?.region;
         // Kernels wait for the zeros on the device.
         let zeroed = service.submit(|s| s.alloc_zeroed::<SenderState>(1));
         let zeroed = zeroed.label("channel").await.map_err(during)?;
         let state = Arc::clone(&zeroed.into_payload().region);
+        Ok(Self::of::<T>(pinned, state, capacity))
+    }
+
+    /// Both regions are zeroed, and large enough.
+    pub(super) fn of<T>(pinned: Arc<Region>, state: Arc<Region>, capacity: usize) -> Self {
         let layout = SenderArg {
             host: pinned.address(),
             format: FORMAT,
             item_size: size_of::<T>() as u32,
             state: state.address(),
             items: pinned.address() + ALIGNMENT as u64,
-            laps: pinned.address() + laps as u64,
+            laps: pinned.address() + laps_offset::<T>(capacity) as u64,
             capacity: capacity as u64,
         };
-        Ok(Self {
+        Self {
             pinned,
             state,
             layout,
-        })
+        }
     }
 
     fn words(&self) -> &HostWords {
@@ -86,7 +97,8 @@ impl Ring {
     ///
     /// The ring was made for `T`s, and no other thread is receiving.
     pub(super) unsafe fn receive<T: Pod>(&self, most: usize, take: impl FnOnce(&[T])) -> usize {
-        let (received, capacity) = (self.received(), self.layout.capacity);
+        let received = self.received();
+        let capacity = self.layout.capacity;
         let most = most.min((capacity - received % capacity) as usize);
         // SAFETY: we hold the ring, and `most` cells follow the first before its end. No sender
         // writes a cell from when its lap number is set until we have counted it as received.

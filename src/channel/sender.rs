@@ -32,7 +32,8 @@ impl<T> Sender<T> {
 
 impl<T: Pod> Arg for &Sender<T> {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
-        let (channel, ring) = (&self.0.0, &self.0.0.ring);
+        let channel = &self.0.0;
+        let ring = &self.0.0.ring;
         to.encoder.require_own(channel.engine(), "sender")?;
         to.encoder.track(Arc::clone(&self.0) as _, Use::Read)?;
         // This waits for the state to be zeroed. Kernels change it only with atomics.

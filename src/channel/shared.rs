@@ -4,10 +4,11 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use super::ring::Ring;
-use crate::runtime::{Due, Engine, NapTimer, Recheck, Schedule, Timer};
-use crate::sync::{Mutex, Nanos, wake, yield_once};
+use crate::runtime::{Due, Engine, Recheck, Schedule, Timer};
+use crate::sync::{Mutex, MutexGuard, Nanos, wake};
 use crate::timeline::Point;
 use crate::track::{Marks, Use};
+use crate::wait::{Waiting, Work};
 use crate::{Result, WaitPolicy};
 
 pub(super) struct Channel {
@@ -22,16 +23,14 @@ pub(super) struct Channel {
 struct State {
     /// The receiver's, while it waits.
     waker: Option<Waker>,
-    /// When it began to, or when work began, if that was later.
-    since: Nanos,
-    /// The items that it had received by then.
+    /// It is nobody while no work could send.
+    waiting: Waiting,
+    /// The wait for the next item. Nothing forecasts it.
+    next_item: Work,
+    /// The items that had been received when that wait began.
     received: u64,
-    /// What its task naps on. The poller is then only the backstop.
-    timer: Option<Arc<NapTimer>>,
     /// The channel is one of the poller's timers.
     scheduled: bool,
-    /// Work has begun, and the receiver does not know.
-    was_idle: bool,
     senders_gone: bool,
 }
 
@@ -45,12 +44,15 @@ enum Status {
 
 impl Channel {
     pub(super) fn new(ring: Ring) -> Arc<Self> {
-        let (marks, due, state) = (Marks::new(), Due::new(), Mutex::new(State::default()));
+        let state = State {
+            waiting: Waiting::new(ring.pinned.storage().engine().config.policy),
+            ..State::default()
+        };
         let channel = Arc::new(Self {
             ring,
-            marks,
-            due,
-            state,
+            marks: Marks::new(),
+            due: Due::new(),
+            state: Mutex::new(state),
         });
         let listener = Arc::downgrade(&channel) as Weak<dyn Recheck>;
         channel.engine().health.add_listener(listener);
@@ -88,16 +90,19 @@ impl Channel {
 
     /// Resolves to whether there is an item, or else that there will be no more.
     pub(super) fn poll_item(self: &Arc<Self>, cx: &mut Context<'_>) -> Poll<Result<bool>> {
-        let (engine, policy) = (self.engine(), self.engine().config.policy);
-        // Cloned, made and dropped outside the lock.
-        let (mut waker, now) = (Some(cx.waker().clone()), engine.now());
-        let (mut timer, received) = (self.state.lock().timer.take(), self.ring.received());
-        if timer.is_none() && policy == WaitPolicy::Reactor {
-            timer = engine.nap_timers.take();
-        }
-        let mut state = self.state.lock();
-        let status = self.status(&state);
-        let work = match status {
+        let engine = self.engine();
+        // Both are made, and dropped, outside the lock.
+        let mut waker = Some(cx.waker().clone());
+        let now = engine.now();
+        self.state
+            .lock()
+            .waiting
+            .task_arrives(&Work::default(), now);
+        let may_nap = engine.config.policy == WaitPolicy::Reactor;
+        let timer = may_nap.then(|| engine.nap_timers.take()).flatten();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let work = match self.status(state) {
             Status::Item => return Poll::Ready(Ok(true)),
             Status::Over(outcome) => return Poll::Ready(outcome.map(|()| false)),
             Status::Busy(work) => Some(work),
@@ -105,53 +110,54 @@ impl Channel {
         };
         std::mem::swap(&mut state.waker, &mut waker);
         let Some(work) = work else {
+            state.waiting.restart(now, false);
             return Poll::Pending;
         };
-        if std::mem::replace(&mut state.received, received) != received || !state.scheduled {
-            state.since = now;
+        let received = self.ring.received();
+        if std::mem::replace(&mut state.received, received) != received || state.waiting.is_nobody()
+        {
+            state.next_item.submitted = now;
+            state.next_item.started = now;
         }
-        let nap = policy.item_nap(now.saturating_sub(state.since));
-        state.timer.clone_from(&timer);
-        let due = self.set_due(&state, now);
-        if !std::mem::replace(&mut state.scheduled, true) {
-            engine.schedule.add(Arc::clone(self) as _);
-        }
-        drop(state);
-        engine.schedule.sweep_by(due);
+        let away = state.waiting.task_leaves(&state.next_item, now, timer);
+        let delay = state.waiting.poller_delay(&state.next_item, now, false);
+        self.schedule(guard, now, delay);
         // The stream may end with the work, though nobody awaits that.
         work.hurry();
-        match timer {
-            // If the runtime is going away, the poller still looks.
-            Some(timer) => _ = timer.nap(nap, cx),
-            None if nap == 0 => yield_once(cx),
-            None => {}
-        }
+        away.go(cx);
         Poll::Pending
     }
 
-    fn set_due(&self, state: &State, now: Nanos) -> Nanos {
-        let policy = self.engine().config.policy;
-        let nap = policy.item_nap(now.saturating_sub(state.since));
-        let task_looks = state.timer.is_some() || nap == 0;
-        self.due
-            .set(now, nap + if task_looks { policy.backstop() } else { 0 })
+    /// Has the poller come after `delay`, and unlocks.
+    fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>, now: Nanos, delay: Nanos) {
+        let schedule = &self.engine().schedule;
+        let due = self.due.set(now, delay);
+        if !std::mem::replace(&mut state.scheduled, true) {
+            schedule.add(Arc::clone(self) as _);
+        }
+        drop(state);
+        schedule.sweep_by(due);
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_scheduled(&self) -> bool {
+        self.state.lock().scheduled
     }
 
     /// Has the receiver look again.
     pub(super) fn notify(&self) {
-        self.take_waker().into_iter().for_each(wake);
+        if let Some(waker) = self.take_waker() {
+            wake(waker);
+        }
     }
 
     /// Work has been given a sender. If nobody is looking for the receiver, the poller wakes it, as
     /// the caller may hold a lock.
     pub(super) fn work_began(self: &Arc<Self>) {
-        let (engine, mut state) = (self.engine(), self.state.lock());
-        if state.waker.is_some() && !std::mem::replace(&mut state.scheduled, true) {
-            state.was_idle = true;
-            let due = self.due.set(engine.now(), 0);
-            engine.schedule.add(Arc::clone(self) as _);
-            drop(state);
-            engine.schedule.sweep_by(due);
+        let engine = self.engine();
+        let state = self.state.lock();
+        if state.waker.is_some() && state.waiting.is_nobody() {
+            self.schedule(state, engine.now(), 0);
             engine.driver().handed_off();
         }
     }
@@ -172,9 +178,8 @@ impl Channel {
 
     fn take_waker(&self) -> Option<Waker> {
         let mut state = self.state.lock();
-        let (waker, _timer) = (state.waker.take(), state.timer.take());
-        drop(state);
-        waker
+        state.waiting.restart(self.engine().now(), false);
+        state.waker.take()
     }
 }
 
@@ -184,21 +189,33 @@ impl Timer for Channel {
     }
 
     fn fire(self: Arc<Self>, schedule: &Schedule) {
-        let (now, mut state) = (self.engine().now(), self.state.lock());
-        let status = state.waker.is_some().then(|| self.status(&state));
-        if let (false, Some(Status::Busy(_))) = (std::mem::take(&mut state.was_idle), &status) {
-            self.set_due(&state, now);
-            return drop(state);
+        let now = self.engine().now();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let status = state.waker.is_some().then(|| self.status(state));
+        if let Some(Status::Busy(_)) = status
+            && !state.waiting.is_nobody()
+            && !state
+                .waiting
+                .poller_leaves(&state.next_item, now, now >= self.due.get())
+        {
+            self.due.set(
+                now,
+                state.waiting.poller_delay(&state.next_item, now, false),
+            );
+            return drop(guard);
         }
         if std::mem::take(&mut state.scheduled) {
             schedule.remove(&*self);
         }
+        state.waiting.restart(now, false);
         let waker = state
             .waker
             .take_if(|_| !matches!(status, Some(Status::Idle)));
-        let _timer = state.timer.take();
-        drop(state);
-        waker.into_iter().for_each(wake);
+        drop(guard);
+        if let Some(waker) = waker {
+            wake(waker);
+        }
     }
 }
 

@@ -98,7 +98,8 @@ impl dyn Driver {
         }
         let _bound = Bound::new(self)?;
         self.refuse_capturing(stream)?;
-        let (raw, id) = (stream.raw(), self.stream_id(stream)?);
+        let raw = stream.raw();
+        let id = self.stream_id(stream)?;
         let mut adopted = Stream::created(raw, owner.cudarc(&foreign));
         adopted.adopted = true;
         if adopted.cudarc.is_none() {

@@ -84,7 +84,8 @@ pub(crate) const RECEIVER_GONE: u64 = 1 << 63;
 impl SenderArg {
     /// Where the item with this ticket goes, the word that says so, and the value that it then has.
     pub(crate) fn cell(&self, ticket: u64) -> (Address, *const AtomicU32, u32) {
-        let (lap, index) = (ticket / self.capacity, ticket % self.capacity);
+        let lap = ticket / self.capacity;
+        let index = ticket % self.capacity;
         let word = (self.laps + 4 * index) as *const AtomicU32;
         let item = self.items + index * u64::from(self.item_size);
         (item, word, (lap as u32).wrapping_add(1))

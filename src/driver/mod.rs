@@ -26,6 +26,7 @@ pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, T
 pub use launch::{Dim, LaunchConfig};
 use occupancy::Occupancy;
 
+use crate::error::code::NOT_READY;
 use crate::{Error, Result};
 
 /// An address in the space that the host and the device share.
@@ -217,7 +218,8 @@ impl dyn Driver {
     /// Runs `calls` on one of our own threads, with the context bound. If binding fails, the
     /// calls still run and report their own errors.
     pub(crate) fn in_background<T>(&self, calls: impl FnOnce() -> T) -> T {
-        let (mut calls, mut result) = (Some(calls), None);
+        let mut calls = Some(calls);
+        let mut result = None;
         self.background(&mut || {
             let _bound = Bound::new(self);
             result = calls.take().map(|calls| calls());
@@ -257,7 +259,6 @@ impl dyn Driver {
 
 /// Reads the answer to an event query. Only "not ready" means pending.
 fn query_outcome(code: u32) -> Result<bool> {
-    const NOT_READY: u32 = 600;
     match code {
         0 => Ok(true),
         NOT_READY => Ok(false),

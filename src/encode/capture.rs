@@ -120,7 +120,8 @@ impl Resource for Replayable {
 impl Replayable {
     /// Runs on one of our threads.
     pub(crate) fn new(room: &DeviceRoom, capture: Capture, captured: Captured) -> Result<Self> {
-        let (engine, driver) = (room.engine(), room.engine().driver());
+        let engine = room.engine();
+        let driver = room.engine().driver();
         let graph = room.paused(|| driver.instantiate(&capture));
         let destroyed = driver.destroy_capture(capture);
         let graph = graph?;
@@ -164,7 +165,9 @@ impl Encoder {
     }
 
     pub(crate) fn end_capture(mut self) -> Result<(Capture, Captured)> {
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
         let (capture, captured) = self.stop_capture();
         self.discard("captured");
         Ok((capture?, captured))

@@ -11,14 +11,17 @@ use super::capture::Captured;
 use super::cost::Cost;
 use crate::admission::{Charge, Turn};
 use crate::driver::{Driver, Event, Saved, StreamRef};
-use crate::forecast::tuning::STALL;
 use crate::runtime::Engine;
-use crate::sync::{Nanos, contain};
+use crate::sync::{MILLISECOND, Nanos, contain};
 use crate::timeline::{
     Access, Completion, Held, InFlight, Interest, Point, Resource, Timeline, Trace,
 };
 use crate::track::User;
 use crate::{Error, Result};
+
+/// A closure that holds its worker this long is counted and logged. A full closure of launches
+/// takes a tenth of it.
+const STALL: Nanos = 10 * MILLISECOND;
 
 /// Keeps its thread bound to the context.
 pub(crate) struct Encoder {
@@ -75,7 +78,8 @@ impl Encoder {
     }
 
     fn open(timeline: &Arc<Timeline>, mode: Mode, mut trace: Trace) -> Result<Self> {
-        let (engine, driver) = (timeline.engine(), &**timeline.engine().driver());
+        let engine = timeline.engine();
+        let driver = &**timeline.engine().driver();
         let opened = engine.now();
         let bound = Saved::bind(driver).and_then(|saved| {
             let next = timeline.open().inspect_err(|_| saved.restore(driver))?;
@@ -137,11 +141,12 @@ impl Encoder {
 
     /// Fails inside a capture, saying that `what` cannot be part of a graph.
     pub(crate) fn refuse_in_graph(&self, what: &str) -> Result<()> {
-        self.captured().map_or(Ok(()), |_| {
-            Err(Error::invalid(format!(
+        if self.captured().is_some() {
+            return Err(Error::invalid(format!(
                 "a graph cannot capture {what}; do that before the capture, or around `replay`"
-            )))
-        })
+            )));
+        }
+        Ok(())
     }
 
     /// The command that is being made.
@@ -253,7 +258,8 @@ impl Encoder {
         &self,
         call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (engine, driver) = (self.engine(), &**self.engine().driver());
+        let engine = self.engine();
+        let driver = &**self.engine().driver();
         let current = driver.swap_context(driver.context());
         let called = current.and_then(|_| call(driver, self.timeline.stream()));
         called.map_err(|error| engine.observe(error))
@@ -329,7 +335,6 @@ impl Encoder {
             interest: outcome.as_ref().map_or(Interest::Rejected, |()| interest),
             watcher: 0,
             waker: None,
-            timer: None,
         });
         outcome
     }
@@ -349,8 +354,10 @@ impl Encoder {
         let held = now - self.opened;
         if held >= STALL && !self.is_offloaded() {
             self.engine().counters.stalls.fetch_add(1, Relaxed);
-            let (gpu, queue) = (self.engine().name(), self.timeline.name());
-            let (label, held) = (self.trace.label, Duration::from_nanos(held));
+            let gpu = self.engine().name();
+            let queue = self.timeline.name();
+            let label = self.trace.label;
+            let held = Duration::from_nanos(held);
             contain(|| {
                 tracing::warn!(
                     target: "cuda_await", gpu, queue, label, ?held,

@@ -7,10 +7,13 @@ use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
 use crate::driver::{Extent, Pitched, Span};
-use crate::forecast::tuning::{SMALLEST_SPAN, SPANS_PER_COPY};
 use crate::track::{Region, Use};
 use crate::{Error, Result};
 
+/// A scattered copy is cut into about this many spans, for the device's warps to share.
+const SPANS_PER_COPY: u64 = 4096;
+/// Each span costs the device a read across the bus, so shorter ranges are not cut.
+const SMALLEST_SPAN: u64 = 16 << 10;
 /// The most ranges in one copy. Their table then takes 24 MiB.
 const MOST_RANGES: usize = 1 << 20;
 
@@ -103,7 +106,8 @@ impl Encoder {
         ranges: impl Iterator<Item = (Range<usize>, usize)>,
         pin: impl FnOnce(usize) -> Result<Region>,
     ) -> Result<()> {
-        let (within, from) = (from.is_none(), from.unwrap_or(to));
+        let within = from.is_none();
+        let from = from.unwrap_or(to);
         let spans = check::<T>(from, to, ranges)?;
         let order = order_by_target(&spans);
         require_disjoint(&spans, &order, within, size_of::<T>())?;
@@ -248,7 +252,9 @@ mod tests {
             let most_bits = rng.u32(..48);
             let span = |_| {
                 let bits = rng.u32(..=most_bits);
-                let (to, from, bytes) = (rng.u64(..=1 << bits), 0, 1);
+                let to = rng.u64(..=1 << bits);
+                let from = 0;
+                let bytes = 1;
                 Span { to, from, bytes }
             };
             let spans: Vec<_> = (0..count).map(span).collect();

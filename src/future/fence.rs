@@ -23,7 +23,8 @@ use crate::{Error, ForeignStream, Result};
 /// ```
 /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
 /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-/// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+/// let first = gpu.queue().await?;
+/// let second = gpu.queue().await?;
 /// let fence = first.submit(|s| s.alloc_zeroed::<f32>(1024)).await?.fence();
 /// second.run(|s| s.after(&fence)).await?;
 /// fence.await?;
@@ -57,13 +58,15 @@ impl Fence {
     pub fn order_before(&self, stream: &impl ForeignStream) -> Result<()> {
         self.is_done()?;
         let point = self.completion()?.own();
-        let (engine, mut foreign) = (point.timeline.engine(), stream.describe());
+        let engine = point.timeline.engine();
+        let mut foreign = stream.describe();
         if matches!(foreign.handle, Handle::Stream(stream) if !stream.is_default()) {
             // Any other stream is the same in whichever context is current.
             foreign.context = None;
         }
         let driver = &**engine.driver();
-        let (stream, _bound) = (foreign.stream_in(driver)?, Bound::new(driver)?);
+        let stream = foreign.stream_in(driver)?;
+        let _bound = Bound::new(driver)?;
         let free = driver.refuse_capturing(stream);
         free.map_err(|error| engine.observe(error))?;
         point.order_before(stream, engine).map(drop)

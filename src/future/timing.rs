@@ -84,7 +84,8 @@ impl Deliver for Timing {
         let [Some(start), Some(end)] = self.0.events.each_ref().map(OnceLock::get) else {
             return Err(Error::invalid("the submission that was being timed failed"));
         };
-        let (engine, driver) = (self.0.timeline.engine(), self.0.timeline.engine().driver());
+        let engine = self.0.timeline.engine();
+        let driver = self.0.timeline.engine().driver();
         let elapsed = Bound::new(&**driver).and_then(|_bound| driver.elapsed(start, end));
         elapsed.map_err(|error| engine.observe(error))
     }

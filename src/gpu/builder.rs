@@ -10,11 +10,12 @@ use super::Gpu;
 use crate::admission::DeviceRoom;
 use crate::driver::Driver;
 use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
-use crate::forecast::tuning::DEFAULT_COPY_THREADS;
 use crate::memory::Limits;
 use crate::runtime::{Config, Engine, cores, spawn};
 use crate::{Error, Result, WaitPolicy};
 
+/// More threads than this cannot copy faster than the bus.
+const DEFAULT_COPY_THREADS: usize = 16;
 /// With the queues' last closures on top, this stays under what the driver holds.
 const MOST_ROOM: usize = 4096;
 

@@ -9,10 +9,15 @@ use std::time::Duration;
 use futures::future::select;
 
 use super::Gpu;
-use crate::forecast::tuning::{SHUTDOWN_STEP, TRANSFER_PATIENCE};
 use crate::runtime::{Budget, Engine, Phase, Role};
-use crate::sync::{Nanos, nanos};
+use crate::sync::{MILLISECOND, Nanos, nanos};
 use crate::{Error, ErrorKind, Result};
+
+/// How often a shutdown looks at its deadline. Short steps let its timer end soon after it does.
+const SHUTDOWN_STEP: Nanos = 10 * MILLISECOND;
+/// A shutdown stops waiting for transfers that have submitted nothing for this long, as their
+/// futures may never be polled again.
+const TRANSFER_PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// What [`Gpu::shutdown`] left behind.
 #[derive(Clone, Debug)]
@@ -79,7 +84,8 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub async fn shutdown(&self, deadline: Duration) -> ShutdownReport {
-        let (engine, health) = (self.engine(), &self.engine().health);
+        let engine = self.engine();
+        let health = &self.engine().health;
         let failed_before = engine.counters.failed.load(Relaxed);
         engine.close(Phase::Draining);
         let deadline = Deadline::set(engine, deadline);
@@ -131,7 +137,8 @@ impl Deadline {
             completed: 0.into(),
             moved: engine.now().into(),
         });
-        let (timer, weak) = (Arc::clone(&deadline), Arc::downgrade(engine));
+        let timer = Arc::clone(&deadline);
+        let weak = Arc::downgrade(engine);
         engine.repeat(0, move || timer.tick(&weak.upgrade()?));
         deadline
     }
@@ -140,7 +147,8 @@ impl Deadline {
         if self.over.load(Acquire) {
             return None;
         }
-        let (now, health) = (engine.now(), &engine.health);
+        let now = engine.now();
+        let health = &engine.health;
         let completed = engine.counters.completed.load(Relaxed);
         let is_working = health.in_flight() > 0 || engine.has_jobs();
         if self.completed.swap(completed, Relaxed) != completed || is_working {
@@ -152,6 +160,7 @@ impl Deadline {
         if now < self.due {
             return Some(SHUTDOWN_STEP.min(self.due - now));
         }
+        health.tell_listeners();
         if health.in_flight() > 0 {
             let message = "the Gpu was shut down before this work finished";
             engine.fail(Error::new(ErrorKind::Shutdown, message));

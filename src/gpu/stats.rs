@@ -55,7 +55,8 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub fn stats(&self) -> Stats {
-        let (engine, counters) = (self.engine(), &self.engine().counters);
+        let engine = self.engine();
+        let counters = &self.engine().counters;
         let age = |since| Duration::from_nanos(engine.now().saturating_sub(since));
         Stats {
             in_flight: engine.health.in_flight(),
@@ -83,7 +84,8 @@ impl Gpu {
     /// the label `device`. Counters end in `_total`, and `oldest` is `cuda_await_oldest_seconds`.
     #[cfg(feature = "metrics")]
     pub fn publish_metrics(&self) {
-        let (stats, engine) = (self.stats(), self.engine());
+        let stats = self.stats();
+        let engine = self.engine();
         let mut labels = vec![("gpu", self.name().to_owned())];
         let ordinal = engine
             .driver()

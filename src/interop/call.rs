@@ -89,7 +89,8 @@ impl Submission {
             };
             return encoder.as_one_command(|| call(operands.lend_to_library(self)?).map_err(ours));
         };
-        let (config, params) = (LaunchConfig::new(1, 1), &mut Params::new());
+        let config = LaunchConfig::new(1, 1);
+        let params = &mut Params::new();
         // SAFETY: the submission holds the operands, and the simulator checks what a twin does.
         let launch = |all: &mut ArgList<'_>| unsafe { encoder.launch(&twin, &config, all.params) };
         operands.lend(&mut ArgList::new(encoder, params), launch)

@@ -48,7 +48,8 @@ impl<'a> SliceUse<'a> {
         stream: &'a CudaStream,
         pointer: impl FnOnce() -> Pointer<'a>,
     ) -> Result<Self> {
-        let (driver, context) = (&**engine.driver(), &**stream.context());
+        let driver = &**engine.driver();
+        let context = &**stream.context();
         let stream = stream.describe().stream_in(driver);
         let stream = stream.map_err(|error| error.during("using a cudarc slice"))?;
         let free = driver.refuse_capturing(stream);
@@ -88,7 +89,8 @@ macro_rules! slice_args {
     ($($type:ty => $pointer:ident),*) => {$(
         impl<T> Arg for $type {
             fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
-                let (encoder, stream) = (to.encoder, DeviceSlice::stream(&*self).clone());
+                let encoder = to.encoder;
+                let stream = DeviceSlice::stream(&*self).clone();
                 let slice = SliceUse::join(encoder, &stream, || self.$pointer(&stream))?;
                 let launched = slice.address.lend(to, rest);
                 // What the slice is used for next, its free too, comes after the launch.
@@ -136,13 +138,15 @@ impl Gpu {
         &self,
         slice: CudaSlice<T>,
     ) -> Result<DeviceBuffer<T>, Refused<CudaSlice<T>>> {
-        let (stream, mut slice) = (Arc::clone(slice.stream()), Some(slice));
+        let stream = Arc::clone(slice.stream());
+        let mut slice = Some(slice);
         let adopted = Bound::new(&**self.engine().driver()).and_then(|_bound| {
             let borrowed = slice.as_mut().expect("it is there");
             SliceUse::open(self.engine(), &stream, || borrowed.device_ptr_mut(&stream))?.end()?;
             self.0.foreign.follow(&stream, "adopt_slice", |encoder| {
                 let slice = slice.take().expect("it is there");
-                let (len, bytes) = (slice.len(), slice.num_bytes());
+                let len = slice.len();
+                let bytes = slice.num_bytes();
                 // SAFETY: cudarc allocated the memory, and gives up freeing it.
                 let region = unsafe { self.0.pools.device.adopt(slice.leak(), bytes) };
                 encoder.hold_and_mark(Arc::clone(&region) as _);
@@ -174,11 +178,10 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     fn give_to(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
-        let (region, marks) = (&self.region, self.region.marks());
-        let (engine, driver) = (
-            region.storage().engine(),
-            &**region.storage().engine().driver(),
-        );
+        let region = &self.region;
+        let marks = self.region.marks();
+        let engine = region.storage().engine();
+        let driver = &**region.storage().engine().driver();
         let waiter = stream.describe().stream_in(driver)?;
         if marks.graph_conflicts(Access::Write) {
             return Err(Error::invalid(
@@ -194,7 +197,8 @@ impl<T: Pod> DeviceBuffer<T> {
             let message = "work that is not ordered may be using the buffer; await it first";
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        let (users, _bound) = (marks.conflicts(Use::Update)?, Bound::new(driver)?);
+        let users = marks.conflicts(Use::Update)?;
+        let _bound = Bound::new(driver)?;
         driver.refuse_capturing(waiter)?;
         for user in users {
             user.order_before(waiter, engine)?;

@@ -72,7 +72,8 @@ impl<'a> ArgList<'a> {
 
     fn memory<T: 'static>(&mut self, operand: Operand<'_>, how: Use) -> Result<()> {
         let extent = self.encoder.claim_argument(operand, how, self.module)?;
-        let (address, tag) = (extent.start.to_ne_bytes(), TypeTag::of::<T>());
+        let address = extent.start.to_ne_bytes();
+        let tag = TypeTag::of::<T>();
         self.params.push(&address, tag, Some(extent));
         Ok(())
     }

@@ -28,7 +28,8 @@ type Lend<'a> = Box<
 ///     inputs: &[DeviceBuffer<f32>],
 ///     output: &mut DeviceBuffer<f32>,
 /// ) -> Result<()> {
-///     let (mut args, len) = (DynArgs::new(), output.len());
+///     let mut args = DynArgs::new();
+///     let len = output.len();
 ///     args.extend(inputs);
 ///     args.push(output).push(len);
 ///     unsafe { s.launch(kernel, LaunchConfig::for_elements(len), args) }

@@ -39,7 +39,8 @@ impl Kernel {
     ///
     /// Refuses a shape that could not be launched.
     pub fn occupancy(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
-        let (config, occupancy) = (config.into(), &self.0.function.occupancy);
+        let config = config.into();
+        let occupancy = &self.0.function.occupancy;
         self.check_shape(&config)?;
         Ok(occupancy.blocks(count(config.block) as u32, config.shared_memory))
     }
@@ -90,7 +91,8 @@ impl Kernel {
         };
         check("grid", config.grid, LARGEST_GRID)?;
         check("block", config.block, LARGEST_BLOCK)?;
-        let (info, block) = (&self.0.function, config.block);
+        let info = &self.0.function;
+        let block = config.block;
         let threads = block.x * block.y * block.z;
         if threads > info.max_threads {
             return Err(Error::invalid(format!(
@@ -111,10 +113,8 @@ impl Kernel {
         if config.cluster.is_none() && !config.cooperative && !config.programmatic {
             return Ok(());
         }
-        let (device, grid) = (
-            self.0.code.room.engine().driver().capabilities(),
-            config.grid,
-        );
+        let device = self.0.code.room.engine().driver().capabilities();
+        let grid = config.grid;
         let lacking = [
             (config.cluster.is_some() && device.version < 90, "clusters"),
             (
@@ -127,7 +127,8 @@ impl Kernel {
             ),
         ];
         if let Some((_, feature)) = lacking.into_iter().find(|lacks| lacks.0) {
-            let (major, minor) = (device.version / 10, device.version % 10);
+            let major = device.version / 10;
+            let minor = device.version % 10;
             let message =
                 format!("this device, of compute capability {major}.{minor}, has no {feature}");
             return Err(Error::new(ErrorKind::Unavailable, message));

@@ -11,6 +11,7 @@ use crate::admission::DeviceRoom;
 use crate::driver::cuda::PendingCall;
 use crate::driver::{self, Bound, Function, Image, Program};
 use crate::driver::{canonical_name, mangled_prefix, source_text};
+use crate::error::code::NOT_FOUND;
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Point, Resource};
@@ -100,7 +101,8 @@ impl Code {
     }
 
     fn kernel(self: &Arc<Self>, name: &str, function: Function) -> Kernel {
-        let (name, code) = (name.into(), Arc::clone(self));
+        let name = name.into();
+        let code = Arc::clone(self);
         Kernel(Arc::new(Entry {
             name,
             function,
@@ -159,22 +161,23 @@ impl Module {
                 "the option or name {text:?} has a NUL"
             )));
         }
-        let (engine, pending) = (room.engine(), PendingCall::new());
+        let engine = room.engine();
+        let pending = PendingCall::new();
         engine.health.admitting()?;
         let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
-        let (kernels, options) = (names.clone(), options.iter().map(|&it| it.into()).collect());
+        let kernels = names.clone();
+        let options = options.iter().map(|&it| it.into()).collect();
         let compile = move |engine: &Arc<Engine>| {
-            let (driver, _pending) = (engine.driver(), pending);
+            let driver = engine.driver();
+            let _pending = pending;
             let source = source_text(&source, "CUDA C")?;
-            driver.in_background(|| {
-                driver.compile(&Program {
-                    source,
-                    options,
-                    kernels,
-                })
+            driver.compile(&Program {
+                source,
+                options,
+                kernels,
             })
         };
-        let compiled = engine.call_in(&engine.compilers, compile)?.await?;
+        let compiled = engine.call_unless_dropped(Role::Compiler, compile)?.await?;
         let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
         let loaded = Self::load(room, compiled.image, symbols.collect()).await;
         loaded.map_err(|error| match (error.kind(), compiled.mismatch) {
@@ -188,7 +191,8 @@ impl Module {
         image: Vec<u8>,
         symbols: HashMap<String, String>,
     ) -> Result<Self> {
-        let (engine, room) = (room.engine(), Arc::clone(room));
+        let engine = room.engine();
+        let room = Arc::clone(room);
         engine.health.admitting()?;
         let load = move |_: &_| {
             let image = Image::check(image)?;
@@ -221,8 +225,8 @@ impl Module {
     /// [`Gpu::compile_kernels`](crate::Gpu::compile_kernels). With a driver before CUDA 12.4, so
     /// must any other kernel that is not `extern "C"`.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        const NOT_FOUND: u32 = 500;
-        let (engine, driver) = (self.0.engine(), self.0.engine().driver());
+        let engine = self.0.engine();
+        let driver = self.0.engine().driver();
         let symbol = self.0.symbol(name);
         let function = match (&self.0.functions, &self.0.owner, CString::new(symbol)) {
             (Some(functions), ..) => {
@@ -255,7 +259,9 @@ impl Kernel {
         owner: F,
         ready: fn(&Engine, &F) -> Result<Function>,
     ) -> Result<Self> {
-        let (engine, room, owner) = (room.engine(), Arc::clone(room), Arc::new(owner));
+        let engine = room.engine();
+        let room = Arc::clone(room);
+        let owner = Arc::new(owner);
         let adopt = move |engine: &Arc<Engine>| {
             let code = Arc::new(Code::new(&room, Owner::Foreign(Arc::clone(&owner) as _)));
             room.paused(|| {

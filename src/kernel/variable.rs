@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::module::{Code, Module, Owner};
+use crate::error::code::{INVALID_VALUE, NOT_FOUND};
 use crate::runtime::{Engine, Role};
 use crate::track::{Region, Storage, Tracked, cast_len};
 use crate::{DeviceBuffer, Error, Result};
@@ -50,7 +51,8 @@ impl Module {
     ///
     /// Dropping the future has no effect.
     pub async fn variable<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
-        let (code, owned) = (Arc::clone(&self.0), self.0.symbol(name).to_owned());
+        let code = Arc::clone(&self.0);
+        let owned = self.0.symbol(name).to_owned();
         self.0.engine().health.admitting()?;
         let region = self
             .0
@@ -66,9 +68,6 @@ impl Module {
 impl Code {
     /// Runs on the loader thread. All buffers of one variable share a region, and so its marks.
     fn variable(self: Arc<Self>, name: String) -> Result<Arc<Region>> {
-        const NOT_FOUND: u32 = 500;
-        /// What the driver says of an empty name.
-        const INVALID_VALUE: u32 = 1;
         if let Some(known) = self.variables.lock().get(&name).and_then(|it| it.upgrade()) {
             return Ok(known);
         }
@@ -80,6 +79,7 @@ impl Code {
             .room
             .paused(|| self.engine().driver().variable(module, &symbol))
         {
+            // The driver calls an empty name invalid.
             Err(error) if matches!(error.driver_code(), Some(NOT_FOUND | INVALID_VALUE)) => {
                 return Err(unknown());
             }

@@ -52,7 +52,8 @@ impl<T: Pod> DeviceBuffer<T> {
             Ok(bytes) => bytes,
             Err(error) => return Err(Refused::new(error, owner)),
         };
-        let (owner, engine) = (Kept::new(owner).0, Arc::clone(engine));
+        let owner = Kept::new(owner).0;
+        let engine = Arc::clone(engine);
         owner.held_by(&engine);
         engine.counters.device_bytes.fetch_add(bytes, Relaxed);
         // SAFETY: the caller's promise.
@@ -62,15 +63,18 @@ impl<T: Pod> DeviceBuffer<T> {
 }
 
 fn check<T>(engine: &Arc<Engine>, address: Address, len: usize) -> Result<usize> {
-    let (bytes, driver) = (byte_size::<T>(len)?, &**engine.driver());
+    let bytes = byte_size::<T>(len)?;
+    let driver = &**engine.driver();
     engine.health.admitting()?;
     if !address.is_multiple_of(align_of::<T>() as Address) {
-        let (name, align) = (std::any::type_name::<T>(), align_of::<T>());
+        let name = std::any::type_name::<T>();
+        let align = align_of::<T>();
         let message =
             format!("the address {address:#x} is not aligned to {align} bytes, for {name}");
         return Err(Error::invalid(message));
     }
-    let (_bound, last) = (Bound::new(driver)?, bytes.checked_sub(1));
+    let _bound = Bound::new(driver)?;
+    let last = bytes.checked_sub(1);
     for end in last
         .map(|last| [address, address.saturating_add(last as Address)])
         .into_iter()

@@ -42,7 +42,8 @@ pub struct DeviceBuffer<T> {
 impl<T: Pod> DeviceBuffer<T> {
     /// The region holds `len` elements, which are written before a user sees them.
     pub(crate) fn new(region: impl Into<BufferRegion>, len: usize) -> Self {
-        let (region, element) = (region.into(), PhantomData);
+        let region = region.into();
+        let element = PhantomData;
         Self {
             region,
             len,
@@ -73,7 +74,8 @@ impl<T: Pod> DeviceBuffer<T> {
     /// ```
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-    /// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+    /// let first = gpu.queue().await?;
+    /// let second = gpu.queue().await?;
     /// let cache = first.alloc_zeroed::<u8>(4).await?;
     /// // SAFETY: the two queues write different elements.
     /// let (mut a, mut b) = unsafe { (cache.unordered(), cache.unordered()) };

@@ -9,25 +9,33 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures::future::select_all;
 
 use super::returning::Returning;
-use super::scratch::Scratch;
+use super::scratch::{SMALLEST_SCRATCH, Scratch};
 use crate::driver::{Address, Driver, StreamRef};
 use crate::encode::{Cost, Encoder};
-use crate::forecast::tuning::{CHECKED_ALLOCATION, RELEASE_PERIOD, SMALLEST_SCRATCH};
+use crate::error::code::{NOT_SUPPORTED, OUT_OF_MEMORY};
 use crate::runtime::{Engine, Role};
-use crate::sync::{Mutex, Nanos};
+use crate::sync::{MILLISECOND, Mutex, Nanos};
 use crate::timeline::{Timeline, Timelines, Trace, Watcher};
 use crate::track::{Region, Storage, Tracked};
 use crate::{Error, ErrorKind, Result};
 
+/// From this size on, an allocation is first checked against the free memory. The check takes
+/// 25 µs, and a large allocation that fails takes 100 ms.
+const CHECKED_ALLOCATION: usize = 32 << 20;
+/// Cached memory that was not needed for a whole period is returned, so within two of them.
+const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
 /// The driver's pool grows and shrinks in steps of this size, and rounds what it keeps up.
 const POOL_STEP: usize = 32 << 20;
 /// While the pool grows or shrinks, the driver holds a lock that every allocation needs. With this
 /// much at a time, that is for up to 2 ms.
 const LARGEST_RESIZE: usize = 256 << 20;
+/// That lock is not fair, so a thread that waits for it needs this long to wake and take it.
+const BETWEEN_RESIZES: Duration = Duration::from_micros(100);
 
 pub(crate) struct DevicePool {
     /// Its stream carries only frees, and graphs' allocations. Those take no room, and wait for no
@@ -62,7 +70,6 @@ struct State {
 impl DevicePool {
     /// Blocks: a pool's first allocation takes milliseconds.
     pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
-        const NOT_SUPPORTED: u32 = 801;
         let driver = timelines.engine().driver();
         let pool = Self {
             service: timelines.create("memory".into(), false, 1)?,
@@ -164,7 +171,6 @@ impl DevicePool {
     /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
     /// refuse a large allocation, so that is asked for at most once, and only if it should fit.
     fn find(&self, driver: &dyn Driver, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
-        const OUT_OF_MEMORY: u32 = 2;
         if bytes < CHECKED_ALLOCATION {
             match driver.allocate(bytes, stream) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
@@ -196,9 +202,9 @@ impl DevicePool {
         }
         let mut steps = Vec::new();
         let grown = (0..bytes / LARGEST_RESIZE).try_for_each(|_| {
-            driver
-                .allocate(LARGEST_RESIZE, stream)
-                .map(|it| steps.push(it))
+            steps.push(driver.allocate(LARGEST_RESIZE, stream)?);
+            std::thread::sleep(BETWEEN_RESIZES);
+            Ok(())
         });
         let mut state = self.state.lock();
         state.peak = state.peak.max(state.used + steps.len() * LARGEST_RESIZE);
@@ -238,7 +244,8 @@ impl DevicePool {
 
     /// The context is bound. Without stream order, this is one of our threads.
     fn free_returned(&self) -> Result<()> {
-        let (driver, stream) = (self.engine().driver(), self.service.stream());
+        let driver = self.engine().driver();
+        let stream = self.service.stream();
         // SAFETY: no submission holds memory that was returned.
         let free = |address| unsafe { driver.free(address, stream) };
         let free_all = || {
@@ -255,7 +262,8 @@ impl DevicePool {
     /// Ends a period. Returns the length of the next, if the pool still has more than it may keep.
     fn release_excess(self: Arc<Self>) -> Option<Nanos> {
         let mut state = self.state.lock();
-        let (used, allowed) = (state.used, state.used.saturating_add(self.kept));
+        let used = state.used;
+        let allowed = state.used.saturating_add(self.kept);
         let needed = std::mem::replace(&mut state.recent_peak, used).max(allowed);
         let excess = state.peak > needed;
         state.peak = state.peak.min(needed);
@@ -285,6 +293,7 @@ impl DevicePool {
             if size == bytes {
                 return Ok(());
             }
+            std::thread::sleep(BETWEEN_RESIZES);
         }
     }
 }

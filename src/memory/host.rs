@@ -47,7 +47,9 @@ pub struct HostBuffer<T> {
 }
 
 /// What cudarc's calls have borrowed from a buffer, each with its thread and the end of its copy.
-pub(crate) struct Loans(Mutex<Vec<(Arc<dyn Send + Sync>, ThreadId, Point)>>);
+pub(crate) struct Loans(Mutex<Vec<Loan>>);
+
+type Loan = (Arc<dyn Send + Sync>, ThreadId, Point);
 
 impl Loans {
     /// Also drops this thread's earlier loans whose copies have ended.

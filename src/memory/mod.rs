@@ -24,7 +24,7 @@ pub use host::{HostBuffer, Lengths};
 pub(crate) use liveness::Liveness;
 pub use operand::{Source, Target};
 pub use slot::Slot;
-pub(crate) use staging::{Piece, Staged, Staging, StagingWaiter};
+pub(crate) use staging::{Piece, STAGING_BYTES, Staged, Staging, StagingWaiter};
 pub(crate) use streaming::{copy_past_cache, write_past_cache, write_through_cache};
 pub use view::{View, ViewMut};
 

@@ -8,8 +8,7 @@ use std::task::{Context, Poll, ready};
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::forecast::tuning::PIECE_BYTES;
-use crate::runtime::{Budget, Engine, Phase, Recheck, Role};
+use crate::runtime::{Budget, Engine, PIECE_BYTES, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
 use crate::{Error, Result};
 
@@ -140,7 +139,8 @@ impl PinnedPool {
     /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if
     /// it must. That takes about a millisecond, and waits for no work. The context is bound.
     pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<Region> {
-        let (engine, want) = (self.engine(), self.want([bytes]));
+        let engine = self.engine();
+        let want = self.want([bytes]);
         loop {
             if let Ok([start, ..]) = self.line.change(|pinned| pinned.blocks.take_all(want)) {
                 return Ok(granted(start, bytes, self));
@@ -307,7 +307,8 @@ impl Supply for Pinned {
             };
             if !matches!(self.growth, Growth::UnderWay) && self.failure(want).is_none() {
                 self.growth = Growth::UnderWay;
-                let (line, room) = (Arc::clone(line), Arc::clone(&self.room));
+                let line = Arc::clone(line);
+                let room = Arc::clone(&self.room);
                 let grow = move |_: &_| grow(&line, &room, want, missing);
                 self.room.engine().defer(Role::Memory, grow);
             }
@@ -340,7 +341,8 @@ impl Supply for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let (room, engine) = (Arc::clone(&self.room), self.room.engine());
+        let room = Arc::clone(&self.room);
+        let engine = self.room.engine();
         // Freeing would wait for work that was given up, and that may never end.
         if engine.health.failure().is_none() {
             let empty = self.blocks.remove_empty(None, usize::MAX);

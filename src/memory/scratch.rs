@@ -8,9 +8,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use crate::driver::Address;
-use crate::forecast::tuning::SMALLEST_SCRATCH;
 use crate::timeline::Timeline;
 use crate::track::Region;
+
+/// A dropped buffer of this size is reused before its work ends. All smaller ones that fit in the
+/// device's room add up to little.
+pub(super) const SMALLEST_SCRATCH: usize = 64 << 10;
 
 /// A timeline's address, and a block's size and address.
 type Key = (usize, usize, Address);

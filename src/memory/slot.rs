@@ -11,13 +11,14 @@ use bytemuck::Pod;
 use super::{PinnedPool, Source, Target};
 use crate::admission::DeviceRoom;
 use crate::encode::{Encoder, Operand};
-use crate::forecast::tuning::SPARE_SLOTS;
 use crate::runtime::Engine;
 use crate::sync::Mutex;
 use crate::timeline::Resource;
 use crate::track::{Recycler, Region, Storage};
 use crate::{Error, ErrorKind, Result};
 
+/// The most slots of each size that are kept for reuse. One poll may have to free them all.
+const SPARE_SLOTS: usize = 1024;
 const RESERVE_BYTES: usize = 4 << 20;
 /// A cache line.
 const GRANULE: usize = 64;

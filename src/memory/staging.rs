@@ -18,10 +18,12 @@ use super::liveness::{Liveness, PERIOD};
 use super::pinned::{Pinned, PinnedPool};
 use crate::Result;
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
-use crate::forecast::tuning::STAGING_BYTES;
-use crate::runtime::{Engine, Phase};
+use crate::runtime::{Engine, PIECE_BYTES, Phase};
 use crate::sync::{Mutex, Nanos};
 use crate::track::{ALIGNMENT, Region, Storage, Use};
+
+/// The staging that all queues share: four pieces for each of four workers.
+pub(crate) const STAGING_BYTES: usize = 16 * PIECE_BYTES;
 
 pub(crate) struct StagingPool {
     pinned: Arc<PinnedPool>,

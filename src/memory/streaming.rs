@@ -36,7 +36,8 @@ pub(crate) fn write_past_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     let end = head + PARTS * part;
     write_through_cache(&mut to[..head], &from[..head]);
     write_through_cache(&mut to[end..], &from[end..]);
-    let (to, from) = (to.as_mut_ptr(), from.as_ptr());
+    let to = to.as_mut_ptr();
+    let from = from.as_ptr();
     // SAFETY: every line is between `head` and `end`, and is aligned in `to`. The fence completes
     // the stores before anything else can use them.
     unsafe {

@@ -1,7 +1,7 @@
 //! loom models of the races between tasks and our threads, one for each. They run the code that
 //! ships.
 
-mod rig;
+pub(crate) mod rig;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ fn room_used(timeline: &Timeline) -> usize {
 fn completion_against_poll() {
     for policy in [Sleep, Adaptive] {
         model(move || {
-            let (rig, released) = (Rig::new(policy, 9), Arc::<Tally>::default());
+            let rig = Rig::new(policy, 9);
+            let released = Arc::<Tally>::default();
             let timeline = rig.timeline(1);
             let point = submit(&timeline, Some(&released));
             let poller = spawn_sweeps(&rig.engine, 1);
@@ -52,8 +53,10 @@ fn completion_against_poll() {
 #[test]
 fn completion_against_drop() {
     model(|| {
-        let (rig, released) = (Rig::new(Sleep, 9), Arc::<Tally>::default());
-        let (timeline, (wakes, waker)) = (rig.timeline(1), Tally::waker());
+        let rig = Rig::new(Sleep, 9);
+        let released = Arc::<Tally>::default();
+        let timeline = rig.timeline(1);
+        let (wakes, waker) = Tally::waker();
         let point = submit(&timeline, Some(&released));
         let mut dropped = Watcher::new(point.clone());
         assert!(
@@ -73,13 +76,15 @@ fn completion_against_drop() {
 #[test]
 fn completion_against_the_early_wake() {
     model(|| {
-        let (rig, released) = (Rig::new(Spin, 9), Arc::<Tally>::default());
+        let rig = Rig::new(Spin, 9);
+        let released = Arc::<Tally>::default();
         let timeline = rig.timeline(2);
         submit(&timeline, None);
         let point = submit(&timeline, Some(&released));
         // Its task goes to sleep behind the first, and is roused once that is settled.
-        let (engine, mut watcher, (_, waker)) =
-            (rig.engine.clone(), Watcher::new(point), Tally::waker());
+        let engine = rig.engine.clone();
+        let mut watcher = Watcher::new(point);
+        let (_, waker) = Tally::waker();
         assert!(
             Pin::new(&mut watcher)
                 .poll(&mut Context::from_waker(&waker))
@@ -95,9 +100,10 @@ fn completion_against_the_early_wake() {
 }
 
 #[test]
-fn checking_ahead_against_the_poller() {
+fn a_task_behind_other_work_against_the_poller() {
     model(|| {
-        let (rig, released) = (Rig::new(Adaptive, 9), Arc::<Tally>::default());
+        let rig = Rig::new(Adaptive, 9);
+        let released = Arc::<Tally>::default();
         let timeline = rig.timeline(9);
         let [_, point, _] = [(); 3].map(|()| submit(&timeline, Some(&released)));
         let poller = spawn_sweeps(&rig.engine, 1);
@@ -113,7 +119,8 @@ fn submission_against_the_poller_going_to_sleep() {
     model(|| {
         // Under this policy work is due at once, so a poller that sleeps on has missed it.
         let rig = Rig::new(Spin, 9);
-        let (timeline, schedule) = (rig.timeline(2), Arc::clone(&rig.engine.schedule));
+        let timeline = rig.timeline(2);
+        let schedule = Arc::clone(&rig.engine.schedule);
         let poller = spawn(move || {
             let mut shift = schedule.begin_shift();
             schedule.sweep(&mut shift);
@@ -135,7 +142,8 @@ fn a_relieved_poller_against_its_successors_sleep() {
     model(|| {
         let rig = Rig::new(Sleep, 9);
         let schedule = Arc::clone(&rig.engine.schedule);
-        let (old, successor) = (schedule.begin_shift(), Arc::clone(&schedule));
+        let old = schedule.begin_shift();
+        let successor = Arc::clone(&schedule);
         let relieved = spawn(move || _ = schedule.sleep(&old));
         let (began, has_begun) = loom::sync::mpsc::channel();
         let successor = spawn(move || {
@@ -154,8 +162,10 @@ fn a_relieved_poller_against_its_successors_sleep() {
 #[test]
 fn a_pause_against_a_closure() {
     model(|| {
-        let (rig, in_driver) = (Rig::new(Sleep, 9), Arc::new(AtomicBool::new(false)));
-        let (timeline, room) = (rig.timeline(9), Arc::clone(rig.timelines.room()));
+        let rig = Rig::new(Sleep, 9);
+        let in_driver = Arc::new(AtomicBool::new(false));
+        let timeline = rig.timeline(9);
+        let room = Arc::clone(rig.timelines.room());
         let flag = Arc::clone(&in_driver);
         let loader = spawn(move || room.paused(|| [true, false].map(|it| flag.store(it, SeqCst))));
         let turn = wait_for_turn(&timeline).unwrap();
@@ -170,7 +180,8 @@ fn the_turn_passes_on() {
     model(|| {
         let rig = Rig::new(Sleep, 9);
         let timeline = rig.timeline(9);
-        let (turn, other) = (take_turn(&timeline), Arc::clone(&timeline));
+        let turn = take_turn(&timeline);
+        let other = Arc::clone(&timeline);
         let rival = spawn(move || drop(wait_for_turn(&other).unwrap()));
         commit(&timeline, turn, None).unwrap();
         commit(&timeline, wait_for_turn(&timeline).unwrap(), None).unwrap();
@@ -184,7 +195,8 @@ fn room_passes_on_from_a_waiter_that_leaves() {
     for same_queue in [true, false] {
         model(move || {
             let rig = Rig::new(Sleep, 1);
-            let (first, (_, waker)) = (rig.timeline(1), Tally::waker());
+            let first = rig.timeline(1);
+            let (_, waker) = Tally::waker();
             let second = if same_queue {
                 first.clone()
             } else {
@@ -214,13 +226,16 @@ fn room_passes_on_from_a_waiter_that_leaves() {
 fn a_waiter_is_overtaken_at_most_once_and_an_unclaimed_offer_passes_on() {
     model(|| {
         let rig = Rig::new(Sleep, 9);
-        let (timeline, (wakes, waker)) = (rig.timeline(9), Tally::waker());
+        let timeline = rig.timeline(9);
+        let (wakes, waker) = Tally::waker();
         let poll = |waiter: &mut _| {
             timeline
                 .room()
                 .poll_turn(waiter, 0, &mut Context::from_waker(&waker))
         };
-        let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
+        let turn = take_turn(&timeline);
+        let mut first = waiter();
+        let mut second = waiter();
         assert!(poll(&mut first).is_pending() && poll(&mut second).is_pending());
         drop(turn);
         let overtaker = take_turn(&timeline);
@@ -240,13 +255,16 @@ fn a_waiter_is_overtaken_at_most_once_and_an_unclaimed_offer_passes_on() {
 fn a_task_keeps_its_futures_in_order_and_a_waiter_keeps_its_place_between_takes() {
     model(|| {
         let rig = Rig::new(Sleep, 9);
-        let (timeline, (_, waker)) = (rig.timeline(9), Tally::waker());
+        let timeline = rig.timeline(9);
+        let (_, waker) = Tally::waker();
         let poll = |waiter: &mut _| {
             timeline
                 .room()
                 .poll_turn(waiter, 0, &mut Context::from_waker(&waker))
         };
-        let (turn, mut first, mut second) = (take_turn(&timeline), waiter(), waiter());
+        let turn = take_turn(&timeline);
+        let mut first = waiter();
+        let mut second = waiter();
         assert!(poll(&mut first).is_pending());
         drop(turn);
         assert!(poll(&mut second).is_pending());
@@ -281,7 +299,8 @@ fn a_fault_against_waiters() {
     for for_room in [true, false] {
         model(move || {
             let rig = Rig::new(Sleep, 9);
-            let (timeline, engine) = (rig.timeline(1), rig.engine.clone());
+            let timeline = rig.timeline(1);
+            let engine = rig.engine.clone();
             let point = submit(&timeline, None);
             let poller = spawn(move || {
                 engine.fail(Error::new(ErrorKind::Faulted, ""));

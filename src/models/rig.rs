@@ -1,37 +1,36 @@
 //! The engine that ships, with its threads left to the model.
 
 use std::future::poll_fn;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use loom::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use crate::admission::{DeviceRoom, Turn, Turns, Waiter};
+use crate::driver::Driver;
 use crate::driver::sim::{Device, Simulated};
 use crate::encode::Encoder;
-use crate::runtime::{Config, Engine, Job, JobThread, Phase, Shift};
+use crate::runtime::{Config, Engine, Phase, Pool, Shift};
 use crate::timeline::{Point, Resource, Timeline, Timelines, Trace};
 use crate::{Result, WaitPolicy};
 
 /// Explores every interleaving with at most three preemptions.
-pub(super) fn model(body: impl Fn() + Send + Sync + 'static) {
+pub(crate) fn model(body: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(3);
     builder.check(body);
 }
 
-pub(super) struct Rig {
-    pub(super) engine: Arc<Engine>,
-    pub(super) timelines: Arc<Timelines>,
-    jobs: Vec<mpsc::Receiver<Job>>,
+pub(crate) struct Rig {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) timelines: Arc<Timelines>,
     device: Arc<Device>,
 }
 
 impl Rig {
     /// All work is done as soon as it is recorded, so each query says so.
-    pub(super) fn new(policy: WaitPolicy, device_room: usize) -> Self {
-        let (threads, jobs): (Vec<_>, _) = (0..3).map(|_| JobThread::unstarted()).unzip();
+    pub(crate) fn new(policy: WaitPolicy, device_room: usize) -> Self {
         let config = Config {
             name: None,
             policy,
@@ -39,26 +38,24 @@ impl Rig {
             warn_after: Duration::MAX,
             handler: Arc::new(drop),
         };
-        let (device, threads) = (
-            Device::new(),
-            threads.try_into().ok().expect("there are three"),
-        );
-        let engine = Engine::without_poller(Simulated::new(&device), config, threads);
+        let device = Device::new();
+        let driver: Arc<dyn Driver> = Simulated::new(&device);
+        let pools = [(); 5].map(|()| Pool::new("", 0, &driver));
+        let engine = Engine::without_poller(driver, config, pools);
         Self {
             timelines: Timelines::new(DeviceRoom::new(&engine, device_room)),
             engine,
-            jobs,
             device,
         }
     }
 
-    pub(super) fn timeline(&self, room: usize) -> Arc<Timeline> {
+    pub(crate) fn timeline(&self, room: usize) -> Arc<Timeline> {
         let create = || self.timelines.create(String::new(), false, room);
         self.engine.driver().in_background(create).unwrap()
     }
 
     /// Has the next query say "not ready".
-    pub(super) fn delay(&self) {
+    pub(crate) fn delay(&self) {
         self.device.fail_call("cuEventQuery", 0, 600);
     }
 }
@@ -72,23 +69,20 @@ impl Drop for Rig {
                 .timers()
                 .iter()
                 .for_each(|it| _ = schedule.remove(&**it));
-            self.jobs
-                .iter()
-                .flat_map(mpsc::Receiver::try_iter)
-                .for_each(drop);
+            self.engine.pools.iter().for_each(Pool::discard_jobs);
         }
     }
 }
 
 /// One sweep, at a time when all is due.
-pub(super) fn sweep(engine: &Engine) {
+pub(crate) fn sweep(engine: &Engine) {
     for timer in engine.schedule.timers() {
         timer.fire(&engine.schedule);
     }
     engine.schedule.sweep(&mut Shift::default());
 }
 
-pub(super) fn commit(
+pub(crate) fn commit(
     timeline: &Arc<Timeline>,
     turn: Turn,
     held: Option<&Arc<Tally>>,
@@ -99,34 +93,34 @@ pub(super) fn commit(
 }
 
 /// Submits on a timeline that has room.
-pub(super) fn submit(timeline: &Arc<Timeline>, held: Option<&Arc<Tally>>) -> Point {
+pub(crate) fn submit(timeline: &Arc<Timeline>, held: Option<&Arc<Tally>>) -> Point {
     commit(timeline, take_turn(timeline), held).unwrap()
 }
 
-pub(super) fn take_turn(timeline: &Timeline) -> Turn {
+pub(crate) fn take_turn(timeline: &Timeline) -> Turn {
     timeline.room().try_turn().unwrap().unwrap()
 }
 
-pub(super) fn waiter() -> Waiter<Turns> {
+pub(crate) fn waiter() -> Waiter<Turns> {
     Waiter::until(Phase::Draining)
 }
 
 /// A lost wake-up shows as a deadlock.
-pub(super) fn wait_for_turn(timeline: &Timeline) -> Result<Turn> {
+pub(crate) fn wait_for_turn(timeline: &Timeline) -> Result<Turn> {
     let mut waiter = waiter();
     loom::future::block_on(poll_fn(|cx| timeline.room().poll_turn(&mut waiter, 0, cx)))
 }
 
 /// Counts its wakes, or its releases.
 #[derive(Default)]
-pub(super) struct Tally(AtomicUsize);
+pub(crate) struct Tally(AtomicUsize);
 
 impl Tally {
-    pub(super) fn get(&self) -> usize {
+    pub(crate) fn get(&self) -> usize {
         self.0.load(SeqCst)
     }
 
-    pub(super) fn waker() -> (Arc<Self>, Waker) {
+    pub(crate) fn waker() -> (Arc<Self>, Waker) {
         let tally = Arc::<Self>::default();
         (Arc::clone(&tally), tally.into())
     }

@@ -55,7 +55,8 @@ impl Submission {
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
     /// let queue = gpu.queue().await?;
-    /// let (cache, mut host) = (queue.upload(&[0, 1, 2, 3, 4, 5]).await?, gpu.host_buffer(4).await?);
+    /// let cache = queue.upload(&[0, 1, 2, 3, 4, 5]).await?;
+    /// let mut host = gpu.host_buffer(4).await?;
     /// queue.run(|s| s.copy_ranges(&cache, &mut host, [(4..6, 0), (0..2, 2)])).await?;
     /// assert_eq!(host.read().await?, [4, 5, 0, 1]);
     /// # Ok(()) }
@@ -98,7 +99,8 @@ impl Submission {
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
     /// let queue = gpu.queue().await?;
-    /// let (matrix, mut host) = (queue.upload(&[1, 2, 3, 4, 5, 6]).await?, gpu.host_buffer(4).await?);
+    /// let matrix = queue.upload(&[1, 2, 3, 4, 5, 6]).await?;
+    /// let mut host = gpu.host_buffer(4).await?;
     /// let last_two_columns = Rows::new(2, 2).source_pitch(3);
     /// queue.run(|s| s.copy_2d(&matrix.slice(1..)?, &mut host, last_two_columns)).await?;
     /// assert_eq!(host.read().await?, [2, 3, 5, 6]);

@@ -46,7 +46,8 @@ impl Queue {
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
     /// let queue = gpu.queue().await?;
-    /// let (mut input, mut output) = (queue.upload(&[0]).await?, queue.upload(&[0]).await?);
+    /// let mut input = queue.upload(&[0]).await?;
+    /// let mut output = queue.upload(&[0]).await?;
     /// let graph = queue.capture(|s| s.copy(&input, &mut output)).await?;
     /// for step in 1..=3 {
     ///     queue.upload_into(&[step], &mut input).await?;
@@ -101,7 +102,8 @@ impl Submission {
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
     /// let queue = gpu.queue().await?;
-    /// let (mut input, mut output) = (gpu.host_buffer::<u32>(1).await?, gpu.host_buffer(1).await?);
+    /// let mut input = gpu.host_buffer::<u32>(1).await?;
+    /// let mut output = gpu.host_buffer(1).await?;
     /// let graph = queue.capture(|s| s.copy(&s.upload(&input)?, &mut output)).await?;
     ///
     /// input.write().await?[0] = 7;

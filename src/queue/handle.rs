@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
 use crate::memory::{Pools, Staging};
-use crate::runtime::{Engine, JobThread, Phase};
+use crate::runtime::{Engine, Phase, Pool};
 use crate::sync::Mutex;
 use crate::timeline::{Completion, SharedStream, Timeline, Trace};
 use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Result};
@@ -34,7 +34,7 @@ pub(crate) struct Inner {
     pub(super) pools: Arc<Pools>,
     pub(super) staging: Arc<Staging>,
     /// Started by the first `offload`.
-    pub(super) thread: Mutex<Option<Arc<JobThread>>>,
+    pub(super) thread: Mutex<Option<Arc<Pool>>>,
 }
 
 impl Queue {
@@ -133,7 +133,8 @@ impl Queue {
             Error::new(ErrorKind::Full, message)
         };
         let turn = self.timeline().room().try_turn()?.ok_or_else(full)?;
-        let (queue, trace) = (self.clone(), Trace::new(self.engine(), self.name(), ""));
+        let queue = self.clone();
+        let trace = Trace::new(self.engine(), self.name(), "");
         trace.waited(self.engine());
         Admitted { queue, turn, trace }.run(work)
     }

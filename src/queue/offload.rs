@@ -15,7 +15,7 @@ use pin_project::pin_project;
 use super::admission::{Admission, Admitted};
 use super::{Queue, Submission};
 use crate::future::EarlyStop;
-use crate::runtime::JobThread;
+use crate::runtime::Pool;
 use crate::track::byte_size;
 use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 
@@ -108,9 +108,9 @@ impl Queue {
         Ok(DeviceBuffer::new(zeroed.region, len))
     }
 
-    fn thread(&self) -> Result<Arc<JobThread>> {
+    fn thread(&self) -> Result<Arc<Pool>> {
         let mut thread = self.0.thread.lock();
-        let start = || JobThread::start("offload", Arc::clone(self.engine().driver()));
+        let start = || Pool::resident("offload", self.engine().driver());
         let started = thread.take().map_or_else(|| start().map(Arc::new), Ok)?;
         Ok(Arc::clone(thread.insert(started)))
     }
@@ -144,7 +144,8 @@ impl Admitted {
         mut self,
         work: Closure<D>,
     ) -> Result<BoxFuture<'static, Result<GpuFuture<D>>>> {
-        let (engine, thread) = (Arc::clone(self.queue.engine()), self.queue.thread()?);
+        let engine = Arc::clone(self.queue.engine());
+        let thread = self.queue.thread()?;
         let (sender, answer) = oneshot::channel();
         let early = EarlyStop::new();
         let mut unless_answered = StopOnDrop(Some(Arc::clone(&early)));
@@ -160,7 +161,7 @@ impl Admitted {
             {
                 engine.report(unawaited);
             }
-        });
+        })?;
         let submitted = async move {
             let outcome = engine.receive(answer).await?;
             unless_answered.disarm();

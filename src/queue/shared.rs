@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use super::admission::{Admission, Destination};
 use super::{Queue, QueueBuilder, Run, Submission, Submit};
-use crate::forecast::tuning::SHARED_QUEUES;
 use crate::memory::Pools;
 use crate::runtime::{Engine, Phase};
 use crate::sync::Mutex;
 use crate::timeline::Timelines;
 use crate::{Deliver, Result};
+
+/// The queues behind `Gpu::run`: half of the device's hardware queues, which leaves some for the
+/// program's own streams.
+const SHARED_QUEUES: usize = 4;
 
 pub(crate) struct SharedQueues {
     engine: Arc<Engine>,

@@ -87,7 +87,8 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn stop_token(&self) -> Result<StopToken<'_>> {
-        let (encoder, pool) = (&self.encoder, &self.queue.0.pools.device);
+        let encoder = &self.encoder;
+        let pool = &self.queue.0.pools.device;
         let state = match self.stopping.state.get() {
             Some(state) => state,
             None if encoder.is_capturing() => {
@@ -136,7 +137,9 @@ impl Arg for StopToken<'_> {
         let extent = to
             .encoder
             .claim(Operand::whole(self.state, 1), Use::Update)?;
-        let (state, format, checked) = (extent.start, FORMAT, 0);
+        let state = extent.start;
+        let format = FORMAT;
+        let checked = 0;
         to.params.push_pointing(
             &StopArg {
                 state,

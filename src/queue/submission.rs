@@ -166,7 +166,8 @@ impl Submission {
     /// ```
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-    /// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+    /// let first = gpu.queue().await?;
+    /// let second = gpu.queue().await?;
     /// let zeros = first.submit(|s| s.alloc_zeroed::<u8>(3)).await?;
     /// let sevens = second.run(|s| {
     ///     let mut buffer = s.chain(zeros)?;

@@ -11,12 +11,11 @@ use super::health::{Health, Phase};
 use super::idle::IdleCall;
 use super::jobs::Role;
 use super::poller;
-use super::pool::ThreadPool;
-use super::reactor::NapTimers;
+use super::pool::Pool;
 use super::schedule::{Call, Schedule};
-use super::threads::JobThread;
 use crate::driver::{Context, Driver, RelaxedCapture};
 use crate::sync::{Mutex, Nanos};
+use crate::wait::NapTimers;
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
 #[derive(Clone)]
@@ -45,7 +44,7 @@ pub(crate) struct Counters {
 
 /// What each submission writes is padded, so that the rest stays in every core's cache.
 pub(crate) struct Engine {
-    /// Dropped before `threads`, so that one of those releases the context.
+    /// Dropped before `pools`, so that one of their threads releases the context.
     driver: Arc<dyn Driver>,
     pub(crate) config: Config,
     pub(crate) health: Health,
@@ -60,28 +59,30 @@ pub(crate) struct Engine {
     peers: Mutex<Vec<Context>>,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
-    pub(crate) compilers: Arc<ThreadPool>,
-    pub(crate) copiers: Arc<ThreadPool>,
     /// One for each `Role`.
-    pub(super) threads: [JobThread; 3],
+    pub(crate) pools: [Pool; 5],
 }
 
 impl Engine {
     pub(crate) fn start(driver: Arc<dyn Driver>, config: Config) -> Result<Arc<Self>> {
-        let start = |role| JobThread::start(role, Arc::clone(&driver));
-        let threads = [start("cleanup")?, start("memory")?, start("loader")?];
-        let engine = Self::without_poller(driver, config, threads);
+        let pools = [
+            Pool::resident("cleanup", &driver)?,
+            Pool::resident("memory", &driver)?,
+            Pool::resident("loader", &driver)?,
+            Pool::new("compiler", cores(), &driver),
+            Pool::new("copier", config.copy_threads, &driver),
+        ];
+        let engine = Self::without_poller(driver, config, pools);
         poller::start(&engine.schedule).map(|()| engine)
     }
 
     pub(crate) fn without_poller(
         driver: Arc<dyn Driver>,
         config: Config,
-        threads: [JobThread; 3],
+        pools: [Pool; 5],
     ) -> Arc<Self> {
         Arc::new(Self {
             driver,
-            copiers: ThreadPool::new("copier", config.copy_threads),
             config,
             health: Health::new(),
             counters: CachePadded::default(),
@@ -92,8 +93,7 @@ impl Engine {
             peers: Mutex::new(Vec::new()),
             fault_reported: false.into(),
             unfinished_jobs: 0.into(),
-            compilers: ThreadPool::new("compiler", cores()),
-            threads,
+            pools,
         })
     }
 

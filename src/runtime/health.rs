@@ -152,7 +152,9 @@ impl Health {
         let keys: Vec<_> = self.wakers.lock().keys().copied().collect();
         for key in keys {
             let waker = self.wakers.lock().remove(&key);
-            waker.into_iter().for_each(wake);
+            if let Some(waker) = waker {
+                wake(waker);
+            }
         }
     }
 
@@ -171,7 +173,8 @@ impl Health {
         }
         let entry = Entry(self);
         poll_fn(|cx| {
-            let (key, waker) = ((&raw const entry).addr(), cx.waker().clone());
+            let key = (&raw const entry).addr();
+            let waker = cx.waker().clone();
             let replaced = self.wakers.lock().insert(key, waker);
             drop(replaced);
             ready().map_or(Poll::Pending, Poll::Ready)

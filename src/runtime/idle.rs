@@ -8,7 +8,10 @@ use std::sync::Arc;
 use super::schedule::Call;
 use super::{Engine, Role};
 use crate::Result;
-use crate::forecast::tuning::IDLE_PERIOD;
+use crate::sync::{MILLISECOND, Nanos};
+
+/// How often the poller looks for an idle moment, while a dropped module waits for one.
+const IDLE_PERIOD: Nanos = 10 * MILLISECOND;
 
 pub(super) type IdleCall = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
@@ -43,7 +46,8 @@ impl Engine {
         } else {
             // One at a time, as work may come meanwhile.
             let mut calls = self.idle_calls.lock();
-            let (call, more) = (calls.pop(), !calls.is_empty());
+            let call = calls.pop();
+            let more = !calls.is_empty();
             drop(calls);
             if more {
                 self.defer(Role::Loader, Self::make_idle_calls);

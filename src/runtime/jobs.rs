@@ -11,9 +11,8 @@ use futures::future::{Either, select};
 
 use super::engine::Engine;
 use super::health::Phase;
-use super::pool::ThreadPool;
-use super::threads::{Job, JobThread};
-use crate::sync::{Mutex, contain};
+use super::pool::Pool;
+use crate::sync::{Mutex, contain, nanos};
 use crate::{Error, ErrorKind, Result};
 
 /// Separate threads, so that a destructor or a load that takes its time delays no allocation.
@@ -25,23 +24,20 @@ pub(crate) enum Role {
     Memory,
     /// Modules, graphs and new streams.
     Loader,
+    /// As many compiles as there are cores.
+    Compiler,
+    /// Copies to and from staging.
+    Copier,
 }
 
 impl Engine {
+    /// Only a pool that is not resident can fail.
     pub(crate) fn send(
         self: &Arc<Self>,
-        thread: &JobThread,
+        pool: &Pool,
         job: impl FnOnce(&Arc<Self>) + Send + 'static,
-    ) {
-        if self.health.is_forked() {
-            return std::mem::forget(job);
-        }
-        thread.send(self.counted(job));
-        self.driver().handed_off();
-    }
-
-    /// Wraps a job so that `catch_up` waits until it has run or been dropped.
-    fn counted(self: &Arc<Self>, job: impl FnOnce(&Arc<Self>) + Send + 'static) -> Job {
+    ) -> Result<()> {
+        /// Counts the job until it has run or been dropped.
         struct Counted(Arc<Engine>);
         impl Drop for Counted {
             fn drop(&mut self) {
@@ -49,19 +45,25 @@ impl Engine {
             }
         }
 
+        if self.health.is_forked() {
+            std::mem::forget(job);
+            return Ok(());
+        }
         self.unfinished_jobs.fetch_add(1, AcqRel);
         let counted = Counted(Arc::clone(self));
-        Box::new(move || {
+        pool.send(Box::new(move || {
             let counted = counted;
             contain(|| job(&counted.0));
-        })
+        }))?;
+        self.driver().handed_off();
+        Ok(())
     }
 
-    /// Starts a job on a thread of `pool`, and returns a future for its result. A job that has not
+    /// Starts a job, and returns a future for its result. A job that has not
     /// started is dropped with that future, so what it holds does not wait behind other jobs.
-    pub(crate) fn call_in<T, F>(
+    pub(crate) fn call_unless_dropped<T, F>(
         self: &Arc<Self>,
-        pool: &Arc<ThreadPool>,
+        role: Role,
         job: F,
     ) -> Result<impl Future<Output = Result<T>> + use<T, F>>
     where
@@ -84,12 +86,11 @@ impl Engine {
         let (sender, receiver) = oneshot::channel();
         let ours = Unstarted(Arc::new(Mutex::new(Some(job))));
         let theirs = Unstarted(Arc::clone(&ours.0));
-        pool.send(self.counted(move |engine| {
+        self.send(&self.pools[role as usize], move |engine| {
             if let Some(job) = theirs.take() {
                 _ = sender.send(job(engine));
             }
-        }))?;
-        self.driver().handed_off();
+        })?;
         let engine = Arc::clone(self);
         Ok(async move {
             let _ours = ours;
@@ -103,7 +104,7 @@ impl Engine {
         role: Role,
         job: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
     ) {
-        self.send(&self.threads[role as usize], |engine| {
+        _ = self.send(&self.pools[role as usize], |engine| {
             // Once the context is dead, every clean-up fails for the reason already given.
             if let (Err(error), None) = (job(engine), engine.health.failure()) {
                 engine.report(engine.observe(error));
@@ -122,7 +123,7 @@ impl Engine {
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.send(&self.threads[role as usize], |engine| {
+        _ = self.send(&self.pools[role as usize], |engine| {
             _ = sender.send(job(engine).map_err(|error| engine.observe(error)));
         });
         let engine = Arc::clone(self);
@@ -145,9 +146,7 @@ impl Engine {
             || error.kind() == ErrorKind::Faulted && self.fault_reported.swap(true, Relaxed);
         if error.kind() != ErrorKind::Shutdown && !repeated() {
             let handler = Arc::clone(&self.config.handler);
-            self.send(&self.threads[Role::Cleanup as usize], move |_| {
-                handler(error)
-            });
+            _ = self.send(&self.pools[Role::Cleanup as usize], move |_| handler(error));
         }
     }
 
@@ -156,9 +155,10 @@ impl Engine {
         self.unfinished_jobs.load(Acquire) > 0
     }
 
-    /// Blocks until our threads have acted on all that has happened so far, for the simulator's
-    /// tests.
-    pub(crate) fn catch_up(&self) {
+    /// Lets `time` pass at once, and blocks until our threads have acted on all that has happened.
+    /// It is for the simulator's tests.
+    pub(crate) fn catch_up(&self, time: Duration) {
+        self.schedule.skip(nanos(time));
         loop {
             if !self.has_jobs() && !self.schedule.is_awaited() {
                 self.schedule.sweep_all();

@@ -7,16 +7,13 @@ mod jobs;
 mod pace;
 mod poller;
 mod pool;
-mod reactor;
 mod schedule;
-mod threads;
 
 pub(crate) use engine::{Config, Engine, cores};
 pub(crate) use health::{Begun, Phase, Recheck};
 pub(crate) use jobs::Role;
-pub(crate) use pace::Budget;
-pub(crate) use reactor::NapTimer;
-pub(crate) use schedule::{Due, Schedule, Timer};
-pub(crate) use threads::{JobThread, spawn};
+pub(crate) use pace::{Budget, PIECE_BYTES};
+pub(crate) use pool::{Pool, spawn};
 #[cfg(test)]
-pub(crate) use {schedule::Shift, threads::Job};
+pub(crate) use schedule::Shift;
+pub(crate) use schedule::{Due, Schedule, Timer};

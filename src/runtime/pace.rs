@@ -11,8 +11,14 @@ use std::task::{Context, Poll, Waker};
 use tokio::task::coop;
 
 use super::engine::Engine;
-use crate::forecast::tuning::{BYTES_PER_BUDGET, PIECE_BYTES, YIELD_BACKSTOP};
-use crate::sync::{wake, yield_once};
+use crate::sync::{MILLISECOND, Nanos, wake, yield_once};
+
+/// The most that one poll copies or zeroes, which takes a fraction of a millisecond.
+pub(crate) const PIECE_BYTES: usize = 1 << 20;
+/// Tokio gives each poll a budget of 128, so one piece uses it up.
+const BYTES_PER_BUDGET: usize = PIECE_BYTES / 128;
+/// The poller wakes a task that yielded and has not been polled for this long.
+const YIELD_BACKSTOP: Nanos = MILLISECOND;
 
 /// Makes a future yield when its task has used up Tokio's budget.
 #[derive(Default)]

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use super::pool::spawn;
 use super::schedule::Schedule;
-use super::threads::spawn;
 use crate::Result;
-use crate::forecast::tuning::WATCHDOG_PERIOD;
-use crate::sync::contain;
+use crate::sync::{MILLISECOND, Nanos, contain};
+
+/// A poller that has not moved for this long is stuck in a user's waker, and is replaced.
+const WATCHDOG_PERIOD: Nanos = 100 * MILLISECOND;
 
 pub(super) fn start(schedule: &Arc<Schedule>) -> Result<()> {
     start_poller(Arc::clone(schedule))?;

@@ -1,16 +1,42 @@
-//! Threads that run long jobs side by side, and exist only while there are such jobs.
+//! Threads that run what may block, with the context bound.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use super::threads::{Job, spawn};
-use crate::Result;
-use crate::forecast::tuning::THREAD_LINGER;
-use crate::sync::{Clock, Condvar, Mutex, contain};
+use crate::driver::Driver;
+use crate::sync::{Clock, Condvar, MILLISECOND, Mutex, NEVER, Nanos, contain};
+use crate::{Error, Result};
 
-pub(crate) struct ThreadPool {
-    role: &'static str,
-    limit: usize,
+/// A thread that is not resident ends after this long without a job. Starting one takes 100 µs.
+const LINGER: Nanos = 100 * MILLISECOND;
+/// NVRTC and the driver's compiler recurse as deeply as the code nests, by 1.6 KiB for each
+/// `else if`, and an overflow aborts the process. Only the pages that they touch take memory.
+const COMPILER_STACK: usize = 256 << 20;
+
+pub(super) type Job = Box<dyn FnOnce() + Send>;
+
+/// Starts a thread that is never joined. Linux shows the first 15 bytes of its name.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let mut builder = std::thread::Builder::new().name(format!("gpu-{name}"));
+    if matches!(name, "compiler" | "loader") {
+        builder = builder.stack_size(COMPILER_STACK);
+    }
+    match builder.spawn(body) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::other(error).during(format_args!("starting the {name} thread"))),
+    }
+}
+
+/// Jobs start in the order in which they are sent. Those that are left still run after a drop.
+pub(crate) struct Pool {
+    name: &'static str,
+    most_threads: usize,
+    /// Only the threads keep it, so that one of them releases the context.
+    driver: Weak<dyn Driver>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
     state: Mutex<State>,
     more: Condvar,
 }
@@ -20,50 +46,86 @@ struct State {
     jobs: VecDeque<Job>,
     threads: usize,
     idle: usize,
+    dropped: bool,
 }
 
-impl ThreadPool {
-    pub(crate) fn new(role: &'static str, limit: usize) -> Arc<Self> {
-        Arc::new(Self {
-            role,
-            limit,
-            state: Mutex::new(State::default()),
-            more: Condvar::new(),
-        })
+impl Pool {
+    /// A pool whose threads exist only while it has jobs.
+    pub(crate) fn new(name: &'static str, most_threads: usize, driver: &Arc<dyn Driver>) -> Self {
+        Self {
+            name,
+            most_threads,
+            driver: Arc::downgrade(driver),
+            shared: Arc::new(Shared {
+                state: Mutex::new(State::default()),
+                more: Condvar::new(),
+            }),
+        }
     }
 
-    /// Jobs start in the order in which they are sent. Fails only if there is no thread at all, and
-    /// none can be had.
-    pub(super) fn send(self: &Arc<Self>, job: Job) -> Result<()> {
-        let mut state = self.state.lock();
-        if state.jobs.len() >= state.idle && state.threads < self.limit {
-            let pool = Arc::clone(self);
-            match spawn(self.role, move || pool.serve()) {
-                Ok(()) => state.threads += 1,
+    /// A pool of one thread, which stays until the pool is dropped.
+    pub(crate) fn resident(name: &'static str, driver: &Arc<dyn Driver>) -> Result<Self> {
+        let pool = Self::new(name, 1, driver);
+        pool.add_thread(&mut pool.shared.state.lock(), NEVER)?;
+        Ok(pool)
+    }
+
+    /// Fails only if there is no thread at all, and none can be had.
+    pub(super) fn send(&self, job: Job) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        if state.jobs.len() >= state.idle && state.threads < self.most_threads {
+            match self.add_thread(&mut state, LINGER) {
                 Err(error) if state.threads == 0 => return Err(error),
-                Err(_) => {}
+                _ => {}
             }
         }
         state.jobs.push_back(job);
-        self.more.notify_one();
+        let is_waiting = state.idle > 0;
+        drop(state);
+        if is_waiting {
+            self.shared.more.notify_one();
+        }
         Ok(())
     }
 
-    fn serve(&self) {
-        let (mut state, mut idle_for) = (self.state.lock(), Clock::start());
-        loop {
-            if let Some(job) = state.jobs.pop_front() {
-                drop(state);
-                contain(job);
-                (state, idle_for) = (self.state.lock(), Clock::start());
-            } else if idle_for.now() < THREAD_LINGER {
-                state.idle += 1;
-                state = self.more.wait(state, THREAD_LINGER);
-                state.idle -= 1;
-            } else {
-                state.threads -= 1;
-                return;
+    fn add_thread(&self, state: &mut State, linger: Nanos) -> Result<()> {
+        let driver = self.driver.upgrade().expect("the engine that sends has it");
+        let shared = Arc::clone(&self.shared);
+        spawn(self.name, move || {
+            while let Some(job) = shared.next_job(linger) {
+                driver.in_background(|| contain(job));
             }
+        })?;
+        state.threads += 1;
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn discard_jobs(&self) {
+        let jobs = std::mem::take(&mut self.shared.state.lock().jobs);
+        drop(jobs);
+    }
+}
+
+impl Shared {
+    /// Gives none if the thread should end.
+    fn next_job(&self, linger: Nanos) -> Option<Job> {
+        let idle_for = Clock::start();
+        let mut state = self.state.lock();
+        while state.jobs.is_empty() && !state.dropped && idle_for.now() < linger {
+            state.idle += 1;
+            state = self.more.wait(state, linger);
+            state.idle -= 1;
         }
+        let job = state.jobs.pop_front();
+        state.threads -= usize::from(job.is_none());
+        job
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.state.lock().dropped = true;
+        self.shared.more.notify_all();
     }
 }

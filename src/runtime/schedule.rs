@@ -99,6 +99,8 @@ impl Timer for Call {
 
 pub(crate) struct Schedule {
     clock: Clock,
+    /// The time that a test has added to the clock.
+    skipped: atomic::AtomicU64,
     /// When the next sweep must start. A sweep resets it before reading any due time, and whoever
     /// sets a due time lowers it afterwards, so one of the two sees the other.
     deadline: CachePadded<AtomicU64>,
@@ -140,6 +142,7 @@ impl Schedule {
     pub(super) fn new() -> Self {
         Self {
             clock: Clock::start(),
+            skipped: 0.into(),
             deadline: AtomicU64::new(NEVER).into(),
             state: Mutex::new(State::default()).into(),
             poller: Condvar::new().into(),
@@ -149,7 +152,13 @@ impl Schedule {
     }
 
     pub(super) fn now(&self) -> Nanos {
-        self.clock.now()
+        self.clock.now() + self.skipped.load(Relaxed)
+    }
+
+    /// Moves the clock forward, though never so far that a deadline would overflow.
+    pub(super) fn skip(&self, time: Nanos) {
+        let add = |skipped: Nanos| Some(skipped.saturating_add(time).min(NEVER / 4));
+        _ = self.skipped.fetch_update(Relaxed, Relaxed, add);
     }
 
     /// Makes sure that a sweep starts by `due`.
@@ -238,7 +247,8 @@ impl Schedule {
 
     pub(crate) fn sweep(&self, shift: &mut Shift) {
         self.deadline.swap(NEVER, AcqRel);
-        let (now, state) = (self.now(), self.state.lock());
+        let now = self.now();
+        let state = self.state.lock();
         let asked = state.full_sweeps_asked;
         let all = asked > state.full_sweeps_done;
         let is_due = |timer: &&Arc<dyn Timer>| all || timer.due().from.load(Relaxed) <= now;
@@ -267,7 +277,8 @@ impl Schedule {
     pub(crate) fn sleep(&self, shift: &Shift) -> bool {
         let mut state = self.state.lock();
         while !state.exiting && state.shift == shift.id {
-            let (deadline, now) = (self.deadline.load(Acquire), self.now());
+            let deadline = self.deadline.load(Acquire);
+            let now = self.now();
             if deadline <= now {
                 return true;
             }
@@ -307,7 +318,8 @@ impl Schedule {
             state.watchdog_parked = true;
             state = self.watchdog.wait(state, NEVER);
         }
-        let (pulse, was_asleep) = (self.pulse.load(Relaxed), state.poller_is_asleep());
+        let pulse = self.pulse.load(Relaxed);
+        let was_asleep = state.poller_is_asleep();
         if !state.exiting {
             state = self.watchdog.wait(state, period);
         }

@@ -198,11 +198,23 @@ impl Simulator {
     ///
     /// Dropping the future has no effect.
     pub async fn settled(&self) {
+        self.advance(Duration::ZERO).await;
+    }
+
+    /// Moves the clock of each `Gpu` forward, and is [`settled`](Self::settled) before and after.
+    ///
+    /// That clock has the deadline of a shutdown, the warning about slow work, and the return of
+    /// cached memory. Kernels' durations go by Tokio's.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, it moves the clock even if the future is dropped.
+    pub async fn advance(&self, time: Duration) {
         let device = Arc::clone(self.device());
         match tokio::runtime::Handle::try_current() {
             // It fails only if the runtime is going away, and this task with it.
-            Ok(runtime) => _ = runtime.spawn_blocking(move || device.settle()).await,
-            Err(_) => device.settle(),
+            Ok(runtime) => _ = runtime.spawn_blocking(move || device.settle(time)).await,
+            Err(_) => device.settle(time),
         }
     }
 
@@ -275,7 +287,11 @@ impl GpuBuilder {
         }
         let gpu = self.start(Simulated::open(simulator.device())?)?;
         let engine = Arc::downgrade(gpu.engine());
-        let catch_up = move || _ = engine.upgrade().inspect(|engine| engine.catch_up());
+        let catch_up = move |time| {
+            if let Some(engine) = engine.upgrade() {
+                engine.catch_up(time);
+            }
+        };
         simulator.device().add_catch_up(catch_up);
         Ok(gpu)
     }

@@ -51,6 +51,8 @@ impl Completion {
         let mut done = true;
         for point in self.points() {
             done &= point.outcome().transpose()?.is_some();
+            // Whoever asks may well ask again.
+            point.hurry();
         }
         Ok(done)
     }

@@ -10,7 +10,7 @@ use super::trace::Trace;
 use crate::Error;
 use crate::admission::Charge;
 use crate::driver::Event;
-use crate::runtime::{Engine, NapTimer};
+use crate::runtime::Engine;
 use crate::sync::Nanos;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +61,4 @@ pub(crate) struct InFlight {
     /// The id of the first watcher to come, or zero. Later ones wait in the timeline's map.
     pub(crate) watcher: u64,
     pub(crate) waker: Option<Waker>,
-    /// What that watcher's task naps on.
-    pub(crate) timer: Option<Arc<NapTimer>>,
 }

@@ -88,17 +88,11 @@ pub(crate) struct Watcher {
     point: Point,
     /// Zero until the timeline has stored a waker for it.
     id: u64,
-    /// Its last poll only yielded.
-    yielded: bool,
 }
 
 impl Watcher {
     pub(crate) fn new(point: Point) -> Self {
-        Self {
-            point,
-            id: 0,
-            yielded: false,
-        }
+        Self { point, id: 0 }
     }
 
     pub(crate) fn point(&self) -> &Point {
@@ -110,24 +104,9 @@ impl Future for Watcher {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { point, id, yielded } = &mut *self;
-        let (timeline, position) = (&point.timeline, point.position);
-        let has_yielded = std::mem::take(yielded);
-        if let Some(outcome) = point.outcome() {
-            return Poll::Ready(outcome);
-        }
-        if has_yielded {
-            timeline.check_ahead(position);
-            if let Some(outcome) = point.outcome() {
-                return Poll::Ready(outcome);
-            }
-        } else if *id == 0 && timeline.should_yield_first() {
-            *yielded = true;
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        if let Some(wait) = timeline.watch(position, id, cx.waker()) {
-            timeline.wait(position, *id, wait, cx);
+        let Self { point, id } = &mut *self;
+        if point.outcome().is_none() {
+            point.timeline.watch(point.position, id, cx);
         }
         point.outcome().map_or(Poll::Pending, Poll::Ready)
     }

@@ -6,12 +6,17 @@ use std::time::Duration;
 
 use super::in_flight::{Access, Interest};
 use super::state::Timeline;
+use super::watch::Look;
 use crate::driver::{Bound, Event, RelaxedCapture};
-use crate::forecast::Check;
-use crate::forecast::tuning::{MOST_SETTLED, RECORD_TRIES};
 use crate::runtime::{Due, Recheck, Schedule, Timer};
 use crate::sync::{MILLISECOND, Nanos, contain, nanos, wake, yield_now};
+use crate::wait::{Seen, Work};
 use crate::{Error, ErrorKind};
+
+/// About the most submissions that the poller settles on one timeline before it serves the others.
+const MOST_SETTLED: usize = 64;
+/// A record that fails this often in a row will never succeed.
+const RECORD_TRIES: u8 = 100;
 
 impl Timer for Timeline {
     fn due(&self) -> &Due {
@@ -23,25 +28,27 @@ impl Timer for Timeline {
     /// A query that says "done" costs ten times one that says "not yet", and speaks for all earlier
     /// work too. So on a timeline that finishes much at a time, it asks ahead and works back.
     fn fire(self: Arc<Self>, schedule: &Schedule) {
-        let (mut ahead, mut settled) = (usize::MAX, 0);
+        let mut ahead = usize::MAX;
+        let mut settled = 0;
         loop {
             schedule.show_pulse();
             if let Some(cause) = self.engine.health.failure() {
                 self.give_up(cause);
             }
-            let (now, mut state) = (self.engine.now(), self.state.lock());
+            let now = self.engine.now();
+            let mut state = self.state.lock();
             ahead = ahead.min(state.last_settled.max(1));
             ahead = ahead.min(state.in_flight.len());
             if ahead == 0 || settled >= MOST_SETTLED {
-                if state.resting && settled == 0 && std::mem::take(&mut state.scheduled) {
+                if ahead == 0 && std::mem::take(&mut state.scheduled) {
                     schedule.remove(&*self);
                 }
-                (state.resting, state.last_settled) = (ahead == 0, settled);
-                let rest = self.engine.config.policy.backstop();
-                self.due.set(now, if ahead == 0 { rest } else { 0 });
+                state.last_settled = settled;
+                self.due.set(now, 0);
                 return;
             }
-            let (first, asked) = (state.first(), &state.in_flight[ahead - 1]);
+            let first = state.first();
+            let asked = &state.in_flight[ahead - 1];
             let position = first + ahead as u64 - 1;
             let event = asked.recorded.then(|| Arc::clone(&asked.event));
             drop(state);
@@ -67,8 +74,12 @@ impl Timer for Timeline {
 }
 
 impl Recheck for Timeline {
+    /// A shutdown waits for all work, and must not give up any that has in fact finished.
     fn recheck(self: Arc<Self>) {
-        if let Some(cause) = self.engine.health.failure() {
+        if !self.is_idle() {
+            self.hurry(self.last());
+            Arc::clone(&self).fire(&self.engine.schedule);
+        } else if let Some(cause) = self.engine.health.failure() {
             self.give_up(cause);
         }
     }
@@ -90,7 +101,8 @@ impl Timeline {
     /// Retries a record that failed. An event that comes later in the stream covers the work too.
     /// The lock keeps a capture of ours from starting meanwhile.
     fn record_again(&self, position: u64) {
-        let (driver, mut state) = (self.engine.driver(), self.state.lock());
+        let driver = self.engine.driver();
+        let mut state = self.state.lock();
         let Some(submission) = state.at(position) else {
             return;
         };
@@ -116,29 +128,28 @@ impl Timeline {
             return;
         }
         let now = self.engine.now();
-        // A task that has let the backstop pass is not being polled.
-        state.task_waits &= now < self.due.get();
-        let (plan, oldest) = (state.plan(now), &mut state.in_flight[0]);
-        let early = oldest.waker.take_if(|_| plan.check && !state.task_waits);
-        state.task_waits |= early.is_some();
-        // One that was woken early, and has not come, may still be far from its end.
-        let woken = oldest.watcher != 0 && !state.task_waits;
-        let needed = woken || self.engine.counters.waiting.load(Relaxed) > 0;
-        state.forecaster.saw_running(asked);
-        self.due.set(now, self.poller_nap(state, plan, needed));
+        state.seen_running = state.seen_running.max(asked);
+        let wakes = state
+            .waiting
+            .poller_leaves(&state.oldest, now, now >= self.due.get());
+        let early = state.in_flight[0].waker.take_if(|_| wakes);
+        // Those who wait in a line may be waiting for what this holds.
+        let needed = self.engine.counters.waiting.load(Relaxed) > 0;
+        self.due.set(now, state.poller_delay(now, needed));
 
         let oldest = &state.in_flight[0];
-        let (label, pending) = (oldest.trace.label, now.saturating_sub(oldest.submitted));
+        let label = oldest.trace.label;
+        let pending = now.saturating_sub(oldest.submitted);
         let slow = pending > nanos(self.engine.config.warn_after);
         let warn = slow && !std::mem::replace(&mut state.warned, true);
         drop(guard);
-        early.into_iter().for_each(wake);
+        if let Some(waker) = early {
+            wake(waker);
+        }
         if warn {
-            let (gpu, queue, pending) = (
-                self.engine.name(),
-                self.name(),
-                Duration::from_nanos(pending),
-            );
+            let gpu = self.engine.name();
+            let queue = self.name();
+            let pending = Duration::from_nanos(pending);
             contain(|| {
                 tracing::warn!(target: "cuda_await", gpu, queue, label, ?pending, "GPU work is still pending");
             });
@@ -146,34 +157,39 @@ impl Timeline {
     }
 
     /// Completes the submission at `position`, whose event has happened. The poller and a checking
-    /// task may both call this; the second finds nothing to do. `by` is that task's watcher, and
-    /// what it saw.
-    pub(crate) fn settle(&self, position: u64, by: Option<(u64, Check)>) {
-        let (engine, mut state) = (&self.engine, self.state.lock());
+    /// task may both call this; the second finds nothing to do. `by` is that task's look.
+    pub(crate) fn settle(&self, position: u64, by: Option<Look>) {
+        let engine = &self.engine;
+        let mut state = self.state.lock();
         if state.first() != position || engine.health.failure().is_some() {
             return;
         }
         let Some(mut done) = state.in_flight.pop_front() else {
             return;
         };
-        by.inspect(|(_, check)| state.forecaster.note(check));
-        let now = by.map_or_else(|| engine.now(), |(_, check)| check.ended);
-        let alone = state.in_flight.is_empty();
-        state
-            .forecaster
-            .finish(now, by.is_some(), alone && done.watcher != 0);
+        let now = by.map_or_else(|| engine.now(), |look| look.at);
+        let Work {
+            started, forecast, ..
+        } = state.oldest;
+        let seen = Seen {
+            last_running: state.seen_running.max(by.map_or(0, |it| it.running)) - started,
+            first_done: now.saturating_sub(started),
+        };
+        state.history.learn(done.kind, forecast, seen);
         state.spare_events.push_back(done.event);
         // Under the lock, as another thread may publish a later position before we publish this.
         let room_wanted = self.room().give_back(done.charge);
         state.start_oldest(now);
         if by.is_some() && state.is_left_to_poller() {
-            self.reschedule(state, now);
+            self.hasten(state, now);
         } else {
             drop(state);
         }
 
         // Whoever sees the work done should find its scratch memory free.
-        done.held.into_iter().for_each(|(held, _)| held.release());
+        for (held, _) in done.held {
+            held.release();
+        }
         engine.counters.completed.fetch_add(1, Relaxed);
         let outcome = match done.interest {
             Interest::Awaited => "completed",
@@ -190,9 +206,10 @@ impl Timeline {
         let drained = engine.health.end_submission();
         let watched = self.progress.publish(position);
 
-        drop(done.timer);
-        let is_awake = by.is_some_and(|(watcher, _)| watcher == done.watcher);
-        done.waker.filter(|_| !is_awake).into_iter().for_each(wake);
+        let is_awake = by.is_some_and(|look| look.watcher == done.watcher);
+        if let Some(waker) = done.waker.filter(|_| !is_awake) {
+            wake(waker);
+        }
         if watched {
             self.wake_watchers(position);
         }
@@ -243,7 +260,9 @@ impl Timeline {
             if engine.health.end_submission() {
                 engine.health.announce();
             }
-            lost.waker.into_iter().for_each(wake);
+            if let Some(waker) = lost.waker {
+                wake(waker);
+            }
         }
     }
 }

@@ -10,12 +10,12 @@ use crossbeam_utils::CachePadded;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{SharedStream, SideStream};
+use crate::Result;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::{Event, Stream};
-use crate::forecast::{FirstYields, Forecaster, Plan};
 use crate::runtime::{Due, Engine, Recheck, Role};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
-use crate::{Result, WaitPolicy};
+use crate::wait::{History, Waiting, Work};
 
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
@@ -27,7 +27,6 @@ pub(crate) struct Timeline {
     pub(super) progress: Arc<Progress>,
     /// When the poller looks next. It is set under the lock of `state`.
     pub(super) due: CachePadded<Due>,
-    pub(super) first_yields: FirstYields,
     pub(super) state: CachePadded<Mutex<State>>,
 }
 
@@ -72,9 +71,13 @@ pub(super) struct State {
     pub(super) in_flight: VecDeque<InFlight>,
     pub(super) last: u64,
     pub(super) last_with_sources: u64,
-    pub(super) forecaster: Forecaster,
-    /// The task of the oldest submission waits for itself.
-    pub(super) task_waits: bool,
+    pub(super) history: History,
+    /// The oldest submission, who waits for it, and when it was last seen to be running.
+    pub(super) oldest: Work,
+    pub(super) waiting: Waiting,
+    pub(super) seen_running: Nanos,
+    /// How many more tasks may check in their first poll.
+    pub(super) first_checks: u8,
     /// The last position that only the poller will notice, and that somebody needs it to.
     pub(super) left_to_poller: u64,
     /// The oldest submission has been logged as slow.
@@ -91,8 +94,6 @@ pub(super) struct State {
     pub(super) adoptions: Vec<Arc<SharedStream>>,
     /// The timeline is one of the poller's timers.
     pub(super) scheduled: bool,
-    /// The poller found it empty, and nothing was submitted since.
-    pub(super) resting: bool,
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,
 }
@@ -110,15 +111,25 @@ impl State {
 
     /// Another submission, if any, has become the oldest.
     pub(super) fn start_oldest(&mut self, now: Nanos) {
-        (self.task_waits, self.warned) = (false, false);
-        if let Some(oldest) = self.in_flight.front() {
-            self.forecaster.start(oldest.kind, oldest.submitted, now);
+        let oldest = self.in_flight.front();
+        self.waiting
+            .restart(now, oldest.is_some_and(|it| it.waker.is_some()));
+        self.warned = false;
+        self.seen_running = now;
+        if let Some(oldest) = oldest {
+            self.oldest = Work {
+                submitted: oldest.submitted,
+                started: now,
+                forecast: self.history.forecast(oldest.kind),
+                behind: self.in_flight.len() - 1,
+            };
         }
     }
 
-    pub(super) fn plan(&self, now: Nanos) -> Plan {
-        self.forecaster
-            .plan(now, self.in_flight.len().saturating_sub(1))
+    /// How long the poller may stay away.
+    pub(super) fn poller_delay(&self, now: Nanos, needed: bool) -> Nanos {
+        let needed = needed || self.is_left_to_poller();
+        self.waiting.poller_delay(&self.oldest, now, needed)
     }
 
     pub(super) fn is_left_to_poller(&self) -> bool {
@@ -130,7 +141,7 @@ impl Timeline {
     pub(super) fn new(name: String, stream: Arc<SharedStream>, room: Arc<Room>) -> Arc<Self> {
         let engine = Arc::clone(room.device().engine());
         let state = State {
-            forecaster: Forecaster::new(engine.config.policy),
+            waiting: Waiting::new(engine.config.policy),
             ..State::default()
         };
         let timeline = Arc::new_cyclic(|timeline| Self {
@@ -141,7 +152,6 @@ impl Timeline {
                 open: CachePadded::default(),
             }),
             exposed: stream.get().adopted.into(),
-            first_yields: FirstYields::new(engine.config.policy),
             due: Due::new().into(),
             state: Mutex::new(state).into(),
             engine,
@@ -220,55 +230,42 @@ impl Timeline {
 
     /// Puts the open submission in flight.
     pub(crate) fn commit(self: &Arc<Self>, submission: InFlight) {
-        let (now, mut state) = (submission.submitted, self.state.lock());
+        let now = submission.submitted;
+        let mut state = self.state.lock();
         state.last += 1;
         self.progress.open.set_position(0);
         if !submission.sources.is_empty() {
             state.last_with_sources = state.last;
         }
-        state.resting = false;
         let rejected = submission.interest == Interest::Rejected;
         state.in_flight.push_back(submission);
         if !std::mem::replace(&mut state.scheduled, true) {
             self.engine.schedule.add(Arc::clone(self) as _);
         }
-        let (alone, was_needed) = (state.in_flight.len() == 1, state.is_left_to_poller());
+        let was_needed = state.is_left_to_poller();
         if rejected || self.room.is_full() {
             state.left_to_poller = state.last;
         }
-        if alone {
+        state.oldest.behind = state.in_flight.len() - 1;
+        if state.oldest.behind == 0 {
             state.start_oldest(now);
-            // Unless its task is about to check or nap, it is about to need the poller.
-            let plan = state.plan(now);
-            let lazy = plan.check || self.engine.config.policy == WaitPolicy::Reactor;
-            let due = self.due.set(now, self.poller_nap(&state, plan, !lazy));
-            drop(state);
-            self.engine.schedule.sweep_by(due);
-        } else if !was_needed && state.is_left_to_poller() {
             self.reschedule(state, now);
+        } else if !was_needed && state.is_left_to_poller() {
+            self.hasten(state, now);
         }
     }
 
-    /// How long the poller may stay away. It follows the plan if it is `needed`, or anybody depends
-    /// on it. Otherwise it is only the backstop.
-    pub(super) fn poller_nap(&self, state: &State, plan: Plan, needed: bool) -> Nanos {
-        let sleeps = |oldest: &InFlight| oldest.waker.is_some() && !state.task_waits;
-        match needed || state.is_left_to_poller() || state.in_flight.front().is_some_and(sleeps) {
-            true => plan.nap,
-            false => plan.nap + state.forecaster.backstop(),
-        }
-    }
-
-    /// Follows a change that any thread but the poller made, and unlocks. Only a task that waits
-    /// for itself puts the poller off, or a stream of changes could do so for ever.
+    /// Sets when the poller comes next, and unlocks.
     pub(super) fn reschedule(&self, state: MutexGuard<'_, State>, now: Nanos) {
-        let nap = self.poller_nap(&state, state.plan(now), false);
-        if now + nap < self.due.get() {
-            let due = self.due.set(now, nap);
-            drop(state);
-            self.engine.schedule.sweep_by(due);
-        } else if state.task_waits && !state.is_left_to_poller() {
-            self.due.set(now, nap);
+        let due = self.due.set(now, state.poller_delay(now, false));
+        drop(state);
+        self.engine.schedule.sweep_by(due);
+    }
+
+    /// Like `reschedule`, but never puts the poller off, as a stream of changes could for ever.
+    pub(super) fn hasten(&self, state: MutexGuard<'_, State>, now: Nanos) {
+        if now + state.poller_delay(now, false) < self.due.get() {
+            self.reschedule(state, now);
         }
     }
 

@@ -92,7 +92,8 @@ impl Timeline {
     }
 
     fn wait_for_side_streams(&self, state: &State) -> Result<()> {
-        let (driver, mut sides) = (self.engine.driver(), state.side_streams.iter());
+        let driver = self.engine.driver();
+        let mut sides = state.side_streams.iter();
         sides.try_for_each(|side| driver.wait(self.stream(), side.end()))
     }
 
@@ -103,7 +104,8 @@ impl Timeline {
         waiter: StreamRef<'_>,
         its_engine: &Arc<Engine>,
     ) -> Result<bool> {
-        let (driver, mut state) = (self.engine.driver(), self.state.lock());
+        let driver = self.engine.driver();
+        let mut state = self.state.lock();
         if position < state.first() {
             // It is being settled, or was given up.
             return self.engine.health.failure().cloned().map_or(Ok(true), Err);

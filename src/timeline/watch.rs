@@ -1,193 +1,165 @@
 //! A timeline's side of being awaited.
 //!
-//! A watcher always stores its waker, so the poller can finish any wait. But the task of the oldest
-//! submission may also *wait for itself*: it checks the event, and yields or naps in between. The
-//! poller then stays away, and takes over only if that task does not come back in time.
+//! The first watcher of the oldest submission may look for itself. All others only store their
+//! wakers, and leave the looking to the poller.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Waker};
+use std::task::Context;
 
 use super::in_flight::Interest;
 use super::state::{State, Timeline};
-use crate::driver::Event;
-use crate::forecast::tuning::QUICKEST_WORK;
-use crate::forecast::{Away, Check};
-use crate::runtime::NapTimer;
-use crate::sync::{MutexGuard, Nanos, yield_once};
+use crate::sync::{MICROSECOND, MutexGuard, Nanos};
+use crate::wait::Away;
 
-/// What a task that waits for itself does in one poll.
-pub(super) struct OwnWait {
-    event: Arc<Event>,
-    /// How long it goes on checking.
-    length: Nanos,
-    /// How it then naps. Without one, it yields.
-    nap: Option<(Arc<NapTimer>, Nanos)>,
+/// The longest that one poll checks. It covers the usual end of steady work, as a yield adds 15 µs.
+const LONGEST_CHECK: Nanos = 40 * MICROSECOND;
+/// A task yields before it first checks, so that it can submit whatever it is joining this work
+/// with. Once that has shown that there is nothing else, it may skip the yield this many times.
+const FIRST_CHECKS: u8 = 31;
+
+/// A task's last query in one poll.
+#[derive(Clone, Copy)]
+pub(crate) struct Look {
+    pub(super) watcher: u64,
+    pub(super) at: Nanos,
+    /// When the one before it found the work running, or zero.
+    pub(super) running: Nanos,
+}
+
+impl State {
+    /// The submission at `position`, if `id` is its first watcher. It is given a number if it has
+    /// none.
+    fn own(&mut self, position: u64, id: &mut u64) -> Option<&mut super::InFlight> {
+        let is_new = *id == 0;
+        if is_new {
+            self.last_watcher += 1;
+            *id = self.last_watcher;
+        }
+        let submission = self.at(position)?;
+        if is_new && submission.watcher == 0 {
+            submission.watcher = *id;
+        }
+        (submission.watcher == *id).then_some(submission)
+    }
+
+    /// How long a task goes on checking. With other work in flight, its worker has more to do.
+    fn check_length(&mut self, is_first_poll: bool, is_only_work: bool) -> Nanos {
+        if !is_only_work {
+            self.first_checks = 0;
+            return 0;
+        }
+        if !is_first_poll {
+            self.first_checks = FIRST_CHECKS;
+            return LONGEST_CHECK;
+        }
+        let may_check = self.first_checks > 0;
+        self.first_checks -= u8::from(may_check);
+        if may_check { LONGEST_CHECK } else { 0 }
+    }
 }
 
 impl Timeline {
-    /// Stores `waker` for the watcher `id`, which is given a number if it is still zero.
-    ///
-    /// The caller looks at the outcome again afterwards, as nothing is stored once there is one.
-    pub(super) fn watch(&self, position: u64, id: &mut u64, waker: &Waker) -> Option<OwnWait> {
-        // Cloned and dropped outside the lock, and only if the stored one will not do.
-        let mut spare = (*id == 0).then(|| waker.clone());
-        let mut timer = None;
-        loop {
-            let (now, mut guard) = (self.engine.now(), self.state.lock());
-            let state = &mut *guard;
-            if self.progress.is_done(position) || self.engine.health.failure().is_some() {
-                return None;
+    /// One poll by the watcher `id`. The caller looks at the outcome again afterwards, as no waker
+    /// is stored once there is one.
+    pub(super) fn watch(&self, position: u64, id: &mut u64, cx: &mut Context<'_>) {
+        let is_first_poll = *id == 0;
+        let mut now = self.engine.now();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let is_oldest = position == state.first();
+        let own = state
+            .own(position, id)
+            .filter(|it| is_oldest && it.recorded);
+        let Some(event) = own.map(|it| Arc::clone(&it.event)) else {
+            drop(guard);
+            return self.leave(position, *id, None, cx);
+        };
+        let checks = state.waiting.task_arrives(&state.oldest, now);
+        let may_nap = state.waiting.task_may_nap(&state.oldest);
+        let is_only_work = self.engine.health.in_flight() == 1;
+        let length = checks.then(|| state.check_length(is_first_poll, is_only_work));
+        drop(guard);
+
+        let mut running = 0;
+        if checks || (may_nap && !is_first_poll) {
+            let end = now + length.unwrap_or(0);
+            while !self.query(&event) {
+                running = std::mem::replace(&mut now, self.engine.now());
+                if now >= end {
+                    return self.leave(position, *id, Some((running, may_nap)), cx);
+                }
             }
-            let newcomer = *id == 0;
-            if newcomer {
-                state.last_watcher += 1;
-                *id = state.last_watcher;
-            }
-            let is_first = |watcher| watcher == *id || (watcher == 0 && newcomer);
-            let own = state.at(position).filter(|it| is_first(it.watcher));
-            let stored = own.as_ref().and_then(|own| own.waker.as_ref());
-            if spare.is_none() && !stored.is_some_and(|stored| stored.will_wake(waker)) {
-                drop(guard);
-                spare = Some(waker.clone());
-                continue;
-            }
-            let Some(own) = own else {
-                spare = spare.and_then(|waker| state.watchers.insert((position, *id), waker));
-                self.progress.set_watched(true);
-                // It may have been published just now, by a thread that saw no flag.
-                let done = self.progress.is_done(position);
-                let late = done.then(|| state.watchers.remove(&(position, *id)));
-                self.leave_to_poller(guard, position);
-                drop((late, spare));
-                return None;
+            drop(event);
+            let look = Look {
+                watcher: *id,
+                at: now,
+                running,
             };
-            own.watcher = *id;
-            if spare.is_some() {
-                std::mem::swap(&mut own.waker, &mut spare);
+            self.settle(position, Some(look));
+            // Another thread may be settling it just now.
+            if self.progress.is_done(position) {
+                return;
             }
-            if !own.recorded || position != state.first() {
-                self.leave_to_poller(guard, position);
-                return None;
-            }
-            let (plan, oldest) = (state.plan(now), &mut state.in_flight[0]);
-            if plan.task_naps && !plan.check && oldest.timer.is_none() {
-                let Some(taken) = timer.take() else {
-                    // Making a timer is a call into the runtime.
-                    drop(guard);
-                    drop(spare.take());
-                    timer = Some(self.engine.nap_timers.take());
-                    continue;
-                };
-                oldest.timer = taken;
-            }
-            let event = Arc::clone(&oldest.event);
-            let timer = oldest
-                .timer
-                .clone()
-                .filter(|_| plan.task_naps && !plan.check);
-            let nap = timer.map(|timer| (timer, plan.nap));
-            let only_work = self.engine.health.in_flight() == 1;
-            let length = plan
-                .check
-                .then(|| state.forecaster.check_for(newcomer, only_work));
-            let napping = nap.as_ref().map(|nap| Away::Nap(nap.1));
-            let away = length.map(Away::Check).or(napping);
-            state.forecaster.polled(now, away);
-            let reliable = !state.forecaster.workers_are_busy();
-            state.task_waits = plan.check || (nap.is_some() && reliable);
-            self.reschedule(guard, now);
-            let length = length.unwrap_or(0);
-            return away.map(|_| OwnWait { event, length, nap });
         }
+        self.leave(position, *id, Some((running, may_nap)), cx);
+    }
+
+    /// Stores the task's waker, and has it polled again in time. If it may look for itself, `looked`
+    /// has when it saw the work running, and whether it may nap.
+    fn leave(
+        &self,
+        position: u64,
+        mut id: u64,
+        looked: Option<(Nanos, bool)>,
+        cx: &mut Context<'_>,
+    ) {
+        // Both are made, and dropped, outside the lock.
+        let mut waker = Some(cx.waker().clone());
+        let timer = looked
+            .filter(|it| it.1)
+            .and_then(|_| self.engine.nap_timers.take());
+        let now = self.engine.now();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if self.progress.is_done(position) || self.engine.health.failure().is_some() {
+            return;
+        }
+        let Some(own) = state.own(position, &mut id) else {
+            waker = waker.and_then(|waker| state.watchers.insert((position, id), waker));
+            self.progress.set_watched(true);
+            // It may have been published just now, by a thread that saw no flag.
+            let done = self.progress.is_done(position);
+            let late = done.then(|| state.watchers.remove(&(position, id)));
+            self.leave_to_poller(guard, position);
+            return drop((late, waker));
+        };
+        std::mem::swap(&mut own.waker, &mut waker);
+        let Some((running, _)) = looked else {
+            return self.leave_to_poller(guard, position);
+        };
+        state.seen_running = state.seen_running.max(running);
+        let away = state.waiting.task_leaves(&state.oldest, now, timer);
+        match away {
+            Away::Yield | Away::Nap(..) if !state.is_left_to_poller() => {
+                self.reschedule(guard, now)
+            }
+            _ => self.hasten(guard, now),
+        }
+        away.go(cx);
     }
 
     /// Notes that the submission at `position` will be noticed only if the poller looks.
     fn leave_to_poller(&self, mut state: MutexGuard<'_, State>, position: u64) {
-        let news = !state.is_left_to_poller();
+        let is_news = !state.is_left_to_poller();
         state.left_to_poller = state.left_to_poller.max(position);
-        if news {
-            self.reschedule(state, self.engine.now());
+        if is_news {
+            self.hasten(state, self.engine.now());
         }
     }
 
     pub(super) fn hurry(&self, position: u64) {
         self.leave_to_poller(self.state.lock(), position);
-    }
-
-    /// Checks the oldest submission, and settles it if it is done. Otherwise arranges for the task
-    /// to be polled again.
-    pub(super) fn wait(&self, position: u64, id: u64, wait: OwnWait, cx: &mut Context<'_>) {
-        let now = self.engine.now();
-        let mut check = Check {
-            began: now,
-            running: None,
-            ended: now,
-        };
-        while !self.query(&wait.event) {
-            check.running = Some(std::mem::replace(&mut check.ended, self.engine.now()));
-            if check.ended < now + wait.length {
-                continue;
-            }
-            let napping = match wait.nap {
-                Some((timer, length)) => timer.nap(length, cx).is_ok(),
-                None => {
-                    yield_once(cx);
-                    true
-                }
-            };
-            let mut state = self.state.lock();
-            if state.first() == position {
-                state.forecaster.note(&check);
-            }
-            if !napping {
-                self.leave_to_poller(state, position);
-            }
-            return;
-        }
-        drop(wait);
-        self.settle(position, Some((id, check)));
-    }
-
-    /// Whether a new watcher should let its worker's other tasks run, and then `check_ahead`.
-    pub(super) fn should_yield_first(&self) -> bool {
-        self.first_yields
-            .should_yield(self.engine.health.in_flight())
-    }
-
-    /// Asks about the newest submission that could be done by now, and failing that, about the one
-    /// at `position`. One answer of "done" settles all before it, whose tasks then need not ask.
-    pub(super) fn check_ahead(&self, position: u64) {
-        let (now, mut state) = (self.engine.now(), self.state.lock());
-        let (first, all) = (state.first(), &state.in_flight);
-        let old_enough = all.partition_point(|it| it.submitted + QUICKEST_WORK <= now);
-        let ahead = Some(first + old_enough as u64 - 1).filter(|&ahead| ahead > position);
-        let candidates = [ahead, Some(position)].map(|position| {
-            let submission = state.at(position?).filter(|it| it.recorded)?;
-            Some((position?, Arc::clone(&submission.event)))
-        });
-        drop(state);
-        let done = candidates
-            .into_iter()
-            .flatten()
-            .find(|it| self.query(&it.1));
-        let last_done = done.map(|(position, _)| position);
-        self.first_yields
-            .note(last_done.is_some() || position < first);
-        for position in first..=last_done.unwrap_or(0) {
-            let (began, running, ended) = (now, None, now);
-            self.settle(
-                position,
-                Some((
-                    0,
-                    Check {
-                        began,
-                        running,
-                        ended,
-                    },
-                )),
-            );
-        }
     }
 
     pub(super) fn unwatch(&self, position: u64, id: u64) {
@@ -205,23 +177,24 @@ impl Timeline {
 
     /// Stopping is forecast as a kind of work of its own, which starts now.
     pub(super) fn expect_stop(&self, position: u64) {
-        let (now, mut state) = (self.engine.now(), self.state.lock());
+        let now = self.engine.now();
+        let mut state = self.state.lock();
         let Some(submission) = state.at(position) else {
             return;
         };
         submission.kind = !submission.kind;
-        let kind = submission.kind;
         state.left_to_poller = state.left_to_poller.max(position);
         if position == state.first() {
-            state.forecaster.start(kind, now, now);
-            state.task_waits = false;
+            state.start_oldest(now);
+            state.oldest.submitted = now;
         }
-        self.reschedule(state, now);
+        self.hasten(state, now);
     }
 
     /// The future of the submission at `position` was dropped without seeing how it ended.
     pub(super) fn cancel(&self, position: u64) {
-        let (engine, mut state) = (&self.engine, self.state.lock());
+        let engine = &self.engine;
+        let mut state = self.state.lock();
         if let Some(submission) = state.at(position) {
             submission.interest = Interest::Cancelled;
             engine.counters.cancelled.fetch_add(1, Relaxed);

@@ -74,7 +74,8 @@ impl Resource for Kept {
 impl Drop for Kept {
     fn drop(&mut self) {
         let mut state = self.state.lock();
-        let (value, engine) = (state.value.take(), state.engine.take());
+        let value = state.value.take();
+        let engine = state.engine.take();
         drop(state);
         match (value, engine) {
             (value, _) if !self.marks.is_ours() => std::mem::forget(value),

@@ -25,7 +25,9 @@ pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
 
 /// How many `T`s the memory holds, if it can be seen as those.
 pub(crate) fn cast_len<T>(address: Address, bytes: usize) -> Result<usize> {
-    let (name, size, align) = (type_name::<T>(), size_of::<T>(), align_of::<T>());
+    let name = type_name::<T>();
+    let size = size_of::<T>();
+    let align = align_of::<T>();
     byte_size::<T>(0)?;
     if size == 0 || !bytes.is_multiple_of(size) {
         let message = format!("{bytes} bytes are not a whole number of {name}, which has {size}");

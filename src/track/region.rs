@@ -104,7 +104,9 @@ impl Region {
         };
         let mut next = self.address;
         let part = |bytes: usize| {
-            let (address, marks, storage) = (next, self.marks.for_part(), Arc::clone(&storage));
+            let address = next;
+            let marks = self.marks.for_part();
+            let storage = Arc::clone(&storage);
             next += bytes as Address;
             assert!(next - self.address <= self.bytes as Address);
             Arc::new(Self {
@@ -144,6 +146,8 @@ impl Region {
         }
         for point in self.marks.conflicts(how)? {
             point.outcome().unwrap_or_else(|| {
+                // The caller may well try again.
+                point.hurry();
                 let queue = point.timeline.name();
                 Err(Error::new(
                     ErrorKind::Busy,

@@ -31,7 +31,8 @@ async fn two_queues_of_one_stream_share_a_turn_and_keep_their_names() -> Result<
 async fn two_queues_of_one_stream_share_a_timeline() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();
-    let ((first, second), hold) = (adopt_twice(&rig, &stream)?, stream.hold());
+    let (first, second) = adopt_twice(&rig, &stream)?;
+    let hold = stream.hold();
     drop(first.try_submit(|s| rig.kernels.empty(s))?);
     let mut end = second.fence();
     rig.settle().await;
@@ -44,9 +45,13 @@ async fn two_queues_of_one_stream_share_a_timeline() -> Result<()> {
 async fn a_capture_takes_nothing_from_another_queue_of_its_stream() -> Result<()> {
     let rig = Rig::new().await;
     let (first, second) = adopt_twice(&rig, &rig.stream())?;
-    let (mut host, mut x) = (rig.gpu.host_buffer(1).await?, first.upload(&[0]).await?);
-    let ((report, reported), (filling, filled)) = (mpsc::channel(), mpsc::channel::<()>());
-    let (began, kernels, target) = (report.clone(), &rig.kernels, &mut x);
+    let mut host = rig.gpu.host_buffer(1).await?;
+    let mut x = first.upload(&[0]).await?;
+    let (report, reported) = mpsc::channel();
+    let (filling, filled) = mpsc::channel::<()>();
+    let began = report.clone();
+    let kernels = &rig.kernels;
+    let target = &mut x;
     let mut capture = Box::pin(second.capture(move |s| {
         began.send(()).unwrap();
         filled.recv().unwrap_err();
@@ -79,9 +84,11 @@ async fn a_capture_takes_nothing_from_another_queue_of_its_stream() -> Result<()
 
 #[tokio::test]
 async fn a_foreign_capture_that_begins_inside_a_closure_leaks_what_it_held() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let stream = rig.stream();
-    let (queue, mut x) = (stream.adopt(&rig.gpu)?, rig.queue.upload(&[0]).await?);
+    let queue = stream.adopt(&rig.gpu)?;
+    let mut x = rig.queue.upload(&[0]).await?;
     let interrupted = queue.try_submit(|s| {
         s.keep(drops.token());
         s.fill(&mut x, 1_u32)?;

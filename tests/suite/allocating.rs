@@ -71,7 +71,8 @@ async fn an_awaited_allocation_waits_for_dropped_buffers_that_work_still_uses() 
     for way in ["alloc_zeroed", "upload", "upload_owned", "parts"] {
         let rig = Rig::simulated(Gpu::builder()).await;
         rig.sim().set_memory(10 << 20);
-        let (queue, other) = (&rig.queue, rig.another_queue().await);
+        let queue = &rig.queue;
+        let other = rig.another_queue().await;
         let mut first = queue.alloc_zeroed::<u8>(PART).await?;
         let mut second = queue.alloc_zeroed::<u8>(PART).await?;
         if way == "parts" {

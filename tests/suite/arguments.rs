@@ -27,16 +27,15 @@ async fn a_list_that_is_built_at_run_time_is_passed_in_order_and_tracked() -> Re
         launch.slice_mut::<u32>(41)?[0] = launch.value::<u32>(40)? + sum;
         Ok(())
     });
-    let (fused, other) = (
-        rig.gpu.compile(source).await?.kernel("fused")?,
-        rig.another_queue().await,
-    );
+    let fused = rig.gpu.compile(source).await?.kernel("fused")?;
+    let other = rig.another_queue().await;
     let mut inputs = try_join_all((0..INPUTS).map(|_| rig.queue.alloc_zeroed::<u32>(1))).await?;
 
     let hold = rig.hold(&other).await;
     drop(other.try_submit(|s| (0..).zip(&mut inputs).try_for_each(|(i, x)| s.fill(x, i)))?);
     let out = rig.queue.try_submit(|s| {
-        let (mut out, mut args) = (s.slot::<u32>()?, DynArgs::new());
+        let mut out = s.slot::<u32>()?;
+        let mut args = DynArgs::new();
         args.extend(&inputs);
         args.push(5_u32).push(&mut out);
         // SAFETY: it reads one element of each input, and writes one.
@@ -83,7 +82,8 @@ async fn none_is_a_null_pointer() -> Result<()> {
         Ok(())
     });
     let biased = rig.gpu.compile(source).await?.kernel("biased")?;
-    let (bias, mut copy) = (rig.queue.upload(&[5]).await?, rig.queue.upload(&[0]).await?);
+    let bias = rig.queue.upload(&[5]).await?;
+    let mut copy = rig.queue.upload(&[0]).await?;
     let run = async |bias: Option<&DeviceBuffer<u32>>, copy: Option<&mut DeviceBuffer<u32>>| {
         let out = rig.queue.run(|s| {
             let mut out = s.slot::<u32>()?;
@@ -109,7 +109,8 @@ async fn half_floats_are_arguments_and_elements() -> Result<()> {
         }"#;
     let rig = Rig::new().await;
     rig.twin("affine", |launch| {
-        let (scale, shift) = (launch.value::<f16>(1)?, launch.value::<bf16>(2)?);
+        let scale = launch.value::<f16>(1)?;
+        let shift = launch.value::<bf16>(2)?;
         for x in launch.slice_mut::<f16>(0)? {
             *x = f16::from_f32((*x * scale).to_f32() + shift.to_f32());
         }

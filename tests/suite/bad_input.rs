@@ -42,10 +42,8 @@ async fn a_missing_nvrtc() -> Result<()> {
 #[tokio::test]
 async fn bad_code() -> Result<()> {
     let rig = Rig::new().await;
-    let (gpu, log) = (
-        &rig.gpu,
-        |real, simulated| if on_gpu() { real } else { simulated },
-    );
+    let gpu = &rig.gpu;
+    let log = |real, simulated| if on_gpu() { real } else { simulated };
     let cut = &PTX[..PTX.rfind('}').unwrap()];
     assert_error(
         gpu.load(cut).await,
@@ -90,7 +88,8 @@ async fn bad_code() -> Result<()> {
 #[tokio::test]
 async fn wrong_arguments_and_shapes() -> Result<()> {
     let rig = Rig::new().await;
-    let (store, empty) = (&rig.kernels.store, &rig.kernels.empty);
+    let store = &rig.kernels.store;
+    let empty = &rig.kernels.empty;
     // SAFETY: no launch is accepted.
     let tried = rig.queue.run(|s| unsafe {
         let mut slot = s.slot::<u32>()?;
@@ -144,8 +143,10 @@ async fn wrong_lengths_and_sizes() -> Result<()> {
     struct Overaligned([u8; 512]);
 
     let rig = Rig::with(Gpu::builder().pinned_limit(1024)).await;
-    let (gpu, queue) = (&rig.gpu, &rig.queue);
-    let (mut three, mut two) = (queue.upload(&[1, 2, 3]).await?, gpu.host_buffer(2).await?);
+    let gpu = &rig.gpu;
+    let queue = &rig.queue;
+    let mut three = queue.upload(&[1, 2, 3]).await?;
+    let mut two = gpu.host_buffer(2).await?;
     assert_error(
         queue.run(|s| s.copy(&three, &mut two)).await,
         InvalidInput,
@@ -217,10 +218,8 @@ async fn wrong_lengths_and_sizes() -> Result<()> {
 async fn what_belongs_to_another_gpu() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_gpu().await;
-    let (mut buffer, graph) = (
-        rig.queue.upload(&[1]).await?,
-        rig.queue.capture(|_| Ok(())).await?,
-    );
+    let mut buffer = rig.queue.upload(&[1]).await?;
+    let graph = rig.queue.capture(|_| Ok(())).await?;
     let refused = |result, words| assert_error(result, InvalidInput, words);
     refused(
         other.run(|s| s.fill(&mut buffer, 2)).await,

@@ -40,7 +40,8 @@ async fn out_of_range_ragged_or_misaligned_gives_the_buffer_back() -> Result<()>
     let x = rig.queue.upload(&[1_u8, 2, 3, 4, 5, 6]).await?;
     let mut host = rig.gpu.host_buffer(6).await?;
     rig.queue.run(|s| s.copy(&x, &mut host)).await?;
-    let (x, host) = (refuse_all!(x), refuse_all!(host));
+    let x = refuse_all!(x);
+    let host = refuse_all!(host);
     assert_eq!(rig.queue.download(&x).await?, [3, 4, 5, 6]);
     assert_eq!(host.try_read()?, [3, 4, 5, 6]);
     Ok(())

@@ -74,7 +74,8 @@ async fn a_long_fill_of_wide_elements_is_one_command() -> Result<()> {
         last.await?;
 
         let filled = queue.download(&buffer).await?;
-        let (filled, element) = (bytemuck::cast_slice::<T, u8>(&filled), size_of::<T>());
+        let filled = bytemuck::cast_slice::<T, u8>(&filled);
+        let element = size_of::<T>();
         let (before, rest) = filled.split_at(element);
         let (middle, after) = rest.split_at(LEN * element);
         assert!(middle == bytemuck::bytes_of(&value).repeat(LEN));
@@ -94,7 +95,8 @@ async fn replay_fills(
     fill: impl Fn(&Submission, &mut DeviceBuffer<u32>) -> Result<()>,
 ) -> Result<usize> {
     let queue = &rig.queue;
-    let (mut scratch, mut count) = (queue.upload(&[0; 64]).await?, queue.upload(&[0]).await?);
+    let mut scratch = queue.upload(&[0; 64]).await?;
+    let mut count = queue.upload(&[0]).await?;
     let graph = queue.capture(|s| {
         (0..10).try_for_each(|_| {
             fill(s, &mut scratch)?;
@@ -135,10 +137,8 @@ async fn replays_of_a_librarys_memsets_wait_for_room() -> Result<()> {
 async fn replays_at_alternating_priorities_wait_for_room() -> Result<()> {
     let rig = Rig::new().await;
     let high = rig.gpu.queue_builder().priority(cuda_await::Priority::High);
-    let (queues, mut count) = (
-        [rig.queue.clone(), high.create().await?],
-        rig.queue.upload(&[0]).await?,
-    );
+    let queues = [rig.queue.clone(), high.create().await?];
+    let mut count = rig.queue.upload(&[0]).await?;
     let graph = rig
         .queue
         .capture(|s| (0..4000).try_for_each(|_| rig.kernels.add(s, &mut count, 1, 1)));
@@ -170,7 +170,8 @@ async fn launches_with_large_arguments_take_more_room() -> Result<()> {
     let queue = rig.queue_with_room(512).await;
     let mut total = queue.upload(&[0]).await?;
 
-    let (hold, mut admitted) = (rig.hold_watched(&queue).await, 0);
+    let hold = rig.hold_watched(&queue).await;
+    let mut admitted = 0;
     let refusal = loop {
         match queue.try_submit(|s| add_last(s, &kernel, &mut total)) {
             Ok(_) => admitted += 1,
@@ -190,7 +191,8 @@ async fn a_closure_of_launches_with_large_arguments_is_cut_short_before_it_block
     let kernel = rig.gpu.load(LARGE_PTX).await?.kernel("add_last")?;
     let mut total = rig.queue.upload(&[0]).await?;
 
-    let (hold, mut launched) = (rig.hold_watched(&rig.queue).await, 0);
+    let hold = rig.hold_watched(&rig.queue).await;
+    let mut launched = 0;
     let flood = rig.queue.try_submit(|s| {
         (0..1000).try_for_each(|_| add_last(s, &kernel, &mut total).map(|()| launched += 1))
     });
@@ -207,7 +209,8 @@ async fn the_first_launch_of_a_kernel_with_a_large_stack() -> Result<()> {
         return Ok(());
     }
     let rig = Rig::new().await;
-    let (module, other) = (rig.gpu.load(LARGE_PTX).await?, rig.another_queue().await);
+    let module = rig.gpu.load(LARGE_PTX).await?;
+    let other = rig.another_queue().await;
     let hold = rig.hold_watched(&rig.queue).await;
     let square = module.kernel("square")?;
     let squared = other.try_submit(|s| {
@@ -228,7 +231,8 @@ async fn waits_for_a_pending_event_create_no_stream() -> Result<()> {
     let stream = rig.stream();
     let hold = rig.hold_watched(&rig.queue).await;
     stream.wait_for(&rig.queue.fence())?;
-    let (event, before) = (stream.record(), rig.calls("cuStreamCreate"));
+    let event = stream.record();
+    let before = rig.calls("cuStreamCreate");
     let mut waits: Vec<_> = (0..64).map(|_| event.when(&rig.gpu, ())).collect();
     rig.settle().await;
     waits.iter_mut().for_each(assert_pending);

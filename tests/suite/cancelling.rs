@@ -13,7 +13,8 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn a_cancelled_payload_drops_once_after_the_work() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let hold = rig.hold(&rig.queue).await;
     let work = || {
         let token = drops.token();
@@ -82,7 +83,8 @@ async fn a_forgotten_future_leaves_its_buffers_busy() -> Result<()> {
 #[tokio::test]
 async fn a_forgotten_transfer_never_touches_its_slice_again() -> Result<()> {
     let rig = Rig::new().await;
-    let (mut sent, mut received) = ([1, 2], [0, 0]);
+    let mut sent = [1, 2];
+    let mut received = [0, 0];
     let mut device = rig.queue.upload(&[0, 0]).await?;
     let hold = rig.hold(&rig.queue).await;
     let mut upload = Box::pin(rig.queue.upload_into(&sent, &mut device));
@@ -101,7 +103,8 @@ async fn a_forgotten_transfer_never_touches_its_slice_again() -> Result<()> {
 #[tokio::test]
 async fn memory_in_use_on_another_queue_is_not_reused() -> Result<()> {
     let rig = Rig::new().await;
-    let (a, b) = (&rig.queue, rig.another_queue().await);
+    let a = &rig.queue;
+    let b = rig.another_queue().await;
     let mut first = a.upload(&[0_u32; 256]).await?;
     let hold = rig.hold(&b).await;
     drop(b.submit(|s| s.fill(&mut first, 0xBAD)).await?);
@@ -136,7 +139,8 @@ async fn a_cancelled_upload_keeps_its_pinned_buffer() -> Result<()> {
 
 #[tokio::test]
 async fn scratch_is_released_when_the_work_ends_though_nobody_awaits() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let hold = rig.hold(&rig.queue).await;
     let unpolled = rig.queue.try_submit(|s| {
         s.keep(drops.token());
@@ -151,8 +155,10 @@ async fn scratch_is_released_when_the_work_ends_though_nobody_awaits() -> Result
 
 #[tokio::test]
 async fn a_closure_that_fails_or_panics_halfway_loses_nothing() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (queue, mut host) = (rig.queue_with_room(3).await, rig.gpu.host_buffer(1).await?);
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let queue = rig.queue_with_room(3).await;
+    let mut host = rig.gpu.host_buffer(1).await?;
     let hold = rig.hold(&queue).await;
     let failed = queue.run(|s| {
         s.keep(drops.token());
@@ -182,9 +188,11 @@ async fn a_closure_that_fails_or_panics_halfway_loses_nothing() -> Result<()> {
 #[tokio::test]
 async fn no_drop_waits_for_the_device() -> Result<()> {
     let rig = Rig::new().await;
-    let (gpu, queue) = (rig.gpu.clone(), rig.another_queue().await);
+    let gpu = rig.gpu.clone();
+    let queue = rig.another_queue().await;
     let kernels = kernels::Kernels::of(gpu.load(kernels::PTX).await?)?;
-    let (mut device, mut host) = (queue.upload(&[1]).await?, gpu.host_buffer(1).await?);
+    let mut device = queue.upload(&[1]).await?;
+    let mut host = gpu.host_buffer(1).await?;
     let graph = queue.capture(|s| kernels.add(s, &mut device, 1, 1)).await?;
     let hold = rig.hold(&queue).await;
     let future = queue.try_submit(|s| {
@@ -192,7 +200,8 @@ async fn no_drop_waits_for_the_device() -> Result<()> {
         s.copy(&device, &mut host)?;
         Ok((s.time()?, kernels.echo(s, 1)?, Owned::new(1)))
     })?;
-    let (mut fence, offload) = (future.fence(), queue.offload(|_| Ok(())));
+    let mut fence = future.fence();
+    let offload = queue.offload(|_| Ok(()));
     drop((
         fence.clone(),
         future,
@@ -213,10 +222,14 @@ async fn no_drop_waits_for_the_device() -> Result<()> {
 
 #[tokio::test]
 async fn a_smuggled_payload_still_waits_for_its_own_work() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (held, free) = (&rig.queue, rig.another_queue().await);
-    let (x, mut host) = (held.upload(&[3]).await?, rig.gpu.host_buffer(1).await?);
-    let (hold, mut smuggled) = (rig.hold(held).await, None);
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let held = &rig.queue;
+    let free = rig.another_queue().await;
+    let x = held.upload(&[3]).await?;
+    let mut host = rig.gpu.host_buffer(1).await?;
+    let hold = rig.hold(held).await;
+    let mut smuggled = None;
     drop(held.try_submit(|s| {
         smuggled = Some((
             rig.kernels.echo(s, 8)?,
@@ -256,8 +269,10 @@ async fn a_smuggled_payload_still_waits_for_its_own_work() -> Result<()> {
 #[tokio::test]
 async fn a_buffer_that_an_open_closure_touched_is_waited_for() -> Result<()> {
     let rig = Rig::new().await;
-    let (writer, reader) = (&rig.queue, rig.another_queue().await);
-    let (mut x, hold) = (writer.upload(&[1]).await?, rig.hold(writer).await);
+    let writer = &rig.queue;
+    let reader = rig.another_queue().await;
+    let mut x = writer.upload(&[1]).await?;
+    let hold = rig.hold(writer).await;
     let mut total = None;
     drop(writer.try_submit(|s| {
         rig.kernels.add(s, &mut x, 1, 41)?;
@@ -275,7 +290,8 @@ async fn a_buffer_that_an_open_closure_touched_is_waited_for() -> Result<()> {
 #[tokio::test]
 async fn an_owned_value_is_out_of_reach_while_its_closure_runs() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, mut stolen) = (rig.another_queue().await, None);
+    let other = rig.another_queue().await;
+    let mut stolen = None;
     let work = rig.queue.try_submit(|s| {
         let (value, owned) = s.own(1);
         let mut thief = other.try_submit(|_| Ok(owned))?;
@@ -292,7 +308,8 @@ async fn an_owned_value_is_out_of_reach_while_its_closure_runs() -> Result<()> {
 #[tokio::test]
 async fn whoever_sees_work_done_finds_its_room_and_buffers_free() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, mut host) = (rig.queue_with_room(1).await, rig.gpu.host_buffer(1).await?);
+    let queue = rig.queue_with_room(1).await;
+    let mut host = rig.gpu.host_buffer(1).await?;
     for round in 0..2000 {
         host.try_write()?[0] = round;
         queue
@@ -306,10 +323,12 @@ async fn whoever_sees_work_done_finds_its_room_and_buffers_free() -> Result<()> 
 #[tokio::test]
 async fn work_resolves_in_order_while_events_are_recycled() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, stream) = (&rig.queue, rig.stream());
+    let queue = &rig.queue;
+    let stream = rig.stream();
     for round in 0..30 {
         let first = queue.try_submit(|s| rig.kernels.echo(s, round))?;
-        let (first_fence, hold) = (first.fence(), stream.hold());
+        let first_fence = first.fence();
+        let hold = stream.hold();
         let mut second = queue.try_submit(|s| stream.join(s))?;
         assert_eq!(first.await?, round);
         assert_pending(&mut second);

@@ -153,8 +153,10 @@ async fn the_stream_ends_with_the_last_sender_or_work_whichever_is_later() -> Re
 #[tokio::test]
 async fn senders_on_several_queues_do_not_wait_for_each_other() -> Result<()> {
     let (rig, running) = set_up(Adaptive).await?;
-    let (other, (sender, mut receiver)) = (rig.another_queue().await, rig.gpu.channel(8).await?);
-    let (batch, mut tally) = (Batch::of(32, 3), Tally::of(96));
+    let other = rig.another_queue().await;
+    let (sender, mut receiver) = rig.gpu.channel(8).await?;
+    let batch = Batch::of(32, 3);
+    let mut tally = Tally::of(96);
     let hold = rig.hold_watched(&rig.queue).await;
     let held = (rig.queue).try_submit(|s| running.send_last(s, sender.clone(), batch))?;
     let free = other.try_submit(|s| running.send(s, &sender, batch.numbered_from(32)))?;
@@ -256,7 +258,8 @@ async fn a_forgotten_sender_keeps_the_stream_open_until_a_shutdown() -> Result<(
 async fn a_forgotten_receiver_keeps_its_ring_and_holds_up_nothing() -> Result<()> {
     let (rig, running) = set_up(Adaptive).await?;
     let (sender, mut receiver) = rig.gpu.channel::<Item>(4).await?;
-    let (hold, batch) = (rig.hold(&rig.queue).await, Batch::of(1, 9).trying_for(0));
+    let hold = rig.hold(&rig.queue).await;
+    let batch = Batch::of(1, 9).trying_for(0);
     let work = (rig.queue).try_submit(|s| running.send_last(s, sender, batch))?;
     assert_pending(&mut receiver.next());
     std::mem::forget(receiver);
@@ -324,7 +327,8 @@ async fn at_a_shutdowns_deadline_the_stream_fails_and_the_ring_leaks() -> Result
 #[tokio::test]
 async fn bad_capacities_items_and_senders_are_refused() -> Result<()> {
     let rig = Rig::with(Gpu::builder().pinned_limit(1 << 20)).await;
-    let (running, gpu) = (Running::load(&rig).await?, &rig.gpu);
+    let running = Running::load(&rig).await?;
+    let gpu = &rig.gpu;
     for capacity in [0, 1 << 20, u32::MAX as usize, usize::MAX] {
         let words = capacity.to_string();
         assert_error(gpu.channel::<u32>(capacity).await, InvalidInput, &words);
@@ -422,7 +426,8 @@ async fn items_and_timeouts_follow_a_paused_clock() -> Result<()> {
         let tick = rig
             .gpu
             .compile(r#"extern "C" __global__ void tick(Sender out) {}"#);
-        let (tick, start) = (tick.await?.kernel("tick")?, Instant::now());
+        let tick = tick.await?.kernel("tick")?;
+        let start = Instant::now();
         let (sender, mut receiver) = rig.gpu.channel::<u64>(4).await?;
         // SAFETY: the twin takes a sender.
         drop((rig.queue).try_submit(|s| unsafe { s.launch(&tick, one(), (sender,)) })?);
@@ -441,8 +446,8 @@ async fn items_and_timeouts_follow_a_paused_clock() -> Result<()> {
 async fn an_idle_receiver_causes_no_wake_up_and_no_call() -> Result<()> {
     for policy in POLICIES {
         let rig = Rig::simulated(Gpu::builder().wait_policy(policy)).await;
-        let (running, (sender, mut receiver)) =
-            (Running::load(&rig).await?, rig.gpu.channel(4).await?);
+        let running = Running::load(&rig).await?;
+        let (sender, mut receiver) = rig.gpu.channel(4).await?;
         let hold = rig.hold(&rig.queue).await;
         let work = (rig.queue).try_submit(|s| running.send(s, &sender, Batch::of(1, 1)))?;
         assert_pending(&mut receiver.next());
@@ -480,7 +485,9 @@ async fn a_flood_of_items_reaches_a_receiver_that_pauses_exactly_once() -> Resul
     let (sender, mut receiver) = rig.gpu.channel(1024).await?;
     let work = (rig.queue).try_submit(|s| running.send_last(s, sender, batch))?;
 
-    let (mut tally, mut items, mut rng) = (Tally::of(THREADS), Vec::new(), fastrand::Rng::new());
+    let mut tally = Tally::of(THREADS);
+    let mut items = Vec::new();
+    let mut rng = fastrand::Rng::new();
     let receive = async {
         while receiver.recv_many(&mut items, rng.usize(1..2048)).await? > 0 {
             items.drain(..).for_each(|item| tally.add(item));
@@ -501,10 +508,8 @@ async fn making_a_channel_does_not_block_behind_a_load() -> Result<()> {
     let rig = Rig::real().await;
     // Grows the pinned pool, so that the next channel gets as far as its device memory.
     let _first = rig.gpu.channel::<u32>(4).await?;
-    let (other, hold) = (
-        rig.another_queue().await,
-        rig.hold_watched(&rig.queue).await,
-    );
+    let other = rig.another_queue().await;
+    let hold = rig.hold_watched(&rig.queue).await;
     let mut load = Box::pin(rig.gpu.load(crate::rig::kernels::PTX));
     eventually(true, || {
         assert_pending(&mut load);

@@ -32,7 +32,8 @@ on_both_runtimes! {
 
 async fn joins_of_borrowed_downloads() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, x) = (&rig.queue, rig.queue.upload(&[1_u32, 2, 3]).await?);
+    let queue = &rig.queue;
+    let x = rig.queue.upload(&[1_u32, 2, 3]).await?;
     let mut hosts = try_join_all((0..3).map(|_| rig.gpu.host_buffer(3))).await?;
     let [a, b, _] = &mut hosts[..] else {
         unreachable!()
@@ -52,7 +53,8 @@ async fn joins_of_borrowed_downloads() -> Result<()> {
 
 async fn select_by_reference() -> Result<()> {
     let rig = Rig::new().await;
-    let (mut hold, mut ticks) = (Some(rig.hold(&rig.queue).await), 0);
+    let mut hold = Some(rig.hold(&rig.queue).await);
+    let mut ticks = 0;
     let mut work = rig.queue.run(|s| rig.kernels.echo(s, 9));
     let value = loop {
         assert!(!work.is_terminated());
@@ -91,9 +93,11 @@ async fn shared() -> Result<()> {
 
 async fn buffered_deeper_than_the_room() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, kernels) = (rig.queue_with_room(2).await, &rig.kernels);
+    let queue = rig.queue_with_room(2).await;
+    let kernels = &rig.kernels;
     let echo = |value| queue.run(move |s| kernels.echo(s, value));
-    let (mut results, mut total) = (stream::iter(0..40).map(echo).buffered(16), 0);
+    let mut results = stream::iter(0..40).map(echo).buffered(16);
+    let mut total = 0;
     while let Some(value) = results.try_next().await? {
         total += echo(value).await?;
     }
@@ -103,7 +107,8 @@ async fn buffered_deeper_than_the_room() -> Result<()> {
 
 async fn unordered() -> Result<()> {
     let rig = Rig::new().await;
-    let (gpu, kernels) = (&rig.gpu, &rig.kernels);
+    let gpu = &rig.gpu;
+    let kernels = &rig.kernels;
     let all: FuturesUnordered<_> = (0..2000)
         .map(|value| gpu.run(move |s| kernels.echo(s, value)))
         .collect();
@@ -115,14 +120,16 @@ async fn unordered() -> Result<()> {
 
 async fn finished_in_another_task() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, kernels) = (rig.queue_with_room(1).await, rig.kernels.clone());
+    let queue = rig.queue_with_room(1).await;
+    let kernels = rig.kernels.clone();
     let hold = rig.hold(&queue).await;
     let mut in_flight = queue.submit(|s| kernels.echo(s, 1)).await?;
     let mut waiting = queue.run(move |s| kernels.echo(s, 2));
     assert!(
         futures::poll!(&mut in_flight).is_pending() && futures::poll!(&mut waiting).is_pending()
     );
-    let (first, second) = (tokio::spawn(in_flight), tokio::spawn(waiting));
+    let first = tokio::spawn(in_flight);
+    let second = tokio::spawn(waiting);
     rig.settle().await;
     drop(hold);
     assert_eq!((first.await.unwrap()?, second.await.unwrap()?), (1, 2));
@@ -131,7 +138,8 @@ async fn finished_in_another_task() -> Result<()> {
 
 async fn every_future_is_send() -> Result<()> {
     let rig = Rig::new().await;
-    let (gpu, queue) = (&rig.gpu, &rig.queue);
+    let gpu = &rig.gpu;
+    let queue = &rig.queue;
     let (mut a, b) = gpu.host_buffers((1, 1)).await?;
     a.write().await?[0] = 5_u8;
     let mut x = queue.upload(a.read().await?).await?;

@@ -30,7 +30,8 @@ async fn a_compile_holds_up_no_queue_capture_or_other_compile() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     let (release, released) = channel();
     let trap = Arc::new(Trap(Mutex::new(Some(released))));
-    let (waker, mut compiles) = (Waker::from(Arc::clone(&trap)), Vec::new());
+    let waker = Waker::from(Arc::clone(&trap));
+    let mut compiles = Vec::new();
     // One that ends before its waker is stored escapes, so it is tried until one is caught.
     eventually(true, || {
         let caught = trap.0.lock().unwrap().is_none();
@@ -73,10 +74,8 @@ async fn cudas_headers_are_found() -> Result<()> {
         }"#;
     let rig = Rig::real().await;
     let rounded = rig.gpu.compile(source).await?.kernel("rounded")?;
-    let (mut out, warp) = (
-        rig.queue.alloc_zeroed::<f32>(3).await?,
-        LaunchConfig::new(1, 32),
-    );
+    let mut out = rig.queue.alloc_zeroed::<f32>(3).await?;
+    let warp = LaunchConfig::new(1, 32);
     // SAFETY: it writes three floats.
     let launch = |s: &Submission| unsafe { s.launch(&rounded, warp, (1001.2_f32, &mut out)) };
     rig.queue.run(launch).await?;
@@ -106,10 +105,8 @@ async fn each_instance_of_a_template_is_a_kernel() -> Result<()> {
     });
     let names = ["scale<float, 64>", "scale<unsigned int, 3>"];
     let module = rig.gpu.compile_kernels(TEMPLATE, &names, &[]).await?;
-    let (by_64, by_3) = (
-        module.kernel("scale< float,64 >")?,
-        module.kernel(names[1])?,
-    );
+    let by_64 = module.kernel("scale< float,64 >")?;
+    let by_3 = module.kernel(names[1])?;
     let mut floats = rig.queue.upload(&[0.5_f32, 2.0]).await?;
     let mut integers = rig.queue.upload(&[5_u32, 7]).await?;
     // SAFETY: there is one thread for each element.

@@ -10,8 +10,10 @@ use crate::rig::*;
 #[tokio::test]
 async fn a_chain_across_three_queues_is_enqueued_while_the_first_is_held() -> Result<()> {
     let rig = Rig::new().await;
-    let (second, third) = (rig.another_queue().await, rig.another_queue().await);
-    let (kernels, hold) = (&rig.kernels, rig.hold(&rig.queue).await);
+    let second = rig.another_queue().await;
+    let third = rig.another_queue().await;
+    let kernels = &rig.kernels;
+    let hold = rig.hold(&rig.queue).await;
     let made = rig
         .queue
         .try_submit(|s| Ok((s.alloc_zeroed::<u32>(4)?, s.own(vec![1]).1)))?;
@@ -40,8 +42,10 @@ async fn a_chain_across_three_queues_is_enqueued_while_the_first_is_held() -> Re
 #[tokio::test]
 async fn fences_fan_out_and_in_also_to_another_gpu() -> Result<()> {
     let rig = Rig::new().await;
-    let (other_gpu, branch) = (rig.another_gpu().await, rig.another_queue().await);
-    let (far, last) = (other_gpu.queue().await?, rig.another_queue().await);
+    let other_gpu = rig.another_gpu().await;
+    let branch = rig.another_queue().await;
+    let far = other_gpu.queue().await?;
+    let last = rig.another_queue().await;
     let hold = rig.hold(&rig.queue).await;
     let root = rig.queue.try_submit(|_| Ok(()))?.fence();
     let mut branches = [
@@ -63,7 +67,9 @@ async fn fences_fan_out_and_in_also_to_another_gpu() -> Result<()> {
 #[tokio::test]
 async fn buffers_order_their_own_use_across_queues() -> Result<()> {
     let rig = Rig::new().await;
-    let (held, free, kernels) = (&rig.queue, rig.another_queue().await, &rig.kernels);
+    let held = &rig.queue;
+    let free = rig.another_queue().await;
+    let kernels = &rig.kernels;
     let mut x = held.upload(&[1, 1]).await?;
 
     let hold = rig.hold(held).await;
@@ -89,7 +95,8 @@ async fn buffers_order_their_own_use_across_queues() -> Result<()> {
 #[tokio::test]
 async fn use_on_one_queue_costs_no_wait() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (mut x, _hold) = (rig.queue.upload(&[1]).await?, rig.hold(&rig.queue).await);
+    let mut x = rig.queue.upload(&[1]).await?;
+    let _hold = rig.hold(&rig.queue).await;
     for _ in 0..3 {
         let work = rig.queue.try_submit(|s| rig.kernels.add(s, &mut x, 1, 1))?;
         drop(rig.queue.try_submit(|s| s.chain(work))?);
@@ -102,7 +109,8 @@ async fn use_on_one_queue_costs_no_wait() -> Result<()> {
 async fn many_uses_of_one_pending_buffer_cost_one_wait() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_queue().await;
-    let (mut x, mut y) = (other.upload(&[0]).await?, other.upload(&[0]).await?);
+    let mut x = other.upload(&[0]).await?;
+    let mut y = other.upload(&[0]).await?;
     let hold = rig.hold(&rig.queue).await;
     drop(rig.queue.try_submit(|s| s.fill(&mut x, 7))?);
     let before = rig.calls("cuStreamWaitEvent");
@@ -120,7 +128,8 @@ async fn many_uses_of_one_pending_buffer_cost_one_wait() -> Result<()> {
 #[tokio::test]
 async fn waits_for_buffers_do_not_count_against_a_closures_commands() -> Result<()> {
     let rig = Rig::new().await;
-    let (producer, mut parts) = (rig.queue_with_room(512).await, Vec::new());
+    let producer = rig.queue_with_room(512).await;
+    let mut parts = Vec::new();
     for _ in 0..256 {
         parts.push(producer.upload(&[0_u32]).await?);
     }
@@ -143,7 +152,8 @@ async fn waits_for_buffers_do_not_count_against_a_closures_commands() -> Result<
 async fn the_pool_picks_its_least_loaded_queue() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();
-    let (hold, mut used) = (stream.hold(), Vec::new());
+    let hold = stream.hold();
+    let mut used = Vec::new();
     for _ in 0..8 {
         let work = rig.gpu.submit(|s| {
             used.push(format!("{s:?}"));

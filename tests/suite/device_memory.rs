@@ -35,7 +35,8 @@ async fn sixteen_temporaries_in_one_closure_take_the_memory_of_one() -> Result<(
 #[tokio::test]
 async fn sixteen_submissions_on_a_busy_queue_take_the_memory_of_one() -> Result<()> {
     let rig = Rig::new().await;
-    let (hold, mut kept) = (rig.hold(&rig.queue).await, Vec::new());
+    let hold = rig.hold(&rig.queue).await;
+    let mut kept = Vec::new();
     for index in 0..16 {
         let future = rig.queue.try_submit(|s| temporary(&rig, s, SCRATCH))?;
         match index % 3 {
@@ -55,7 +56,8 @@ async fn sixteen_submissions_on_a_busy_queue_take_the_memory_of_one() -> Result<
 async fn reused_memory_outlives_its_first_users_work() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_queue().await;
-    let (hold, mut second) = (rig.hold(&rig.queue).await, None);
+    let hold = rig.hold(&rig.queue).await;
+    let mut second = None;
     let first = rig.queue.try_submit(|s| temporary(&rig, s, SCRATCH))?;
     let reuse = |s: &Submission| s.alloc_zeroed::<u8>(SCRATCH).map(|x| second = Some(x));
     drop(rig.queue.try_submit(reuse)?);
@@ -167,37 +169,21 @@ fn was_trimmed(rig: &Rig) -> bool {
     rig.calls(TRIM) > Some(0)
 }
 
-/// Repeats `work` until `done`. The pool's timer follows real time, and cannot be stepped.
-async fn repeat_until(done: impl Fn() -> bool, work: impl AsyncFn() -> Result<()>) -> Result<()> {
-    let repeated = async {
-        while !done() {
-            work().await?;
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-        Ok(())
-    };
-    promptly(repeated).await
-}
-
-/// Repeats `work` for as long as another `Gpu` takes to return what it has dropped.
-async fn for_a_release(work: impl AsyncFn() -> Result<()>) -> Result<()> {
-    let clock = after_a_drop(0).await?;
-    repeat_until(|| was_trimmed(&clock), work).await
+/// Lets the two seconds pass in which memory is returned, with `work` in between.
+async fn for_two_seconds(rig: &Rig, work: impl AsyncFn() -> Result<()>) -> Result<()> {
+    for _ in 0..20 {
+        work().await?;
+        rig.sim().advance(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 #[tokio::test]
 async fn an_idle_gpu_returns_the_excess_and_then_makes_no_call() -> Result<()> {
     let rig = after_a_drop(1 << 19).await?;
-    repeat_until(|| was_trimmed(&rig), async || Ok(())).await?;
-    rig.settle().await;
-    let activity = || (rig.sim().calls(), rig.gpu.stats().wakeups);
-    let before = activity();
-    for_a_release(async || Ok(())).await?;
-    let after = activity();
-    assert!(
-        after.0 == before.0 && after.1 <= before.1 + 1,
-        "{before:?}\n{after:?}"
-    );
+    for_two_seconds(&rig, async || Ok(())).await?;
+    assert!(was_trimmed(&rig));
+    rig.assert_idle().await;
     Ok(())
 }
 
@@ -205,20 +191,23 @@ async fn an_idle_gpu_returns_the_excess_and_then_makes_no_call() -> Result<()> {
 async fn a_serving_gpu_returns_the_excess() -> Result<()> {
     let rig = after_a_drop(1 << 19).await?;
     let serve = async || rig.queue.alloc_zeroed::<u8>(1024).await.map(drop);
-    repeat_until(|| was_trimmed(&rig), serve).await
+    for_two_seconds(&rig, serve).await?;
+    assert!(was_trimmed(&rig));
+    Ok(())
 }
 
 #[tokio::test]
 async fn a_steady_load_and_the_set_amount_are_kept() -> Result<()> {
     let steady = after_a_drop(0).await?;
-    let (enough, all) = (
-        after_a_drop(1 << 20).await?,
-        after_a_drop(usize::MAX).await?,
-    );
-    for_a_release(async || steady.queue.alloc_zeroed::<u8>(1 << 20).await.map(drop)).await?;
-    for rig in [&steady, &enough, &all] {
-        rig.settle().await;
-        assert!(!was_trimmed(rig));
+    for_two_seconds(&steady, async || {
+        steady.queue.alloc_zeroed::<u8>(1 << 20).await.map(drop)
+    })
+    .await?;
+    assert!(!was_trimmed(&steady));
+    for cache in [1 << 20, usize::MAX] {
+        let rig = after_a_drop(cache).await?;
+        for_two_seconds(&rig, async || Ok(())).await?;
+        assert!(!was_trimmed(&rig));
     }
     Ok(())
 }

@@ -16,7 +16,9 @@ async fn assert_ends(
     let rig = Rig::new().await;
     for mut builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
         let runtime = builder.worker_threads(1).enable_all().build().unwrap();
-        let (gpu, queue, (end, ended)) = (rig.gpu.clone(), rig.queue.clone(), oneshot::channel());
+        let gpu = rig.gpu.clone();
+        let queue = rig.queue.clone();
+        let (end, ended) = oneshot::channel();
         let task = runtime.spawn(async move { futures::executor::block_on(work(&gpu, &queue)) });
         std::thread::spawn(move || end.send(runtime.block_on(task)));
         promptly(ended).await.unwrap().unwrap()?;

@@ -127,7 +127,9 @@ async fn exits_at_random_moments_are_clean() -> Result<()> {
         return work_and_end(Ending::of(seed.parse().unwrap())).await;
     }
     let _turn = Rig::new().await;
-    let (next, count, failures) = (AtomicU64::new(0), exits(14) as u64, Mutex::new(Vec::new()));
+    let next = AtomicU64::new(0);
+    let count = exits(14) as u64;
+    let failures = Mutex::new(Vec::new());
     let supervise_some = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
         for seed in seeds.take_while(|&seed| seed < count) {
@@ -147,10 +149,8 @@ async fn exits_at_random_moments_are_clean() -> Result<()> {
 fn supervise(seed: u64) -> anyhow::Result<()> {
     const NAME: &str = "exiting::exits_at_random_moments_are_clean";
     const PATIENCE: Duration = Duration::from_secs(30);
-    let (stdout, stderr) = (
-        tempfile::NamedTempFile::new()?,
-        tempfile::NamedTempFile::new()?,
-    );
+    let stdout = tempfile::NamedTempFile::new()?;
+    let stderr = tempfile::NamedTempFile::new()?;
     let mut child = Command::new(std::env::current_exe()?)
         .args([NAME, "--exact", "--nocapture"])
         .env(SEED, seed.to_string())
@@ -168,10 +168,8 @@ fn supervise(seed: u64) -> anyhow::Result<()> {
         child.kill()?;
     }
     let status = child.wait()?;
-    let (stdout, stderr) = (
-        std::fs::read_to_string(stdout)?,
-        std::fs::read_to_string(stderr)?,
-    );
+    let stdout = std::fs::read_to_string(stdout)?;
+    let stderr = std::fs::read_to_string(stderr)?;
     ensure!(!hung, "it hung\n{stdout}{stderr}");
     let expected = match Ending::of(seed).way {
         Way::Exit => EXIT_STATUS,
@@ -231,10 +229,12 @@ async fn work_and_end(Ending { phase, after, way }: Ending) -> Result<()> {
 
 /// Keeps each of the crate's threads going in and out of the driver.
 async fn run_for_ever(gpu: &Gpu, begin: impl FnOnce()) -> Result<()> {
-    let (kernels, queue) = (Kernels::of(gpu.load(PTX).await?)?, gpu.queue().await?);
+    let kernels = Kernels::of(gpu.load(PTX).await?)?;
+    let queue = gpu.queue().await?;
     begin();
     loop {
-        let (its_kernels, host) = (kernels.clone(), gpu.host_buffer::<u32>(1 << 10).await?);
+        let its_kernels = kernels.clone();
+        let host = gpu.host_buffer::<u32>(1 << 10).await?;
         drop(gpu.submit(|s| Ok(Owned::new(s.upload(&host)?))).await?);
         futures::try_join!(
             queue.offload(move |s| (0..100).try_for_each(|_| its_kernels.empty(s))),

@@ -48,8 +48,10 @@ fn assert_failed<T>(result: Result<T>) {
 #[tokio::test]
 async fn the_fence_and_all_that_follows_from_a_failed_copy_fail() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, other) = (rig.another_queue().await, rig.another_queue().await);
-    let (mut to, mut onward) = (queue.upload(&[0]).await?, queue.upload(&[0]).await?);
+    let queue = rig.another_queue().await;
+    let other = rig.another_queue().await;
+    let mut to = queue.upload(&[0]).await?;
+    let mut onward = queue.upload(&[0]).await?;
     let mut host = rig.gpu.host_buffer(1).await?;
     let mut doomed = Doomed::new(&rig, 1).await?;
 
@@ -116,8 +118,10 @@ async fn a_buffer_stays_failed_until_all_of_it_is_written_anew() -> Result<()> {
 #[tokio::test]
 async fn failure_passes_through_parts_graphs_and_channels() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, running) = (rig.another_queue().await, Running::load(&rig).await?);
-    let (mut input, mut output) = (queue.upload(&[0, 0]).await?, queue.upload(&[0, 0]).await?);
+    let queue = rig.another_queue().await;
+    let running = Running::load(&rig).await?;
+    let mut input = queue.upload(&[0, 0]).await?;
+    let mut output = queue.upload(&[0, 0]).await?;
     let mut split = queue.upload(&[0, 0]).await?;
     let graph = queue
         .capture(|s| s.copy(&s.upload(&input)?, &mut output))

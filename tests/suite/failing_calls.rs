@@ -17,8 +17,10 @@ async fn tour(gpu: &Gpu, simulator: &Simulator, drops: &Drops) -> Result<()> {
     let token = Owned::new(drops.token());
     let kernels = Kernels::of(gpu.load(PTX).await?)?;
     gpu.compile("__global__ void empty() {}").await?;
-    let (first, second) = (gpu.queue().await?, gpu.queue().await?);
-    let (mut x, mut host) = (first.upload(&[1, 2]).await?, gpu.host_buffer(2).await?);
+    let first = gpu.queue().await?;
+    let second = gpu.queue().await?;
+    let mut x = first.upload(&[1, 2]).await?;
+    let mut host = gpu.host_buffer(2).await?;
     let graph = first.capture(|s| kernels.add(s, &mut x, 2, 1)).await?;
     let hold = simulator.hold(&first);
     let replay = first.try_submit(|s| Ok((s.time()?, s.replay(&graph)?, token)))?;
@@ -61,7 +63,8 @@ async fn each_call_fails_in_turn_at_each_of_its_uses() {
         .filter(|call| call.0 != "cuEventQuery")
     {
         for skip in 0..uses {
-            let (simulator, drops) = (simulator(), Drops::default());
+            let simulator = simulator();
+            let drops = Drops::default();
             simulator.fail_call(call, skip, UNKNOWN_ERROR);
             let named = |error: cuda_await::Error| {
                 assert!(error.to_string().contains(call), "{call} {skip}: {error}");
@@ -99,8 +102,10 @@ async fn assert_all_room_is_back(gpu: &Gpu, simulator: &Simulator) {
 
 #[tokio::test]
 async fn nothing_is_released_early_when_the_record_fails() -> Result<()> {
-    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
-    let (mut host, hold) = (rig.gpu.host_buffer(1).await?, rig.hold(&rig.queue).await);
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let drops = Drops::default();
+    let mut host = rig.gpu.host_buffer(1).await?;
+    let hold = rig.hold(&rig.queue).await;
     rig.keep_failing("cuEventRecord", 3, UNKNOWN_ERROR);
     let refused = rig
         .queue
@@ -118,7 +123,8 @@ async fn nothing_is_released_early_when_the_record_fails() -> Result<()> {
 
 #[tokio::test]
 async fn what_a_failed_join_cannot_cover_is_leaked() -> Result<()> {
-    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let drops = Drops::default();
     let stream = rig.stream();
     rig.sim().fail_call("cuStreamWaitEvent", 0, UNKNOWN_ERROR);
     let failed = rig.queue.run(|s| {
@@ -171,10 +177,8 @@ async fn a_device_without_memory_pools_works() -> Result<()> {
 
     let queue = gpu.queue().await?;
     let sent = vec![7_u8; 3 << 20];
-    let (x, zeros) = (
-        queue.upload(&sent).await?,
-        queue.run(|s| s.alloc_zeroed::<u32>(2)).await?,
-    );
+    let x = queue.upload(&sent).await?;
+    let zeros = queue.run(|s| s.alloc_zeroed::<u32>(2)).await?;
     assert!(queue.download(&x).await? == sent);
     assert_eq!(queue.download(&zeros).await?, [0, 0]);
     drop((x, zeros));

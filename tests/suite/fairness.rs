@@ -17,7 +17,8 @@ async fn served_though_late<T, R>(
     take: impl AsyncFn() -> Result<R>,
 ) -> Result<T> {
     const STEP: Duration = Duration::from_millis(40);
-    let (mut late, mut taken) = (pin!(late), Some(take().await?));
+    let mut late = pin!(late);
+    let mut taken = Some(take().await?);
     assert_pending(&mut late);
     loop {
         drop(taken);
@@ -69,11 +70,9 @@ async fn a_waiter_for_the_devices_room_that_keeps_coming_back_late_is_served() -
 #[tokio::test]
 async fn one_offloaded_closure_takes_at_most_a_quarter_of_the_devices_room() -> Result<()> {
     let rig = Rig::with(Gpu::builder().room(400)).await;
-    let (other, kernels, stream) = (
-        rig.queue_with_room(512).await,
-        rig.kernels.clone(),
-        rig.stream(),
-    );
+    let other = rig.queue_with_room(512).await;
+    let kernels = rig.kernels.clone();
+    let stream = rig.stream();
     let (send, sent) = oneshot::channel();
     // The hold comes last, as the driver would not take this many launches behind it.
     let flood = tokio::spawn(rig.queue.offload(move |s| {

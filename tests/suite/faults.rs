@@ -23,7 +23,8 @@ async fn every_waiter_gets_the_error() -> Result<()> {
 
     let mut waiters = vec![async move { host.read().await.map(drop) }.boxed()];
     for number in 1..10_000 {
-        let (gpu, queue) = (rig.gpu.clone(), queues[number % 4].clone());
+        let gpu = rig.gpu.clone();
+        let queue = queues[number % 4].clone();
         waiters.push(match number % 5 {
             0 => async move { gpu.host_buffer::<u8>(1).await.map(drop) }.boxed(),
             1 => async move { Err(gpu.faulted().await) }.boxed(),
@@ -58,14 +59,10 @@ async fn a_crashed_kernel_shows_no_output() -> Result<()> {
         return Ok(());
     }
     let rig = Rig::new().await;
-    let (x, mut host) = (
-        rig.queue.upload(&[1, 2]).await?,
-        rig.gpu.host_buffer(2).await?,
-    );
-    let (mut untouched, hold) = (
-        rig.gpu.host_buffer::<u8>(1).await?,
-        rig.hold(&rig.queue).await,
-    );
+    let x = rig.queue.upload(&[1, 2]).await?;
+    let mut host = rig.gpu.host_buffer(2).await?;
+    let mut untouched = rig.gpu.host_buffer::<u8>(1).await?;
+    let hold = rig.hold(&rig.queue).await;
     let crashed = rig.queue.try_submit(|s| {
         let download = s.download(&x, &mut host)?;
         rig.kernels.crash(s).map(|()| download)
@@ -124,7 +121,8 @@ async fn a_health_check_finds_a_fault_that_nobody_awaited() -> Result<()> {
         return Ok(());
     }
     let rig = Rig::new().await;
-    let (gpu, hold) = (&rig.gpu, rig.hold(&rig.queue).await);
+    let gpu = &rig.gpu;
+    let hold = rig.hold(&rig.queue).await;
     let held = rig.queue.try_submit(|_| Ok(()))?;
     promptly(gpu.check_health()).await?;
     drop(hold);
@@ -155,13 +153,13 @@ async fn after_a_fault_every_type_drops_while_unwinding() -> Result<()> {
         return Ok(());
     }
     let rig = Rig::new().await;
-    let (queue, stream) = (rig.another_queue().await, rig.stream());
-    let (mut x, host) = (
-        queue.upload(&[1]).await?,
-        rig.gpu.host_buffer::<u8>(1).await?,
-    );
+    let queue = rig.another_queue().await;
+    let stream = rig.stream();
+    let mut x = queue.upload(&[1]).await?;
+    let host = rig.gpu.host_buffer::<u8>(1).await?;
     let graph = queue.capture(|s| rig.kernels.add(s, &mut x, 1, 1)).await?;
-    let (adopted, hold) = (stream.adopt(&rig.gpu)?, rig.hold(&queue).await);
+    let adopted = stream.adopt(&rig.gpu)?;
+    let hold = rig.hold(&queue).await;
     let future =
         queue.try_submit(|s| Ok((s.replay(&graph)?, s.time()?, s.slot::<u8>()?, Owned::new(1))))?;
     let fence = future.fence();
@@ -259,7 +257,8 @@ async fn an_unknown_error_is_no_fault_if_queries_still_work() -> Result<()> {
 #[tokio::test]
 async fn a_record_that_keeps_failing_becomes_a_fault() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (other, mut host) = (rig.another_queue().await, rig.gpu.host_buffer(1).await?);
+    let other = rig.another_queue().await;
+    let mut host = rig.gpu.host_buffer(1).await?;
     let _hold = rig.hold(&other).await;
     let bystander = other.try_submit(|_| Ok(()))?;
     rig.keep_failing("cuEventRecord", 1000, UNKNOWN_ERROR);

@@ -34,16 +34,12 @@ fn cause_at(result: cuda_await::Result<()>, offset: usize) -> io::Error {
 
 #[tokio::test]
 async fn a_range_of_a_file_goes_to_a_view_and_back() -> Result<()> {
-    let (rig, sent) = (
-        Rig::with(Gpu::builder().copy_threads(3)).await,
-        noise(10 * MIB),
-    );
+    let rig = Rig::with(Gpu::builder().copy_threads(3)).await;
+    let sent = noise(10 * MIB);
     let from = file_of(&sent)?;
     for len in [0, 1, MIB, 9 * MIB + 77] {
-        let (mut buffer, part) = (
-            rig.queue.alloc_zeroed::<u8>(len + 4).await?,
-            &sent[5..5 + len],
-        );
+        let mut buffer = rig.queue.alloc_zeroed::<u8>(len + 4).await?;
+        let part = &sent[5..5 + len];
         rig.queue
             .read_file(&from, 5, &mut buffer.slice_mut(3..3 + len)?)
             .await?;
@@ -64,10 +60,8 @@ async fn a_range_of_a_file_goes_to_a_view_and_back() -> Result<()> {
 
 #[tokio::test]
 async fn many_reads_at_once_each_get_their_own_bytes_in_bounded_memory() -> Result<()> {
-    let (rig, sent) = (
-        Rig::with(Gpu::builder().copy_threads(2)).await,
-        noise(3 * MIB),
-    );
+    let rig = Rig::with(Gpu::builder().copy_threads(2)).await;
+    let sent = noise(3 * MIB);
     let file = file_of(&sent)?;
     let read = async |start: usize| {
         let len = [4096, 100_001, MIB + 1][start % 3];
@@ -89,11 +83,10 @@ async fn many_reads_at_once_each_get_their_own_bytes_in_bounded_memory() -> Resu
 
 #[tokio::test]
 async fn a_short_file_gives_the_offset_of_its_end() -> Result<()> {
-    let (rig, len) = (Rig::new().await, 2 * MIB + 5);
-    let (file, mut buffer) = (
-        file_of(&noise(len))?,
-        rig.queue.alloc_zeroed::<u8>(8 * MIB).await?,
-    );
+    let rig = Rig::new().await;
+    let len = 2 * MIB + 5;
+    let file = file_of(&noise(len))?;
+    let mut buffer = rig.queue.alloc_zeroed::<u8>(8 * MIB).await?;
     for (offset, fails_at) in [(1, len), (len + 9, len + 9)] {
         let read = rig.queue.read_file(&file, offset as u64, &mut buffer).await;
         assert_eq!(
@@ -121,14 +114,13 @@ async fn a_short_file_gives_the_offset_of_its_end() -> Result<()> {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn unreadable_and_unwritable_files_give_the_offset_and_the_cause() -> Result<()> {
-    let (rig, named, folder) = (
-        Rig::new().await,
-        NamedTempFile::new()?,
-        tempfile::tempdir()?,
-    );
+    let rig = Rig::new().await;
+    let named = NamedTempFile::new()?;
+    let folder = tempfile::tempdir()?;
     let mut buffer = rig.queue.alloc_zeroed::<u8>(8 * MIB).await?;
     let assert_cause = |result, code| {
-        let (cause, expected) = (cause_at(result, 7), io::Error::from_raw_os_error(code));
+        let cause = cause_at(result, 7);
+        let expected = io::Error::from_raw_os_error(code);
         assert_eq!(cause.kind(), expected.kind());
         assert!(cause.to_string().contains(&expected.to_string()), "{cause}");
     };
@@ -159,7 +151,8 @@ async fn unreadable_and_unwritable_files_give_the_offset_and_the_cause() -> Resu
 async fn cancelled_reads_and_writes_stop_and_let_the_file_go() -> Result<()> {
     const LEN: usize = 64 * MIB;
     let rig = Rig::with(Gpu::builder().copy_threads(2)).await;
-    let (from, to) = (file_of(&[])?, file_of(&[])?);
+    let from = file_of(&[])?;
+    let to = file_of(&[])?;
     from.set_len(LEN as u64)?;
     let mut buffer = rig.queue.upload(&vec![7_u8; LEN]).await?;
     for reads in [true, false] {
@@ -186,7 +179,8 @@ async fn cancelled_reads_and_writes_stop_and_let_the_file_go() -> Result<()> {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_file_that_was_opened_to_append_is_refused() -> Result<()> {
-    let (rig, path) = (Rig::new().await, NamedTempFile::new()?);
+    let rig = Rig::new().await;
+    let path = NamedTempFile::new()?;
     let file = Arc::new(File::options().append(true).open(&path)?);
     let buffer = rig.queue.upload(b"data").await?;
     let written = rig.queue.write_file(&file, 0, &buffer).await;
@@ -209,7 +203,8 @@ async fn any_range_of_a_file_opened_with_o_direct_is_read_and_written() -> Resul
         eprintln!("skipped: {:?} has no O_DIRECT", path.path());
         return Ok(());
     };
-    let (rig, sent) = (Rig::new().await, noise(LEN));
+    let rig = Rig::new().await;
+    let sent = noise(LEN);
     rig.queue
         .write_file(&file, 0, &rig.queue.upload(&sent).await?)
         .await?;

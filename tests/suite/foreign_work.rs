@@ -10,8 +10,10 @@ use crate::rig::*;
 #[tokio::test]
 async fn an_event_may_be_destroyed_or_recorded_again_at_once() -> Result<()> {
     let rig = Rig::new().await;
-    let (slow, idle) = (rig.stream(), rig.stream());
-    let (hold, event) = (slow.hold(), slow.record());
+    let slow = rig.stream();
+    let idle = rig.stream();
+    let hold = slow.hold();
+    let event = slow.record();
     let mut first = event.when(&rig.gpu, ());
     event.record_again(&idle);
     let second = event.when(&rig.gpu, ());
@@ -26,7 +28,8 @@ async fn an_event_may_be_destroyed_or_recorded_again_at_once() -> Result<()> {
 #[tokio::test]
 async fn a_stream_is_awaited_as_it_was_at_the_call() -> Result<()> {
     let rig = Rig::new().await;
-    let (stream, gate) = (rig.stream(), rig.hold(&rig.queue).await);
+    let stream = rig.stream();
+    let gate = rig.hold(&rig.queue).await;
     let earlier = stream.when(&rig.gpu, ());
     stream.wait_for(&rig.queue.try_submit(|_| Ok(()))?.fence())?;
     let mut later = stream.when(&rig.gpu, ());
@@ -40,8 +43,10 @@ async fn a_stream_is_awaited_as_it_was_at_the_call() -> Result<()> {
 #[tokio::test]
 async fn a_thousand_slow_events_delay_no_fast_one() -> Result<()> {
     let rig = Rig::new().await;
-    let (slow, fast) = (rig.stream(), rig.stream());
-    let (hold, event) = (slow.hold(), slow.record());
+    let slow = rig.stream();
+    let fast = rig.stream();
+    let hold = slow.hold();
+    let event = slow.record();
     let mut pending: Vec<_> = (0..1000).map(|_| event.when(&rig.gpu, ())).collect();
     for _ in 0..10 {
         drop(fast.hold());
@@ -55,7 +60,8 @@ async fn a_thousand_slow_events_delay_no_fast_one() -> Result<()> {
 #[tokio::test]
 async fn no_wait_for_an_event_delays_another_however_many_there_are() -> Result<()> {
     let rig = Rig::new().await;
-    let (slow, fast) = (rig.stream(), rig.stream());
+    let slow = rig.stream();
+    let fast = rig.stream();
     let hold = slow.hold();
     let events: Vec<_> = (0..200).map(|_| slow.record()).collect();
     let mut pending: Vec<_> = events.iter().map(|it| it.when(&rig.gpu, ())).collect();
@@ -72,7 +78,8 @@ async fn no_wait_for_an_event_delays_another_however_many_there_are() -> Result<
 async fn two_thousand_waits_all_resolve() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();
-    let (hold, event) = (stream.hold(), stream.record());
+    let hold = stream.hold();
+    let event = stream.record();
     let mut waits: Vec<_> = (0..2000).map(|n| stream.when(&rig.gpu, n)).collect();
     waits.extend((2000..2100).map(|n| event.when(&rig.gpu, n)));
     drop(hold);
@@ -84,7 +91,8 @@ async fn two_thousand_waits_all_resolve() -> Result<()> {
 async fn a_health_check_passes_however_many_waits_are_pending() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();
-    let (hold, event) = (stream.hold(), stream.record());
+    let hold = stream.hold();
+    let event = stream.record();
     let mut waits: Vec<_> = (0..1400).map(|_| event.when(&rig.gpu, ())).collect();
     promptly(rig.gpu.check_health()).await?;
     assert_pending(&mut waits[0]);
@@ -101,10 +109,8 @@ async fn queries_grow_with_streams_not_with_waits() -> Result<()> {
     let before = rig.gpu.stats();
     eventually(true, || rig.gpu.stats().wakeups > before.wakeups + 50).await;
     let after = rig.gpu.stats();
-    let (queries, wakeups) = (
-        after.queries - before.queries,
-        after.wakeups - before.wakeups,
-    );
+    let queries = after.queries - before.queries;
+    let wakeups = after.wakeups - before.wakeups;
     // One wait takes one query for each wake-up, and one more for a sweep that ran late.
     assert!(queries <= 3 * wakeups, "{queries} in {wakeups} wake-ups");
     drop(hold);
@@ -113,8 +119,10 @@ async fn queries_grow_with_streams_not_with_waits() -> Result<()> {
 
 #[tokio::test]
 async fn what_is_being_captured_is_refused_and_the_capture_survives() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (stream, idle) = (rig.stream(), rig.stream());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let stream = rig.stream();
+    let idle = rig.stream();
     let adopted = stream.adopt(&rig.gpu)?;
     stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL);
     let event = stream.record();
@@ -146,7 +154,8 @@ async fn what_is_being_captured_is_refused_and_the_capture_survives() -> Result<
 async fn an_adopted_stream_is_shared_with_its_owner_and_survives() -> Result<()> {
     let rig = Rig::new().await;
     let stream = rig.stream();
-    let (queue, hold) = (stream.adopt(&rig.gpu)?, stream.hold());
+    let queue = stream.adopt(&rig.gpu)?;
+    let hold = stream.hold();
     let mut work = queue.try_submit(|s| rig.kernels.echo(s, 2))?;
     rig.settle().await;
     assert_pending(&mut work);
@@ -158,8 +167,10 @@ async fn an_adopted_stream_is_shared_with_its_owner_and_survives() -> Result<()>
 
 #[tokio::test]
 async fn a_joined_stream_is_covered_by_the_work() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (stream, mut hold) = (rig.stream(), None);
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let stream = rig.stream();
+    let mut hold = None;
     drop(rig.queue.try_submit(|s| {
         s.keep(drops.token());
         hold = Some(stream.hold());
@@ -188,7 +199,8 @@ async fn a_steady_loop_of_waits_creates_nothing_new() -> Result<()> {
 
 #[tokio::test]
 async fn a_refused_join_leaks_what_it_could_not_cover() -> Result<()> {
-    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let drops = Drops::default();
     let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
     let mut x = rig.queue.upload(&[1_u8]).await?;
     let joined = rig.queue.run(|s| {
@@ -220,7 +232,8 @@ async fn a_refused_join_leaks_what_it_could_not_cover() -> Result<()> {
 
 #[tokio::test]
 async fn an_ignored_refusal_still_fails_the_work_and_leaks_its_payload() -> Result<()> {
-    let (rig, drops) = (Rig::simulated(Gpu::builder()).await, Drops::default());
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let drops = Drops::default();
     let elsewhere = rig.sim().stream(&rig.another_gpu().await)?;
     let joined = rig.queue.run(|s| {
         let _ = s.join(&elsewhere);

@@ -38,10 +38,13 @@ async fn everything_fails_in_the_child_and_the_parent_goes_on() -> Result<()> {
         return Ok(());
     }
     let rig = Rig::new().await;
-    let (gpu, full) = (&rig.gpu, rig.queue_with_room(1).await);
-    let (mut host, hold) = (gpu.host_buffer(1).await?, rig.hold(&full).await);
+    let gpu = &rig.gpu;
+    let full = rig.queue_with_room(1).await;
+    let mut host = gpu.host_buffer(1).await?;
+    let hold = rig.hold(&full).await;
     let mut in_flight = full.try_submit(|s| s.fill(&mut host, 1_u32))?;
-    let (mut fence, mut for_room) = (in_flight.fence(), full.run(|_| Ok(())));
+    let mut fence = in_flight.fence();
+    let mut for_room = full.run(|_| Ok(()));
     assert_pending(&mut in_flight);
     assert_pending(&mut for_room);
 

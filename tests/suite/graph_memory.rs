@@ -17,7 +17,8 @@ async fn each_replay_zeroes_its_scratch_and_marks_its_host_buffers_busy() -> Res
         rig.kernels.add(s, &mut scratch, 3, 10)?;
         s.copy(&scratch, &mut output)
     });
-    let (graph, other) = (graph.await?, rig.another_queue().await);
+    let graph = graph.await?;
+    let other = rig.another_queue().await;
     assert_eq!(output.try_read()?, [0; 3]);
     for (round, queue) in (1..).zip([&rig.queue, &other, &rig.queue]) {
         input.try_write()?.copy_from_slice(&[round, 2 * round]);
@@ -56,7 +57,8 @@ async fn a_replay_must_borrow_each_host_buffer() -> Result<()> {
 #[tokio::test]
 async fn a_capture_reuses_dropped_scratch_and_may_hand_a_buffer_out() -> Result<()> {
     const LEN: usize = 1000;
-    let (rig, mut result) = (Rig::new().await, None);
+    let rig = Rig::new().await;
+    let mut result = None;
     let graph = rig.queue.capture(|s| {
         let mut layer = s.alloc_zeroed::<u32>(LEN)?;
         for _ in 0..32 {
@@ -68,7 +70,8 @@ async fn a_capture_reuses_dropped_scratch_and_may_hand_a_buffer_out() -> Result<
         result = Some(layer);
         Ok(())
     });
-    let (graph, result) = (graph.await?, result.unwrap());
+    let graph = graph.await?;
+    let result = result.unwrap();
     assert_eq!(rig.gpu.stats().device_bytes, 2 * 4 * LEN);
     assert_eq!(rig.queue.download(&result).await?, [0; LEN]);
     for _ in 0..3 {
@@ -82,7 +85,8 @@ async fn a_capture_reuses_dropped_scratch_and_may_hand_a_buffer_out() -> Result<
 async fn a_capture_does_not_reuse_scratch_that_another_graph_holds() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_queue().await;
-    let (mut inner, mut result) = (None, None);
+    let mut inner = None;
+    let mut result = None;
     let outer = rig.queue.capture(|s| {
         let mut lent = s.alloc_zeroed::<u32>(1)?;
         // The first poll runs the closure, which drops the buffer.
@@ -91,7 +95,8 @@ async fn a_capture_does_not_reuse_scratch_that_another_graph_holds() -> Result<(
         result = Some(s.alloc_zeroed::<u32>(1)?);
         Ok(())
     });
-    let (_outer, inner) = (outer.await?, inner.unwrap().await?);
+    let _outer = outer.await?;
+    let inner = inner.unwrap().await?;
     other.run(|s| s.replay(&inner)).await?;
     assert_eq!(other.download(&result.unwrap()).await?, [0]);
     Ok(())
@@ -104,7 +109,8 @@ async fn a_slice_that_cudarc_allocates_in_a_capture_serves_every_replay() -> Res
     for tracking in [false, true] {
         let gpu = Gpu::adopt(device::context(tracking)).await?;
         let queue = gpu.queue().await?;
-        let (mut input, mut output) = (queue.upload(&[0_u32]).await?, queue.upload(&[0]).await?);
+        let mut input = queue.upload(&[0_u32]).await?;
+        let mut output = queue.upload(&[0]).await?;
         let graph = queue.capture(|s| {
             let stream = s.stream()?;
             let mut slice = stream.alloc_zeros::<u32>(1)?;
@@ -211,7 +217,8 @@ async fn a_graphs_buffer_is_zero_by_every_route_before_its_first_replay() -> Res
 
 #[tokio::test]
 async fn a_value_that_a_capture_owns_is_dropped_with_the_graph() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let graph = rig
         .queue
         .capture(|s| {

@@ -13,8 +13,10 @@ use crate::rig::*;
 #[tokio::test]
 async fn new_input_goes_in_and_output_comes_out_between_replays() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, other) = (&rig.queue, rig.another_queue().await);
-    let (mut input, mut output) = (queue.upload(&[0, 0]).await?, queue.upload(&[0, 0]).await?);
+    let queue = &rig.queue;
+    let other = rig.another_queue().await;
+    let mut input = queue.upload(&[0, 0]).await?;
+    let mut output = queue.upload(&[0, 0]).await?;
     let graph = queue.capture(|s| {
         s.copy(&input, &mut output)?;
         (0..300).try_for_each(|_| rig.kernels.add(s, &mut output, 2, 1))
@@ -37,9 +39,11 @@ async fn new_input_goes_in_and_output_comes_out_between_replays() -> Result<()> 
 
 #[tokio::test]
 async fn a_graph_keeps_its_buffers_kernels_and_values_alive() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let kernels = Kernels::of(rig.gpu.load(PTX).await?)?;
-    let (mut hidden, mut output) = (rig.queue.upload(&[1]).await?, rig.queue.upload(&[0]).await?);
+    let mut hidden = rig.queue.upload(&[1]).await?;
+    let mut output = rig.queue.upload(&[0]).await?;
     let graph = rig.queue.capture(|s| {
         s.keep(drops.token());
         kernels.add(s, &mut hidden, 1, 1)?;
@@ -66,7 +70,8 @@ async fn a_graph_keeps_its_buffers_kernels_and_values_alive() -> Result<()> {
 #[tokio::test]
 async fn a_capture_refuses_what_a_replay_could_not_repeat() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, stream) = (&rig.queue, rig.stream());
+    let queue = &rig.queue;
+    let stream = rig.stream();
     let empty = queue.capture(|_| Ok(())).await?;
     let refused = async |words, work: &mut dyn FnMut(&Submission) -> Result<()>| {
         assert_error(queue.capture(work).await, InvalidInput, words);
@@ -129,7 +134,8 @@ async fn a_graph_over_300_buffers_replays_behind_itself_on_another_queue() -> Re
         let add = |buffer| rig.kernels.add(s, buffer, 1, 1);
         buffers.iter_mut().try_for_each(add)
     });
-    let (graph, stream) = (graph.await?, rig.stream());
+    let graph = graph.await?;
+    let stream = rig.stream();
     let hold = stream.hold();
     let first = rig.gpu.submit(|s| stream.join(s).and(s.replay(&graph)));
     let first = first.await?;

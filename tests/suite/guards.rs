@@ -14,8 +14,10 @@ async fn our_buffers_work_with_the_launch_builder() -> Result<()> {
     let sum = DEVICE.module.load_function("sum")?;
     let x = rig.queue.upload(&[1_u32, 2, 3]).await?;
     let total = rig.queue.run(|s| {
-        let (mut total, part) = (s.slot::<u32>()?, x.slice(1..)?);
-        let (values, mut target) = (s.device_ref(&part)?, s.device_mut(&mut total)?);
+        let mut total = s.slot::<u32>()?;
+        let part = x.slice(1..)?;
+        let values = s.device_ref(&part)?;
+        let mut target = s.device_mut(&mut total)?;
         let mut launch = s.stream()?.launch_builder(&sum);
         // SAFETY: the arguments are those of kernels.cu.
         unsafe { launch.arg(&values).arg(&2_u32).arg(&mut target).launch(ONE) }?;
@@ -31,11 +33,10 @@ async fn a_guard_given_to_another_stream_is_ordered_both_ways() -> Result<()> {
     let rig = Rig::real().await;
     for tracking in [true, false] {
         let stream = context(tracking).new_stream()?;
-        let (mut x, mut y) = (
-            rig.queue.upload(&[1_u32]).await?,
-            rig.queue.upload(&[0_u32]).await?,
-        );
-        let (ours, theirs) = (rig.hold(&rig.queue).await, DEVICE.hold(&stream));
+        let mut x = rig.queue.upload(&[1_u32]).await?;
+        let mut y = rig.queue.upload(&[0_u32]).await?;
+        let ours = rig.hold(&rig.queue).await;
+        let theirs = DEVICE.hold(&stream);
         let mut total = rig.queue.try_submit(|s| {
             rig.kernels.add(s, &mut x, 1, 1)?;
             Ok(stream.memcpy_dtod(&s.device_ref(&x)?, &mut s.device_mut(&mut y)?)?)
@@ -60,11 +61,10 @@ async fn a_guard_given_to_another_stream_is_ordered_both_ways() -> Result<()> {
 #[ignore = "needs a GPU"]
 async fn what_follows_in_the_closure_waits_for_a_use_on_another_stream() -> Result<()> {
     let rig = Rig::real().await;
-    let (first, second) = (context(true).new_stream()?, context(false).new_stream()?);
-    let (add, nested) = (
-        DEVICE.module.load_function("add")?,
-        rig.another_queue().await,
-    );
+    let first = context(true).new_stream()?;
+    let second = context(false).new_stream()?;
+    let add = DEVICE.module.load_function("add")?;
+    let nested = rig.another_queue().await;
     let seven = first.clone_htod(&[7_u32])?;
     for next in [
         "our copy",
@@ -73,13 +73,12 @@ async fn what_follows_in_the_closure_waits_for_a_use_on_another_stream() -> Resu
         "a launch",
         "another queue",
     ] {
-        let (mut x, mut y) = (
-            rig.queue.upload(&[0_u32]).await?,
-            rig.queue.upload(&[0]).await?,
-        );
+        let mut x = rig.queue.upload(&[0_u32]).await?;
+        let mut y = rig.queue.upload(&[0]).await?;
         let hold = DEVICE.hold(&first);
         let work = rig.queue.try_submit(|s| {
-            let (mut from, mut to) = (s.device_mut(&mut x)?, s.device_mut(&mut y)?);
+            let mut from = s.device_mut(&mut x)?;
+            let mut to = s.device_mut(&mut y)?;
             first.memcpy_dtod(&seven, &mut from)?;
             match next {
                 "our copy" => s.copy(&x, &mut y),
@@ -107,10 +106,8 @@ async fn what_follows_in_the_closure_waits_for_a_use_on_another_stream() -> Resu
 #[ignore = "needs a GPU"]
 async fn a_guard_that_leaves_a_capture_fails_it_and_is_covered() -> Result<()> {
     let rig = Rig::real().await;
-    let (stream, mut x) = (
-        DEVICE.context.new_stream()?,
-        rig.queue.upload(&[1_u32]).await?,
-    );
+    let stream = DEVICE.context.new_stream()?;
+    let mut x = rig.queue.upload(&[1_u32]).await?;
     let hold = DEVICE.hold(&stream);
     let graph = rig
         .queue
@@ -131,10 +128,8 @@ async fn a_guard_that_leaves_a_capture_fails_it_and_is_covered() -> Result<()> {
 #[ignore = "needs a GPU"]
 async fn a_buffer_read_outside_a_capture_stays_usable() -> Result<()> {
     let rig = Rig::real().await;
-    let (stream, mut weights) = (
-        DEVICE.context.new_stream()?,
-        rig.queue.upload(&[1_u32]).await?,
-    );
+    let stream = DEVICE.context.new_stream()?;
+    let mut weights = rig.queue.upload(&[1_u32]).await?;
     let mut theirs = stream.alloc_zeros::<u32>(1)?;
     let hold = DEVICE.hold(&stream);
     let graph = rig
@@ -160,10 +155,8 @@ async fn a_buffer_read_outside_a_capture_stays_usable() -> Result<()> {
 async fn a_guard_that_another_context_copies_is_leaked() -> Result<()> {
     let rig = Rig::real().await;
     let elsewhere = rig.another_gpu().await;
-    let (stream, x) = (
-        elsewhere.context()?.new_stream()?,
-        rig.queue.upload(&[1_u32]).await?,
-    );
+    let stream = elsewhere.context()?.new_stream()?;
+    let x = rig.queue.upload(&[1_u32]).await?;
     let mut slice = stream.alloc_zeros::<u32>(1)?;
     let copied = rig.queue.run(|s| {
         // Whether the driver takes the copy makes no difference.
@@ -208,7 +201,8 @@ async fn the_closures_end_covers_nccl_calls_that_are_grouped_on_another_stream()
         let mut y = rig.queue.alloc_zeroed::<f32>(2).await?;
         let mut hold = None;
         let mut reduced = rig.queue.try_submit(|s| {
-            let (from, mut to) = (s.device_ref(&x)?, s.device_mut(&mut y)?);
+            let from = s.device_ref(&x)?;
+            let mut to = s.device_mut(&mut y)?;
             group_start().unwrap();
             comm.all_reduce(&from, &mut to, &ReduceOp::Sum).unwrap();
             hold = Some(DEVICE.hold(&stream));

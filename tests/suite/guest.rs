@@ -20,8 +20,10 @@ async fn another_threads_capture_survives_in_every_mode() -> Result<()> {
         Mode::CU_STREAM_CAPTURE_MODE_RELAXED,
     ];
     for mode in modes {
-        let (stream, idle) = (rig.stream(), rig.stream());
-        let ((begin, begun), (end, ended)) = (mpsc::channel(), mpsc::channel::<()>());
+        let stream = rig.stream();
+        let idle = rig.stream();
+        let (begin, begun) = mpsc::channel();
+        let (end, ended) = mpsc::channel::<()>();
         let capturer = std::thread::spawn(move || {
             stream.begin_capture(mode);
             begin.send(()).unwrap();
@@ -30,11 +32,10 @@ async fn another_threads_capture_survives_in_every_mode() -> Result<()> {
         });
         begun.recv().unwrap();
 
-        let (queue, drops) = (rig.another_queue().await, Drops::default());
-        let (x, mut host) = (
-            queue.upload(&[2, 3]).await?,
-            rig.gpu.host_buffer(3 << 20).await?,
-        );
+        let queue = rig.another_queue().await;
+        let drops = Drops::default();
+        let x = queue.upload(&[2, 3]).await?;
+        let mut host = rig.gpu.host_buffer(3 << 20).await?;
         for _ in 0..20 {
             let work = queue.run(|s| {
                 Ok((
@@ -63,7 +64,8 @@ async fn another_threads_capture_survives_in_every_mode() -> Result<()> {
 async fn two_contexts_share_threads_and_nothing_crosses() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_gpu().await;
-    let (far, far_kernels) = (other.queue().await?, Kernels::of(other.load(PTX).await?)?);
+    let far = other.queue().await?;
+    let far_kernels = Kernels::of(other.load(PTX).await?)?;
     for round in 0..50 {
         let mut inner = None;
         let outer = rig.queue.try_submit(|s| {
@@ -102,12 +104,11 @@ type Mischief = Box<dyn Fn() + Send + Sync>;
 
 /// Code that panics, calls back into the crate, and blocks until the sender is dropped.
 fn mischief(rig: &Rig, drops: &Drops) -> ([Mischief; 3], mpsc::Sender<()>) {
-    let (gpu, queue, counts) = (
-        rig.gpu.clone(),
-        rig.queue.clone(),
-        [(); 3].map(|()| drops.clone()),
-    );
-    let ((unblock, blocked), [first, second, third]) = (mpsc::channel(), counts);
+    let gpu = rig.gpu.clone();
+    let queue = rig.queue.clone();
+    let counts = [(); 3].map(|()| drops.clone());
+    let (unblock, blocked) = mpsc::channel();
+    let [first, second, third] = counts;
     let blocked = Mutex::new(blocked);
     let all: [Mischief; 3] = [
         Box::new(move || {
@@ -132,11 +133,11 @@ fn mischief(rig: &Rig, drops: &Drops) -> ([Mischief; 3], mpsc::Sender<()>) {
 
 #[tokio::test]
 async fn wakers_that_panic_call_back_or_block_delay_nobody_for_good() -> Result<()> {
-    let (rig, wakes) = (
-        Rig::with(cuda_await::Gpu::builder().wait_policy(cuda_await::WaitPolicy::Sleep)).await,
-        Drops::default(),
-    );
-    let ((all, unblock), hold) = (mischief(&rig, &wakes), rig.hold(&rig.queue).await);
+    let rig =
+        Rig::with(cuda_await::Gpu::builder().wait_policy(cuda_await::WaitPolicy::Sleep)).await;
+    let wakes = Drops::default();
+    let (all, unblock) = mischief(&rig, &wakes);
+    let hold = rig.hold(&rig.queue).await;
     let futures = all.map(|code| {
         let mut future = rig.queue.try_submit(|_| Ok(())).unwrap();
         let waker = Waker::from(Arc::new(OnWake(code)));
@@ -158,17 +159,16 @@ async fn wakers_that_panic_call_back_or_block_delay_nobody_for_good() -> Result<
 
 #[tokio::test]
 async fn destructors_that_panic_call_back_or_block_delay_nobody() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
     let (all, unblock) = mischief(&rig, &drops);
     for (code, count) in all.into_iter().zip(1..) {
         drop(rig.queue.submit(|_| Ok(Owned::new(OnDrop(code)))).await?);
         eventually(count, || drops.count()).await;
     }
     let queue = promptly(rig.gpu.queue()).await?;
-    let (x, mut host) = (
-        queue.upload(&[1]).await?,
-        promptly(rig.gpu.host_buffer(1)).await?,
-    );
+    let x = queue.upload(&[1]).await?;
+    let mut host = promptly(rig.gpu.host_buffer(1)).await?;
     assert_eq!(
         promptly(queue.run(|s| s.download(&x, &mut host))).await?,
         [1]
@@ -180,9 +180,11 @@ async fn destructors_that_panic_call_back_or_block_delay_nobody() -> Result<()> 
 #[tokio::test]
 async fn a_waker_that_panics_at_a_fault_loses_no_other() -> Result<()> {
     let rig = Rig::simulated(cuda_await::Gpu::builder()).await;
-    let (wakes, mut futures) = (Drops::default(), Vec::new());
+    let wakes = Drops::default();
+    let mut futures = Vec::new();
     for _ in 0..3 {
-        let (mut faulted, wakes) = (Box::pin(rig.gpu.faulted()), wakes.clone());
+        let mut faulted = Box::pin(rig.gpu.faulted());
+        let wakes = wakes.clone();
         let waker = Waker::from(Arc::new(OnWake(move || {
             drop(wakes.token());
             panic!("on purpose");
@@ -203,8 +205,10 @@ async fn a_closure_may_make_another_context_current() -> Result<()> {
     let rig = Rig::real().await;
     let other = rig.another_gpu().await;
     let stream = rig.gpu.context()?.default_stream();
-    let (queue, mut host) = (rig.gpu.adopt_stream(stream)?, rig.gpu.host_buffer(1).await?);
-    let (x, elsewhere) = (queue.upload(&[5]).await?, other.context()?);
+    let queue = rig.gpu.adopt_stream(stream)?;
+    let mut host = rig.gpu.host_buffer(1).await?;
+    let x = queue.upload(&[5]).await?;
+    let elsewhere = other.context()?;
     let work = queue.run(|s| {
         elsewhere.bind_to_thread()?;
         let download = (s.time()?, s.download(&x, &mut host)?);

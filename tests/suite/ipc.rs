@@ -51,7 +51,8 @@ async fn a_second_process_reads_what_an_awaited_kernel_wrote() -> anyhow::Result
 async fn import(handle: &str) -> anyhow::Result<()> {
     let bytes: Vec<std::ffi::c_char> = serde_json::from_str(handle)?;
     let reserved = bytes[..].try_into()?;
-    let (gpu, mut address) = (Gpu::open(0).await?, 0);
+    let gpu = Gpu::open(0).await?;
+    let mut address = 0;
     let queue = gpu.queue().await?;
     gpu.context()?.bind_to_thread()?;
     // SAFETY: the parent keeps the memory, and leaves it alone, until this process has ended.

@@ -56,7 +56,8 @@ async fn a_second_closure_waits_as_a_future_unless_the_driver_holds_both() -> Re
     // After 400 the queue is not full, so only the size of the second keeps it out.
     for commands in [400, 640] {
         let hold = rig.hold_watched(&queue).await;
-        let (first, mut second) = (promptly(submit(commands)).await?, submit(640));
+        let first = promptly(submit(commands)).await?;
+        let mut second = submit(640);
         assert_pending(&mut second);
         rig.settle().await;
         assert_pending(&mut second);

@@ -102,12 +102,14 @@ async fn a_programmatic_launch_starts_early_and_still_sees_the_result() -> Resul
         Ok(())
     });
     rig.twin("second", |launch| {
-        let (shared, early) = (launch.slice_mut::<u32>(0)?, launch.config().programmatic);
+        let shared = launch.slice_mut::<u32>(0)?;
+        let early = launch.config().programmatic;
         shared.copy_from_slice(&[1, early.into(), shared[2], 2 * shared[2]]);
         Ok(())
     });
     let module = rig.gpu.compile(source).await?;
-    let (first, second) = (module.kernel("first")?, module.kernel("second")?);
+    let first = module.kernel("first")?;
+    let second = module.kernel("second")?;
     let mut shared = rig.queue.alloc_zeroed::<u32>(4).await?;
     // SAFETY: both keep to the four elements, and mean to race on the first.
     let both = rig.queue.run(|s| unsafe {
@@ -125,7 +127,8 @@ async fn a_programmatic_launch_starts_early_and_still_sees_the_result() -> Resul
 async fn a_kernel_runs_at_the_limits_that_it_tells_and_not_past_them() -> Result<()> {
     let rig = Rig::new().await;
     let reverse = rig.kernels.module.kernel("reverse")?;
-    let (threads, bytes) = (reverse.max_threads(), reverse.max_shared_memory());
+    let threads = reverse.max_threads();
+    let bytes = reverse.max_shared_memory();
     let largest = LaunchConfig::new(1, threads).with_shared_memory(bytes);
     assert!((1..=255).contains(&reverse.registers()));
     assert_eq!(reverse.occupancy(largest)?, 1);

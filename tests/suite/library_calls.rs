@@ -21,7 +21,8 @@ fn copy_first(
     unsafe {
         s.call("copy_first", (from, to, len), |(from, mut to, len)| {
             let stream = s.stream()?;
-            let (from, to) = (from.device_ptr(stream), to.device_ptr_mut(stream));
+            let from = from.device_ptr(stream);
+            let to = to.device_ptr_mut(stream);
             memcpy_dtod_async(to.0, from.0, 4 * len, stream.cu_stream()).map_err(Error::from)
         })
     }
@@ -40,8 +41,10 @@ async fn rig_with_twin() -> Rig {
 #[tokio::test]
 async fn a_call_is_ordered_by_its_operands_and_keeps_them() -> Result<()> {
     let rig = rig_with_twin().await;
-    let (queue, writer) = (&rig.queue, rig.another_queue().await);
-    let (mut from, mut to) = (queue.upload(&[0; 3]).await?, queue.upload(&[1; 3]).await?);
+    let queue = &rig.queue;
+    let writer = rig.another_queue().await;
+    let mut from = queue.upload(&[0; 3]).await?;
+    let mut to = queue.upload(&[1; 3]).await?;
     let hold = rig.hold(&writer).await;
     drop(writer.try_submit(|s| s.fill(&mut from, 7))?);
     drop(queue.try_submit(|s| copy_first(s, &from, &mut to, 2))?);
@@ -57,7 +60,8 @@ async fn a_call_is_ordered_by_its_operands_and_keeps_them() -> Result<()> {
 async fn a_call_is_one_command_and_can_be_captured() -> Result<()> {
     let rig = rig_with_twin().await;
     let queue = &rig.queue;
-    let (mut from, mut to) = (queue.upload(&[1]).await?, queue.upload(&[0]).await?);
+    let mut from = queue.upload(&[1]).await?;
+    let mut to = queue.upload(&[0]).await?;
     let mut calls = |s: &_, count| (0..count).try_for_each(|_| copy_first(s, &from, &mut to, 1));
     queue.run(|s| calls(s, 872)).await?;
     assert_error(

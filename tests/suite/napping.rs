@@ -1,24 +1,28 @@
-//! `WaitPolicy::Reactor`: a task naps on a timer in its own runtime, and the poller is its
-//! backstop.
+//! By default a task naps on a timer in its own runtime, and the poller is its backstop.
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use cuda_await::{Gpu, GpuBuilder, GpuFuture, Owned, Result, Slot, WaitPolicy};
-use futures::FutureExt;
+use cuda_await::sim::Simulator;
+use cuda_await::{Gpu, GpuFuture, Owned, Result, Slot, WaitPolicy};
 use futures::future::try_join_all;
-use tokio::runtime::{Builder, Handle, Runtime};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, timeout};
 
+use crate::rig::running::{Running, STOPPED};
 use crate::rig::*;
 
 /// The most timers that a `Gpu` has.
 const TIMERS: usize = 4;
 
-fn reactor() -> GpuBuilder {
-    Gpu::builder().wait_policy(WaitPolicy::Reactor)
-}
+const POLICIES: [WaitPolicy; 4] = [
+    WaitPolicy::Reactor,
+    WaitPolicy::Adaptive,
+    WaitPolicy::Spin,
+    WaitPolicy::Sleep,
+];
 
 fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
@@ -34,6 +38,7 @@ async fn on_a_thread<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'stati
 /// The only work of its `Gpu`, which gives 7 once it is released.
 struct Held {
     gpu: Gpu,
+    simulator: Option<Simulator>,
     future: GpuFuture<Slot<u32>>,
     hold: Hold,
 }
@@ -44,25 +49,28 @@ impl Held {
         let queue = rig.another_queue().await;
         let hold = rig.hold(&queue).await;
         let future = queue.submit(|s| rig.kernels.echo(s, 7)).await?;
-        let gpu = rig.gpu.clone();
-        Ok(Self { gpu, future, hold })
+        Ok(Self {
+            gpu: rig.gpu.clone(),
+            simulator: rig.simulator.clone(),
+            future,
+            hold,
+        })
     }
 
-    /// Polls without a break until the task has given up checking, and sleeps.
+    /// Polls until the task has given up checking, and sleeps.
     async fn fall_asleep(&mut self) {
-        poll_fn(|cx| {
-            while self.gpu.stats().oldest < Some(Duration::from_millis(1)) {
-                assert!(self.future.poll_unpin(cx).is_pending());
-            }
-            assert!(self.future.poll_unpin(cx).is_pending());
-            Poll::Ready(())
-        })
-        .await
+        // A GPU's clock cannot be stepped.
+        if let Some(simulator) = &self.simulator {
+            simulator.advance(Duration::from_millis(1)).await;
+        }
+        while self.gpu.stats().oldest < Some(Duration::from_millis(1)) {}
+        assert!(futures::poll!(&mut self.future).is_pending());
     }
 
     async fn finish(mut self) -> Result<()> {
         self.fall_asleep().await;
-        let (mut future, mut hold) = (self.future, Some(self.hold));
+        let mut future = self.future;
+        let mut hold = Some(self.hold);
         let output = poll_fn(|cx| {
             let poll = future.poll_unpin(cx);
             drop(hold.take());
@@ -74,12 +82,14 @@ impl Held {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn owned_and_borrowed_results_arrive_on_more_queues_than_timers() -> Result<()> {
-    let rig = Rig::with(reactor()).await;
+    let rig = Rig::new().await;
     let queues = try_join_all((0..3 * TIMERS).map(|_| rig.gpu.queue())).await?;
     let tasks = queues.into_iter().zip(0..).map(|(queue, start)| {
-        let (gpu, kernels) = (rig.gpu.clone(), rig.kernels.clone());
+        let gpu = rig.gpu.clone();
+        let kernels = rig.kernels.clone();
         tokio::spawn(async move {
-            let (mut x, mut host) = (queue.upload(&[start]).await?, gpu.host_buffer(1).await?);
+            let mut x = queue.upload(&[start]).await?;
+            let mut host = gpu.host_buffer(1).await?;
             for round in 1..=20 {
                 let both = queue.run(|s| {
                     kernels.add(s, &mut x, 1, 1)?;
@@ -96,7 +106,7 @@ async fn owned_and_borrowed_results_arrive_on_more_queues_than_timers() -> Resul
 
 #[tokio::test]
 async fn a_task_that_is_never_polled_again_is_finished_by_the_poller() -> Result<()> {
-    let rig = Rig::with(reactor()).await;
+    let rig = Rig::new().await;
     let mut held = Held::new(&rig).await?;
     held.fall_asleep().await;
     drop(held.hold);
@@ -107,7 +117,7 @@ async fn a_task_that_is_never_polled_again_is_finished_by_the_poller() -> Result
 /// The task's timer fires, but its runtime's only thread never looks at the reactor.
 #[tokio::test]
 async fn a_block_on_inside_a_task_is_finished_by_the_poller() -> Result<()> {
-    let rig = Rig::with(reactor()).await;
+    let rig = Rig::new().await;
     for mut builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
         let held = Held::new(&rig).await?;
         let ended = on_a_thread(move || {
@@ -121,15 +131,18 @@ async fn a_block_on_inside_a_task_is_finished_by_the_poller() -> Result<()> {
 }
 
 #[tokio::test]
-async fn it_works_outside_any_runtime() -> Result<()> {
-    let rig = Rig::with(reactor()).await;
-    let held = Held::new(&rig).await?;
-    on_a_thread(|| futures::executor::block_on(held.finish())).await
+async fn every_policy_works_on_another_executor() -> Result<()> {
+    for policy in POLICIES {
+        let rig = Rig::with(Gpu::builder().wait_policy(policy)).await;
+        let held = Held::new(&rig).await?;
+        on_a_thread(|| futures::executor::block_on(held.finish())).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]
 async fn a_wait_moves_on_from_a_runtime_that_is_idle_or_dropped() -> Result<()> {
-    let rig = Rig::with(reactor()).await;
+    let rig = Rig::new().await;
     for keep_first in [true, false] {
         let mut held = Held::new(&rig).await?;
         let ended = on_a_thread(move || {
@@ -143,51 +156,71 @@ async fn a_wait_moves_on_from_a_runtime_that_is_idle_or_dropped() -> Result<()> 
     Ok(())
 }
 
+/// The panic hook is the process's, so this runs in a child.
 #[tokio::test]
-async fn the_default_policy_needs_no_io_driver() -> Result<()> {
-    let rig = Rig::new().await;
-    let held = Held::new(&rig).await?;
-    let bare = || Builder::new_current_thread().build().unwrap();
-    on_a_thread(move || bare().block_on(held.finish())).await
+async fn every_policy_works_with_no_io_driver_and_only_reactor_runs_the_panic_hook() -> Result<()> {
+    static PANICS: AtomicUsize = AtomicUsize::new(0);
+    if child_role().is_none() {
+        run_child(|| (), "hook");
+        return Ok(());
+    }
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        PANICS.fetch_add(1, SeqCst);
+        report(panic);
+    }));
+    assert_eq!(WaitPolicy::default(), WaitPolicy::Reactor);
+    for policy in POLICIES {
+        let rig = Rig::with(Gpu::builder().wait_policy(policy)).await;
+        let running = Running::load(&rig).await?;
+        let all = [Held::new(&rig).await?, Held::new(&rig).await?];
+        let (sender, mut news) = rig.gpu.channel(2).await?;
+        let work = rig.queue.try_submit(|s| running.until_stopped(s, sender))?;
+        let wait = async move {
+            for held in all {
+                held.finish().await?;
+            }
+            news.try_next().await?;
+            assert_pending(&mut news.next());
+            drop(work);
+            news.try_next().await
+        };
+        let bare = || Builder::new_current_thread().build().unwrap();
+        assert_eq!(
+            on_a_thread(move || bare().block_on(wait)).await?,
+            Some(STOPPED)
+        );
+        let expected = policy == WaitPolicy::Reactor && cfg!(target_os = "linux");
+        assert_eq!(PANICS.swap(0, SeqCst), usize::from(expected), "{policy:?}");
+    }
+    Ok(())
 }
 
 #[tokio::test(start_paused = true)]
-async fn durations_and_timeouts_follow_a_paused_clock() -> Result<()> {
+async fn every_policy_follows_a_paused_clock() -> Result<()> {
     const SECOND: Duration = Duration::from_secs(1);
-    let rig = Rig::simulated(reactor()).await;
-    rig.sim().set_duration("store", 10 * SECOND);
-    let work = || rig.queue.run(|s| rig.kernels.echo(s, 1));
-    for _ in 0..10 {
-        let start = Instant::now();
-        assert!(timeout(5 * SECOND, work()).await.is_err());
-        assert_eq!(timeout(60 * SECOND, work()).await.unwrap()?, 1);
-        assert_eq!(timeout(60 * SECOND, work()).await.unwrap()?, 1);
-        assert_eq!(start.elapsed(), 30 * SECOND);
+    for policy in POLICIES {
+        let rig = Rig::simulated(Gpu::builder().wait_policy(policy)).await;
+        rig.sim().set_duration("store", 10 * SECOND);
+        let work = || rig.queue.run(|s| rig.kernels.echo(s, 1));
+        for _ in 0..10 {
+            let start = Instant::now();
+            assert!(timeout(5 * SECOND, work()).await.is_err());
+            assert_eq!(timeout(60 * SECOND, work()).await.unwrap()?, 1);
+            assert_eq!(timeout(60 * SECOND, work()).await.unwrap()?, 1);
+            assert_eq!(start.elapsed(), 30 * SECOND, "{policy:?}");
+        }
+        let _hold = rig.sim().hold(&rig.queue);
+        assert!(timeout(3600 * SECOND, work()).await.is_err());
     }
-    let _hold = rig.sim().hold(&rig.queue);
-    assert!(timeout(3600 * SECOND, work()).await.is_err());
     Ok(())
 }
 
 #[tokio::test]
-async fn an_idle_gpu_makes_no_call_and_wakes_nobody() -> Result<()> {
-    let rig = Rig::simulated(reactor()).await;
+async fn a_gpu_is_idle_after_a_nap() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
     promptly(Held::new(&rig).await?.finish()).await?;
-    for _ in 0..3 {
-        rig.settle().await;
-    }
-    let parks = || Handle::current().metrics().worker_park_count(0);
-    let activity = || (rig.sim().calls(), rig.gpu.stats().wakeups, parks());
-    let before = activity();
-    // Doing nothing takes time to show.
-    tokio::time::sleep(Duration::from_millis(50)).await;
-    // The poller's last visit and the task's last nap may still have been to come, and Tokio parks
-    // a few times for one sleep.
-    let after = activity();
-    assert!(
-        after.0 == before.0 && after.1 <= before.1 + 1 && after.2 <= before.2 + 5,
-        "{before:?}\n{after:?}"
-    );
+    rig.assert_idle().await;
     Ok(())
 }
 
@@ -195,8 +228,8 @@ async fn an_idle_gpu_makes_no_call_and_wakes_nobody() -> Result<()> {
 #[cfg(target_os = "linux")]
 mod timers {
     use std::sync::Arc;
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-    use std::task::{Context, Wake, Waker};
+    use std::sync::atomic::AtomicBool;
+    use std::task::{Context, Poll, Wake, Waker};
     use std::thread::{self, ThreadId};
 
     use super::*;
@@ -225,8 +258,10 @@ mod timers {
             thread: thread::current().id(),
             helped: false.into(),
         });
-        let (waker, mut naps) = (Waker::from(Arc::clone(&witness)), 0);
-        let (mut future, mut hold) = (held.future, Some(held.hold));
+        let waker = Waker::from(Arc::clone(&witness));
+        let mut naps = 0;
+        let mut future = held.future;
+        let mut hold = Some(held.hold);
         let output = poll_fn(|_| {
             let poll = future.poll_unpin(&mut Context::from_waker(&waker));
             naps += 1;
@@ -240,7 +275,7 @@ mod timers {
     /// On a loaded machine the poller may rightly come first, so it is tried until it does not.
     #[tokio::test]
     async fn a_tasks_own_nap_finishes_its_work() -> Result<()> {
-        let rig = Rig::with(reactor()).await;
+        let rig = Rig::new().await;
         for _ in 0..200 {
             let held = Held::new(&rig).await?;
             if on_a_thread(|| runtime().block_on(finish_after_naps(held))).await? {
@@ -252,7 +287,7 @@ mod timers {
 
     #[tokio::test]
     async fn each_new_runtime_gets_a_timer_whether_the_earlier_ones_live_or_not() -> Result<()> {
-        let rig = Rig::with(reactor()).await;
+        let rig = Rig::new().await;
         let mut kept = Vec::new();
         for round in 0..3 * TIMERS {
             let held = Held::new(&rig).await?;
@@ -281,11 +316,12 @@ mod timers {
             run_child(|| (), "timers");
             return Ok(());
         }
-        let rig = Rig::simulated(reactor()).await;
+        let rig = Rig::simulated(Gpu::builder()).await;
         let queues = try_join_all((0..4 * TIMERS).map(|_| rig.gpu.queue())).await?;
         assert_eq!(open_timers(), 0);
         for (busy, depth, timers) in [(1, 1, 1), (1, 20, 1), (4 * TIMERS, 1, TIMERS)].repeat(2) {
-            let (hold, before) = (rig.sim().hold_all(), open_timers());
+            let hold = rig.sim().hold_all();
+            let before = open_timers();
             let work = |index: usize| queues[index % busy].try_submit(|s| rig.kernels.echo(s, 7));
             let mut futures: Vec<_> = (0..busy * depth).map(work).collect::<Result<_>>()?;
             let mut poll_all = || {

@@ -24,7 +24,8 @@ impl std::io::Write for Log {
 
 /// The crate logs from its own threads, so the subscriber is global, in a process of its own.
 static LOG: LazyLock<Log> = LazyLock::new(|| {
-    let (log, format) = (Log::default(), tracing_subscriber::fmt());
+    let log = Log::default();
+    let format = tracing_subscriber::fmt();
     let writer = log.clone();
     let format = format
         .with_max_level(tracing::Level::DEBUG)
@@ -85,7 +86,8 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
         r#"label="slow""#,
     ];
     eventually(1, || lines_with(&warning)).await;
-    let (mut patient, start) = (queue.run(|_| Ok(())).label("patient"), Instant::now());
+    let mut patient = queue.run(|_| Ok(())).label("patient");
+    let start = Instant::now();
     assert_pending(&mut patient);
     let waiting = Instant::now();
     eventually(true, || waiting.elapsed().as_millis() > 1).await;
@@ -106,7 +108,8 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
     assert_eq!(lines_with(&warning), 1);
 
     let simulator = cuda_await::sim::Simulator::new();
-    let (gpu, _hold) = (Gpu::simulated(&simulator).await?, simulator.hold_all());
+    let gpu = Gpu::simulated(&simulator).await?;
+    let _hold = simulator.hold_all();
     drop(gpu.submit(|_| Ok(())).label("doomed").await?);
     simulator.fault();
     eventually(1, || lines_with(&["ERROR", "nobody awaits", "700"])).await;
@@ -150,10 +153,8 @@ async fn a_closure_that_holds_its_worker_is_counted_and_named() -> Result<()> {
 #[tokio::test]
 async fn stats_follow_the_work() -> Result<()> {
     let rig = Rig::new().await;
-    let (host, hold) = (
-        rig.gpu.host_buffer::<u8>(300).await?,
-        rig.hold(&rig.queue).await,
-    );
+    let host = rig.gpu.host_buffer::<u8>(300).await?;
+    let hold = rig.hold(&rig.queue).await;
     let before = rig.gpu.stats();
     assert_eq!(
         (before.in_flight, before.oldest, before.pinned_bytes),

@@ -9,8 +9,10 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn a_blocked_closure_stalls_no_task_and_dropped_ones_are_skipped() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let ((unblock, blocked), (start, started)) = (mpsc::channel(), oneshot::channel());
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let (unblock, blocked) = mpsc::channel();
+    let (start, started) = oneshot::channel();
     let first = tokio::spawn(rig.queue.offload(move |_| {
         start.send(()).unwrap();
         blocked.recv().unwrap();
@@ -56,7 +58,8 @@ async fn errors_and_panics_reach_the_task_or_else_the_handler() -> Result<()> {
     let panicked = tokio::spawn(rig.queue.offload::<_, ()>(|_| panic!("on purpose")));
     assert!(panicked.await.unwrap_err().is_panic());
 
-    let ((unblock, blocked), (start, started)) = (mpsc::channel::<()>(), oneshot::channel());
+    let (unblock, blocked) = mpsc::channel::<()>();
+    let (start, started) = oneshot::channel();
     let mut abandoned = rig.queue.offload::<_, ()>(move |_| {
         start.send(()).unwrap();
         blocked.recv().unwrap_err();

@@ -58,7 +58,8 @@ async fn assert_axpy(rig: &Rig, image: &Path, config: LaunchConfig, nulls: usize
 #[tokio::test]
 #[ignore = "needs a GPU and Triton"]
 async fn a_cubin_from_triton() -> Result<()> {
-    let (rig, folder) = (Rig::real().await, tempfile::tempdir()?);
+    let rig = Rig::real().await;
+    let folder = tempfile::tempdir()?;
     let folder = folder.path();
     fs::write(
         folder.join("kernel.py"),
@@ -89,7 +90,8 @@ async fn a_fatbin_from_nvcc() -> Result<()> {
             int i = blockIdx.x * blockDim.x + threadIdx.x;
             if (i < count) y[i] += a * x[i];
         }"#;
-    let (rig, folder) = (Rig::real().await, tempfile::tempdir()?);
+    let rig = Rig::real().await;
+    let folder = tempfile::tempdir()?;
     let folder = folder.path();
     fs::write(folder.join("axpy.cu"), source)?;
     let target = format!("-arch=sm_{}", capability(&rig)?);

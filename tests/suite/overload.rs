@@ -80,10 +80,8 @@ async fn a_flood_of_timeouts_keeps_work_in_flight_bounded() -> Result<()> {
 #[tokio::test]
 async fn waiters_that_nobody_polls_hold_up_nobody() -> Result<()> {
     let rig = Rig::with(Gpu::builder().room(1).pinned_limit(512)).await;
-    let (other, buffer) = (
-        rig.another_queue().await,
-        rig.gpu.host_buffer::<u8>(512).await?,
-    );
+    let other = rig.another_queue().await;
+    let buffer = rig.gpu.host_buffer::<u8>(512).await?;
     let hold = rig.hold(&rig.queue).await;
     drop(rig.queue.try_submit(|_| Ok(()))?);
     let mut for_room: Vec<_> = [&rig.queue, &other]
@@ -118,12 +116,12 @@ async fn a_large_request_that_nobody_polls_holds_up_no_small_one() -> Result<()>
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_large_request_is_not_starved_by_small_ones() -> Result<()> {
     let rig = Rig::with(Gpu::builder().pinned_limit(4096)).await;
-    let (stop, served) = (
-        Arc::new(AtomicBool::new(false)),
-        Arc::new(AtomicUsize::new(0)),
-    );
+    let stop = Arc::new(AtomicBool::new(false));
+    let served = Arc::new(AtomicUsize::new(0));
     let small = [(); 32].map(|()| {
-        let (gpu, stop, served) = (rig.gpu.clone(), stop.clone(), served.clone());
+        let gpu = rig.gpu.clone();
+        let stop = stop.clone();
+        let served = served.clone();
         tokio::spawn(async move {
             while !stop.load(SeqCst) {
                 let mut host = gpu.host_buffer::<u8>(256).await.unwrap();
@@ -167,7 +165,8 @@ async fn buffers_taken_together_cannot_deadlock_and_leave_the_reserves_alone() -
 #[tokio::test]
 async fn a_small_buffer_taken_with_a_large_one_does_not_keep_its_memory() -> Result<()> {
     let rig = Rig::with(Gpu::builder().pinned_limit(32 << 20)).await;
-    let (before, mut kept) = (rig.gpu.stats().pinned_reserved_bytes, Vec::new());
+    let before = rig.gpu.stats().pinned_reserved_bytes;
+    let mut kept = Vec::new();
     for _ in 0..4 {
         let (_, small): (HostBuffer<u8>, HostBuffer<u8>) =
             rig.gpu.host_buffers((9 << 20, 10)).await?;
@@ -259,17 +258,6 @@ async fn queries_grow_with_queues_not_with_futures() -> Result<()> {
 async fn an_idle_gpu_makes_no_call_and_no_wake_up() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     rig.queue.run(|s| rig.kernels.empty(s)).await?;
-    rig.settle().await;
-    rig.settle().await;
-    rig.settle().await;
-    let activity = || (rig.sim().calls(), rig.gpu.stats().wakeups);
-    let before = activity();
-    // Doing nothing takes time to show.
-    tokio::time::sleep(Duration::from_millis(50)).await;
-    let after = activity();
-    assert!(
-        after.0 == before.0 && after.1 <= before.1 + 1,
-        "{before:?}\n{after:?}"
-    );
+    rig.assert_idle().await;
     Ok(())
 }

@@ -80,7 +80,8 @@ async fn assert_usable(rig: &Rig) -> Result<()> {
 async fn odd_sizes_arrive_and_the_same_vec_comes_back() -> Result<()> {
     let rig = two_threads().await;
     for len in [0, 1, MIB - 1, MIB, MIB + 1, 9 * MIB + 77] {
-        let (sent, received) = (noise(len), vec![0; len]);
+        let sent = noise(len);
+        let received = vec![0; len];
         let starts = [sent.as_ptr(), received.as_ptr()];
         let mut buffer = rig.queue.alloc_zeroed::<u8>(len + 4).await?;
         let sent = rig
@@ -120,14 +121,16 @@ async fn any_owner_of_any_element_uploads() -> Result<()> {
 
 #[tokio::test]
 async fn large_borrowed_slices_arrive_at_any_alignment() -> Result<()> {
-    let (rig, sent) = (Rig::new().await, noise(6 * MIB));
+    let rig = Rig::new().await;
+    let sent = noise(6 * MIB);
     for (start, len) in [
         (0, 4 * MIB + 1),
         (1, 5 * MIB - 1),
         (15, 4 * MIB + 16_385),
         (48, 5 * MIB + 63),
     ] {
-        let (part, mut received) = (start..start + len, vec![0; sent.len()]);
+        let part = start..start + len;
+        let mut received = vec![0; sent.len()];
         let buffer = rig.queue.upload(&sent[part.clone()]).await?;
         rig.queue
             .download_into(&buffer, &mut received[part.clone()])
@@ -166,7 +169,8 @@ async fn bad_lengths_and_thread_counts_are_refused() -> Result<()> {
 
 #[tokio::test]
 async fn our_threads_copy_every_piece_in_bounded_memory_and_then_end() -> Result<()> {
-    let (rig, spy) = (two_threads().await, Spy::default());
+    let rig = two_threads().await;
+    let spy = Spy::default();
     let (buffer, sent) = rig.queue.upload_owned(spy.on(LARGE)).await?;
     assert_eq!(spy.pieces(), LARGE / MIB);
     rig.queue.download_owned_into(&buffer, sent.bytes).await?;
@@ -179,7 +183,8 @@ async fn our_threads_copy_every_piece_in_bounded_memory_and_then_end() -> Result
 
 #[tokio::test]
 async fn an_upload_behind_a_held_queue_reads_only_a_few_pieces_ahead() -> Result<()> {
-    let (rig, spy) = (two_threads().await, Spy::default());
+    let rig = two_threads().await;
+    let spy = Spy::default();
     let mut buffer = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
     let hold = rig.hold(&rig.queue).await;
     let mut upload = Box::pin(rig.queue.upload_owned_into(spy.on(LARGE), &mut buffer));
@@ -196,7 +201,8 @@ async fn an_upload_behind_a_held_queue_reads_only_a_few_pieces_ahead() -> Result
 
 #[tokio::test]
 async fn a_cancelled_upload_stops_and_drops_its_source_once_off_the_worker() -> Result<()> {
-    let (rig, spy) = (two_threads().await, Spy::default());
+    let rig = two_threads().await;
+    let spy = Spy::default();
     let mut buffer = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
     let hold = rig.hold(&rig.queue).await;
     let mut upload = Box::pin(rig.queue.upload_owned_into(spy.on(LARGE), &mut buffer));
@@ -215,7 +221,8 @@ async fn a_cancelled_upload_stops_and_drops_its_source_once_off_the_worker() -> 
 async fn a_cancelled_download_stops() -> Result<()> {
     let rig = two_threads().await;
     let buffer = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
-    let (hold, before) = (rig.hold(&rig.queue).await, rig.gpu.stats().completed);
+    let hold = rig.hold(&rig.queue).await;
+    let before = rig.gpu.stats().completed;
     let mut download = Box::pin(rig.queue.download_owned_into(&buffer, vec![0; LARGE]));
     begin(&rig, &mut download).await;
     drop((download, hold));
@@ -226,7 +233,8 @@ async fn a_cancelled_download_stops() -> Result<()> {
 
 #[tokio::test]
 async fn forgotten_transfers_leak_their_values_and_stop_no_others() -> Result<()> {
-    let (rig, spy) = (two_threads().await, Spy::default());
+    let rig = two_threads().await;
+    let spy = Spy::default();
     let mut buffer = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
     // Together they take more than all the staging.
     for _ in 0..4 {
@@ -255,7 +263,8 @@ async fn a_fault_gives_the_values_back() -> Result<()> {
     if ran_apart(|| ()).await {
         return Ok(());
     }
-    let (rig, spy) = (two_threads().await, Spy::default());
+    let rig = two_threads().await;
+    let spy = Spy::default();
     let mut to = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
     let from = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
     let _hold = rig.hold(&rig.queue).await;
@@ -265,7 +274,8 @@ async fn a_fault_gives_the_values_back() -> Result<()> {
     assert_pending(&mut download);
     rig.fault();
     let (up, down) = promptly(async { tokio::join!(upload, download) }).await;
-    let (up, down) = (up.err().unwrap(), down.err().unwrap());
+    let up = up.err().unwrap();
+    let down = down.err().unwrap();
     assert_eq!([up.error.kind(), down.error.kind()], [Faulted; 2]);
     assert_eq!([up.value.bytes.len(), down.value.len()], [LARGE; 2]);
     assert_eq!(spy.drops.count(), 0);
@@ -275,7 +285,8 @@ async fn a_fault_gives_the_values_back() -> Result<()> {
 #[tokio::test]
 async fn a_shutdown_drains_an_upload_or_gives_its_value_back() -> Result<()> {
     for drains in [true, false] {
-        let (rig, spy) = (two_threads().await, Spy::default());
+        let rig = two_threads().await;
+        let spy = Spy::default();
         let mut buffer = rig.queue.alloc_zeroed::<u8>(LARGE).await?;
         let hold = rig.hold(&rig.queue).await;
         let mut upload = Box::pin(rig.queue.upload_owned_into(spy.on(LARGE), &mut buffer));
@@ -315,7 +326,8 @@ async fn a_value_on_its_way_back_is_dropped_off_the_worker_too() -> Result<()> {
         }
     }
 
-    let (rig, spy) = (Rig::simulated(Gpu::builder()).await, Spy::default());
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let spy = Spy::default();
     let gate = Arc::new(Barrier::new(2));
     let mut buffer = rig.queue.alloc_zeroed::<u8>(1).await?;
     let value = Gated(Arc::clone(&gate), spy.on(1));
@@ -350,13 +362,12 @@ impl AsRef<[u8]> for Stalling {
 #[tokio::test]
 #[allow(clippy::await_holding_lock, reason = "that is the stall")]
 async fn a_shutdown_waits_for_a_source_that_stalls() -> Result<()> {
-    let (rig, spy, gate) = (
-        Rig::new().await,
-        Spy::default(),
-        Arc::<RwLock<()>>::default(),
-    );
+    let rig = Rig::new().await;
+    let spy = Spy::default();
+    let gate = Arc::<RwLock<()>>::default();
     let stall = gate.write().unwrap();
-    let (queue, source) = (rig.queue.clone(), Stalling(gate.clone(), spy.on(MIB)));
+    let queue = rig.queue.clone();
+    let source = Stalling(gate.clone(), spy.on(MIB));
     let upload = tokio::spawn(async move { queue.upload_owned(source).await.map(drop) });
     eventually(1, || spy.pieces()).await;
     // A shutdown gives up on a transfer that nobody polls after one second of real time.
@@ -374,7 +385,8 @@ async fn a_shutdown_waits_for_a_source_that_stalls() -> Result<()> {
 #[allow(clippy::await_holding_lock, reason = "that is the stall")]
 async fn a_fault_reaches_a_transfer_behind_one_that_stalls() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder().copy_threads(1)).await;
-    let (spy, gate) = (Spy::default(), Arc::<RwLock<()>>::default());
+    let spy = Spy::default();
+    let gate = Arc::<RwLock<()>>::default();
     let _stall = gate.write().unwrap();
     let mut stalled = Box::pin(rig.queue.upload_owned(Stalling(gate.clone(), spy.on(MIB))));
     assert_pending(&mut stalled);
@@ -389,7 +401,8 @@ async fn a_fault_reaches_a_transfer_behind_one_that_stalls() -> Result<()> {
 
 #[tokio::test]
 async fn uploads_that_nobody_polls_lose_their_staging_and_are_still_right() -> Result<()> {
-    let (rig, sent) = (two_threads().await, Arc::<[u8]>::from(noise(5 * MIB)));
+    let rig = two_threads().await;
+    let sent = Arc::<[u8]>::from(noise(5 * MIB));
     let mut sleeping = [(); 8].map(|()| Box::pin(rig.queue.upload_owned(Arc::clone(&sent))));
     sleeping.iter_mut().for_each(assert_pending);
     assert_usable(&rig).await?;

@@ -10,9 +10,11 @@ use crate::rig::*;
 async fn parts_tile_their_buffer_and_copy_nothing() -> Result<()> {
     let rig = Rig::new().await;
     let whole = rig.queue.upload(&[0_u32, 1, 2, 3, 4, 5, 6, 7]).await?;
-    let (start, mut front) = (whole.address(), whole);
+    let start = whole.address();
+    let mut front = whole;
     let mut parts = front.split_off(2)?.into_chunks(2)?;
-    let (first, last) = (front.split_off(0)?, parts[2].split_off(2)?);
+    let first = front.split_off(0)?;
+    let last = parts[2].split_off(2)?;
     assert!(front.is_empty() && last.is_empty());
     parts.insert(0, first);
     assert_eq!(rig.gpu.stats().device_bytes, 32);
@@ -29,7 +31,8 @@ async fn parts_tile_their_buffer_and_copy_nothing() -> Result<()> {
 #[tokio::test]
 async fn work_on_one_device_part_does_not_wait_for_another() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, kernels) = (rig.another_queue().await, &rig.kernels);
+    let other = rig.another_queue().await;
+    let kernels = &rig.kernels;
     let mut front = rig.queue.upload(&[1, 2]).await?;
     let mut back = front.split_off(1)?;
     let hold = rig.hold_watched(&rig.queue).await;
@@ -78,7 +81,8 @@ async fn parts_and_casts_wait_for_earlier_work_on_the_whole() -> Result<()> {
         s.copy(&x, &mut host)
     })?);
 
-    let (back, host_back) = (x.split_off(1)?, host.split_off(1)?.cast::<i32>()?);
+    let back = x.split_off(1)?;
+    let host_back = host.split_off(1)?.cast::<i32>()?;
     assert_error(host.try_read(), Busy, "");
     assert_error(host_back.try_read(), Busy, "");
     let mut sum = other.try_submit(|s| rig.kernels.sum(s, &back, 1))?;
@@ -100,7 +104,8 @@ async fn storage_is_freed_after_the_last_part_and_its_cancelled_work() -> Result
         if work_comes_first {
             drop(rig.queue.try_submit(|s| s.copy(&x, &mut host))?);
         }
-        let (back, mut host_back) = (x.split_off(1000)?, host.split_off(1000)?);
+        let back = x.split_off(1000)?;
+        let mut host_back = host.split_off(1000)?;
         drop((x, host));
         rig.settle().await;
         assert_eq!(in_use(), (1024, 1024));

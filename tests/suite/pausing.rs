@@ -21,7 +21,8 @@ fn is_paused(rig: &Rig, queue: &Queue) -> bool {
 async fn a_load_that_waits_for_the_device_blocks_no_bystander() -> Result<()> {
     let rig = Rig::real().await;
     // Unloading waits for the device too, so no module is dropped before the last hold has ended.
-    let (other, mut modules) = (rig.another_queue().await, Vec::new());
+    let other = rig.another_queue().await;
+    let mut modules = Vec::new();
     for mut load in [rig.gpu.load(PTX).boxed(), rig.gpu.compile(SOURCE).boxed()] {
         let hold = rig.hold_watched(&rig.queue).await;
         eventually(true, || {
@@ -52,7 +53,8 @@ async fn a_load_that_waits_for_the_device_blocks_no_bystander() -> Result<()> {
 #[tokio::test]
 async fn a_dropped_module_is_unloaded_only_once_no_work_is_in_flight() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, module) = (rig.another_queue().await, rig.gpu.load(PTX).await?);
+    let other = rig.another_queue().await;
+    let module = rig.gpu.load(PTX).await?;
     let hold = rig.hold_watched(&rig.queue).await;
     drop(module);
     rig.settle().await;
@@ -70,7 +72,8 @@ async fn a_dropped_module_is_unloaded_only_once_no_work_is_in_flight() -> Result
 /// The simulator cannot hold such a call, so it is repeated until a launch has met one.
 async fn assert_pauses(call: impl AsyncFn(&Rig) -> Result<()>) -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (other, mut met) = (rig.another_queue().await, false);
+    let other = rig.another_queue().await;
+    let mut met = false;
     let until_met = async {
         while !met {
             let mut call = Box::pin(call(&rig));

@@ -50,8 +50,10 @@ fn borrowing(
 
 #[tokio::test]
 async fn completion_hands_each_form_back() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (stream, mut tokens) = (rig.stream(), [(); 4].map(|()| drops.token()));
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let stream = rig.stream();
+    let mut tokens = [(); 4].map(|()| drops.token());
     let addresses = tokens.each_ref().map(|token| &raw const *token);
     let hold = stream.hold();
     let mut future = stream
@@ -74,8 +76,10 @@ async fn completion_hands_each_form_back() -> Result<()> {
 
 #[tokio::test]
 async fn an_early_drop_destroys_what_is_owned_once_after_the_work() {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (stream, mut tokens) = (rig.stream(), [(); 4].map(|()| drops.token()));
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let stream = rig.stream();
+    let mut tokens = [(); 4].map(|()| drops.token());
     let hold = stream.hold();
     drop(stream.when(&rig.gpu, (owning(&drops), borrowing(&mut tokens))));
     rig.settle().await;
@@ -91,8 +95,10 @@ async fn a_fault_leaks_and_counts_what_is_owned() {
     if ran_apart(|| ()).await {
         return;
     }
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (stream, mut tokens) = (rig.stream(), [(); 4].map(|()| drops.token()));
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let stream = rig.stream();
+    let mut tokens = [(); 4].map(|()| drops.token());
     let _hold = stream.hold();
     let future = stream.when(&rig.gpu, (owning(&drops), borrowing(&mut tokens)));
     rig.fault();
@@ -110,8 +116,11 @@ async fn a_fault_leaks_and_counts_what_is_owned() {
 #[tokio::test]
 async fn a_raw_reference_is_not_formed_by_an_earlier_future() -> Result<()> {
     let rig = Rig::new().await;
-    let (next, mut value, mut smuggled) = (rig.another_queue().await, 1, None);
-    let (idle, hold) = (rig.stream(), rig.hold(&rig.queue).await);
+    let next = rig.another_queue().await;
+    let mut value = 1;
+    let mut smuggled = None;
+    let idle = rig.stream();
+    let hold = rig.hold(&rig.queue).await;
     // SAFETY: it is a borrow.
     let raw = unsafe { RawMut::new(NonNull::from(&mut value)) };
     let first = rig.queue.try_submit(|_| Ok(raw))?;

@@ -9,7 +9,8 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn either_gpu_copies_in_either_direction() -> Result<()> {
-    let (rig, sent) = (Rig::new().await, noise(100_003));
+    let rig = Rig::new().await;
+    let sent = noise(100_003);
     let other = rig.another_gpu().await;
     let theirs = other.queue().await?;
     for (source, target) in [(&rig.queue, &theirs), (&theirs, &rig.queue)] {
@@ -31,10 +32,8 @@ async fn a_copy_waits_for_the_other_gpus_work() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_gpu().await;
     let theirs = other.queue().await?;
-    let (mut from, mut to) = (
-        rig.queue.upload(&[1_u32]).await?,
-        theirs.upload(&[0_u32]).await?,
-    );
+    let mut from = rig.queue.upload(&[1_u32]).await?;
+    let mut to = theirs.upload(&[0_u32]).await?;
     let hold = rig.hold(&rig.queue).await;
     drop(rig.queue.try_submit(|s| s.fill(&mut from, 2))?);
     let mut copy = theirs.submit(|s| s.copy(&from, &mut to)).await?;
@@ -53,15 +52,12 @@ async fn the_other_gpu_waits_for_a_copy_and_keeps_its_buffer() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_gpu().await;
     let theirs = other.queue().await?;
-    let (mut ours, mut changed) = (
-        rig.queue.upload(&[0_u32]).await?,
-        theirs.upload(&[1_u32]).await?,
-    );
-    let (dropped, mut to) = (
-        theirs.upload(&[2_u32]).await?,
-        theirs.upload(&[0_u32]).await?,
-    );
-    let (hold, bytes) = (rig.hold(&rig.queue).await, other.stats().device_bytes);
+    let mut ours = rig.queue.upload(&[0_u32]).await?;
+    let mut changed = theirs.upload(&[1_u32]).await?;
+    let dropped = theirs.upload(&[2_u32]).await?;
+    let mut to = theirs.upload(&[0_u32]).await?;
+    let hold = rig.hold(&rig.queue).await;
+    let bytes = other.stats().device_bytes;
     drop(rig.queue.try_submit(|s| {
         s.copy(&changed, &mut ours)?;
         s.copy(&dropped, &mut to)
@@ -95,16 +91,15 @@ async fn a_fault_or_shutdown_of_either_gpu_resolves_the_waiter() -> Result<()> {
     ] {
         let rig = Rig::simulated(Gpu::builder()).await;
         let other = rig.another_gpu().await;
-        let (theirs, spare) = (other.queue().await?, rig.another_queue().await);
+        let theirs = other.queue().await?;
+        let spare = rig.another_queue().await;
         let (owner, copier) = if ends_copier {
             (&theirs, &rig.queue)
         } else {
             (&rig.queue, &theirs)
         };
-        let (mut from, mut to) = (
-            owner.upload(&[1_u32]).await?,
-            copier.upload(&[0_u32]).await?,
-        );
+        let mut from = owner.upload(&[1_u32]).await?;
+        let mut to = copier.upload(&[0_u32]).await?;
         let _hold = rig.hold(owner).await;
         drop(owner.try_submit(|s| s.fill(&mut from, 2))?);
         let mut copy = copier.submit(|s| s.copy(&from, &mut to)).await?;
@@ -142,14 +137,10 @@ async fn a_buffer_outlives_its_gpus_shutdown_while_a_copy_reads_it() -> Result<(
 #[tokio::test]
 async fn graphs_ranges_and_unrelated_devices_are_refused() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (other, unrelated) = (
-        rig.another_gpu().await,
-        Gpu::simulated(&Default::default()).await?,
-    );
-    let (from, mut to) = (
-        other.queue().await?.upload(&[1]).await?,
-        rig.queue.upload(&[0]).await?,
-    );
+    let other = rig.another_gpu().await;
+    let unrelated = Gpu::simulated(&Default::default()).await?;
+    let from = other.queue().await?.upload(&[1]).await?;
+    let mut to = rig.queue.upload(&[0]).await?;
     let far = unrelated.queue().await?.upload(&[1]).await?;
     assert_error(
         rig.queue.capture(|s| s.copy(&from, &mut to)).await,
@@ -177,10 +168,8 @@ async fn the_other_gpu_reads_a_target_only_after_the_copy() -> Result<()> {
     let rig = Rig::new().await;
     let other = rig.another_gpu().await;
     let theirs = other.queue().await?;
-    let (from, mut to) = (
-        rig.queue.upload(&[1_u32]).await?,
-        theirs.upload(&[0_u32]).await?,
-    );
+    let from = rig.queue.upload(&[1_u32]).await?;
+    let mut to = theirs.upload(&[0_u32]).await?;
     let hold = rig.hold(&rig.queue).await;
     drop(rig.queue.try_submit(|s| s.copy(&from, &mut to))?);
     let mut download = Box::pin(theirs.download(&to));

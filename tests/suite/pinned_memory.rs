@@ -63,7 +63,8 @@ async fn a_mix_of_large_sizes_settles() -> Result<()> {
 #[tokio::test]
 async fn growing_and_trimming_wait_for_no_work_and_pause_none() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, before) = (rig.another_queue().await, pinned(&rig));
+    let other = rig.another_queue().await;
+    let before = pinned(&rig);
     let hold = rig.hold_watched(&rig.queue).await;
     let resize = async {
         drop(take(&rig, 1, 16 * MIB).await?);
@@ -112,7 +113,8 @@ async fn a_reserve_above_the_limit_is_refused() {
 #[tokio::test]
 async fn buffers_of_a_page_or_more_start_on_one() -> Result<()> {
     let rig = Rig::new().await;
-    let (mut rng, mut live) = (fastrand::Rng::with_seed(1), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut live = Vec::new();
     for _ in 0..200 {
         let lengths = (rng.usize(1..PAGE), PAGE + rng.usize(..3) * 1000);
         let (small, large): (HostBuffer<u8>, HostBuffer<u8>) =

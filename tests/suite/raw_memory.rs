@@ -8,7 +8,8 @@ use crate::rig::*;
 /// Adopts a buffer of the crate's own, which stands in for another library's.
 async fn adopted(rig: &Rig, values: &[u32], drops: &Drops) -> Result<DeviceBuffer<u32>> {
     let theirs = rig.queue.upload(values).await?;
-    let (address, owner) = (theirs.address(), (theirs, drops.token()));
+    let address = theirs.address();
+    let owner = (theirs, drops.token());
     // SAFETY: the owner has the values, and nothing else uses them.
     Ok(unsafe { rig.gpu.adopt_raw_memory(address, values.len(), owner) }?)
 }
@@ -16,7 +17,8 @@ async fn adopted(rig: &Rig, values: &[u32], drops: &Drops) -> Result<DeviceBuffe
 #[tokio::test]
 async fn unordered_work_neither_waits_nor_is_waited_for() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, kernels) = (rig.another_queue().await, &rig.kernels);
+    let other = rig.another_queue().await;
+    let kernels = &rig.kernels;
     let cache = rig.queue.upload(&[1, 2, 3, 4]).await?;
     // SAFETY: the two queues use different elements.
     let (mut held, mut free) = unsafe { (cache.unordered(), cache.unordered()) };
@@ -74,7 +76,8 @@ async fn a_graph_keeps_the_memory_of_an_unordered_view() -> Result<()> {
 #[tokio::test]
 async fn adopted_memory_is_a_buffer_like_any_other() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, drops) = (rig.another_queue().await, Drops::default());
+    let other = rig.another_queue().await;
+    let drops = Drops::default();
     let mut x = adopted(&rig, &[1, 2, 3], &drops).await?;
     assert_eq!(x.slice(2..)?.address(), x.address() + 8);
     let hold = rig.hold(&rig.queue).await;
@@ -97,7 +100,8 @@ async fn an_owner_drops_off_the_workers_after_the_last_part_and_its_work() -> Re
     for lose in [drop, std::mem::forget] {
         let drops = Drops::default();
         let mut front = adopted(&rig, &[1, 2], &drops).await?;
-        let (mut back, hold) = (front.split_off(1)?, rig.hold(&rig.queue).await);
+        let mut back = front.split_off(1)?;
+        let hold = rig.hold(&rig.queue).await;
         lose(rig.queue.try_submit(|s| s.fill(&mut back, 7))?);
         drop((front, back));
         rig.settle().await;
@@ -111,7 +115,8 @@ async fn an_owner_drops_off_the_workers_after_the_last_part_and_its_work() -> Re
 #[tokio::test]
 async fn a_fault_leaks_unordered_memory_and_owners_that_are_in_use() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (busy, idle) = (Drops::default(), Drops::default());
+    let busy = Drops::default();
+    let idle = Drops::default();
     let mut x = adopted(&rig, &[1], &busy).await?;
     let unused = adopted(&rig, &[1], &idle).await?;
     let cache = rig.queue.alloc_zeroed::<u8>(1024).await?;
@@ -135,7 +140,8 @@ async fn a_fault_leaks_unordered_memory_and_owners_that_are_in_use() -> Result<(
 async fn a_bad_address_or_length_gives_the_owner_back() -> Result<()> {
     let rig = Rig::new().await;
     let x = rig.queue.upload(&[1_u32, 2]).await?;
-    let (pinned, pageable) = (rig.gpu.host_buffer::<u32>(1).await?, [0_u32]);
+    let pinned = rig.gpu.host_buffer::<u32>(1).await?;
+    let pageable = [0_u32];
     // SAFETY: each is refused.
     let adopt = |address, len| unsafe { rig.gpu.adopt_raw_memory::<u32, _>(address, len, 7) };
     for (address, len, words) in [

@@ -17,7 +17,8 @@ async fn owned_and_borrowed_results_under_every_policy() -> Result<()> {
         WaitPolicy::Reactor,
     ] {
         let rig = Rig::with(Gpu::builder().wait_policy(policy)).await;
-        let (queue, kernels) = (&rig.queue, &rig.kernels);
+        let queue = &rig.queue;
+        let kernels = &rig.kernels;
         let mut x = queue.upload(&[1, 2, 3]).await?;
         let mut host = rig.gpu.host_buffer(5).await?;
         for round in 1..=20 {
@@ -61,7 +62,9 @@ async fn copies_go_in_every_direction_and_between_views() -> Result<()> {
         rig.gpu.host_buffers((4, 4)).await?;
     first.write().await?.copy_from_slice(&[1, 2, 3, 4]);
     let last = rig.queue.run(|s| {
-        let (a, mut b, mut last) = (s.upload(&first)?, s.alloc_zeroed(6)?, s.slot()?);
+        let a = s.upload(&first)?;
+        let mut b = s.alloc_zeroed(6)?;
+        let mut last = s.slot()?;
         s.copy(
             &a.slice(1..)?.slice(..=1)?,
             &mut b.slice_mut(2..)?.slice_mut(1..3)?,
@@ -151,7 +154,8 @@ async fn slices_of_any_length_go_through_staging() -> Result<()> {
         let buffer = rig.queue.upload(&sent).await?;
         assert!(rig.queue.download(&buffer).await?.as_flattened() == sent.as_flattened());
     }
-    let (mut buffer, mut middle) = (rig.queue.upload(&[0; 5]).await?, [9; 3]);
+    let mut buffer = rig.queue.upload(&[0; 5]).await?;
+    let mut middle = [9; 3];
     rig.queue
         .upload_into(&[1, 2], &mut buffer.slice_mut(2..4)?)
         .await?;
@@ -185,12 +189,14 @@ async fn empty_buffers_and_closures_just_work() -> Result<()> {
 async fn kernels_take_structs_views_and_shared_memory() -> Result<()> {
     let rig = Rig::new().await;
     let kernel = |name| rig.kernels.module.kernel(name);
-    let (evaluate, reverse) = (kernel("evaluate")?, kernel("reverse")?);
+    let evaluate = kernel("evaluate")?;
+    let reverse = kernel("reverse")?;
     // More than the 48 KiB that a kernel gets without asking.
     let mut numbers: Vec<u32> = (0..15_001).collect();
     let mut x = rig.queue.upload(&numbers).await?;
     let y = rig.queue.run(|s| {
-        let (mut y, config) = (s.slot::<f32>()?, LaunchConfig::new(1, 256));
+        let mut y = s.slot::<f32>()?;
+        let config = LaunchConfig::new(1, 256);
         let line = Line {
             slope: 2.0,
             offset: 1.0,
@@ -308,7 +314,8 @@ async fn earlier_slots_make_way_for_slots_of_another_size() -> Result<()> {
 async fn trimming_returns_idle_pinned_blocks() -> Result<()> {
     let rig = Rig::new().await;
     let reserved = || rig.gpu.stats().pinned_reserved_bytes;
-    let (before, kept) = (reserved(), rig.gpu.host_buffer::<u8>(1).await?);
+    let before = reserved();
+    let kept = rig.gpu.host_buffer::<u8>(1).await?;
     drop(rig.gpu.host_buffer::<u8>(9 << 20).await?);
     assert_eq!(reserved() - before, 17 << 20);
     rig.gpu.trim().await?;

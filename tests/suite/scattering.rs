@@ -13,13 +13,12 @@ const LEN: usize = 1 << 20;
 
 /// Every pair of alignments at lengths around a word and a warp's step, and one range that is cut.
 fn awkward_ranges() -> Ranges {
-    let (mut ranges, mut end) = (vec![(9..9, 0)], 0_usize);
+    let mut ranges = vec![(9..9, 0)];
+    let mut end = 0_usize;
     for (index, len) in [1, 3, 15, 16, 17, 33, 129, 2100].into_iter().enumerate() {
         for alignment in 0..256 {
-            let (from, to) = (
-                index * 4096 + alignment / 16,
-                end.next_multiple_of(16) + alignment % 16,
-            );
+            let from = index * 4096 + alignment / 16;
+            let to = end.next_multiple_of(16) + alignment % 16;
             ranges.push((from..from + len, to));
             end = to + len;
         }
@@ -47,7 +46,8 @@ macro_rules! in_every_direction {
         in_every_direction!(@from host, $rig, $expected, |$s, $from, $to| $copy);
     };
     (@from $source:ident, $rig:ident, $expected:expr, |$s:ident, $from:ident, $to:ident| $copy:expr) => {
-        let ($from, mut $to) = (&$source, $rig.queue.alloc_zeroed::<u8>(LEN).await?);
+        let $from = &$source;
+        let mut $to = $rig.queue.alloc_zeroed::<u8>(LEN).await?;
         $rig.queue.run(|$s| $copy).await?;
         assert!($rig.queue.download(&$to).await? == $expected, "{} to device", stringify!($source));
         let mut $to = $rig.gpu.host_buffer::<u8>(LEN).await?;
@@ -59,7 +59,9 @@ macro_rules! in_every_direction {
 
 #[tokio::test]
 async fn unaligned_and_long_ranges_go_in_every_direction() -> Result<()> {
-    let (rig, sent, ranges) = (Rig::new().await, noise(LEN), awkward_ranges());
+    let rig = Rig::new().await;
+    let sent = noise(LEN);
+    let ranges = awkward_ranges();
     let expected = scattered(&sent, &vec![0; LEN], &ranges);
     in_every_direction!(rig, &sent, expected, |s, from, to| s.copy_ranges(
         from,
@@ -71,7 +73,8 @@ async fn unaligned_and_long_ranges_go_in_every_direction() -> Result<()> {
 
 #[tokio::test]
 async fn rows_go_in_every_direction() -> Result<()> {
-    let (rig, sent) = (Rig::new().await, noise(LEN));
+    let rig = Rig::new().await;
+    let sent = noise(LEN);
     let shapes = [
         (100, 64, 80, 96),
         (100, 12, 20, 16),
@@ -146,12 +149,11 @@ async fn a_graph_keeps_its_ranges_and_rows() -> Result<()> {
 async fn many_ranges_or_rows_are_one_command() -> Result<()> {
     const COUNT: usize = 10_000;
     let rig = Rig::new().await;
-    let (queue, from) = (
-        rig.queue_with_room(8).await,
-        rig.queue.upload(&noise(LEN)).await?,
-    );
+    let queue = rig.queue_with_room(8).await;
+    let from = rig.queue.upload(&noise(LEN)).await?;
     let mut to = queue.alloc_zeroed::<u8>(LEN).await?;
-    let (watched, before) = (rig.hold_watched(&queue).await, rig.calls("cuMemcpyAsync"));
+    let watched = rig.hold_watched(&queue).await;
+    let before = rig.calls("cuMemcpyAsync");
     let ranges = (0..COUNT).map(|at| (at..at + 1, 2 * at));
     let first = queue.try_submit(|s| s.copy_ranges(&from, &mut to, ranges))?;
     let second =
@@ -233,8 +235,10 @@ async fn bad_ranges_and_rows_are_refused_before_anything_is_copied() -> Result<(
 #[tokio::test]
 async fn no_rows_of_any_width_copy_nothing() -> Result<()> {
     let rig = Rig::new().await;
-    let (queue, rows) = (&rig.queue, Rows::new(0, usize::MAX));
-    let (from, mut to) = (queue.upload(&[1_u32]).await?, queue.upload(&[2]).await?);
+    let queue = &rig.queue;
+    let rows = Rows::new(0, usize::MAX);
+    let from = queue.upload(&[1_u32]).await?;
+    let mut to = queue.upload(&[2]).await?;
     queue.run(|s| s.copy_2d(&from, &mut to, rows)).await?;
     assert_eq!(queue.download(&to).await?, [2]);
     Ok(())

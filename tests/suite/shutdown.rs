@@ -10,12 +10,12 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn shutdown_stops_admission_drains_and_frees() -> Result<()> {
-    let (rig, drops) = (
-        Rig::with(Gpu::builder().room(2).pinned_limit(256)).await,
-        Drops::default(),
-    );
-    let (gpu, host) = (rig.gpu.clone(), rig.gpu.host_buffer::<u8>(256).await?);
-    let (stream, hold) = (rig.stream(), rig.hold(&rig.queue).await);
+    let rig = Rig::with(Gpu::builder().room(2).pinned_limit(256)).await;
+    let drops = Drops::default();
+    let gpu = rig.gpu.clone();
+    let host = rig.gpu.host_buffer::<u8>(256).await?;
+    let stream = rig.stream();
+    let hold = rig.hold(&rig.queue).await;
     let in_flight = rig.queue.try_submit(|s| rig.kernels.echo(s, 1))?;
     drop(
         rig.queue
@@ -54,11 +54,10 @@ async fn shutdown_stops_admission_drains_and_frees() -> Result<()> {
 
 #[tokio::test]
 async fn at_the_deadline_waiters_fail_and_what_is_in_use_leaks() -> Result<()> {
-    let (rig, drops) = (Rig::new().await, Drops::default());
-    let (mut host, _hold) = (
-        rig.gpu.host_buffer::<u8>(10).await?,
-        rig.hold(&rig.queue).await,
-    );
+    let rig = Rig::new().await;
+    let drops = Drops::default();
+    let mut host = rig.gpu.host_buffer::<u8>(10).await?;
+    let _hold = rig.hold(&rig.queue).await;
     let stuck = rig
         .queue
         .try_submit(|s| Ok((s.fill(&mut host, 1)?, Owned::new(drops.token()))))?;
@@ -105,10 +104,13 @@ async fn the_deadline_holds_if_the_future_is_dropped() -> Result<()> {
 
 #[tokio::test]
 async fn the_last_handle_may_drop_inside_a_payload() -> Result<()> {
-    let (simulator, drops) = (simulator(), Drops::default());
+    let simulator = simulator();
+    let drops = Drops::default();
     let gpu = Gpu::simulated(&simulator).await?;
-    let (kernels, queue) = (Kernels::of(gpu.load(PTX).await?)?, gpu.queue().await?);
-    let (host, hold) = (gpu.host_buffer::<u8>(1).await?, simulator.hold_all());
+    let kernels = Kernels::of(gpu.load(PTX).await?)?;
+    let queue = gpu.queue().await?;
+    let host = gpu.host_buffer::<u8>(1).await?;
+    let hold = simulator.hold_all();
     let survivor = gpu.submit(|s| kernels.echo(s, 5)).await?;
     drop(queue.try_submit(|_| {
         Ok(Owned::new((
@@ -129,7 +131,8 @@ async fn the_last_handle_may_drop_inside_a_payload() -> Result<()> {
 async fn a_spare_slot_does_not_keep_its_queue() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     rig.settle().await;
-    let (before, queue) = (rig.sim().live_objects(), rig.another_queue().await);
+    let before = rig.sim().live_objects();
+    let queue = rig.another_queue().await;
     assert_eq!(queue.run(|s| rig.kernels.echo(s, 1)).await?, 1);
     drop(queue);
     eventually(before, || rig.sim().live_objects()).await;
@@ -140,7 +143,8 @@ async fn a_spare_slot_does_not_keep_its_queue() -> Result<()> {
 async fn a_buffer_does_not_keep_the_queue_that_uploaded_it() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     rig.settle().await;
-    let (before, mut kept) = (rig.sim().live_objects(), Vec::new());
+    let before = rig.sim().live_objects();
+    let mut kept = Vec::new();
     for number in 0..50 {
         kept.push(rig.another_queue().await.upload(&[number]).await?);
     }
@@ -169,7 +173,8 @@ async fn dropping_the_last_handle_leaves_no_thread() -> Result<()> {
     } else {
         Gpu::simulated(&simulator()).await?
     };
-    let (kernels, queue) = (Kernels::of(gpu.load(PTX).await?)?, gpu.queue().await?);
+    let kernels = Kernels::of(gpu.load(PTX).await?)?;
+    let queue = gpu.queue().await?;
     queue.offload(move |s| kernels.echo(s, 1)).await?;
     drop(gpu.submit(|s| s.alloc_zeroed::<u8>(1)).await?);
     eventually(true, || ours() >= 6).await;

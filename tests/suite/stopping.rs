@@ -17,7 +17,8 @@ use crate::rig::*;
 /// A rig, its kernels, and a counter for `glance`.
 async fn set_up() -> Result<(Rig, Running, DeviceBuffer<u32>)> {
     let rig = Rig::new().await;
-    let (running, ran) = (Running::load(&rig).await?, rig.queue.upload(&[0]).await?);
+    let running = Running::load(&rig).await?;
+    let ran = rig.queue.upload(&[0]).await?;
     Ok((rig, running, ran))
 }
 
@@ -52,7 +53,8 @@ async fn dropping_the_future_stops_a_running_kernel() -> Result<()> {
 async fn dropping_a_run_or_an_offload_stops_its_kernel() -> Result<()> {
     let (rig, running, _) = set_up().await?;
     for offloaded in [false, true] {
-        let (running, (sender, mut news)) = (running.clone(), rig.gpu.channel(2).await?);
+        let running = running.clone();
+        let (sender, mut news) = rig.gpu.channel(2).await?;
         let launch = move |s: &_| running.until_stopped(s, sender);
         let work = async {
             match offloaded {
@@ -98,7 +100,8 @@ async fn a_handle_stops_awaited_work_from_another_thread() -> Result<()> {
 async fn a_forgotten_future_stops_nothing_and_its_handle_still_works() -> Result<()> {
     let (rig, running, _) = set_up().await?;
     let (work, news) = start(&rig, &running).await?;
-    let (handle, fence) = (work.stop_handle(), work.fence());
+    let handle = work.stop_handle();
+    let fence = work.fence();
     std::mem::forget(work);
     rig.settle().await;
     assert!(!fence.is_done()?);
@@ -152,7 +155,9 @@ async fn a_kernel_that_has_not_started_does_nothing() -> Result<()> {
     let (rig, running, mut ran) = set_up().await?;
     let hold = rig.hold(&rig.queue).await;
     let mut glance = || rig.queue.try_submit(|s| running.glance(s, &mut ran));
-    let (dropped, kept, stopped) = (glance()?, glance()?, glance()?);
+    let dropped = glance()?;
+    let kept = glance()?;
+    let stopped = glance()?;
     drop(dropped);
     stopped.stop();
     drop(hold);
@@ -164,7 +169,8 @@ async fn a_kernel_that_has_not_started_does_nothing() -> Result<()> {
 
 #[tokio::test]
 async fn stopped_work_resolves_only_at_its_end_and_delivers_nothing() -> Result<()> {
-    let ((rig, _loaded, _), drops) = (set_up().await?, Drops::default());
+    let (rig, _loaded, _) = set_up().await?;
+    let drops = Drops::default();
     let hold = rig.hold(&rig.queue).await;
     // The kernel never looks at the token, and does all its work.
     let mut work = rig.queue.try_submit(|s| {
@@ -248,7 +254,8 @@ async fn work_without_a_token_is_not_stopped() -> Result<()> {
     let (rig, _loaded, mut values) = set_up().await?;
     let hold = rig.hold(&rig.queue).await;
     let mut add = || (rig.queue).try_submit(|s| rig.kernels.add(s, &mut values, 1, 1));
-    let (dropped, asked) = (add()?, add()?);
+    let dropped = add()?;
+    let asked = add()?;
     drop(dropped);
     asked.stop();
     asked.stop_handle().stop();
@@ -261,7 +268,8 @@ async fn work_without_a_token_is_not_stopped() -> Result<()> {
 #[tokio::test]
 async fn raising_makes_no_driver_call_and_work_without_a_token_makes_none_for_it() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (running, mut ran) = (Running::load(&rig).await?, rig.queue.upload(&[0]).await?);
+    let running = Running::load(&rig).await?;
+    let mut ran = rig.queue.upload(&[0]).await?;
     // The poller asks about events all along, with the context bound.
     let commands = || {
         let mut calls = rig.sim().calls();
@@ -378,7 +386,8 @@ async fn a_token_of_another_submission_is_refused() -> Result<()> {
 async fn an_offload_that_is_dropped_while_its_closure_runs_is_stopped_when_that_returns()
 -> Result<()> {
     let (rig, running, _) = set_up().await?;
-    let ((sender, mut news), (go_on, told)) = (rig.gpu.channel(2).await?, mpsc::channel::<()>());
+    let (sender, mut news) = rig.gpu.channel(2).await?;
+    let (go_on, told) = mpsc::channel::<()>();
     let mut work = rig.queue.offload(move |s| {
         running.until_stopped(s, sender)?;
         _ = told.recv();
@@ -394,7 +403,8 @@ async fn an_offload_that_is_dropped_while_its_closure_runs_is_stopped_when_that_
 #[tokio::test]
 async fn a_hold_steps_a_twin_until_it_sees_its_token() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (running, (sender, mut news)) = (Running::load(&rig).await?, rig.gpu.channel(2).await?);
+    let running = Running::load(&rig).await?;
+    let (sender, mut news) = rig.gpu.channel(2).await?;
     let hold = rig.sim().hold(&rig.queue);
     let mut work = rig.queue.try_submit(|s| running.until_stopped(s, sender))?;
     hold.step();

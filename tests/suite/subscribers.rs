@@ -62,9 +62,11 @@ impl Subscriber for Panicking {
 
 /// Takes each way through which a submission's span opens and closes.
 async fn tour(rig: &Rig) -> Result<()> {
-    let (drops, stream) = (Drops::default(), rig.stream());
+    let drops = Drops::default();
+    let stream = rig.stream();
     let queue = rig.queue_with_room(1).await;
-    let (panics, holds) = (PANICS.load(SeqCst), (stream.hold(), rig.hold(&queue).await));
+    let panics = PANICS.load(SeqCst);
+    let holds = (stream.hold(), rig.hold(&queue).await);
     let awaited = stream.when(&rig.gpu, Owned::new(7));
     drop(stream.when(&rig.gpu, Owned::new(drops.token())));
     drop(queue.try_submit(|_| Ok(Owned::new(drops.token())))?);

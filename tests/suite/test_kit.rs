@@ -46,10 +46,8 @@ async fn a_paused_clock_waits_for_all_of_the_crates_threads() {
             let x = rig.queue.upload(&vec![1_u8; 3 << 20]).await?;
             rig.gpu.host_buffer::<u8>(2 << 20).await?;
             rig.queue.offload(|_| Ok(Owned::new(x))).await?;
-            let (a, b) = (
-                rig.gpu.run(|s| rig.kernels.empty(s)),
-                rig.gpu.run(|s| rig.kernels.empty(s)),
-            );
+            let a = rig.gpu.run(|s| rig.kernels.empty(s));
+            let b = rig.gpu.run(|s| rig.kernels.empty(s));
             futures::try_join!(a, b)?;
             let timed = rig
                 .queue
@@ -90,7 +88,8 @@ async fn a_duration_passes_in_real_time_on_a_running_clock() -> Result<()> {
 #[tokio::test]
 async fn a_step_lets_one_submission_through() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (other, hold) = (rig.another_queue().await, rig.sim().hold_all());
+    let other = rig.another_queue().await;
+    let hold = rig.sim().hold_all();
     let work = [&rig.queue, &other, &rig.queue].map(|queue| {
         let twice = queue.try_submit(|s| Ok((s.alloc_zeroed::<u8>(1)?, rig.kernels.empty(s)?)));
         twice.unwrap()
@@ -107,7 +106,8 @@ async fn a_step_lets_one_submission_through() -> Result<()> {
 #[tokio::test]
 async fn launches_are_listed_and_can_be_waited_for() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let (kernels, _hold) = (rig.kernels.clone(), rig.sim().hold_all());
+    let kernels = rig.kernels.clone();
+    let _hold = rig.sim().hold_all();
     let mut arrived = Box::pin(rig.sim().launched(2));
     assert_pending(&mut arrived);
     tokio::spawn(rig.queue.run(move |s| {
@@ -173,10 +173,8 @@ async fn a_missing_or_mistaken_twin_gets_a_clear_error() -> Result<()> {
 
 #[tokio::test]
 async fn simulators_share_nothing() -> Result<()> {
-    let (first, second) = (
-        Rig::simulated(Gpu::builder()).await,
-        Rig::simulated(Gpu::builder()).await,
-    );
+    let first = Rig::simulated(Gpu::builder()).await;
+    let second = Rig::simulated(Gpu::builder()).await;
     let _hold = first.sim().hold_all();
     first.sim().fault();
     assert_eq!(second.queue.run(|s| second.kernels.echo(s, 1)).await?, 1);

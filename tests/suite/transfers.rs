@@ -79,7 +79,8 @@ async fn an_upload_amid_replays_leaves_one_generation() -> Result<()> {
 #[tokio::test]
 async fn transfers_behind_a_held_queue_stop_no_small_one_on_another() -> Result<()> {
     let rig = Rig::new().await;
-    let (other, sent) = (rig.another_queue().await, Arc::new(vec![7_u8; 4 << 20]));
+    let other = rig.another_queue().await;
+    let sent = Arc::new(vec![7_u8; 4 << 20]);
     let mut small = other.upload(&[0_u32]).await?;
     for (upwards, value) in [(true, 1), (false, 2)] {
         let mut buffers = Vec::new();
@@ -89,7 +90,8 @@ async fn transfers_behind_a_held_queue_stop_no_small_one_on_another() -> Result<
         let hold = rig.hold(&rig.queue).await;
         let held = rig.queue.try_submit(|_| Ok(()))?.fence();
         let stuck = buffers.into_iter().map(|mut buffer| {
-            let (queue, sent) = (rig.queue.clone(), Arc::clone(&sent));
+            let queue = rig.queue.clone();
+            let sent = Arc::clone(&sent);
             tokio::spawn(async move {
                 if upwards {
                     queue.upload_into(&sent, &mut buffer).await?;
@@ -122,7 +124,9 @@ async fn many_large_downloads_at_once_each_get_their_own_bytes() -> Result<()> {
     let buffer = Arc::new(rig.queue.upload(&sent).await?);
     let queues = join_all((0..4).map(|_| rig.another_queue())).await;
     let tasks = (0..32).map(|start| {
-        let (queue, buffer, sent) = (queues[start % 4].clone(), buffer.clone(), sent.clone());
+        let queue = queues[start % 4].clone();
+        let buffer = buffer.clone();
+        let sent = sent.clone();
         tokio::spawn(async move {
             let received = queue.download(&buffer.slice(start..start + SLICE)?).await?;
             assert!(received == sent[start..start + SLICE], "task {start}");
@@ -138,7 +142,8 @@ async fn a_shutdown_drains_a_transfer_that_has_begun() -> Result<()> {
     let sent = vec![7_u32; LEN];
     for kind in ["download", "upload_into", "upload"] {
         let rig = Rig::new().await;
-        let (queue, mut buffer) = (&rig.queue, rig.queue.upload(&sent).await?);
+        let queue = &rig.queue;
+        let mut buffer = rig.queue.upload(&sent).await?;
         let hold = rig.hold(queue).await;
         let mut transfer = Box::pin(async {
             match kind {

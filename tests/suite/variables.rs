@@ -20,7 +20,8 @@ async fn compile(rig: &Rig) -> Result<Module> {
             .variable("total", &[100_u32]);
     }
     rig.twin("weigh", |launch| {
-        let (x, weights) = (launch.value::<u32>(0)?, launch.variable::<u32>("weights")?);
+        let x = launch.value::<u32>(0)?;
+        let weights = launch.variable::<u32>("weights")?;
         launch.variable::<u32>("total")?[0] += weights[0] + weights[1] * x + weights[2] * x * x;
         Ok(())
     });
@@ -30,8 +31,10 @@ async fn compile(rig: &Rig) -> Result<Module> {
 #[tokio::test]
 async fn a_kernel_and_copies_see_the_same_variables() -> Result<()> {
     let rig = Rig::new().await;
-    let (module, queue) = (compile(&rig).await?, &rig.queue);
-    let (mut weights, weigh) = (module.variable("weights").await?, module.kernel("weigh")?);
+    let module = compile(&rig).await?;
+    let queue = &rig.queue;
+    let mut weights = module.variable("weights").await?;
+    let weigh = module.kernel("weigh")?;
     let total = module.variable::<u32>("total").await?;
     assert_eq!(
         (weights.len(), queue.download(&total).await?),
@@ -58,7 +61,8 @@ async fn a_kernel_and_copies_see_the_same_variables() -> Result<()> {
 #[tokio::test]
 async fn two_buffers_of_one_variable_are_ordered() -> Result<()> {
     let rig = Rig::new().await;
-    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let module = compile(&rig).await?;
+    let other = rig.another_queue().await;
     let mut first = module.variable::<u32>("total").await?;
     let second = module.variable::<u32>("total").await?;
     let hold = rig.hold(&rig.queue).await;
@@ -121,12 +125,14 @@ fn weigh(s: &Submission, module: &Module, x: u32) -> Result<()> {
 #[tokio::test]
 async fn copies_of_variables_are_ordered_with_kernels_and_graphs_on_other_queues() -> Result<()> {
     let rig = Rig::new().await;
-    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let module = compile(&rig).await?;
+    let other = rig.another_queue().await;
     let mut weights = module.variable::<u32>("weights").await?;
     let total = module.variable::<u32>("total").await?;
     let graph = rig.queue.capture(|s| weigh(s, &module, 0)).await?;
     for (round, by_graph) in (1..).zip([false, true]) {
-        let (first, second) = (rig.hold(&other).await, rig.hold(&rig.queue).await);
+        let first = rig.hold(&other).await;
+        let second = rig.hold(&rig.queue).await;
         drop(other.try_submit(|s| s.fill(&mut weights, 5))?);
         drop(rig.queue.try_submit(|s| match by_graph {
             true => s.replay(&graph),
@@ -144,7 +150,8 @@ async fn copies_of_variables_are_ordered_with_kernels_and_graphs_on_other_queues
 #[tokio::test]
 async fn kernels_of_a_module_wait_neither_for_each_other_nor_for_an_unordered_view() -> Result<()> {
     let rig = Rig::new().await;
-    let (module, other) = (compile(&rig).await?, rig.another_queue().await);
+    let module = compile(&rig).await?;
+    let other = rig.another_queue().await;
     let mut weights = module.variable::<u32>("weights").await?;
     other.run(|s| s.fill(&mut weights, 0)).await?;
     let hold = rig.hold_watched(&rig.queue).await;

@@ -20,8 +20,10 @@ async fn cudarc_slices_and_functions_work_with_our_launches() -> Result<()> {
         .await?;
     for tracking in [true, false] {
         let stream = context(tracking).new_stream()?;
-        let (ten, mut slice) = (stream.clone_htod(&[10_u32])?, stream.alloc_zeros::<u32>(1)?);
-        let (theirs, ours) = (DEVICE.hold(&stream), rig.hold(&rig.queue).await);
+        let ten = stream.clone_htod(&[10_u32])?;
+        let mut slice = stream.alloc_zeros::<u32>(1)?;
+        let theirs = DEVICE.hold(&stream);
+        let ours = rig.hold(&rig.queue).await;
         stream.memcpy_dtod(&ten, &mut slice)?;
         // An error that an earlier drop stored is neither lost nor taken for ours.
         let stored = Err(result::DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE));
@@ -50,10 +52,12 @@ async fn cudarc_slices_and_functions_work_with_our_launches() -> Result<()> {
 #[tokio::test]
 #[ignore = "needs a GPU"]
 async fn occupancy_is_what_the_driver_would_answer() -> Result<()> {
-    let (rig, mut rng) = (Rig::real().await, fastrand::Rng::with_seed(1));
+    let rig = Rig::real().await;
+    let mut rng = fastrand::Rng::with_seed(1);
     for name in ["empty", "evaluate", "reverse"] {
         let load = || DEVICE.module.load_function(name);
-        let (ours, theirs) = (rig.gpu.adopt_function(load()?).await?, load()?);
+        let ours = rig.gpu.adopt_function(load()?).await?;
+        let theirs = load()?;
         for _ in 0..20_000 {
             let most_threads = ours.max_threads() >> rng.u32(..5);
             let threads = rng.u32(1..=most_threads);
@@ -73,7 +77,8 @@ async fn occupancy_is_what_the_driver_would_answer() -> Result<()> {
 async fn a_shared_slice_outlives_a_cancelled_copy() -> Result<()> {
     let rig = Rig::real().await;
     let slice = Arc::new(DEVICE.context.default_stream().clone_htod(&[4_u32])?);
-    let (mut host, weak) = (rig.gpu.host_buffer(1).await?, Arc::downgrade(&slice));
+    let mut host = rig.gpu.host_buffer(1).await?;
+    let weak = Arc::downgrade(&slice);
     let hold = rig.hold(&rig.queue).await;
     drop(rig.queue.try_submit(|s| s.download(&slice, &mut host))?);
     drop(slice);
@@ -91,7 +96,8 @@ async fn a_slice_converts_to_a_buffer_and_back_without_a_copy() -> Result<()> {
     let rig = Rig::real().await;
     for tracking in [true, false] {
         let stream = context(tracking).new_stream()?;
-        let (seven, mut slice) = (stream.clone_htod(&[7_u32])?, stream.alloc_zeros::<u32>(1)?);
+        let seven = stream.clone_htod(&[7_u32])?;
+        let mut slice = stream.alloc_zeros::<u32>(1)?;
         let address = slice.device_ptr(&stream).0;
         let hold = DEVICE.hold(&stream);
         stream.memcpy_dtod(&seven, &mut slice)?;
@@ -152,11 +158,10 @@ async fn the_per_thread_stream_is_that_of_the_thread_that_launched() -> Result<(
     let task = tokio::spawn(async move {
         let mut moves = 0;
         while moves < 5 {
-            let (thread, hold) = (std::thread::current().id(), DEVICE.hold(&stream));
-            let (mut when, mut joined) = (
-                gpu.when(&stream, ()),
-                gpu.submit(|s| s.join(&stream)).await?,
-            );
+            let thread = std::thread::current().id();
+            let hold = DEVICE.hold(&stream);
+            let mut when = gpu.when(&stream, ());
+            let mut joined = gpu.submit(|s| s.join(&stream)).await?;
             // The worker is handed over, so the task goes on elsewhere.
             tokio::task::block_in_place(|| std::thread::sleep(std::time::Duration::from_millis(2)));
             tokio::task::yield_now().await;
@@ -176,10 +181,8 @@ async fn the_per_thread_stream_is_that_of_the_thread_that_launched() -> Result<(
 async fn the_legacy_stream_is_awaited_and_adopted() -> Result<()> {
     let rig = Rig::real().await;
     let stream = DEVICE.context.default_stream();
-    let (queue, zeros) = (
-        rig.gpu.adopt_stream(stream.clone())?,
-        stream.alloc_zeros::<u8>(3)?,
-    );
+    let queue = rig.gpu.adopt_stream(stream.clone())?;
+    let zeros = stream.alloc_zeros::<u8>(3)?;
     let hold = DEVICE.hold(&stream);
     let mut when = rig.gpu.when(&stream, Owned::new(zeros));
     let mut work = queue.try_submit(|s| rig.kernels.echo(s, 1))?;
@@ -200,7 +203,8 @@ async fn raw_handles_are_used_and_never_destroyed() -> Result<()> {
     unsafe {
         let gpu = Gpu::builder().adopt_raw(DEVICE.context.cu_ctx()).await?;
         let queue = gpu.adopt_stream(RawStream::new(stream.cu_stream()))?;
-        let (hold, event) = (DEVICE.hold(&stream), stream.record_event(None)?);
+        let hold = DEVICE.hold(&stream);
+        let event = stream.record_event(None)?;
         let mut waits = [
             gpu.when(&RawEvent::new(event.cu_event()), ()),
             gpu.when(&RawStream::new(stream.cu_stream()), ()),
@@ -221,7 +225,8 @@ async fn raw_handles_are_used_and_never_destroyed() -> Result<()> {
 async fn the_threads_context_and_capture_mode_are_left_as_found() -> Result<()> {
     use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as LOCAL;
     let rig = Rig::real().await;
-    let (stream, mut mode) = (DEVICE.context.new_stream()?, LOCAL);
+    let stream = DEVICE.context.new_stream()?;
+    let mut mode = LOCAL;
     // SAFETY: a thread may have no context, and the mode is one of the driver's.
     unsafe {
         result::ctx::set_current(std::ptr::null_mut())?;

@@ -14,6 +14,7 @@ use crate::driver::{
     Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, PoolSize, Program,
     Stalling, Stream, StreamRef, query_outcome,
 };
+use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
 
 /// A call whose only pointers are live handles and references. The types in `handles` keep the
@@ -133,7 +134,6 @@ impl Driver for Cuda {
 
     fn query(&self, event: &Event) -> Result<bool> {
         // A query says "done" of an event that was never recorded, but timing it is an error.
-        const INVALID_HANDLE: u32 = 400;
         let is_unrecorded = |error: Error| error.driver_code() == Some(INVALID_HANDLE);
         if event.1.is_some() && self.elapsed(event, event).is_err_and(is_unrecorded) {
             return Ok(false);
@@ -143,7 +143,6 @@ impl Driver for Cuda {
     }
 
     fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {
-        const NOT_SUPPORTED: u32 = 801;
         let mut millis = 0.0;
         let code = self.optional.elapsed.map_or(NOT_SUPPORTED, |elapsed| {
             // SAFETY: the events are borrowed.
@@ -159,12 +158,13 @@ impl Driver for Cuda {
     }
 
     fn available_memory(&self) -> Result<usize> {
-        let (mut free, mut total, device) = (0, 0, self.cudarc().cu_device());
+        let mut free = 0;
+        let mut total = 0;
+        let device = self.cudarc().cu_device();
         let mut integrated = 0;
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
         safe_call!(cuDeviceGetAttribute(&mut integrated, attribute, device))?;
         if integrated != 0 {
-            const NOT_SUPPORTED: u32 = 801;
             return Err(Error::driver("cuMemGetInfo", NOT_SUPPORTED));
         }
         safe_call!(cuMemGetInfo_v2(&mut free, &mut total))?;
@@ -184,7 +184,8 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
-        let (mut start, on) = (0, stream.0 as _);
+        let mut start = 0;
+        let on = stream.0 as _;
         match self.pool.get() {
             Some(&pool) => safe_call!(cuMemAllocFromPoolAsync(&mut start, bytes, pool as _, on))?,
             None => safe_call!(cuMemAlloc_v2(&mut start, bytes))?,
@@ -247,8 +248,11 @@ impl Driver for Cuda {
         from: (Extent, Context),
         on: StreamRef<'_>,
     ) -> Result<()> {
-        let ((to, target), (from, source), on) = (to, from, on.0 as _);
-        let (target, source) = (target.0 as _, source.0 as _);
+        let (to, target) = to;
+        let (from, source) = from;
+        let on = on.0 as _;
+        let target = target.0 as _;
+        let source = source.0 as _;
         // SAFETY: the trait's contract.
         unsafe {
             call!(cuMemcpyPeerAsync(
@@ -317,7 +321,9 @@ impl Driver for Cuda {
     }
 
     fn variable(&self, module: &Module, name: &CStr) -> Result<Extent> {
-        let (mut start, mut bytes, module) = (0, 0, module.0 as _);
+        let mut start = 0;
+        let mut bytes = 0;
+        let module = module.0 as _;
         safe_call!(cuModuleGetGlobal_v2(
             &mut start,
             &mut bytes,
@@ -328,7 +334,8 @@ impl Driver for Cuda {
     }
 
     fn reserve_stack(&self, bytes: usize) -> Result<()> {
-        let (mut reserved, stack) = (0, sys::CUlimit::CU_LIMIT_STACK_SIZE);
+        let mut reserved = 0;
+        let stack = sys::CUlimit::CU_LIMIT_STACK_SIZE;
         safe_call!(cuCtxGetLimit(&mut reserved, stack))?;
         if bytes > reserved {
             safe_call!(cuCtxSetLimit(stack, bytes))?;

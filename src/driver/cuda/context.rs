@@ -71,7 +71,8 @@ impl Cuda {
                 lent_streams: Mutex::default(),
                 abandoned: false.into(),
             };
-            let (stream, probe) = (cuda.create_stream(false)?, cuda.create_event(false)?);
+            let stream = cuda.create_stream(false)?;
+            let probe = cuda.create_event(false)?;
             cuda.record(&probe, stream.borrow())?;
             let kernels = Kernels::load(&cuda.optional)?;
             cuda.own = Some(Own {

@@ -11,7 +11,9 @@ use crate::driver::{Capture, Graph, StreamRef};
 /// Uploads the graph through `stream`. The first launch of a large graph would otherwise do that,
 /// and wait for the work before it.
 pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Graph> {
-    let (mut raw, captured, stream) = (ptr::null_mut(), capture.0 as _, stream.0 as _);
+    let mut raw = ptr::null_mut();
+    let captured = capture.0 as _;
+    let stream = stream.0 as _;
     // SAFETY: the capture and the stream are live.
     unsafe {
         let (nodes, kernels) = count_nodes(captured)?;
@@ -36,7 +38,8 @@ pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Gr
 
 /// Counts all nodes, and those that are kernels, through child graphs too.
 unsafe fn count_nodes(graph: sys::CUgraph) -> Result<(usize, usize)> {
-    let (mut count, mut kernels) = (0, 0);
+    let mut count = 0;
+    let mut kernels = 0;
     // SAFETY: the graph is live, and the list has room for `count` nodes. The type is read as a
     // number, because the driver may know more types than the bindings.
     unsafe {
@@ -46,7 +49,8 @@ unsafe fn count_nodes(graph: sys::CUgraph) -> Result<(usize, usize)> {
             call!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
         }
         for node in nodes {
-            let (mut kind, mut child) = (0_u32, ptr::null_mut());
+            let mut kind = 0_u32;
+            let mut child = ptr::null_mut();
             call!(cuGraphNodeGetType(node, (&raw mut kind).cast()))?;
             kernels += usize::from(kind == NodeType::CU_GRAPH_NODE_TYPE_KERNEL as u32);
             if kind == NodeType::CU_GRAPH_NODE_TYPE_GRAPH as u32 {

@@ -66,7 +66,8 @@ impl Kernels {
         on_host: bool,
         on: StreamRef<'_>,
     ) -> Result<()> {
-        let (target, source) = (to.extent.start, from.extent.start);
+        let target = to.extent.start;
+        let source = from.extent.start;
         let args = [
             arg(&target),
             arg(&to.pitch),
@@ -115,7 +116,8 @@ impl Kernels {
     /// As for `Driver::fill`.
     pub(super) unsafe fn fill(&self, to: Extent, element: &[u8], on: StreamRef<'_>) -> Result<()> {
         let fill = |start: Address, bytes: usize, part: &[u8]| {
-            let (mut pattern, width) = ([0_u8; FILL_BYTES], part.len());
+            let mut pattern = [0_u8; FILL_BYTES];
+            let width = part.len();
             pattern[..width].copy_from_slice(part);
             let args = [arg(&start), arg(&bytes), arg(&width), arg(&pattern)];
             // SAFETY: the range is part of `to`.
@@ -160,12 +162,10 @@ unsafe fn launch<const N: usize>(
     mut args: [*mut c_void; N],
     stream: StreamRef<'_>,
 ) -> Result<()> {
-    let (f, on, args, none) = (
-        kernel as _,
-        stream.0 as _,
-        args.as_mut_ptr(),
-        ptr::null_mut(),
-    );
+    let f = kernel as _;
+    let on = stream.0 as _;
+    let args = args.as_mut_ptr();
+    let none = ptr::null_mut();
     // SAFETY: the caller's promise. The driver reads the arguments before it returns.
     unsafe {
         call!(cuLaunchKernel(

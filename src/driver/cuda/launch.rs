@@ -10,6 +10,7 @@ use super::library::Optional;
 use super::{call, check};
 use crate::Result;
 use crate::driver::{Dim, Function, LaunchConfig, Params, StreamRef};
+use crate::error::code::NOT_SUPPORTED;
 
 /// A `CUlaunchAttribute`, whose fields are named differently across cudarc's bindings.
 #[repr(C, align(8))]
@@ -45,7 +46,8 @@ pub(super) unsafe fn launch(
     params: &Params,
     stream: StreamRef<'_>,
 ) -> Result<()> {
-    let (mut pointers, mut copies) = (SmallVec::<[*mut c_void; 16]>::new(), Vec::new());
+    let mut pointers = SmallVec::<[*mut c_void; 16]>::new();
+    let mut copies = Vec::new();
     for param in params.list() {
         let bytes = params.bytes(param);
         if param.tag.align <= 8 || param.memory.is_some() {
@@ -59,8 +61,12 @@ pub(super) unsafe fn launch(
         pointers.push(copy.as_mut_ptr().cast());
         copies.push(copy);
     }
-    let (f, args, none) = (function.raw as _, pointers.as_mut_ptr(), ptr::null_mut());
-    let (g, b, shared_memory) = (config.grid, config.block, config.shared_memory);
+    let f = function.raw as _;
+    let args = pointers.as_mut_ptr();
+    let none = ptr::null_mut();
+    let g = config.grid;
+    let b = config.block;
+    let shared_memory = config.shared_memory;
     if config.cluster.is_none() && !config.cooperative && !config.programmatic {
         let on = stream.0 as _;
         // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
@@ -89,7 +95,6 @@ pub(super) unsafe fn launch(
         attributes: attributes.as_ptr(),
         count: attributes.len() as u32,
     };
-    const NOT_SUPPORTED: u32 = 801;
     // SAFETY: as above.
     let launch = optional
         .launch

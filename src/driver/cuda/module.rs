@@ -11,9 +11,9 @@ use super::nvrtc::NO_DEVICE_RUNTIME;
 use super::{call, check};
 use crate::Result;
 use crate::driver::{Function, Image, Module, Occupancy};
+use crate::error::code::NOT_FOUND;
 
 pub(super) fn load(image: &Image) -> Result<Module> {
-    const NOT_FOUND: u32 = 500;
     let mut module = ptr::null_mut();
     let mut log = vec![0_u8; 16 << 10];
     let mut options = [
@@ -21,7 +21,8 @@ pub(super) fn load(image: &Image) -> Result<Module> {
         sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
     ];
     let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), (log.len() - 1) as _];
-    let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+    let options = options.as_mut_ptr();
+    let values = values.as_mut_ptr();
     let has = |text: &[u8]| image.0.windows(text.len()).any(|bytes| bytes == text);
     let image = image.0.as_ptr().cast();
     // SAFETY: the image was checked to be whole, and the log has the size given.
@@ -38,7 +39,8 @@ pub(super) fn load(image: &Image) -> Result<Module> {
 }
 
 pub(super) fn find(module: &Module, name: &CStr) -> Result<CUfunction> {
-    let (mut function, module) = (ptr::null_mut(), module.0 as _);
+    let mut function = ptr::null_mut();
+    let module = module.0 as _;
     // SAFETY: the module is live.
     unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
     Ok(function)
@@ -54,7 +56,8 @@ pub(super) fn list(
     else {
         return Ok(None);
     };
-    let (mut length, module) = (0, module.0 as _);
+    let mut length = 0;
+    let module = module.0 as _;
     // SAFETY: the module is live, the list has room for `length` handles, and a name lives as long
     // as its module.
     unsafe {
@@ -65,7 +68,8 @@ pub(super) fn list(
             check("cuModuleEnumerateFunctions", code)?;
         }
         let named = |function| {
-            let (mut name, ready) = (ptr::null(), prepare(optional, function)?);
+            let mut name = ptr::null();
+            let ready = prepare(optional, function)?;
             check("cuFuncGetName", name_of(&mut name, function))?;
             Ok((CStr::from_ptr(name).to_string_lossy().into(), ready))
         };
@@ -86,7 +90,8 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
     let limit = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
     let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     let large_clusters = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
-    let (mut device, mut all) = (0, 0);
+    let mut device = 0;
+    let mut all = 0;
     // SAFETY: the caller's promise.
     unsafe {
         finish_loading(optional, raw)?;
@@ -110,7 +115,8 @@ pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Fu
     unsafe {
         finish_loading(optional, raw)?;
         let param_sizes = optional.param.map(|param| {
-            let (mut offset, mut size) = (0, 0);
+            let mut offset = 0;
+            let mut size = 0;
             let size_of = |index| (param(raw, index, &mut offset, &mut size) == 0).then_some(size);
             (0..).map_while(size_of).collect()
         });
@@ -139,7 +145,9 @@ unsafe fn finish_loading(optional: &Optional, function: CUfunction) -> Result<()
 
 /// None do if the driver refuses the shape, which must not fail the load: nobody may ever use it.
 unsafe fn blocks_that_fit(function: CUfunction, threads: u32, shared_memory: u32) -> u32 {
-    let (mut blocks, threads, bytes) = (0, threads as i32, shared_memory as usize);
+    let mut blocks = 0;
+    let threads = threads as i32;
+    let bytes = shared_memory as usize;
     // SAFETY: the function is live.
     let asked = unsafe {
         call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(

@@ -17,6 +17,7 @@ use cudarc::driver::sys;
 
 use super::call;
 use crate::driver::{Address, Stalling};
+use crate::error::code::OUT_OF_MEMORY;
 use crate::{Error, Result};
 
 /// The granule of the virtual memory calls, and a huge page.
@@ -155,7 +156,8 @@ fn attribute(device: sys::CUdevice, name: i32) -> Option<i32> {
 
 fn map(bytes: usize, device: sys::CUdevice, node: i32) -> Result<Address> {
     const READ_WRITE: i32 = 3;
-    let (mut start, mut memory) = (0, 0);
+    let mut start = 0;
+    let mut memory = 0;
     // The fields of a location are named differently across cudarc's bindings, but are always a
     // type and an id. An access is a location and its flags.
     let access = [
@@ -194,8 +196,8 @@ fn layout(bytes: usize) -> Result<Layout> {
 }
 
 fn register(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
-    const OUT_OF_MEMORY: u32 = 2;
-    let (layout, mut registered) = (layout(bytes)?, Ok(()));
+    let layout = layout(bytes)?;
+    let mut registered = Ok(());
     let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the layout is not empty, and the memory is ours until it is freed.
     unsafe {

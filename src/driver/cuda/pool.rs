@@ -6,6 +6,7 @@ use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::call;
 use crate::driver::{PoolSize, StreamRef};
+use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, ErrorKind, Result};
 
 /// Makes a pool that has been seen to allocate, on an idle `stream`.
@@ -14,7 +15,6 @@ use crate::{Error, ErrorKind, Result};
 /// Under a limit on those, as from `ulimit -v`, only plain allocation works, so the answer is then
 /// that of a device with no pools.
 pub(super) fn open(device: sys::CUdevice, stream: StreamRef<'_>) -> Result<sys::CUmemoryPool> {
-    const NOT_SUPPORTED: u32 = 801;
     let try_out = |pool| {
         let mut start = 0;
         // SAFETY: the pool is new, the stream is borrowed, and nothing uses the byte.
@@ -40,13 +40,15 @@ pub(super) fn open(device: sys::CUdevice, stream: StreamRef<'_>) -> Result<sys::
 
 /// The pool keeps all that is freed, until it is trimmed.
 pub(super) fn create(device: sys::CUdevice) -> Result<sys::CUmemoryPool> {
-    let (mut pool, mut kept) = (ptr::null_mut(), u64::MAX);
+    let mut pool = ptr::null_mut();
+    let mut kept = u64::MAX;
     let threshold = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
     // SAFETY: zero is the default of every property. The location's fields are named differently
     // across cudarc's bindings, but always begin with a type and a device, of 32 bits each.
     unsafe {
         let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-        let (properties, kept) = (properties.as_mut_ptr(), (&raw mut kept).cast());
+        let properties = properties.as_mut_ptr();
+        let kept = (&raw mut kept).cast();
         let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
         let location = (&raw mut (*properties).location).cast::<[i32; 2]>();
         location.write([on_device, device]);

@@ -143,10 +143,8 @@ impl Driver for Simulated {
             if context != self.id() {
                 return Err(state.rules.violation("an event of another context"));
             }
-            let (at, captured_by) = (
-                state.streams.next(index),
-                state.streams.all[index].captured_by,
-            );
+            let at = state.streams.next(index);
+            let captured_by = state.streams.all[index].captured_by;
             if captured_by.is_none() {
                 let command = if timed {
                     Command::Stamp(event.0)
@@ -165,8 +163,10 @@ impl Driver for Simulated {
 
     fn wait(&self, stream: StreamRef<'_>, event: EventRef<'_>) -> Result<()> {
         self.call("cuStreamWaitEvent", |state| {
-            let (index, event) = (state.stream(stream, None)?, state.event(event.0)?);
-            let (recorded, before) = (event.recorded, event.before.clone());
+            let index = state.stream(stream, None)?;
+            let event = state.event(event.0)?;
+            let recorded = event.recorded;
+            let before = event.before.clone();
             if let Some(origin) = event.captured_by {
                 state.streams.all[index].captured_by = Some(origin);
             } else if let Some(at) = recorded {
@@ -185,8 +185,9 @@ impl Driver for Simulated {
             return code.and_then(|code| query_outcome(code).ok()).ok_or(error);
         }
         let event = state.event(event.0)?;
-        let (recorded, before, captured_by) =
-            (event.recorded, event.before.clone(), event.captured_by);
+        let recorded = event.recorded;
+        let before = event.before.clone();
+        let captured_by = event.captured_by;
         if let Some(capture) =
             captured_by.and_then(|origin| state.streams.captures.get_mut(&origin))
         {
@@ -469,11 +470,10 @@ impl Driver for Simulated {
             .remove(&index)
             .filter(|capture| !capture.broken);
         state.enter(NAME, Some(self.id()))?;
-        let (capture, handle) = (
-            capture.ok_or_else(|| Error::driver(NAME, 901))?,
-            state.new_handle(),
-        );
-        let (commands, last) = (capture.commands.into(), None);
+        let capture = capture.ok_or_else(|| Error::driver(NAME, 901))?;
+        let handle = state.new_handle();
+        let commands = capture.commands.into();
+        let last = None;
         let graph = GraphState { commands, last };
         state.code.graphs.insert(handle, graph);
         Ok(Capture(handle))
@@ -485,9 +485,11 @@ impl Driver for Simulated {
 
     fn instantiate(&self, capture: &Capture) -> Result<Graph> {
         self.call("cuGraphInstantiateWithFlags", |state| {
-            let (commands, last) = (state.code.graphs[&capture.0].commands.clone(), None);
+            let commands = state.code.graphs[&capture.0].commands.clone();
+            let last = None;
             let copies = commands.iter().filter(|it| matches!(it, Command::Copy(..)));
-            let (raw, nodes) = (state.new_handle(), commands.len());
+            let raw = state.new_handle();
+            let nodes = commands.len();
             let kernels = nodes - copies.count();
             state.code.graphs.insert(raw, GraphState { commands, last });
             Ok(Graph {
@@ -504,7 +506,8 @@ impl Driver for Simulated {
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuGraphLaunch", stream, |state, index| {
             let GraphState { commands, last } = &state.code.graphs[&graph.raw];
-            let (commands, all) = (commands.clone(), &state.streams.all);
+            let commands = commands.clone();
+            let all = &state.streams.all;
             let was_high = last
                 .as_ref()
                 .is_some_and(|last| all[last.0.stream].high_priority);

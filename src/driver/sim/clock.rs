@@ -4,12 +4,12 @@
 //! one runs for as long as the device or the poller has anything to do.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 
-/// Blocks until a `Gpu`'s threads have acted on all that has happened.
-type CatchUp = Arc<dyn Fn() + Send + Sync>;
+/// Blocks until a `Gpu`'s threads have acted on all that has happened, and on this much more time.
+type CatchUp = Arc<dyn Fn(Duration) + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Clock {
@@ -25,7 +25,8 @@ pub(super) struct Clock {
 /// This thread's runtime, if its clock is paused. Tokio has no call that tells.
 pub(crate) fn paused_runtime() -> Option<Handle> {
     let handle = Handle::try_current().ok()?;
-    let (virtual_start, start) = (tokio::time::Instant::now(), Instant::now());
+    let virtual_start = tokio::time::Instant::now();
+    let start = Instant::now();
     while Instant::now() == start {}
     (tokio::time::Instant::now() == virtual_start).then_some(handle)
 }

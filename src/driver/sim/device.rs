@@ -78,7 +78,8 @@ impl Device {
     pub(crate) fn hold(&self, stream: Option<StreamRef<'_>>) -> usize {
         let mut state = self.0.lock();
         let stream = stream.map(|stream| state.streams.index(stream).expect("the stream is live"));
-        let (id, steps) = (state.new_handle(), 0);
+        let id = state.new_handle();
+        let steps = 0;
         state.holds.push(Hold { id, stream, steps });
         id
     }
@@ -128,12 +129,16 @@ impl Device {
         }
     }
 
-    pub(crate) fn add_catch_up(&self, catch_up: impl Fn() + Send + Sync + 'static) {
+    pub(crate) fn add_catch_up(&self, catch_up: impl Fn(Duration) + Send + Sync + 'static) {
         self.0.lock().clock.catch_ups.push(Arc::new(catch_up));
     }
 
-    pub(crate) fn settle(&self) {
-        drop(self.0.settle());
+    pub(crate) fn settle(&self, then_skip: Duration) {
+        let catch_ups = self.0.settle().clock.catch_ups.clone();
+        if !then_skip.is_zero() {
+            catch_ups.iter().for_each(|catch_up| catch_up(then_skip));
+            drop(self.0.settle());
+        }
     }
 
     pub(crate) fn live_objects(&self) -> usize {

@@ -97,7 +97,8 @@ impl State {
 
     /// Checks a command and adds it to a stream, or to the capture that the stream is in.
     pub(super) fn enqueue(&mut self, index: usize, command: Command, places: usize) -> Result<()> {
-        let (streams, stream) = (&self.streams, &self.streams.all[index]);
+        let streams = &self.streams;
+        let stream = &self.streams.all[index];
         if let Some(origin) = stream.captured_by {
             if let Some(capture) = self.streams.captures.get_mut(&origin) {
                 capture.commands.push(command);
@@ -172,7 +173,9 @@ impl State {
         let duration = self.durations.get(&**name).cloned();
         let runs_free = stream.steps > 0 && !self.holds.iter().any(|hold| hold.covers(index));
         (duration.is_some() || runs_free).then(|| {
-            let (config, params, step) = (*config, params.clone(), Step::new(stream.steps));
+            let config = *config;
+            let params = params.clone();
+            let step = Step::new(stream.steps);
             move || duration.map_or(Ok(STEP_GAP), |it| it(&config, &params, &step))
         })
     }

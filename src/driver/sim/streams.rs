@@ -129,7 +129,8 @@ impl Streams {
     /// Puts back a launch that has another step, to run after all that can run now.
     pub(super) fn repeat(&mut self, index: usize, launch: Pending) {
         self.arrivals += 1;
-        let (stream, arrival) = (&mut self.all[index], self.arrivals);
+        let stream = &mut self.all[index];
+        let arrival = self.arrivals;
         (stream.progress, stream.passing) = (Progress::NotStarted, false);
         stream.steps += 1;
         stream.pending.push_front(Pending { arrival, ..launch });

@@ -71,7 +71,8 @@ impl Bench {
 #[test]
 fn use_after_free() {
     with_bench(|bench| unsafe {
-        let ([a, b], driver) = (bench.streams, &bench.driver);
+        let [a, b] = bench.streams;
+        let driver = &bench.driver;
         bench.caught(bench.write(a, 4, 5), "not allocated");
         bench.write(b, 0, 8).unwrap();
         bench.caught(driver.free(bench.block, a), "while work may be using it");
@@ -107,7 +108,8 @@ fn freeing_pinned_memory_that_is_in_use() {
 #[test]
 fn conflicting_accesses() {
     with_bench(|bench| unsafe {
-        let ([a, b], block) = (bench.streams, bench.block);
+        let [a, b] = bench.streams;
+        let block = bench.block;
         // Reads of one range, and writes of different ones, do not conflict.
         bench
             .driver
@@ -132,7 +134,8 @@ fn a_blocking_call_on_a_callers_thread() {
             "which blocks",
         );
         bench.caught(bench.driver.create_stream(false), "which blocks");
-        let (driver, [stream, _]) = (&bench.driver, bench.streams);
+        let driver = &bench.driver;
+        let [stream, _] = bench.streams;
         let ptx = ".version 7.0 .entry deep(.param .b8 x[4096]) { .local .b8 stack[2048]; }";
         let image = Image::check(ptx.into()).unwrap();
         bench.caught(driver.load(&image), "which blocks");
@@ -146,7 +149,8 @@ fn a_blocking_call_on_a_callers_thread() {
         let module = driver.in_background(|| driver.load(&image)).unwrap();
         let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
         bench.device.set_twin("deep", Arc::new(|_, _, _| Ok(())));
-        let (config, mut params) = (LaunchConfig::new(1, 1), Params::new());
+        let config = LaunchConfig::new(1, 1);
+        let mut params = Params::new();
         params.push(&[0; 4096], TypeTag::of::<u8>(), None);
         let launch = |_| unsafe { driver.launch(&deep, &config, &params, stream) };
         bench.caught(launch(0), "grows the stack");
@@ -159,7 +163,8 @@ fn a_blocking_call_on_a_callers_thread() {
 #[test]
 fn a_full_launch_queue() {
     with_bench(|bench| {
-        let (driver, [first, _]) = (&bench.driver, bench.streams);
+        let driver = &bench.driver;
+        let [first, _] = bench.streams;
         let fill = |stream| unsafe {
             let start = driver.allocate(1, stream)?;
             (0..1021).try_for_each(|_| driver.copy(target(start, 1), source(start, 1), stream))
@@ -176,7 +181,8 @@ fn a_full_launch_queue() {
 #[test]
 fn a_call_that_breaks_another_threads_capture() {
     with_bench(|bench| {
-        let (driver, [captured, _]) = (&bench.driver, bench.streams);
+        let driver = &bench.driver;
+        let [captured, _] = bench.streams;
         let event = driver.create_event(false).unwrap();
         let simulated: &Simulated = driver.downcast().unwrap();
         simulated

@@ -70,7 +70,8 @@ impl Shared {
             let stream = &mut state.streams.all[index];
             let pending = stream.pending.pop_front().expect("it is active");
             stream.passing &= !matches!(pending.command, Command::Record);
-            let (places, step) = (pending.places, Step::new(stream.steps));
+            let places = pending.places;
+            let step = Step::new(stream.steps);
             let unfinished;
             (state, unfinished) = self.run(state, pending, &step);
             match unfinished {
@@ -89,7 +90,8 @@ impl Shared {
         pending: Pending,
         step: &Step,
     ) -> (MutexGuard<'a, State>, Option<Pending>) {
-        let (command, mut twin) = (&pending.command, None);
+        let command = &pending.command;
+        let mut twin = None;
         match command {
             Command::Allocate | Command::Record | Command::Wait(..) => return (state, None),
             Command::Free(start) => {
@@ -174,9 +176,12 @@ impl Shared {
         loop {
             let rested = self.rest.wait_while(state, |state| state.busy);
             state = rested.unwrap_or_else(PoisonError::into_inner);
-            let (stirs, catch_ups) = (state.clock.stirs, state.clock.catch_ups.clone());
+            let stirs = state.clock.stirs;
+            let catch_ups = state.clock.catch_ups.clone();
             drop(state);
-            catch_ups.into_iter().for_each(|catch_up| catch_up());
+            catch_ups
+                .into_iter()
+                .for_each(|catch_up| catch_up(Duration::ZERO));
             state = self.lock();
             if state.clock.stirs == stirs {
                 return state;

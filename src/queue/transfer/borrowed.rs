@@ -6,13 +6,15 @@ use std::slice;
 
 use bytemuck::Pod;
 
-use super::pieces::{Arrivals, Transfer, piece_at};
+use super::pieces::{Arrivals, Transfer, WINDOW, piece_at};
 use crate::encode::{Operand, require_same_len};
-use crate::forecast::tuning::{CACHED_DOWNLOAD, WINDOW};
 use crate::memory::{write_past_cache, write_through_cache};
 use crate::timeline::Access;
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Target};
+
+/// A download up to this size stays in the cache, as its caller will likely read it next.
+const CACHED_DOWNLOAD: usize = 4 << 20;
 
 impl Queue {
     /// Copies a slice into a new buffer on the device.
@@ -115,13 +117,15 @@ impl Queue {
 impl Transfer<'_> {
     async fn upload_slice(&self, from: &[u8], to: Operand<'_>) -> Result<()> {
         let side = self.device_side(to, Access::Write).await?;
-        let (mut submitted, mut in_flight) = (0, VecDeque::<GpuFuture<()>>::new());
+        let mut submitted = 0;
+        let mut in_flight = VecDeque::<GpuFuture<()>>::new();
         while let Some(range) = piece_at(submitted, from.len()) {
             if in_flight.len() == WINDOW {
                 in_flight.pop_front().expect("there are some").await?;
             }
             submitted = range.end;
-            let (bytes, to) = (&from[range.clone()], side.operand().slice::<u8>(range)?);
+            let bytes = &from[range.clone()];
+            let to = side.operand().slice::<u8>(range)?;
             in_flight.push_back(self.upload_piece(bytes, to).await?);
             self.queue.engine().pace(bytes.len()).await;
         }

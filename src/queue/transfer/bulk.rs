@@ -7,10 +7,14 @@ use std::task::Poll;
 
 use super::pieces::{Arrivals, Transfer, piece_at};
 use crate::encode::Operand;
-use crate::forecast::tuning::{JOBS_PER_THREAD, PIECE_BYTES};
 use crate::memory::StagingWaiter;
+use crate::runtime::{PIECE_BYTES, Role};
 use crate::timeline::Access;
 use crate::{GpuFuture, Queue, Result};
+
+/// The pieces that a bulk transfer has waiting for each thread, so that none idles while the task
+/// wakes.
+const JOBS_PER_THREAD: usize = 2;
 
 pub(super) trait ReadAt:
     Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static
@@ -41,18 +45,19 @@ impl<'a> Transfer<'a> {
     }
 
     async fn upload_pieces(&self, to: Operand<'_>, read: impl ReadAt) -> Result<()> {
-        let (engine, side) = (
-            self.queue.engine(),
-            self.device_side(to, Access::Write).await?,
-        );
-        let (to, mut started, mut jobs) = (side.operand(), 0, VecDeque::new());
+        let engine = self.queue.engine();
+        let side = self.device_side(to, Access::Write).await?;
+        let to = side.operand();
+        let mut started = 0;
+        let mut jobs = VecDeque::new();
         let mut last: Option<GpuFuture<()>> = None;
         loop {
             while jobs.len() < self.most_jobs()
                 && let Some(range) = piece_at(started, to.bytes)
             {
                 // With jobs under way it must go on to submit those, and so does not wait.
-                let (mut waiter, may_wait) = (StagingWaiter::new(), jobs.is_empty());
+                let mut waiter = StagingWaiter::new();
+                let may_wait = jobs.is_empty();
                 let staged = poll_fn(|cx| match self.poll_staging(&mut waiter, range.len(), cx) {
                     Poll::Pending if !may_wait => Poll::Ready(Ok(None)),
                     staged => staged.map_ok(Some),
@@ -60,14 +65,15 @@ impl<'a> Transfer<'a> {
                 let Some(mut staged) = staged.await? else {
                     break;
                 };
-                let (read, staging) = (read.clone(), Arc::clone(&self.queue.0.staging));
+                let read = read.clone();
+                let staging = Arc::clone(&self.queue.0.staging);
                 let liveness = Arc::clone(&self.liveness);
                 let fill = move |_: &_| {
                     read(started, staged.host_bytes()?)?;
                     Ok(staging.piece(Arc::new(staged), &liveness))
                 };
                 started = range.end;
-                jobs.push_back((range, engine.call_in(&engine.copiers, fill)?));
+                jobs.push_back((range, engine.call_unless_dropped(Role::Copier, fill)?));
             }
             let Some((range, job)) = jobs.pop_front() else {
                 break;
@@ -95,16 +101,15 @@ impl<'a> Transfer<'a> {
     }
 
     async fn download_pieces(&self, from: Operand<'_>, write: impl WriteAt) -> Result<()> {
-        let (engine, side) = (
-            self.queue.engine(),
-            self.device_side(from, Access::Read).await?,
-        );
-        let (mut arrivals, mut jobs) = (Arrivals::new(self, side.operand()), VecDeque::new());
+        let engine = self.queue.engine();
+        let side = self.device_side(from, Access::Read).await?;
+        let mut arrivals = Arrivals::new(self, side.operand());
+        let mut jobs = VecDeque::new();
         let started = async {
             while let Some((range, piece)) = arrivals.next().await? {
                 let write = write.clone();
                 let drain = move |_: &_| write(range.start, piece.bytes()?);
-                jobs.push_back(engine.call_in(&engine.copiers, drain)?);
+                jobs.push_back(engine.call_unless_dropped(Role::Copier, drain)?);
                 if jobs.len() == self.most_jobs() {
                     jobs.pop_front().expect("there are some").await?;
                 }

@@ -42,7 +42,8 @@ impl Queue {
     /// ```
     /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-    /// let (queue, file) = (gpu.queue().await?, std::sync::Arc::new(tempfile::tempfile()?));
+    /// let queue = gpu.queue().await?;
+    /// let file = std::sync::Arc::new(tempfile::tempfile()?);
     /// queue.write_file(&file, 0, &queue.upload(b"header, tensor").await?).await?;
     ///
     /// let mut tensor = queue.alloc_zeroed::<u8>(6).await?;
@@ -56,7 +57,8 @@ impl Queue {
         offset: u64,
         to: &mut impl Target,
     ) -> Result<()> {
-        let (file, to) = (Arc::clone(file), to.operand());
+        let file = Arc::clone(file);
+        let to = to.operand();
         require_in_range(offset, to.bytes)?;
         let read = move |start: usize, piece: &mut [u8]| {
             let offset = offset + start as u64;
@@ -91,7 +93,8 @@ impl Queue {
         offset: u64,
         from: &impl Source,
     ) -> Result<()> {
-        let (file, from) = (Arc::clone(file), from.operand());
+        let file = Arc::clone(file);
+        let from = from.operand();
         require_in_range(offset, from.bytes)?;
         #[cfg(target_os = "linux")]
         refuse_appending(&file)?;

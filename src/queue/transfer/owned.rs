@@ -40,7 +40,8 @@ impl<O: Send + 'static> Lent<O> {
         transfer: impl FnOnce(Arc<Self>) -> F,
     ) -> Result<(T, O), Refused<O>> {
         let (back, returned) = oneshot::channel();
-        let (value, engine) = (Some(value), Arc::clone(engine));
+        let value = Some(value);
+        let engine = Arc::clone(engine);
         let outcome = transfer(Arc::new(Self(Some((Owned { value, engine }, back))))).await;
         let value = returned.await.ok().and_then(|mut it| it.value.take());
         let value = value.expect("the value is sent before its sender is dropped");
@@ -134,7 +135,8 @@ impl Queue {
     where
         O: AsRef<[T]> + Send + Sync + 'static,
     {
-        let (len, to) = (from.as_ref().len(), to.operand());
+        let len = from.as_ref().len();
+        let to = to.operand();
         let upload = |from| async move {
             require_same_len(len, to.len)?;
             Transfer::begin_bulk(self, "upload")?
@@ -161,11 +163,14 @@ impl Queue {
         from: &impl Source<Element = T>,
         mut to: Vec<T>,
     ) -> Result<Vec<T>, Refused<Vec<T>>> {
-        let (from, len, first) = (from.operand(), to.len(), to.as_mut_ptr() as usize);
+        let from = from.operand();
+        let len = to.len();
+        let first = to.as_mut_ptr() as usize;
         let download = |to: Arc<Lent<_>>| async move {
             require_same_len(from.len, len)?;
             let write = move |start: usize, piece: &[u8]| {
-                let (_keeps_the_vec, start) = (&to, (first + start) as *mut u8);
+                let _keeps_the_vec = &to;
+                let start = (first + start) as *mut u8;
                 // SAFETY: each piece is a range of the `Vec` that no other is, and nothing else
                 // uses the `Vec` while it is lent.
                 let part = unsafe { std::slice::from_raw_parts_mut(start, piece.len()) };

@@ -7,13 +7,17 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use crate::encode::Operand;
-use crate::forecast::tuning::{OFFLOADED_ALLOCATION, PIECE_BYTES, STAGING_BYTES, WINDOW};
-use crate::memory::{Liveness, Piece, Staged, StagingWaiter, copy_past_cache};
+use crate::memory::{Liveness, Piece, STAGING_BYTES, Staged, StagingWaiter, copy_past_cache};
 use crate::queue::admission::{Admission, Admitted, Destination};
-use crate::runtime::{Begun, Phase};
+use crate::runtime::{Begun, PIECE_BYTES, Phase};
 use crate::timeline::{Access, Point};
 use crate::track::{Region, Tracked};
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Submission};
+
+/// From this size on, an upload allocates off the workers. Growing takes a millisecond a GiB.
+const OFFLOADED_ALLOCATION: usize = 256 << 20;
+/// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
+pub(super) const WINDOW: usize = 4;
 
 /// One upload or download. A shutdown lets it submit the rest of its pieces.
 pub(super) struct Transfer<'a> {
@@ -113,7 +117,9 @@ impl<'a> Transfer<'a> {
         buffer: Operand<'b>,
         access: Access,
     ) -> Result<DeviceSide<'b>> {
-        let (buffer, temporary, replays) = (buffer.as_bytes(), None, None);
+        let buffer = buffer.as_bytes();
+        let temporary = None;
+        let replays = None;
         let mut side = DeviceSide {
             buffer,
             temporary,
@@ -170,7 +176,8 @@ impl<'a> Transfer<'a> {
     /// future may never be polled again. Gives nothing if there is no staging and it may not
     /// `wait`.
     async fn admit_piece(&self, bytes: usize, wait: bool) -> Result<Option<(Admitted, Region)>> {
-        let (mut admission, mut waiter) = (self.admission(), StagingWaiter::new());
+        let mut admission = self.admission();
+        let mut waiter = StagingWaiter::new();
         poll_fn(|cx| {
             let admitted = ready!(admission.poll(cx))?;
             match self.poll_staging(&mut waiter, bytes, cx)? {
@@ -255,7 +262,8 @@ impl<'a> Arrivals<'a> {
                 .admit_piece(range.len(), self.in_flight.is_empty())
                 .await?
         {
-            let (from, staged) = (self.from.slice::<u8>(range.clone())?, Arc::new(staged));
+            let from = self.from.slice::<u8>(range.clone())?;
+            let staged = Arc::new(staged);
             let copied =
                 admitted.run(|s| s.encoder.copy(from, Operand::whole(&staged, from.len)))?;
             self.submitted = range.end;

@@ -42,12 +42,14 @@ async fn every_call_returns_while_the_device_is_held() -> anyhow::Result<()> {
     let skip = std::env::var("CUDA_AWAIT_TEST_SKIP").unwrap_or_default();
     let mut skipped: Vec<_> = skip.split_terminator(',').map(operations::named).collect();
 
-    let (mut seeds, mut failures) = (first..first + count, Vec::new());
+    let mut seeds = first..first + count;
+    let mut failures = Vec::new();
     while !seeds.is_empty() && failures.len() < MOST_FAILURES {
         let rig = Rig::with(plan::builder(seeds.start)).await;
         let demanding = Demanding::load(&rig).await?;
         for seed in seeds.by_ref() {
-            let (plan, start) = (Plan::new(seed, &skipped), Instant::now());
+            let plan = Plan::new(seed, &skipped);
+            let start = Instant::now();
             let outcome = program::run(&rig, &demanding, &plan).await;
             println!("{plan}: {:.0?}", start.elapsed());
             if let Err(failure) = outcome {

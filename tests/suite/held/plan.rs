@@ -79,7 +79,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(seed: u64, skipped: &[&Operation]) -> Self {
-        let (mut rng, load) = (Rng::with_seed(seed), Load::of(seed));
+        let mut rng = Rng::with_seed(seed);
+        let load = Load::of(seed);
         let uses_pool = rng.u8(..4) == 0;
         let most_queues = match load {
             Load::Heavy if uses_pool => 2,
@@ -131,7 +132,9 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (seed, load, queues) = (self.seed, self.load, self.rooms.len());
+        let seed = self.seed;
+        let load = self.load;
+        let queues = self.rooms.len();
         let pool = if self.uses_pool { " and the pool" } else { "" };
         write!(f, "seed {seed} ({load:?}, queues: {queues}{pool})")
     }

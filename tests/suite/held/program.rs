@@ -16,7 +16,8 @@ use super::world::World;
 use crate::rig::{Rig, on_gpu, promptly};
 
 pub async fn run(rig: &Rig, demanding: &Demanding, plan: &Plan) -> Result<(), Failure> {
-    let (mut rng, earlier_errors) = (plan.rng.clone(), rig.errors().len());
+    let mut rng = plan.rng.clone();
+    let earlier_errors = rig.errors().len();
     let world = promptly(World::new(rig, demanding, plan, &mut rng)).await;
     let world = Rc::new(world.context("setting up")?);
     let held = promptly(world.hold(rig, &mut rng)).await;
@@ -95,7 +96,8 @@ fn start(
         _ => {}
     }
     let mut rng = Rng::with_seed(seed);
-    let (spread, first_aim) = (rng.u8(..3) == 0, rng.u64(..));
+    let spread = rng.u8(..3) == 0;
+    let first_aim = rng.u64(..);
     let times = Step::new(world, operation, first_aim, rng.u64(..)).size(operation.burst, COST);
     (0..times).try_for_each(|_| {
         let aim = if spread { rng.u64(..) } else { first_aim };

@@ -28,7 +28,8 @@ pub struct Failure {
 
 impl Failure {
     fn of(operation: &'static Operation, error: anyhow::Error) -> Self {
-        let (error, operation) = (error.context(operation.name), Some(operation));
+        let error = error.context(operation.name);
+        let operation = Some(operation);
         Self { operation, error }
     }
 }
@@ -91,7 +92,8 @@ impl<'a> Tasks<'a> {
     /// Polls a task once, and then each task that it has started.
     pub fn poll(&mut self, mut task: Task) -> Result<(), Failure> {
         task.woken.0.store(false, SeqCst);
-        let (operation, waker) = (task.operation, Waker::from(Arc::clone(&task.woken)));
+        let operation = task.operation;
+        let waker = Waker::from(Arc::clone(&task.woken));
         // All tasks share this test's Tokio budget, which would soon turn every poll away.
         let poll = || unconstrained(&mut task.future).poll_unpin(&mut Context::from_waker(&waker));
         match self.watch(operation, "a poll", poll) {
@@ -132,7 +134,8 @@ impl<'a> Tasks<'a> {
 
     /// Awaits every task, once the device has been released.
     pub async fn finish(mut self) -> Result<(), Failure> {
-        let (mut running, mut unfinished) = (FuturesUnordered::new(), Vec::new());
+        let mut running = FuturesUnordered::new();
+        let mut unfinished = Vec::new();
         loop {
             for task in self.pending.drain(..).chain(self.world.spawned.take()) {
                 let index = unfinished.len();

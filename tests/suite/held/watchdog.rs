@@ -28,7 +28,8 @@ impl Watchdog {
             began: None,
             fired: false,
         }));
-        let (watched, (alive, ended)) = (Arc::clone(&state), mpsc::channel());
+        let watched = Arc::clone(&state);
+        let (alive, ended) = mpsc::channel();
         std::thread::spawn(move || {
             while ended.recv_timeout(patience / 10) == Err(RecvTimeoutError::Timeout) {
                 let mut state = watched.lock().unwrap();

@@ -64,9 +64,11 @@ pub struct Counting {
 
 impl Counting {
     async fn capture(rig: &Rig, rng: &mut Rng, most_nodes: usize) -> Result<Self> {
-        let (nodes, period) = (size(rng, most_nodes), pick(rng, &[2, 2, 20, 500, 5000]));
+        let nodes = size(rng, most_nodes);
+        let period = pick(rng, &[2, 2, 20, 500, 5000]);
         let mut counter = rig.queue.upload(&[0]).await?;
-        let (mut scratch, mut adds) = (rig.queue.upload(&[0]).await?, 0);
+        let mut scratch = rig.queue.upload(&[0]).await?;
+        let mut adds = 0;
         let graph = rig.queue.capture(|s| {
             (1..=nodes).try_for_each(|node| match (node % period, node / period % 8) {
                 (0, 0) => s.copy(&counter, &mut scratch),
@@ -124,7 +126,8 @@ impl World {
         }
         // The simulator's kernels take time for each element.
         let len = size(rng, if on_gpu() { 1 << 17 } else { 1000 });
-        let (mut on_device, mut on_host) = (Vec::new(), Vec::new());
+        let mut on_device = Vec::new();
+        let mut on_host = Vec::new();
         for value in 1..=12 {
             let mut buffer = rig.queue.run(|s| s.alloc_zeroed(len)).await?;
             rig.queue.run(|s| s.fill(&mut buffer, value)).await?;
@@ -181,7 +184,8 @@ impl World {
     pub async fn hold(&self, rig: &Rig, rng: &mut Rng) -> Result<(Vec<Hold>, Fence)> {
         const POOL_QUEUES: usize = 4;
         eventually(0, || self.gpu.stats().in_flight).await;
-        let (queues, heavy) = (self.queues.borrow().clone(), self.load == Load::Heavy);
+        let queues = self.queues.borrow().clone();
+        let heavy = self.load == Load::Heavy;
         let mut holds = Vec::new();
         for (queue, _) in queues.iter().filter(|_| heavy) {
             holds.push(rig.hold(queue).await);

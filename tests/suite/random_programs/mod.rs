@@ -77,7 +77,9 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let (queue, buffer, future) = (|| 0..QUEUES, || 0..BUFFERS, any::<usize>);
+    let queue = || 0..QUEUES;
+    let buffer = || 0..BUFFERS;
+    let future = any::<usize>;
     prop_oneof![
         40 => (queue(), buffer(), 1..100_u32).prop_map(|(queue, buffer, amount)| Step::Add { queue, buffer, amount }),
         15 => (queue(), buffer()).prop_map(|(queue, from)| Step::Copy { queue, from }),
@@ -168,7 +170,8 @@ impl World {
                 buffer,
                 amount,
             } => self.submit(queue, buffer, |s, world| {
-                let (values, model) = (&mut world.buffers[buffer], &mut world.model[buffer]);
+                let values = &mut world.buffers[buffer];
+                let model = &mut world.model[buffer];
                 model.iter_mut().for_each(|value| *value += amount);
                 world.rig.kernels.add(s, values, model.len(), amount)
             }),
@@ -187,7 +190,8 @@ impl World {
                 let mut new = s.alloc_zeroed(len)?;
                 if adopted {
                     world.tokens += 1;
-                    let (address, owner) = (new.address(), (new, world.drops.token()));
+                    let address = new.address();
+                    let owner = (new, world.drops.token());
                     // SAFETY: the owner has the elements. The fill orders later uses after its own.
                     new = unsafe { world.rig.gpu.adopt_raw_memory(address, len, owner) }?;
                     s.fill(&mut new, 0)?;
@@ -196,7 +200,8 @@ impl World {
                 Ok(())
             }),
             Step::Split(buffer) => {
-                let (next, half) = ((buffer + 1) % BUFFERS, self.model[buffer].len() / 2);
+                let next = (buffer + 1) % BUFFERS;
+                let half = self.model[buffer].len() / 2;
                 if half > 0 {
                     self.buffers[next] = self.buffers[buffer].split_off(half).unwrap();
                     self.model[next] = self.model[buffer].split_off(half);
@@ -295,7 +300,8 @@ impl World {
 
 async fn run(program: Vec<Step>, policy: WaitPolicy) {
     let rig = Rig::simulated(Gpu::builder().room(40).wait_policy(policy)).await;
-    let (mut queues, mut buffers) = (Vec::new(), Vec::new());
+    let mut queues = Vec::new();
+    let mut buffers = Vec::new();
     for _ in 0..QUEUES {
         queues.push(rig.queue_with_room(20).await);
     }

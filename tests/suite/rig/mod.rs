@@ -34,7 +34,7 @@ pub struct Rig {
     pub kernels: Kernels,
     /// What the handler has been given.
     errors: Arc<Mutex<Vec<Error>>>,
-    simulator: Option<Simulator>,
+    pub simulator: Option<Simulator>,
     /// A stream of other code's, on a GPU.
     aside: Option<Arc<CudaStream>>,
     turn: Option<MutexGuard<'static, ()>>,
@@ -140,7 +140,8 @@ impl Rig {
         let opened = match &self.simulator {
             Some(simulator) => Gpu::simulated(simulator).await,
             None => {
-                let (mut context, device) = (std::ptr::null_mut(), DEVICE.context.cu_device());
+                let mut context = std::ptr::null_mut();
+                let device = DEVICE.context.cu_device();
                 // SAFETY: the context is never destroyed, which would stall the tests that follow.
                 let adopted = unsafe {
                     sys::cuCtxCreate_v4(&mut context, std::ptr::null_mut(), 0, device)
@@ -209,6 +210,19 @@ impl Rig {
             // A GPU cannot say that it has nothing left to do.
             None => tokio::time::sleep(Duration::from_millis(20)).await,
         }
+    }
+
+    /// Fails if the simulator's `Gpu` has any timer, which a step of its clock would make due.
+    pub async fn assert_idle(&self) {
+        let activity = async || {
+            self.sim().advance(Duration::from_secs(3600)).await;
+            (self.sim().calls(), self.gpu.stats().wakeups)
+        };
+        // A timeline takes two of the poller's visits to leave its timers.
+        for _ in 0..3 {
+            activity().await;
+        }
+        assert_eq!(activity().await, activity().await);
     }
 
     pub fn drop_without_shutdown(mut self) {

@@ -25,10 +25,8 @@ pub fn run_child(marker: impl Fn(), role: &str) -> Output {
         .env(CHILD, role)
         .output()
         .unwrap();
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(
         output.status.success() && stdout.contains("running 1 test"),
         "{name} ({role}): {}\n{stdout}{stderr}",

@@ -146,7 +146,9 @@ impl Running {
     ) -> Result<DeviceBuffer<Counts>> {
         let mut counts = s.alloc_zeroed(1)?;
         let config = LaunchConfig::new(batch.threads.div_ceil(32), batch.threads.min(32));
-        let (first, each, seconds) = (batch.first_thread, batch.each, batch.seconds);
+        let first = batch.first_thread;
+        let each = batch.each;
+        let seconds = batch.seconds;
         // SAFETY: it takes these, and changes two `u32`s.
         unsafe { s.launch(&self.send, config, (out, first, each, seconds, &mut counts)) }?;
         Ok(counts)

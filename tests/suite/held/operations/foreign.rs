@@ -41,7 +41,8 @@ pub async fn when_stream(step: Step) -> Result<()> {
 
 /// Many waits for one event, which may be recorded again between them.
 pub async fn when_event(step: Step) -> Result<()> {
-    let (event, again) = (step.stream.record(), step.one_in(2));
+    let event = step.stream.record();
+    let again = step.one_in(2);
     for _ in 0..step.size(1400, 4.0) {
         step.expect(event.when(&step.gpu, ()), ());
         if again && step.one_in(16) {
@@ -58,7 +59,8 @@ pub async fn order_before(step: Step) -> Result<()> {
 
 /// Each adoption has room of its own on the one stream, so it is used only once.
 pub async fn adopt_stream(step: Step) -> Result<()> {
-    let (queue, kernels) = (step.stream.adopt(&step.gpu)?, step.kernels.clone());
+    let queue = step.stream.adopt(&step.gpu)?;
+    let kernels = step.kernels.clone();
     let value = step.value();
     step.expect(queue.run(move |s| kernels.echo(s, value)), value);
     Ok(())
@@ -68,12 +70,11 @@ pub async fn adopt_stream(step: Step) -> Result<()> {
 pub async fn convert_slice(step: Step) -> Result<()> {
     cudarc_stream(&step)?;
     let Known { buffer, mut value } = step.take::<Device>()?;
-    let (mut slice, len) = (into_cudarc(&step, buffer)?, step.len);
+    let mut slice = into_cudarc(&step, buffer)?;
+    let len = step.len;
     let added = step.queue.try_submit(|s| {
-        let (config, args) = (
-            LaunchConfig::for_elements(len),
-            (&mut slice, 1_u32, len as u32),
-        );
+        let config = LaunchConfig::for_elements(len);
+        let args = (&mut slice, 1_u32, len as u32);
         // SAFETY: it changes `len` values.
         unsafe { s.launch(&step.kernels.add, config, args) }.map(|()| value += 1)
     });
@@ -90,7 +91,8 @@ pub async fn convert_slice(step: Step) -> Result<()> {
 
 pub async fn share_slice(step: Step) -> Result<()> {
     cudarc_stream(&step)?;
-    let (from, mut to) = (step.take::<Device>()?, step.take::<Device>()?.buffer);
+    let from = step.take::<Device>()?;
+    let mut to = step.take::<Device>()?.buffer;
     let slice = Arc::new(into_cudarc(&step, from.buffer)?);
     keep_until_released(&step, Arc::clone(&slice));
     step.expect(step.submit(|s| s.copy(&slice, &mut to)).await?, ());
@@ -106,10 +108,12 @@ pub async fn join(step: Step) -> Result<()> {
 /// No closure is admitted while the driver's lock is taken, so cudarc may be called inside one.
 pub async fn lend_to_cudarc(step: Step) -> Result<()> {
     let add = step.foreign_add.as_ref().ok_or(Skipped)?;
-    let (Known { mut buffer, value }, len) = (step.take::<Device>()?, step.len as u32);
+    let Known { mut buffer, value } = step.take::<Device>()?;
+    let len = step.len as u32;
     let added = step.submit(|s| {
         s.device_ref(&buffer)?;
-        let (mut guard, amount) = (s.device_mut(&mut buffer)?, 1_u32);
+        let mut guard = s.device_mut(&mut buffer)?;
+        let amount = 1_u32;
         let mut launch = s.stream()?.launch_builder(add);
         launch.arg(&mut guard).arg(&amount).arg(&len);
         // SAFETY: it changes `len` values.

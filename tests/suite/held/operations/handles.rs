@@ -17,7 +17,8 @@ pub async fn drop_one(step: Step) -> Result<()> {
         5 => drop((step.gpu.clone(), step.kernels.clone())),
         _ => {
             let mut queues = step.queues.borrow_mut();
-            let (index, is_last) = (step.below(queues.len()), queues.len() == 1);
+            let index = step.below(queues.len());
+            let is_last = queues.len() == 1;
             drop((!is_last).then(|| queues.remove(index)));
         }
     }

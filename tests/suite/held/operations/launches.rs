@@ -17,7 +17,8 @@ fn places(argument_bytes: usize) -> usize {
 }
 
 pub async fn run(step: Step) -> Result<()> {
-    let (kernels, value) = (step.kernels.clone(), step.value());
+    let kernels = step.kernels.clone();
+    let value = step.value();
     let echo = move |s: &Submission| kernels.echo(s, value);
     match step.pooled {
         true => step.expect(step.gpu.run(echo), value),
@@ -37,7 +38,8 @@ pub async fn add<B: Stocked>(step: Step) -> Result<()> {
 /// Up to as many commands as a closure may have: a fill, and launches.
 pub async fn long_closure(step: Step) -> Result<()> {
     let commands = step.size(step.load.at_most(MOST_COMMANDS), 1.0);
-    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let added = step.submit(|s| {
         s.fill(&mut buffer, value)?;
         (1..commands).try_for_each(|_| step.kernels.add(s, &mut buffer, step.len, 1))
@@ -49,7 +51,8 @@ pub async fn long_closure(step: Step) -> Result<()> {
 
 /// Up to as many commands as a closure may ask for.
 pub async fn room(step: Step) -> Result<()> {
-    let (commands, value) = (step.size(step.load.at_most(1000), 1.0), step.value());
+    let commands = step.size(step.load.at_most(1000), 1.0);
+    let value = step.value();
     let work = |s: &Submission| {
         (1..commands).try_for_each(|_| step.kernels.empty(s))?;
         step.kernels.echo(s, value)
@@ -63,7 +66,8 @@ pub async fn room(step: Step) -> Result<()> {
 }
 
 pub async fn cooperative(step: Step) -> Result<()> {
-    let (store, value) = (&step.kernels.store, step.value());
+    let store = &step.kernels.store;
+    let value = step.value();
     let launched = step.submit(|s| {
         let mut slot = s.slot::<u32>()?;
         // SAFETY: it writes one `u32`.
@@ -78,11 +82,13 @@ pub async fn large_arguments<const WORDS: usize>(step: Step) -> Result<()> {
         WORDS_4K => &step.demanding.last_of_4k,
         _ => &step.demanding.last_of_32k,
     };
-    let (each, value) = (places(8 + 4 * WORDS), step.value());
+    let each = places(8 + 4 * WORDS);
+    let value = step.value();
     let most = if step.one_in(4) { MOST_COMMANDS } else { 1 };
     let launches = step.size(step.load.at_most(most), each as f64);
     let launched = step.submit_large(launches * each, |s| {
-        let (mut slot, words) = (s.slot::<u32>()?, ByValue([value; WORDS]));
+        let mut slot = s.slot::<u32>()?;
+        let words = ByValue([value; WORDS]);
         for _ in 0..launches {
             // SAFETY: it takes that many words, and writes one `u32`.
             unsafe { s.launch(kernel, one(), (&mut slot, words)) }?;
@@ -94,7 +100,8 @@ pub async fn large_arguments<const WORDS: usize>(step: Step) -> Result<()> {
 }
 
 pub async fn large_stack(step: Step) -> Result<()> {
-    let (kernel, value) = (&step.demanding.stacks[step.below(2)], step.value());
+    let kernel = &step.demanding.stacks[step.below(2)];
+    let value = step.value();
     let launched = step.submit(|s| {
         let mut slot = s.slot::<u32>()?;
         // SAFETY: it writes one `u32`.
@@ -127,14 +134,12 @@ pub async fn replay_with(step: Step) -> Result<()> {
 }
 
 pub async fn try_relay(step: &Step, relay: &mut Relay) -> Result<()> {
-    let (
-        Relay {
-            graph,
-            input,
-            output,
-        },
-        value,
-    ) = (relay, step.value());
+    let Relay {
+        graph,
+        input,
+        output,
+    } = relay;
+    let value = step.value();
     let replayed = step.submit(|s| {
         let mut last = s.slot()?;
         s.fill(input, value)?;
@@ -150,7 +155,8 @@ pub async fn try_relay(step: &Step, relay: &mut Relay) -> Result<()> {
 /// to block those who share it, so this stops short of that.
 pub async fn offload(step: Step) -> Result<()> {
     let launches = step.size(step.load.at_most(990 - step.room), 1.0);
-    let (kernels, value) = (step.kernels.clone(), step.value());
+    let kernels = step.kernels.clone();
+    let value = step.value();
     let offloaded = step.queue.offload(move |s| {
         (1..launches).try_for_each(|_| kernels.empty(s))?;
         kernels.echo(s, value)

@@ -17,7 +17,8 @@ const STORE: &str =
 
 /// Launches the module's `store`, and drops the module while that is pending.
 async fn try_out(step: &Step, module: Module) -> Result<()> {
-    let (store, value) = (module.kernel("store")?, step.value());
+    let store = module.kernel("store")?;
+    let value = step.value();
     let stored = step.submit(|s| {
         let mut slot = s.slot::<u32>()?;
         // SAFETY: it writes one `u32`.

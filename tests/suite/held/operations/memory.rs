@@ -15,7 +15,8 @@ use crate::held::stock::{Device, Host, Known, Stocked, expect_all};
 const ELEMENT: f64 = 1.0 / 1000.0;
 
 pub async fn copy<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
-    let (from, mut to) = (step.take::<A>()?, step.take::<B>()?);
+    let from = step.take::<A>()?;
+    let mut to = step.take::<B>()?;
     let copied = step.submit(|s| s.copy(&from.buffer, &mut to.buffer));
     step.expect(copied.await?, ());
     step.put(to.buffer, from.value);
@@ -24,9 +25,11 @@ pub async fn copy<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
 }
 
 pub async fn copy_to_slot<B: Stocked>(step: Step) -> Result<()> {
-    let (Known { buffer, value }, index) = (step.take::<B>()?, step.below(step.len));
+    let Known { buffer, value } = step.take::<B>()?;
+    let index = step.below(step.len);
     let copied = step.submit(|s| {
-        let (element, mut slot) = (buffer.element(index)?, s.slot()?);
+        let element = buffer.element(index)?;
+        let mut slot = s.slot()?;
         s.copy(&element, &mut slot).map(|()| slot)
     });
     step.expect(copied.await?, value);
@@ -36,7 +39,8 @@ pub async fn copy_to_slot<B: Stocked>(step: Step) -> Result<()> {
 
 /// Covers the target with ranges, the last first.
 pub async fn copy_ranges<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
-    let (from, mut to) = (step.take::<A>()?, step.take::<B>()?.buffer);
+    let from = step.take::<A>()?;
+    let mut to = step.take::<B>()?.buffer;
     let each = step.len.div_ceil(step.size(256, 0.1));
     let starts = (0..step.len).step_by(each).rev();
     let ranges = starts.map(|start| (0..each.min(step.len - start), start));
@@ -49,7 +53,8 @@ pub async fn copy_ranges<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
 
 /// Copies the even elements, and then the odd ones.
 pub async fn copy_2d<A: Stocked, B: Stocked>(step: Step) -> Result<()> {
-    let (from, mut to) = (step.take::<A>()?, step.take::<B>()?.buffer);
+    let from = step.take::<A>()?;
+    let mut to = step.take::<B>()?.buffer;
     let rows = |count| Rows::new(count, 1).target_pitch(2);
     let copied = step.submit(|s| {
         s.copy_2d(&from.buffer, &mut to, rows(step.len.div_ceil(2)))?;
@@ -80,7 +85,8 @@ pub async fn write_and_read(step: &Step, variable: &mut Device) -> Result<()> {
 }
 
 pub async fn fill<B: Stocked>(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<B>()?.buffer, step.value());
+    let mut buffer = step.take::<B>()?.buffer;
+    let value = step.value();
     step.expect(step.submit(|s| s.fill(&mut buffer, value)).await?, ());
     step.put(buffer, value);
     Ok(())
@@ -94,7 +100,8 @@ where
     let len = step.size(3 << 20, PARTS as f64 * ELEMENT);
     let element: [T; PARTS] = std::array::from_fn(|part| T::from(part as u8 + 1));
     let filled = step.submit(|s| {
-        let (mut buffer, mut last) = (s.alloc_zeroed(len)?, s.slot()?);
+        let mut buffer = s.alloc_zeroed(len)?;
+        let mut last = s.slot()?;
         s.fill(&mut buffer, element)?;
         s.copy(&buffer.slice(len - 1..)?, &mut last).map(|()| last)
     });

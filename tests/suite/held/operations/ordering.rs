@@ -40,7 +40,8 @@ pub async fn chain(step: Step) -> Result<()> {
         step.kernels.add(s, &mut buffer, step.len, 1)?;
         Ok(buffer)
     });
-    let (first, mut chained) = (first.await?, None);
+    let first = first.await?;
+    let mut chained = None;
     let second = step.submit(|s| {
         let buffer = chained.insert(s.chain(first)?);
         step.kernels.add(s, buffer, step.len, 1)

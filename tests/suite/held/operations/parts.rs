@@ -17,7 +17,8 @@ macro_rules! split {
             };
             let new = step.value();
             let read = step.submit(|s| {
-                let (mut old, mut filled) = (s.slot()?, s.slot()?);
+                let mut old = s.slot()?;
+                let mut filled = s.slot()?;
                 s.copy(&front.element(0).or(back.element(0))?, &mut old)?;
                 s.fill(&mut back, new)?;
                 s.copy(&back.element(0)?, &mut filled)?;
@@ -46,7 +47,8 @@ pub async fn into_chunks(step: Step) -> Result<()> {
 }
 
 pub async fn cast(step: Step) -> Result<()> {
-    let (buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let mut arrays = buffer.cast::<[u8; 4]>()?;
     let filled = step.submit(|s| s.fill(&mut arrays, value.to_ne_bytes()));
     step.expect(filled.await?, ());
@@ -55,7 +57,8 @@ pub async fn cast(step: Step) -> Result<()> {
 }
 
 pub async fn copy_within<B: Stocked>(step: Step) -> Result<()> {
-    let (Known { mut buffer, value }, half) = (step.take::<B>()?, step.len / 2);
+    let Known { mut buffer, value } = step.take::<B>()?;
+    let half = step.len / 2;
     let copied = step.submit(|s| s.copy_within(&mut buffer, ..half, half));
     step.expect(copied.await?, ());
     step.put(buffer, value);
@@ -63,7 +66,8 @@ pub async fn copy_within<B: Stocked>(step: Step) -> Result<()> {
 }
 
 pub async fn copy_ranges_within(step: Step) -> Result<()> {
-    let (Known { mut buffer, value }, half) = (step.take::<Device>()?, step.len / 2);
+    let Known { mut buffer, value } = step.take::<Device>()?;
+    let half = step.len / 2;
     let copied = step.submit(|s| s.copy_ranges_within(&mut buffer, [(0..half, half)]));
     step.expect(copied.await?, ());
     step.put(buffer, value);
@@ -71,7 +75,8 @@ pub async fn copy_ranges_within(step: Step) -> Result<()> {
 }
 
 pub async fn split_view(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let filled = step.submit(|s| {
         let (mut front, mut back) = buffer.split_at_mut(step.below(step.len))?;
         s.fill(&mut front, value).and(s.fill(&mut back, value))
@@ -82,7 +87,8 @@ pub async fn split_view(step: Step) -> Result<()> {
 }
 
 pub async fn unordered(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let filled = step.submit(|s| {
         s.fill(&mut buffer, 0)?;
         // SAFETY: the fill above orders this whole submission with all other uses.
@@ -95,7 +101,8 @@ pub async fn unordered(step: Step) -> Result<()> {
 
 /// The adopted buffer is dropped while it is busy, and its owner with it.
 pub async fn adopt_memory(step: Step) -> Result<()> {
-    let (mut owner, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut owner = step.take::<Device>()?.buffer;
+    let value = step.value();
     let earlier = step.queue.try_submit(|s| s.fill(&mut owner, 0));
     // SAFETY: the owner has the elements, and all use of them comes after `earlier`.
     let adopted = unsafe { step.gpu.adopt_raw_memory(owner.address(), step.len, owner) };
@@ -119,7 +126,8 @@ pub async fn reuse_scratch(step: Step) -> Result<()> {
     let len = (16 << 10) + step.below(1000);
     let read = step.submit(|s| {
         s.fill(&mut s.alloc_zeroed(len)?, u32::MAX)?;
-        let (mut scratch, mut last) = (s.alloc_zeroed::<u32>(len)?, s.slot()?);
+        let mut scratch = s.alloc_zeroed::<u32>(len)?;
+        let mut last = s.slot()?;
         s.copy(&scratch.element(len - 1)?, &mut last)?;
         s.fill(&mut scratch, u32::MAX).map(|()| last)
     });

@@ -11,7 +11,8 @@ use crate::rig::running::{Batch, Item};
 pub async fn channel(step: Step) -> Result<()> {
     let count = step.size(200, 0.1) as u32;
     let (sender, receiver) = step.gpu.channel::<Item>(count as usize).await?;
-    let (running, batch) = (&step.demanding.running, Batch::of(1, count).trying_for(0));
+    let running = &step.demanding.running;
+    let batch = Batch::of(1, count).trying_for(0);
     let work = step.submit(|s| running.send_last(s, sender, batch)).await?;
     if step.one_in(4) {
         return Ok(());
@@ -25,7 +26,8 @@ pub async fn channel(step: Step) -> Result<()> {
 
 pub async fn recv_many(step: Step) -> Result<()> {
     let (sender, mut receiver) = step.gpu.channel::<Item>(1).await?;
-    let (running, batch) = (&step.demanding.running, Batch::of(1, 1).trying_for(0));
+    let running = &step.demanding.running;
+    let batch = Batch::of(1, 1).trying_for(0);
     let work = step.submit(|s| running.send_last(s, sender, batch)).await?;
     let mut items = Vec::new();
     receiver.recv_many(&mut items, 2).await?;

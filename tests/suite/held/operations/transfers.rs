@@ -14,7 +14,8 @@ const MOST_ELEMENTS: usize = 17 << 18;
 const ELEMENT: f64 = 1.0 / 500.0;
 
 pub async fn upload(step: Step) -> Result<()> {
-    let (len, value) = (step.size(MOST_ELEMENTS, ELEMENT), step.value());
+    let len = step.size(MOST_ELEMENTS, ELEMENT);
+    let value = step.value();
     let buffer = step.queue.upload(&[value].repeat(len)).await?;
     expect_all(
         &step.queue.download(&buffer.slice(len - 1..)?).await?,
@@ -29,7 +30,8 @@ pub async fn alloc_on_queue(step: Step) -> Result<()> {
 }
 
 pub async fn upload_into<B: Stocked>(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<B>()?.buffer, step.value());
+    let mut buffer = step.take::<B>()?.buffer;
+    let value = step.value();
     let values = [value].repeat(step.len);
     step.queue.upload_into(&values, &mut buffer).await?;
     step.put(buffer, value);
@@ -37,14 +39,16 @@ pub async fn upload_into<B: Stocked>(step: Step) -> Result<()> {
 }
 
 pub async fn download<B: Stocked>(step: Step) -> Result<()> {
-    let (Known { buffer, value }, mut found) = (step.take::<B>()?, vec![0; step.len]);
+    let Known { buffer, value } = step.take::<B>()?;
+    let mut found = vec![0; step.len];
     step.queue.download_into(&buffer, &mut found).await?;
     step.put(buffer, value);
     expect_all(&found, value)
 }
 
 pub async fn download_large(step: Step) -> Result<()> {
-    let (len, mut buffer) = (step.size(MOST_ELEMENTS, ELEMENT), None);
+    let len = step.size(MOST_ELEMENTS, ELEMENT);
+    let mut buffer = None;
     let zeroed = step.submit(|s| s.alloc_zeroed::<u32>(len).map(|new| buffer = Some(new)));
     step.expect(zeroed.await?, ());
     expect_all(&step.queue.download(&buffer.unwrap()).await?, 0)
@@ -52,9 +56,11 @@ pub async fn download_large(step: Step) -> Result<()> {
 
 /// From one host buffer to another, through the device, with a result that borrows.
 pub async fn round_trip(step: Step) -> Result<()> {
-    let (from, mut to) = (step.take::<Host>()?, step.take::<Host>()?.buffer);
+    let from = step.take::<Host>()?;
+    let mut to = step.take::<Host>()?.buffer;
     let copied = step.submit(|s| s.download(&s.upload(&from.buffer)?, &mut to));
-    let (copied, value) = (copied.await?, from.value);
+    let copied = copied.await?;
+    let value = from.value;
     step.put(from.buffer, value);
     expect_all(copied.await?, value)?;
     step.put(to, value);
@@ -62,7 +68,8 @@ pub async fn round_trip(step: Step) -> Result<()> {
 }
 
 pub async fn upload_owned(step: Step) -> Result<()> {
-    let (len, value) = (step.size(MOST_ELEMENTS, ELEMENT), step.value());
+    let len = step.size(MOST_ELEMENTS, ELEMENT);
+    let value = step.value();
     let uploaded = step.queue.upload_owned([value].repeat(len)).await;
     let (buffer, _) = uploaded.map_err(|refused| refused.error)?;
     expect_all(
@@ -72,7 +79,8 @@ pub async fn upload_owned(step: Step) -> Result<()> {
 }
 
 pub async fn upload_owned_into(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let values = [value].repeat(step.len);
     let uploaded = step.queue.upload_owned_into(values, &mut buffer).await;
     uploaded.map_err(|refused| refused.error)?;
@@ -91,7 +99,8 @@ pub async fn download_owned_into(step: Step) -> Result<()> {
 }
 
 pub async fn read_file(step: Step) -> Result<()> {
-    let (mut buffer, value) = (step.take::<Device>()?.buffer, step.value());
+    let mut buffer = step.take::<Device>()?.buffer;
+    let value = step.value();
     let mut file = Arc::new(tempfile::tempfile()?);
     file.write_all(&value.to_ne_bytes().repeat(step.len))?;
     step.queue.read_file(&file, 0, &mut buffer).await?;
@@ -101,7 +110,8 @@ pub async fn read_file(step: Step) -> Result<()> {
 
 pub async fn write_file(step: Step) -> Result<()> {
     let Known { buffer, value } = step.take::<Device>()?;
-    let (mut file, mut found) = (Arc::new(tempfile::tempfile()?), vec![0; step.len]);
+    let mut file = Arc::new(tempfile::tempfile()?);
+    let mut found = vec![0; step.len];
     step.queue.write_file(&file, 0, &buffer).await?;
     step.put(buffer, value);
     file.rewind()?;

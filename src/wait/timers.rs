@@ -3,14 +3,18 @@
 //! Tokio's timers count milliseconds, and waiting for a kernel needs tens of microseconds. So on
 //! Linux these are `timerfd`s. Other systems have none, and there the poller does all the waiting.
 
+use std::collections::HashSet;
 use std::io;
-use std::sync::Arc;
+use std::panic::catch_unwind;
+use std::sync::{Arc, LazyLock, PoisonError};
 use std::task::Context;
 
 use tokio::runtime::{Handle, Id};
 
-use crate::forecast::tuning::NAP_TIMERS;
 use crate::sync::{Mutex, Nanos};
+
+/// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
+const NAP_TIMERS: usize = 4;
 
 /// The few timers of one `Gpu`. One is free while nothing else holds it.
 pub(crate) struct NapTimers(Mutex<Vec<Arc<NapTimer>>>);
@@ -21,7 +25,7 @@ pub(crate) struct NapTimer {
 }
 
 impl NapTimers {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }
 
@@ -33,22 +37,45 @@ impl NapTimers {
         if let Some(free) = all.iter().find(|it| is_free(it) && it.runtime == runtime) {
             return Some(Arc::clone(free));
         }
-        // One of another runtime makes way. It is dropped after the lock, as it may hold a waker.
-        let other = (all.len() == NAP_TIMERS).then(|| all.iter().position(is_free));
-        let other = match other {
-            Some(index) => Some(all.swap_remove(index?)),
-            None => None,
+        let has_place = |all: &[_]| all.len() < NAP_TIMERS || all.iter().any(is_free);
+        if !has_place(&all) {
+            return None;
+        }
+        // Making one may run the panic hook, and dropping one a waker's destructor.
+        drop(all);
+        let new = Arc::new(NapTimer::new(runtime)?);
+        all = self.0.lock();
+        let replaced = match all.iter().position(is_free) {
+            _ if all.len() < NAP_TIMERS => None,
+            free => Some(all.swap_remove(free?)),
         };
-        let new = imp::new().map(|timer| Arc::new(NapTimer { runtime, timer }));
-        all.extend(new.as_ref().ok().cloned());
-        drop((all, other));
-        new.ok()
+        all.push(Arc::clone(&new));
+        drop((all, replaced));
+        Some(new)
     }
 }
 
 impl NapTimer {
+    /// Tokio cannot be asked whether a runtime has an I/O driver, and panics if it has none. So a
+    /// runtime counts as having none from the start of a try until that succeeds.
+    fn new(runtime: Id) -> Option<Self> {
+        static WITHOUT_DRIVER: LazyLock<std::sync::Mutex<HashSet<Id>>> =
+            LazyLock::new(Default::default);
+        let without_driver = || {
+            WITHOUT_DRIVER
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        if std::thread::panicking() || !without_driver().insert(runtime) {
+            return None;
+        }
+        let timer = catch_unwind(imp::new).ok()?;
+        without_driver().remove(&runtime);
+        timer.ok().map(|timer| Self { runtime, timer })
+    }
+
     /// Has the reactor wake this task after `length`. Fails if its runtime is shutting down.
-    pub(crate) fn nap(&self, length: Nanos, cx: &mut Context<'_>) -> io::Result<()> {
+    pub(super) fn nap(&self, length: Nanos, cx: &mut Context<'_>) -> io::Result<()> {
         imp::nap(&self.timer, length, cx)
     }
 }

@@ -66,9 +66,8 @@ pub use gpu::{Gpu, GpuBuilder, ShutdownReport, Stats};
 pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
 pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
 pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, ViewMut};
-pub use queue::{
-    Graph, Offload, Priority, Queue, QueueBuilder, Run, StopToken, Submission, Submit,
-};
+pub use queue::{Graph, Offload, Queue, QueueBuilder, Run, StopToken, Submission, Submit};
+pub use runtime::Priority;
 pub use wait::WaitPolicy;
 
 /// Compiles and runs the manual's examples.

@@ -14,9 +14,9 @@ use std::task::{Context, Poll, ready};
 
 use super::device::DeviceRoom;
 use super::line::{Line, Supply, Waiter};
-use crate::Result;
 use crate::runtime::{Phase, Recheck};
 use crate::sync::AtomicUsize;
+use crate::{Priority, Result};
 
 /// An offloaded closure has no limit, so it is charged at most this share of the device's room.
 const OFFLOAD_SHARE: usize = 4;
@@ -34,6 +34,7 @@ pub(crate) struct Room {
 struct Level {
     used: AtomicUsize,
     limit: usize,
+    priority: Priority,
     device: Arc<DeviceRoom>,
 }
 
@@ -111,10 +112,11 @@ pub(crate) struct Charge {
 }
 
 impl Room {
-    pub(crate) fn new(device: &Arc<DeviceRoom>, limit: usize) -> Arc<Self> {
+    pub(crate) fn new(device: &Arc<DeviceRoom>, priority: Priority, limit: usize) -> Arc<Self> {
         let level = Arc::new(Level {
             used: AtomicUsize::new(0),
             limit,
+            priority,
             device: Arc::clone(device),
         });
         let turns = Turns {
@@ -129,6 +131,10 @@ impl Room {
 
     pub(crate) fn device(&self) -> &Arc<DeviceRoom> {
         &self.level.device
+    }
+
+    pub(crate) fn priority(&self) -> Priority {
+        self.level.priority
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -180,6 +186,7 @@ impl Room {
             used,
             limit,
             device,
+            ..
         } = &*self.level;
         charge.queue > 0
             && (used.fetch_sub(charge.queue, AcqRel) >= *limit) | device.give_back(charge.device)

@@ -50,13 +50,10 @@ impl Gpu {
     pub(super) fn new(room: Arc<DeviceRoom>, limits: Limits) -> Result<Self> {
         let timelines = Timelines::new(room);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
-        let service = QueueBuilder::new(&timelines, &pools, "service".into());
+        let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM)?;
         Ok(Self(Arc::new(Inner {
             queues: SharedQueues::open(&timelines, &pools)?,
-            service: service
-                .priority(Priority::High)
-                .room(MOST_QUEUE_ROOM)
-                .create_here()?,
+            service: Queue::new("service".into(), service, None, Arc::clone(&pools), None),
             foreign: ForeignWaits::open(&timelines)?,
             queues_made: 0.into(),
             timelines,

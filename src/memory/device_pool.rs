@@ -72,7 +72,7 @@ impl DevicePool {
     pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
         let driver = timelines.engine().driver();
         let pool = Self {
-            service: timelines.create("memory".into(), false, 1)?,
+            service: timelines.create("memory".into(), crate::Priority::Normal, 1)?,
             stream_ordered: match driver.create_pool() {
                 Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
                 created => created.map(|()| true)?,

@@ -50,7 +50,10 @@ impl Rig {
     }
 
     pub(crate) fn timeline(&self, room: usize) -> Arc<Timeline> {
-        let create = || self.timelines.create(String::new(), false, room);
+        let create = || {
+            self.timelines
+                .create(String::new(), crate::Priority::Normal, room)
+        };
         self.engine.driver().in_background(create).unwrap()
     }
 

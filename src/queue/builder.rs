@@ -5,24 +5,13 @@ use std::sync::Arc;
 
 use super::Queue;
 use crate::memory::Pools;
-use crate::runtime::Role;
-use crate::timeline::Timelines;
-use crate::{Error, ForeignStream, Result};
+use crate::runtime::{HighQueue, Role};
+use crate::timeline::{SharedStream, Timeline, Timelines};
+use crate::{Error, ForeignStream, Priority, Result};
 
 const DEFAULT_ROOM: usize = 128;
 /// With one closure's commands on top, this stays under what the driver holds for a stream.
 pub(crate) const MOST_QUEUE_ROOM: usize = 512;
-
-/// Which queue's kernels the device starts first. A block that is running is not interrupted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Priority {
-    /// That of an ordinary CUDA stream.
-    #[default]
-    Normal,
-    /// The device's highest.
-    High,
-}
 
 /// Settings for a [`Queue`], from [`Gpu::queue_builder`](crate::Gpu::queue_builder).
 ///
@@ -65,7 +54,7 @@ impl QueueBuilder {
         self
     }
 
-    /// Sets the priority of a new stream. An adopted stream keeps its own.
+    /// Sets the priority. An adopted stream keeps its own on the device, and has this one in all else.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.priority = priority;
         self
@@ -98,23 +87,32 @@ impl QueueBuilder {
 
     /// Blocks.
     pub(crate) fn create_here(self) -> Result<Queue> {
-        let high = self.priority == Priority::High;
-        let timeline = self.timelines.create(self.name.clone(), high, self.room)?;
-        Ok(Queue::new(self.name, timeline, None, self.pools))
+        let timeline = self
+            .timelines
+            .create(self.name.clone(), self.priority, self.room)?;
+        Ok(self.finish(timeline, None))
     }
 
     /// Makes a queue of a stream that other code created, and may go on using.
     ///
     /// Only work that is submitted through the queue counts against its room. Queues of one
-    /// stream take turns, and share the room of the first.
+    /// stream take turns, and share the room and the priority of the first.
     ///
     /// # Errors
     ///
     /// Refuses a stream of another context, one that is being captured, and the per-thread stream.
     pub fn adopt(self, stream: impl ForeignStream + Send + Sync + 'static) -> Result<Queue> {
         self.check()?;
-        let (timeline, stream) = self.timelines.adopt(self.name.clone(), stream, self.room)?;
-        Ok(Queue::new(self.name, timeline, Some(stream), self.pools))
+        let (timeline, stream) =
+            self.timelines
+                .adopt(self.name.clone(), stream, self.priority, self.room)?;
+        Ok(self.finish(timeline, Some(stream)))
+    }
+
+    fn finish(self, timeline: Arc<Timeline>, adopted: Option<Arc<SharedStream>>) -> Queue {
+        let is_high = timeline.room().priority() == Priority::High;
+        let counted = is_high.then(|| HighQueue::new(timeline.engine()));
+        Queue::new(self.name, timeline, adopted, self.pools, counted)
     }
 
     fn check(&self) -> Result<()> {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
 use crate::memory::{Pools, Staging};
-use crate::runtime::{Engine, Phase, Pool};
+use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
 use crate::timeline::{Completion, SharedStream, Timeline, Trace};
-use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Result};
+use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Priority, Result};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
@@ -35,14 +35,16 @@ pub(crate) struct Inner {
     pub(super) staging: Arc<Staging>,
     /// Started by the first `offload`.
     pub(super) thread: Mutex<Option<Arc<Pool>>>,
+    _counted: Option<HighQueue>,
 }
 
 impl Queue {
-    pub(super) fn new(
+    pub(crate) fn new(
         name: String,
         timeline: Arc<Timeline>,
         adopted: Option<Arc<SharedStream>>,
         pools: Arc<Pools>,
+        counted: Option<HighQueue>,
     ) -> Self {
         Self(Arc::new(Inner {
             name,
@@ -51,11 +53,16 @@ impl Queue {
             staging: Staging::new(&pools.staging),
             pools,
             thread: Mutex::new(None),
+            _counted: counted,
         }))
     }
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         &self.0.timeline
+    }
+
+    pub(crate) fn priority(&self) -> Priority {
+        self.0.timeline.room().priority()
     }
 
     pub(super) fn engine(&self) -> &Arc<Engine> {

@@ -13,7 +13,7 @@ mod submission;
 mod transfer;
 
 pub(crate) use builder::MOST_QUEUE_ROOM;
-pub use builder::{Priority, QueueBuilder};
+pub use builder::QueueBuilder;
 pub use graph::Graph;
 pub use handle::Queue;
 pub use offload::Offload;

@@ -57,6 +57,7 @@ pub(crate) struct Engine {
     pub(super) idle_calls: Mutex<Vec<IdleCall>>,
     /// The contexts whose memory this one has copied.
     peers: Mutex<Vec<Context>>,
+    pub(super) high_queues: AtomicUsize,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
     /// One for each `Role`.
@@ -91,6 +92,7 @@ impl Engine {
             yielded: Mutex::new(Vec::new()),
             idle_calls: Mutex::new(Vec::new()),
             peers: Mutex::new(Vec::new()),
+            high_queues: 0.into(),
             fault_reported: false.into(),
             unfinished_jobs: 0.into(),
             pools,

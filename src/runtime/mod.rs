@@ -7,6 +7,7 @@ mod jobs;
 mod pace;
 mod poller;
 mod pool;
+mod priority;
 mod schedule;
 
 pub(crate) use engine::{Config, Engine, cores};
@@ -14,6 +15,8 @@ pub(crate) use health::{Begun, Phase, Recheck};
 pub(crate) use jobs::Role;
 pub(crate) use pace::{Budget, PIECE_BYTES};
 pub(crate) use pool::{Pool, spawn};
+pub(crate) use priority::HighQueue;
+pub use priority::Priority;
 #[cfg(test)]
 pub(crate) use schedule::Shift;
 pub(crate) use schedule::{Due, Schedule, Timer};

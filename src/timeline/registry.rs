@@ -5,11 +5,11 @@ use std::sync::{Arc, Weak};
 
 use super::state::Timeline;
 use super::stream::SharedStream;
-use crate::Result;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::{ForeignStream, Stream};
 use crate::runtime::Engine;
 use crate::sync::{Mutex, MutexGuard, Nanos};
+use crate::{Priority, Result};
 
 pub(crate) struct Timelines {
     room: Arc<DeviceRoom>,
@@ -38,25 +38,32 @@ impl Timelines {
     }
 
     /// Makes a timeline on a new stream, on one of our threads.
-    pub(crate) fn create(&self, name: String, high: bool, room: usize) -> Result<Arc<Timeline>> {
+    pub(crate) fn create(
+        &self,
+        name: String,
+        priority: Priority,
+        room: usize,
+    ) -> Result<Arc<Timeline>> {
         let driver = self.engine().driver();
+        let high = priority == Priority::High;
         let stream = self.share(self.room.paused(|| driver.create_stream(high))?);
         let id = driver.stream_id(stream.get().borrow())?;
-        Ok(self.find_or_add(id, name, &stream, room))
+        Ok(self.find_or_add(id, name, &stream, priority, room))
     }
 
-    /// Returns the timeline of a foreign stream. A stream that already has one keeps its name and
-    /// its room.
+    /// Returns the timeline of a foreign stream. A stream that already has one keeps its name,
+    /// its priority and its room.
     pub(crate) fn adopt(
         &self,
         name: String,
         stream: impl ForeignStream + Send + Sync + 'static,
+        priority: Priority,
         room: usize,
     ) -> Result<(Arc<Timeline>, Arc<SharedStream>)> {
         let adopted = self.engine().driver().adopt_stream(stream);
         let (stream, id) = adopted.map_err(|error| self.engine().observe(error))?;
         let stream = self.share(stream);
-        let timeline = self.find_or_add(id, name, &stream, room);
+        let timeline = self.find_or_add(id, name, &stream, priority, room);
         timeline.expose();
         // The value that the timeline was made with may not own the stream, so the newest is kept
         // too, and all those whose queues are still there.
@@ -96,12 +103,17 @@ impl Timelines {
         id: u64,
         name: String,
         stream: &Arc<SharedStream>,
+        priority: Priority,
         room: usize,
     ) -> Arc<Timeline> {
         let mut all = self.pruned();
         let entry = all.entry(Key::Stream(id)).or_default();
         entry.upgrade().unwrap_or_else(|| {
-            let timeline = Timeline::new(name, Arc::clone(stream), Room::new(&self.room, room));
+            let timeline = Timeline::new(
+                name,
+                Arc::clone(stream),
+                Room::new(&self.room, priority, room),
+            );
             *entry = Arc::downgrade(&timeline);
             timeline
         })

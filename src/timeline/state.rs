@@ -10,12 +10,12 @@ use crossbeam_utils::CachePadded;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{SharedStream, SideStream};
-use crate::Result;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::{Event, Stream};
 use crate::runtime::{Due, Engine, Recheck, Role};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
 use crate::wait::{History, Waiting, Work};
+use crate::{Priority, Result};
 
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
@@ -166,7 +166,7 @@ impl Timeline {
 
     /// Makes one whose events are recorded on foreign streams. It has none of its own.
     pub(crate) fn follower(engine: &Arc<Engine>) -> Arc<Self> {
-        let room = Room::new(&DeviceRoom::new(engine, 1), 1);
+        let room = Room::new(&DeviceRoom::new(engine, 1), Priority::Normal, 1);
         Self::new(
             "foreign".into(),
             SharedStream::new(engine, Stream::none()),

@@ -3,13 +3,14 @@
 //! One atomic word holds the places in use and the number of closures that are open on callers'
 //! threads. While there is room, a queue takes its share with no lock. A queue that finds none sets
 //! `CONTENDED` and joins a list, and from then on queues are served in the list's order, until it
-//! is empty again.
+//! is empty again. `High` queues have a *reserve* beside that room, which nothing else can take.
 //!
 //! Some driver calls hold the driver's lock until the device is idle, and would stop every worker
 //! that launches meanwhile. A *pause* sets `PAUSED`, under which there is no room, and lets the
 //! open closures end before it makes such a call. Tasks then wait in line, and workers stay free.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -17,13 +18,16 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
+use super::hardware::HardwareQueues;
 use super::line::LINE_TICK;
 use crate::runtime::{Engine, Recheck};
-use crate::sync::{AtomicU64, MILLISECOND, Mutex, Nanos};
+use crate::sync::{AtomicU64, AtomicUsize, MILLISECOND, Mutex, Nanos};
 
 /// A pause waits this long for open closures. One that takes longer may be waiting for the call
 /// that wants the pause.
-const PAUSE_PATIENCE: Nanos = 1000 * MILLISECOND;
+pub(crate) const PAUSE_PATIENCE: Nanos = 1000 * MILLISECOND;
+/// The reserve is this share of the room, on top of it.
+const RESERVE_SHARE: usize = 8;
 /// The bits below it count places.
 const ONE_CLOSURE: u64 = 1 << 32;
 const CONTENDED: u64 = 1 << 62;
@@ -33,21 +37,62 @@ pub(crate) struct DeviceRoom {
     engine: Arc<Engine>,
     limit: usize,
     word: CachePadded<AtomicU64>,
+    /// The places of the reserve that are in use.
+    reserved: AtomicUsize,
+    pub(super) hardware: Arc<HardwareQueues>,
     /// The two flags change only under this lock.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The lines of the queues that found no room.
-    blocked: VecDeque<Weak<dyn Recheck>>,
+    blocked: VecDeque<Blocked>,
     pauses: usize,
+}
+
+/// A queue that found no room.
+struct Blocked {
+    line: Weak<dyn Recheck>,
+    is_high: bool,
 }
 
 impl State {
     fn position<L>(&self, line: &Arc<L>) -> Option<usize> {
-        let is_it = |other: &Weak<_>| std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(line));
+        let is_it = |it: &Blocked| std::ptr::addr_eq(it.line.as_ptr(), Arc::as_ptr(line));
         self.blocked.iter().position(is_it)
+    }
+}
+
+/// Where a closure's places come from.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Source {
+    #[default]
+    Room,
+    Reserve,
+}
+
+/// No closure opens until it is dropped.
+pub(crate) struct Pause<R: Deref<Target = DeviceRoom>>(R);
+
+impl<R: Deref<Target = DeviceRoom>> Pause<R> {
+    pub(crate) fn new(room: R) -> Self {
+        let mut state = room.state.lock();
+        state.pauses += 1;
+        room.word.fetch_or(PAUSED, AcqRel);
+        drop(state);
+        Self(room)
+    }
+}
+
+impl<R: Deref<Target = DeviceRoom>> Drop for Pause<R> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.pauses -= 1;
+        if state.pauses == 0 {
+            self.0.word.fetch_and(!PAUSED, AcqRel);
+        }
+        drop(state);
+        self.0.wake_blocked();
     }
 }
 
@@ -57,6 +102,8 @@ impl DeviceRoom {
             engine: Arc::clone(engine),
             limit,
             word: AtomicU64::new(0).into(),
+            reserved: AtomicUsize::new(0),
+            hardware: HardwareQueues::new(engine),
             state: Mutex::new(State::default()),
         })
     }
@@ -80,38 +127,53 @@ impl DeviceRoom {
         self.free(self.word.load(Acquire)) == 0
     }
 
-    /// Whether the queue with this `line` may open a closure. With `take`, it does. If it may not,
-    /// it is `blocked`, and its line is rechecked when that may have changed.
+    fn has_reserve(&self, word: u64) -> bool {
+        word & PAUSED == 0 && self.reserved.load(Acquire) < self.limit.div_ceil(RESERVE_SHARE)
+    }
+
+    /// Whether the queue with this `line` may open a closure, and on whose places. With `take`, it
+    /// does. If it may not, it is `blocked`, and its line is rechecked when that may have changed.
     pub(super) fn admits<L: Recheck + 'static>(
         &self,
         line: &Arc<L>,
+        is_high: bool,
         blocked: &mut bool,
         take: bool,
-    ) -> bool {
+    ) -> Option<Source> {
         let share = if take { 1 + ONE_CLOSURE } else { 0 };
         let uncontended =
             |word| (word & CONTENDED == 0 && self.free(word) > 0).then_some(word + share);
-        if self.word.fetch_update(AcqRel, Acquire, uncontended).is_ok() {
-            return true;
+        if !is_high && self.word.fetch_update(AcqRel, Acquire, uncontended).is_ok() {
+            return Some(Source::Room);
         }
         let mut state = self.state.lock();
-        let free = self.free(self.word.fetch_or(CONTENDED, AcqRel));
+        let word = self.word.fetch_or(CONTENDED, AcqRel);
         let position = blocked.then(|| state.position(line)).flatten();
-        let admitted = position.unwrap_or(state.blocked.len()) < free;
-        if admitted && take {
-            self.word.fetch_add(share, AcqRel);
-            if let Some(position) = position {
-                state.blocked.remove(position);
+        let source = if is_high && self.has_reserve(word) {
+            Some(Source::Reserve)
+        } else {
+            (position.unwrap_or(state.blocked.len()) < self.free(word)).then_some(Source::Room)
+        };
+        match source {
+            Some(source) if take => {
+                self.word.fetch_add(ONE_CLOSURE, AcqRel);
+                self.overdraw(source, 1);
+                if let Some(position) = position {
+                    state.blocked.remove(position);
+                }
+                *blocked = false;
             }
-            *blocked = false;
-        } else if !admitted && position.is_none() {
-            state.blocked.push_back(Arc::downgrade(line) as _);
-            *blocked = true;
+            None if position.is_none() => {
+                let line = Arc::downgrade(line) as Weak<dyn Recheck>;
+                state.blocked.push_back(Blocked { line, is_high });
+                *blocked = true;
+            }
+            _ => {}
         }
         if state.blocked.is_empty() {
             self.word.fetch_and(!CONTENDED, AcqRel);
         }
-        admitted
+        source
     }
 
     /// The queue with this `line` has no waiters any more.
@@ -125,8 +187,11 @@ impl DeviceRoom {
         }
     }
 
-    pub(super) fn overdraw(&self, places: usize) {
-        self.word.fetch_add(places as u64, AcqRel);
+    pub(super) fn overdraw(&self, source: Source, places: usize) {
+        match source {
+            Source::Room => _ = self.word.fetch_add(places as u64, AcqRel),
+            Source::Reserve => _ = self.reserved.fetch_add(places, AcqRel),
+        }
     }
 
     pub(super) fn end_closure(&self) {
@@ -134,19 +199,26 @@ impl DeviceRoom {
     }
 
     /// Returns whether the caller must `wake_blocked`.
-    pub(super) fn give_back(&self, places: usize) -> bool {
-        self.word.fetch_sub(places as u64, AcqRel) & CONTENDED != 0
+    pub(super) fn give_back(&self, source: Source, mut places: usize) -> bool {
+        if source == Source::Reserve {
+            self.reserved.fetch_sub(std::mem::take(&mut places), AcqRel);
+        }
+        self.word.fetch_sub(places as u64, AcqRel) & CONTENDED != 0 || self.hardware.are_rationed()
     }
 
     pub(super) fn wake_blocked(&self) {
-        let word = self.word.load(Acquire);
-        if word & CONTENDED != 0 {
+        self.hardware.pass_on();
+        if self.word.load(Acquire) & CONTENDED != 0 {
             let state = self.state.lock();
-            let first = state
-                .blocked
-                .iter()
-                .take(self.free(self.word.load(Acquire)));
-            let lines: SmallVec<[_; 8]> = first.filter_map(Weak::upgrade).collect();
+            let word = self.word.load(Acquire);
+            let all = state.blocked.iter();
+            let has_reserve = self.engine.has_high_queue() && self.has_reserve(word);
+            let high = all
+                .clone()
+                .take_while(|_| has_reserve)
+                .filter(|it| it.is_high);
+            let served = high.chain(all.take(self.free(word)));
+            let lines: SmallVec<[_; 8]> = served.filter_map(|it| it.line.upgrade()).collect();
             drop(state);
             lines.into_iter().for_each(Recheck::recheck);
         }
@@ -155,28 +227,11 @@ impl DeviceRoom {
     /// Makes a driver call that stalls, on one of our threads, while no closure is open on a
     /// caller's.
     pub(crate) fn paused<T>(&self, call: impl FnOnce() -> T) -> T {
-        struct Pause<'a>(&'a DeviceRoom);
-        impl Drop for Pause<'_> {
-            fn drop(&mut self) {
-                let mut state = self.0.state.lock();
-                state.pauses -= 1;
-                if state.pauses == 0 {
-                    self.0.word.fetch_and(!PAUSED, AcqRel);
-                }
-                drop(state);
-                self.0.wake_blocked();
-            }
-        }
-
         // Queues that the last pause held up go first, or a run of pauses would starve them.
         self.wait_while(LINE_TICK, |word| {
             word & CONTENDED != 0 && self.free(word) > 0
         });
-        let mut state = self.state.lock();
-        state.pauses += 1;
-        self.word.fetch_or(PAUSED, AcqRel);
-        drop(state);
-        let _pause = Pause(self);
+        let _pause = Pause::new(self);
         self.wait_while(PAUSE_PATIENCE, |word| word % CONTENDED >= ONE_CLOSURE);
         call()
     }

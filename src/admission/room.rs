@@ -9,10 +9,11 @@
 //! until the device has finished it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::task::{Context, Poll, ready};
 
-use super::device::DeviceRoom;
+use super::device::{DeviceRoom, Source};
 use super::line::{Line, Supply, Waiter};
 use crate::runtime::{Phase, Recheck};
 use crate::sync::AtomicUsize;
@@ -31,8 +32,12 @@ pub(crate) struct Room {
 }
 
 /// What can be given back without the line's lock.
-struct Level {
+pub(super) struct Level {
     used: AtomicUsize,
+    /// The places of the newest submission, if it is no backlog by itself, or else zero.
+    without_backlog: atomic::AtomicUsize,
+    /// It was given a turn at the hardware queues, for a closure that has not ended.
+    about_to_submit: atomic::AtomicBool,
     limit: usize,
     priority: Priority,
     device: Arc<DeviceRoom>,
@@ -44,6 +49,15 @@ impl Level {
         let used = word & !WANTED;
         used < self.limit && used + asked <= MOST_PLACES
     }
+
+    pub(super) fn set_about_to_submit(&self, is_about: bool) {
+        self.about_to_submit.store(is_about, Release);
+    }
+
+    pub(super) fn needs_hardware_queue(&self) -> bool {
+        self.about_to_submit.load(Acquire)
+            || self.used.load(Acquire) & !WANTED > self.without_backlog.load(Acquire)
+    }
 }
 
 /// The supply of a queue's line.
@@ -54,37 +68,72 @@ pub(crate) struct Turns {
     wanted: bool,
     /// This queue is among those that wait for the device's room.
     blocked: bool,
+    /// It has asked for a turn at the hardware queues, and has not used one since.
+    rationed: bool,
+    /// It is being drained.
+    closed: bool,
 }
 
 impl Turns {
-    fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> bool {
-        let Level { used, device, .. } = &*self.level;
+    fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> Option<Source> {
+        let Level {
+            used,
+            device,
+            priority,
+            ..
+        } = &*self.level;
         self.wanted |= asked > 0;
         let word = if asked > 0 {
             used.fetch_or(WANTED, AcqRel)
         } else {
             used.load(Acquire)
         };
-        !self.taken && self.level.fits(word, asked) && device.admits(line, &mut self.blocked, take)
+        if self.taken || self.closed || !self.level.fits(word, asked) {
+            return None;
+        }
+        if *priority == Priority::Normal && device.hardware.are_rationed() {
+            self.rationed = true;
+            if !device.hardware.admit(&self.level, line, take) {
+                return None;
+            }
+        }
+        let is_high = *priority == Priority::High && device.engine().has_high_queue();
+        device.admits(line, is_high, &mut self.blocked, take)
+    }
+
+    /// Gives up its claims on what all queues share. Returns whether others may gain by that.
+    fn withdraw(&mut self, line: &Arc<Line<Self>>) -> bool {
+        let device = &self.level.device;
+        let was_blocked = std::mem::take(&mut self.blocked);
+        if was_blocked {
+            device.withdraw(line);
+        }
+        let was_rationed = std::mem::take(&mut self.rationed);
+        if was_rationed {
+            device.hardware.withdraw(&self.level);
+            self.level.set_about_to_submit(false);
+        }
+        was_blocked || was_rationed
     }
 }
 
 impl Supply for Turns {
     /// The places that a closure has asked for beforehand, or zero.
     type Want = usize;
-    type Grant = ();
+    type Grant = Source;
 
     fn size(asked: usize) -> usize {
         asked.max(1)
     }
 
     fn ready(&mut self, asked: usize, line: &Arc<Line<Self>>) -> bool {
-        self.admits(asked, line, false)
+        self.admits(asked, line, false).is_some()
     }
 
-    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<()> {
-        self.admits(asked, line, true).then(|| {
+    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<Source> {
+        self.admits(asked, line, true).inspect(|_| {
             self.taken = true;
+            self.rationed = false;
             self.level.used.fetch_add(1, AcqRel);
         })
     }
@@ -97,10 +146,7 @@ impl Supply for Turns {
         if std::mem::take(&mut self.wanted) {
             self.level.used.fetch_and(!WANTED, AcqRel);
         }
-        std::mem::take(&mut self.blocked).then(|| {
-            self.level.device.withdraw(line);
-            Arc::clone(&self.level.device) as _
-        })
+        (self.withdraw(line)).then(|| Arc::clone(&self.level.device) as _)
     }
 }
 
@@ -109,12 +155,24 @@ impl Supply for Turns {
 pub(crate) struct Charge {
     queue: usize,
     device: usize,
+    source: Source,
+}
+
+/// No closure opens on its queue until it is dropped.
+pub(crate) struct Closed(Arc<Room>);
+
+impl Drop for Closed {
+    fn drop(&mut self) {
+        self.0.line.change(|turns| turns.closed = false);
+    }
 }
 
 impl Room {
     pub(crate) fn new(device: &Arc<DeviceRoom>, priority: Priority, limit: usize) -> Arc<Self> {
         let level = Arc::new(Level {
             used: AtomicUsize::new(0),
+            without_backlog: 0.into(),
+            about_to_submit: false.into(),
             limit,
             priority,
             device: Arc::clone(device),
@@ -124,6 +182,8 @@ impl Room {
             taken: false,
             wanted: false,
             blocked: false,
+            rationed: false,
+            closed: false,
         };
         let line = Line::new(device.engine(), turns);
         Arc::new(Self { line, level })
@@ -154,9 +214,22 @@ impl Room {
         &self.line
     }
 
+    pub(crate) fn has_open_closure(&self) -> bool {
+        self.line.inspect(|turns| turns.taken)
+    }
+
+    pub(crate) fn close(self: &Arc<Self>) -> Closed {
+        self.line.change(|turns| {
+            turns.closed = true;
+            turns.withdraw(&self.line)
+        });
+        self.device().wake_blocked();
+        Closed(Arc::clone(self))
+    }
+
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
         let granted = self.line.try_take(0)?;
-        Ok(granted.map(|()| self.turn(Phase::Draining, 0)))
+        Ok(granted.map(|source| self.turn(Phase::Draining, 0, source)))
     }
 
     pub(crate) fn poll_turn(
@@ -165,15 +238,16 @@ impl Room {
         asked: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Turn>> {
-        ready!(self.line.poll_take(waiter, asked, cx))?;
-        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked)))
+        let source = ready!(self.line.poll_take(waiter, asked, cx))?;
+        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked, source)))
     }
 
-    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize) -> Turn {
+    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize, source: Source) -> Turn {
         Turn {
             room: Arc::clone(self),
             refused_from,
             asked,
+            source,
             offloaded: false,
             charged: false,
         }
@@ -188,8 +262,12 @@ impl Room {
             device,
             ..
         } = &*self.level;
-        charge.queue > 0
-            && (used.fetch_sub(charge.queue, AcqRel) >= *limit) | device.give_back(charge.device)
+        if charge.queue == 0 {
+            return false;
+        }
+        let was_full = used.fetch_sub(charge.queue, AcqRel) >= *limit;
+        device.hardware.note_progress(&self.level);
+        device.give_back(charge.source, charge.device) || was_full
     }
 
     pub(crate) fn wake_waiters(&self) {
@@ -205,6 +283,7 @@ pub(crate) struct Turn {
     pub(crate) refused_from: Phase,
     /// The places that the closure asked for beforehand.
     pub(crate) asked: usize,
+    source: Source,
     offloaded: bool,
     /// A submission has taken over the turn's own place.
     charged: bool,
@@ -222,8 +301,9 @@ impl Turn {
         self.offloaded
     }
 
-    /// Takes the places of a submission, which gives them back when it is done.
-    pub(crate) fn charge(&mut self, places: usize) -> Charge {
+    /// Takes the places of a submission, which gives them back when it is done. It `is_backlog` if
+    /// one of its commands may wait long for another.
+    pub(crate) fn charge(&mut self, places: usize, is_backlog: bool) -> Charge {
         let level = &self.room.level;
         let queue = places.max(1);
         let device = match self.offloaded {
@@ -232,10 +312,16 @@ impl Turn {
         };
         if queue > 1 {
             level.used.fetch_add(queue - 1, AcqRel);
-            level.device.overdraw(device - 1);
+            level.device.overdraw(self.source, device - 1);
         }
+        let without_backlog = if is_backlog { 0 } else { queue };
+        level.without_backlog.store(without_backlog, Release);
         self.charged = true;
-        Charge { queue, device }
+        Charge {
+            queue,
+            device,
+            source: self.source,
+        }
     }
 }
 
@@ -245,14 +331,17 @@ impl Drop for Turn {
         if !self.offloaded {
             room.device().end_closure();
         }
-        if !self.charged
-            && room.give_back(Charge {
-                queue: 1,
-                device: 1,
-            })
-        {
+        room.level.set_about_to_submit(false);
+        let unused = Charge {
+            queue: usize::from(!self.charged),
+            device: 1,
+            source: self.source,
+        };
+        // Its turn at the hardware queues ends here, unless the submission made a backlog.
+        let is_wanted = room.give_back(unused) || room.device().hardware.are_rationed();
+        room.line.change(|turns| turns.taken = false);
+        if is_wanted {
             room.device().wake_blocked();
         }
-        room.line.change(|turns| turns.taken = false);
     }
 }

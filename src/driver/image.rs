@@ -34,6 +34,10 @@ impl Image {
             format!("the {format} is cut short or damaged: its headers point past its {len} bytes");
         Err(Error::new(ErrorKind::Compile, why))
     }
+
+    pub(crate) fn is_ptx(&self) -> bool {
+        !self.0.starts_with(ELF_MAGIC) && !self.0.starts_with(FATBIN_MAGIC)
+    }
 }
 
 /// Source text without the marks that editors and other tools leave in it.

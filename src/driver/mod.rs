@@ -42,6 +42,9 @@ pub(crate) struct PoolSize {
     pub(crate) cached: usize,
 }
 
+/// The driver has this many, unless `CUDA_DEVICE_MAX_CONNECTIONS` is set.
+pub(crate) const DEFAULT_HARDWARE_QUEUES: usize = 8;
+
 /// Makes the part of a call that *stalls*, if it has one.
 pub(crate) type Stalling<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
 
@@ -63,6 +66,11 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn context(&self) -> Context;
     /// Drivers of one family can wait for each other's events.
     fn family(&self) -> usize;
+
+    /// How many streams can have a backlog before all others wait behind them.
+    fn hardware_queues(&self) -> usize {
+        DEFAULT_HARDWARE_QUEUES
+    }
 
     /// Whether each launch waits for its kernel, as it does for debugging.
     fn launches_block(&self) -> bool {
@@ -175,6 +183,10 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Compiles CUDA C to an image. *Blocks.*
     fn compile(&self, program: &Program) -> Result<Compiled>;
+    /// Turns PTX into a cubin, which then loads at once. *Blocks.*
+    fn assemble(&self, image: Image) -> Result<Image> {
+        Ok(image)
+    }
     /// *Stalls.*
     fn load(&self, image: &Image) -> Result<Module>;
     /// *Blocks*, and makes some calls of other threads wait too.

@@ -23,6 +23,10 @@ pub(crate) struct Cost {
     unforeseen: usize,
     /// Equal for work that should take equally long.
     pub(super) kind: u64,
+    /// It may run for long, as any kernel may.
+    is_long: bool,
+    /// Something waits behind a command that may.
+    pub(super) is_backlog: bool,
 }
 
 impl Cost {
@@ -32,7 +36,7 @@ impl Cost {
     }
 
     pub(super) fn launch(params: &Params, kind: u64) -> Self {
-        Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind)
+        Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind).long()
     }
 
     pub(super) fn table(bytes: usize) -> Self {
@@ -48,7 +52,15 @@ impl Cost {
     /// such as a library's memset, may take two.
     pub(super) fn replay(graph: &Graph, own_copies: usize, kind: u64) -> Self {
         let others = (graph.nodes - graph.kernels).saturating_sub(own_copies);
-        Self::new(1 + graph.nodes / 2048 + 2 * others, kind)
+        Self {
+            is_backlog: graph.nodes > 1,
+            ..Self::new(1 + graph.nodes / 2048 + 2 * others, kind).long()
+        }
+    }
+
+    pub(crate) fn long(mut self) -> Self {
+        self.is_long = true;
+        self
     }
 
     /// The driver uploads a graph again if its priority has changed.
@@ -68,8 +80,8 @@ impl Cost {
     fn new(places: usize, kind: u64) -> Self {
         Self {
             places,
-            unforeseen: 0,
             kind,
+            ..Self::default()
         }
     }
 
@@ -78,6 +90,10 @@ impl Cost {
             places: self.places + command.places,
             unforeseen: self.unforeseen + command.unforeseen,
             kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
+            is_long: self.is_long || command.is_long,
+            is_backlog: self.is_backlog
+                || command.is_backlog
+                || (self.is_long && command.places > 0),
         }
     }
 

@@ -202,7 +202,7 @@ impl Encoder {
 
     /// Counts one command for other code's `call`, however many guards that takes.
     pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.count(Cost::plain(0))?;
+        self.count(Cost::plain(0).long())?;
         let before = self.in_call.replace(true);
         let called = call();
         self.in_call.set(before);
@@ -211,7 +211,7 @@ impl Encoder {
 
     /// Counts the foreign call that a guard stands for, unless that has been counted.
     pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
-        let cost = Cost::plain(bytes as u64);
+        let cost = Cost::plain(bytes as u64).long();
         self.count(if self.in_call.get() {
             cost.only_kind()
         } else {
@@ -326,7 +326,10 @@ impl Encoder {
             held: self.held.take(),
             sources,
             charge: match &mut mode {
-                Mode::Live(turn) => turn.charge(cost.places),
+                Mode::Live(turn) => turn.charge(
+                    cost.places,
+                    cost.is_backlog || !self.waited.borrow().is_empty(),
+                ),
                 _ => Charge::default(),
             },
             kind: cost.kind,

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use super::GpuBuilder;
 use super::foreign::ForeignWaits;
 use crate::admission::DeviceRoom;
+use crate::kernel::Loader;
 use crate::memory::{Limits, Pools};
 use crate::queue::{MOST_QUEUE_ROOM, SharedQueues};
 use crate::runtime::{Engine, Role};
@@ -42,6 +43,7 @@ pub(crate) struct Inner {
     /// It zeroes channels' state. Work of any priority may need that, so it has the highest.
     service: Queue,
     pub(crate) foreign: ForeignWaits,
+    pub(crate) loader: Arc<Loader>,
     queues_made: AtomicUsize,
 }
 
@@ -55,6 +57,7 @@ impl Gpu {
             queues: SharedQueues::open(&timelines, &pools)?,
             service: Queue::new("service".into(), service, None, Arc::clone(&pools), None),
             foreign: ForeignWaits::open(&timelines)?,
+            loader: Loader::new(&timelines),
             queues_made: 0.into(),
             timelines,
             pools,
@@ -137,8 +140,9 @@ impl Gpu {
 
     /// Loads PTX, a cubin or a fatbin, and readies all its kernels.
     ///
-    /// The driver waits for the device to be idle. Other tasks' submissions wait meanwhile, as
-    /// futures, so load at start-up.
+    /// The driver loads only on an idle device, so this waits for all work that is in flight. Each
+    /// queue is then held for about as long as its own work takes. Beside a kernel that never ends
+    /// it waits for ever, and holds nobody.
     ///
     /// # Errors
     ///
@@ -146,14 +150,9 @@ impl Gpu {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the module is unloaded again.
+    /// If the future is dropped, all queues go on, and the module is not loaded or is unloaded again.
     pub async fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        Module::load(
-            self.0.timelines.room(),
-            image.as_ref().to_vec(),
-            Default::default(),
-        )
-        .await
+        Module::load(&self.0.loader, image.as_ref().to_vec(), Default::default()).await
     }
 
     /// Compiles CUDA C for this device with NVRTC, and [loads](Self::load) it.
@@ -208,13 +207,7 @@ impl Gpu {
         kernels: &[&str],
         options: &[&str],
     ) -> Result<Module> {
-        Module::compile(
-            self.0.timelines.room(),
-            source.as_ref().to_vec(),
-            kernels,
-            options,
-        )
-        .await
+        Module::compile(&self.0.loader, source.as_ref().to_vec(), kernels, options).await
     }
 
     /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its

@@ -13,8 +13,8 @@ impl Gpu {
     ///
     /// Any number of waits may be pending, and none delays another.
     ///
-    /// This is a plain call into the driver, so like a launch through cudarc it waits while a
-    /// module loads.
+    /// This is a plain call into the driver, so like a launch through cudarc it waits while other
+    /// code loads a module, or while a load of ours waits for other code's work.
     ///
     /// # Errors
     ///

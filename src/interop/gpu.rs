@@ -60,12 +60,6 @@ impl Gpu {
     /// Dropping the future drops the function.
     pub async fn adopt_function(&self, function: CudaFunction) -> Result<Kernel> {
         let ready = |engine: &Engine, it: &_| engine.driver().real()?.adopt_function(it);
-        Kernel::adopt(
-            self.0.timelines.room(),
-            "a cudarc function",
-            function,
-            ready,
-        )
-        .await
+        Kernel::adopt(&self.0.loader, "a cudarc function", function, ready).await
     }
 }

@@ -48,7 +48,7 @@ impl Kernel {
     /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative
     /// grid.
     pub fn resident_blocks(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
-        let device = self.0.code.room.engine().driver().capabilities();
+        let device = self.0.code.engine().driver().capabilities();
         Ok(self.occupancy(config)? * device.multiprocessors)
     }
 
@@ -62,7 +62,7 @@ impl Kernel {
         args: impl Args,
     ) -> Result<()> {
         let launch = || {
-            encoder.require_own(self.0.code.room.engine(), "kernel")?;
+            encoder.require_own(self.0.code.engine(), "kernel")?;
             self.check_shape(config)?;
             self.check_features(config)?;
             let params = &mut Params::new();
@@ -113,7 +113,7 @@ impl Kernel {
         if config.cluster.is_none() && !config.cooperative && !config.programmatic {
             return Ok(());
         }
-        let device = self.0.code.room.engine().driver().capabilities();
+        let device = self.0.code.engine().driver().capabilities();
         let grid = config.grid;
         let lacking = [
             (config.cluster.is_some() && device.version < 90, "clusters"),

@@ -3,10 +3,12 @@
 mod args;
 mod dynamic;
 mod launch;
+mod loader;
 mod module;
 mod variable;
 
 pub use args::{Arg, Args, ByValue};
 pub(crate) use args::{ArgList, Rest};
 pub use dynamic::DynArgs;
+pub(crate) use loader::Loader;
 pub use module::{Kernel, Module};

@@ -7,13 +7,13 @@ use std::sync::{Arc, Weak};
 
 use crossbeam_utils::CachePadded;
 
-use crate::admission::DeviceRoom;
+use super::Loader;
 use crate::driver::cuda::PendingCall;
 use crate::driver::{self, Bound, Function, Image, Program};
 use crate::driver::{canonical_name, mangled_prefix, source_text};
 use crate::error::code::NOT_FOUND;
 use crate::runtime::{Engine, Role};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, contain};
 use crate::timeline::{Access, Point, Resource};
 use crate::track::{Marks, Region, Tracked};
 use crate::{Error, ErrorKind, Result};
@@ -21,8 +21,7 @@ use crate::{Error, ErrorKind, Result};
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
 /// [`Gpu::compile`](crate::Gpu::compile).
 ///
-/// Cloning is cheap. The code is unloaded, in the background, once its kernels are gone too and the
-/// `Gpu` has no work in flight.
+/// Cloning is cheap. The code is unloaded, in the background, once its kernels are gone too.
 #[derive(Clone)]
 pub struct Module(pub(super) Arc<Code>);
 
@@ -42,7 +41,7 @@ pub(super) struct Entry {
 /// Every launch counts a reference, so the count gets a cache line of its own.
 #[repr(align(128))]
 pub(super) struct Code {
-    pub(super) room: Arc<DeviceRoom>,
+    pub(super) loader: Arc<Loader>,
     /// Taken only by `drop`.
     pub(super) owner: Option<Owner>,
     /// Found while loading, because asking the driver later would wait for any other load. Absent
@@ -77,9 +76,9 @@ pub(super) enum Owner {
 }
 
 impl Code {
-    fn new(room: &Arc<DeviceRoom>, owner: Owner) -> Self {
+    fn new(loader: &Arc<Loader>, owner: Owner) -> Self {
         Self {
-            room: Arc::clone(room),
+            loader: Arc::clone(loader),
             owner: Some(owner),
             functions: None,
             symbols: HashMap::new(),
@@ -89,7 +88,7 @@ impl Code {
     }
 
     pub(super) fn engine(&self) -> &Arc<Engine> {
-        self.room.engine()
+        self.loader.engine()
     }
 
     /// What the image calls `name`.
@@ -134,10 +133,10 @@ impl Drop for Code {
             // Work that was given up may still be running it.
             return std::mem::forget(owner);
         }
-        self.engine().defer_until_idle(|engine| match owner {
+        self.loader.unload(|engine| match owner {
             Some(Owner::Ours(module)) => engine.driver().unload(module),
             Some(Owner::Foreign(value)) => {
-                drop(value);
+                contain(|| drop(value));
                 Ok(())
             }
             None => Ok(()),
@@ -147,7 +146,7 @@ impl Drop for Code {
 
 impl Module {
     pub(crate) async fn compile(
-        room: &Arc<DeviceRoom>,
+        loader: &Arc<Loader>,
         source: Vec<u8>,
         kernels: &[&str],
         options: &[&str],
@@ -161,7 +160,7 @@ impl Module {
                 "the option or name {text:?} has a NUL"
             )));
         }
-        let engine = room.engine();
+        let engine = loader.engine();
         let pending = PendingCall::new();
         engine.health.admitting()?;
         let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
@@ -179,7 +178,7 @@ impl Module {
         };
         let compiled = engine.call_unless_dropped(Role::Compiler, compile)?.await?;
         let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
-        let loaded = Self::load(room, compiled.image, symbols.collect()).await;
+        let loaded = Self::load(loader, compiled.image, symbols.collect()).await;
         loaded.map_err(|error| match (error.kind(), compiled.mismatch) {
             (ErrorKind::Compile, Some(cause)) => error.with_detail(cause),
             _ => error,
@@ -187,31 +186,38 @@ impl Module {
     }
 
     pub(crate) async fn load(
-        room: &Arc<DeviceRoom>,
+        loader: &Arc<Loader>,
         image: Vec<u8>,
         symbols: HashMap<String, String>,
     ) -> Result<Self> {
-        let engine = room.engine();
-        let room = Arc::clone(room);
+        let engine = loader.engine();
         engine.health.admitting()?;
-        let load = move |_: &_| {
-            let image = Image::check(image)?;
-            let loaded = room.paused(|| Self::load_here(&room, &image, symbols));
-            loaded.map_err(|error| error.during("loading a module"))
+        let prepare = move |engine: &Arc<Engine>| match Image::check(image)? {
+            image if image.is_ptx() => engine
+                .driver()
+                .assemble(image)
+                .map_err(|it| engine.observe(it).during("loading a module")),
+            image => Ok(image),
         };
-        engine.call(Role::Loader, load).await
+        let image = engine.call_unless_dropped(Role::Compiler, prepare)?.await?;
+        let owner = Arc::clone(loader);
+        let load = move || {
+            Self::load_here(&owner, &image, symbols)
+                .map_err(|error| error.during("loading a module"))
+        };
+        loader.load(load).await
     }
 
     /// Does all that a kernel's first launch would otherwise wait for the device to do.
     fn load_here(
-        room: &Arc<DeviceRoom>,
+        loader: &Arc<Loader>,
         image: &Image,
         symbols: HashMap<String, String>,
     ) -> Result<Self> {
-        let driver = room.engine().driver();
+        let driver = loader.engine().driver();
         let module = driver.load(image)?;
         let functions = driver.functions(&module);
-        let mut code = Code::new(room, Owner::Ours(module));
+        let mut code = Code::new(loader, Owner::Ours(module));
         code.symbols = symbols;
         code.functions = functions?.map(HashMap::from_iter);
         let all = code.functions.iter().flat_map(HashMap::values);
@@ -254,17 +260,17 @@ impl Module {
 impl Kernel {
     /// Makes a kernel of other code's function, which `owner` keeps loaded and `ready` describes.
     pub(crate) async fn adopt<F: Send + Sync + 'static>(
-        room: &Arc<DeviceRoom>,
+        loader: &Arc<Loader>,
         name: &'static str,
         owner: F,
         ready: fn(&Engine, &F) -> Result<Function>,
     ) -> Result<Self> {
-        let engine = room.engine();
-        let room = Arc::clone(room);
+        let engine = loader.engine();
+        let loader = Arc::clone(loader);
         let owner = Arc::new(owner);
         let adopt = move |engine: &Arc<Engine>| {
-            let code = Arc::new(Code::new(&room, Owner::Foreign(Arc::clone(&owner) as _)));
-            room.paused(|| {
+            let code = Arc::new(Code::new(&loader, Owner::Foreign(Arc::clone(&owner) as _)));
+            loader.timelines.room().paused(|| {
                 let function = ready(engine, &owner)?;
                 engine.driver().reserve_stack(function.stack_bytes)?;
                 Ok(code.kernel(name, function))

@@ -76,7 +76,9 @@ impl Code {
             return Err(unknown());
         };
         let extent = match self
-            .room
+            .loader
+            .timelines
+            .room()
             .paused(|| self.engine().driver().variable(module, &symbol))
         {
             // The driver calls an empty name invalid.

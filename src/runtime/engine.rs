@@ -8,7 +8,6 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::health::{Health, Phase};
-use super::idle::IdleCall;
 use super::jobs::Role;
 use super::poller;
 use super::pool::Pool;
@@ -53,8 +52,6 @@ pub(crate) struct Engine {
     pub(crate) nap_timers: NapTimers,
     /// Tasks that have yielded since the poller last looked.
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
-    /// While there are any, a timer or a job is on its way to them.
-    pub(super) idle_calls: Mutex<Vec<IdleCall>>,
     /// The contexts whose memory this one has copied.
     peers: Mutex<Vec<Context>>,
     pub(super) high_queues: AtomicUsize,
@@ -90,7 +87,6 @@ impl Engine {
             schedule: Arc::new(Schedule::new()),
             nap_timers: NapTimers::new(),
             yielded: Mutex::new(Vec::new()),
-            idle_calls: Mutex::new(Vec::new()),
             peers: Mutex::new(Vec::new()),
             high_queues: 0.into(),
             fault_reported: false.into(),
@@ -120,7 +116,16 @@ impl Engine {
         self.add_call(Call::new(call), delay);
     }
 
-    pub(super) fn add_call(&self, call: Call, delay: Nanos) {
+    /// Like `repeat`, for a call that only looks for a change, and so may also be made early.
+    pub(crate) fn watch(
+        &self,
+        delay: Nanos,
+        call: impl Fn() -> Option<Nanos> + Send + Sync + 'static,
+    ) {
+        self.add_call(Call::unawaited(call), delay);
+    }
+
+    fn add_call(&self, call: Call, delay: Nanos) {
         if !self.health.is_forked() {
             self.schedule.add_call(call, delay);
             self.driver.handed_off();

@@ -156,13 +156,15 @@ impl Engine {
     }
 
     /// Lets `time` pass at once, and blocks until our threads have acted on all that has happened.
-    /// It is for the simulator's tests.
-    pub(crate) fn catch_up(&self, time: Duration) {
+    /// It is for the simulator's tests, where a thread may be `blocked` until the test goes on.
+    pub(crate) fn catch_up(&self, time: Duration, blocked: impl Fn() -> bool) {
         self.schedule.skip(nanos(time));
         loop {
-            if !self.has_jobs() && !self.schedule.is_awaited() {
+            if (!self.has_jobs() || blocked()) && !self.schedule.is_awaited() {
+                // A timer may have been waiting for what a later one did.
                 self.schedule.sweep_all();
-                if !self.has_jobs() {
+                self.schedule.sweep_all();
+                if !self.has_jobs() || blocked() {
                     return;
                 }
             }

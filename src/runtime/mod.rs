@@ -2,7 +2,6 @@
 
 mod engine;
 mod health;
-mod idle;
 mod jobs;
 mod pace;
 mod poller;

@@ -37,6 +37,10 @@ impl Drop for HighQueue {
 impl Engine {
     /// Without one, nothing is kept back from normal work.
     pub(crate) fn has_high_queue(&self) -> bool {
-        self.high_queues.load(Relaxed) > 0
+        self.high_queues() > 0
+    }
+
+    pub(crate) fn high_queues(&self) -> usize {
+        self.high_queues.load(Relaxed)
     }
 }

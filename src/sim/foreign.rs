@@ -64,7 +64,7 @@ impl Stream {
 
     /// Stops this stream.
     pub fn hold(&self) -> Hold {
-        Hold::new(&self.0.device, Some(self.raw()))
+        Hold::new(&self.0.device, Some(self.raw()), false)
     }
 
     /// Enqueues `work`, which stands in for a kernel and runs on the simulator's thread.

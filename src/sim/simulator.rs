@@ -130,12 +130,25 @@ impl Simulator {
     /// Panics if the queue is not of this simulator.
     pub fn hold(&self, queue: &Queue) -> Hold {
         self.require_own(queue.timeline().engine().driver().family());
-        Hold::new(self.device(), Some(queue.timeline().stream()))
+        Hold::new(self.device(), Some(queue.timeline().stream()), false)
+    }
+
+    /// Stops a queue in the middle of its next copy between the host and the device.
+    ///
+    /// That keeps the copy engine of its direction busy, so other queues' later copies the same way
+    /// wait too, whatever their priority. Kernels do not.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the queue is not of this simulator.
+    pub fn hold_copy(&self, queue: &Queue) -> Hold {
+        self.require_own(queue.timeline().engine().driver().family());
+        Hold::new(self.device(), Some(queue.timeline().stream()), true)
     }
 
     /// Stops every queue and stream, also those that are made later.
     pub fn hold_all(&self) -> Hold {
-        Hold::new(self.device(), None)
+        Hold::new(self.device(), None, false)
     }
 
     pub(super) fn require_own(&self, family: usize) {
@@ -244,9 +257,9 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub(super) fn new(device: &Arc<Device>, stream: Option<StreamRef<'_>>) -> Self {
+    pub(super) fn new(device: &Arc<Device>, stream: Option<StreamRef<'_>>, in_copy: bool) -> Self {
         Self {
-            id: device.hold(stream),
+            id: device.hold(stream, in_copy),
             device: Arc::clone(device),
         }
     }
@@ -287,9 +300,10 @@ impl GpuBuilder {
         }
         let gpu = self.start(Simulated::open(simulator.device())?)?;
         let engine = Arc::downgrade(gpu.engine());
+        let device = Arc::downgrade(simulator.device());
         let catch_up = move |time| {
-            if let Some(engine) = engine.upgrade() {
-                engine.catch_up(time);
+            if let (Some(engine), Some(device)) = (engine.upgrade(), device.upgrade()) {
+                engine.catch_up(time, || device.blocks_a_call());
             }
         };
         simulator.device().add_catch_up(catch_up);

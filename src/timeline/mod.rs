@@ -15,6 +15,7 @@
 //! timers, which keeps it alive.
 
 mod completion;
+mod drain;
 mod in_flight;
 mod open;
 mod point;
@@ -26,6 +27,7 @@ mod trace;
 mod watch;
 
 pub(crate) use completion::Completion;
+pub(crate) use drain::{Drain, LONGEST_PERIOD};
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};
 pub(crate) use point::{Point, Watcher};
 pub(crate) use registry::Timelines;

@@ -113,16 +113,20 @@ impl Timelines {
                 name,
                 Arc::clone(stream),
                 Room::new(&self.room, priority, room),
+                false,
             );
             *entry = Arc::downgrade(&timeline);
             timeline
         })
     }
 
+    pub(super) fn all(&self) -> Vec<Arc<Timeline>> {
+        self.all.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
     /// When the oldest work in flight was submitted.
     pub(crate) fn oldest(&self) -> Option<Nanos> {
-        let all: Vec<_> = self.all.lock().values().filter_map(Weak::upgrade).collect();
         let oldest = |it: &Arc<Timeline>| Some(it.state.lock().in_flight.front()?.submitted);
-        all.iter().filter_map(oldest).min()
+        self.all().iter().filter_map(oldest).min()
     }
 }

@@ -20,6 +20,7 @@ use crate::{Priority, Result};
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
     name: String,
+    pub(super) is_follower: bool,
     pub(super) stream: Arc<SharedStream>,
     /// Other code has the stream, and so could start to capture it.
     pub(super) exposed: atomic::AtomicBool,
@@ -138,7 +139,12 @@ impl State {
 }
 
 impl Timeline {
-    pub(super) fn new(name: String, stream: Arc<SharedStream>, room: Arc<Room>) -> Arc<Self> {
+    pub(super) fn new(
+        name: String,
+        stream: Arc<SharedStream>,
+        room: Arc<Room>,
+        is_follower: bool,
+    ) -> Arc<Self> {
         let engine = Arc::clone(room.device().engine());
         let state = State {
             waiting: Waiting::new(engine.config.policy),
@@ -156,6 +162,7 @@ impl Timeline {
             state: Mutex::new(state).into(),
             engine,
             name,
+            is_follower,
             stream,
             room,
         });
@@ -171,6 +178,7 @@ impl Timeline {
             "foreign".into(),
             SharedStream::new(engine, Stream::none()),
             room,
+            true,
         )
     }
 

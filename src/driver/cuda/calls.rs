@@ -10,9 +10,9 @@ use cudarc::driver::sys;
 use super::exit::{self, Call};
 use super::{Cuda, call, check, context, graph, launch, module, nvrtc, pool};
 use crate::driver::{
-    Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, PoolSize, Program,
-    Stalling, Stream, StreamRef, query_outcome,
+    Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
+    Driver, Event, EventRef, Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched,
+    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
@@ -29,6 +29,12 @@ macro_rules! safe_call {
 impl Driver for Cuda {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn hardware_queues(&self) -> usize {
+        let setting = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or_default();
+        let number = setting.trim().parse().unwrap_or(DEFAULT_HARDWARE_QUEUES);
+        number.clamp(1, 32)
     }
 
     #[cfg(feature = "metrics")]
@@ -301,6 +307,10 @@ impl Driver for Cuda {
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
         nvrtc::compile(program, self.capabilities.version, self.version)
+    }
+
+    fn assemble(&self, image: Image) -> Result<Image> {
+        module::assemble(image)
     }
 
     fn load(&self, image: &Image) -> Result<Module> {

@@ -14,25 +14,59 @@ use crate::driver::{Function, Image, Module, Occupancy};
 use crate::error::code::NOT_FOUND;
 
 pub(super) fn load(image: &Image) -> Result<Module> {
-    let mut module = ptr::null_mut();
+    with_log(image, |options, values| {
+        let mut module = ptr::null_mut();
+        let image = image.0.as_ptr().cast();
+        // SAFETY: the image was checked to be whole, and there are two options.
+        unsafe { call!(cuModuleLoadDataEx(&mut module, image, 2, options, values)) }?;
+        Ok(Module(module as usize))
+    })
+}
+
+/// The driver's linker runs the compiler that a load would, and does not wait for the device.
+pub(super) fn assemble(ptx: Image) -> Result<Image> {
+    with_log(&ptx, |options, values| {
+        let kind = sys::CUjitInputType::CU_JIT_INPUT_PTX;
+        let text = ptx.0.as_ptr().cast_mut().cast();
+        let len = ptx.0.len();
+        let mut link = ptr::null_mut();
+        let mut cubin = ptr::null_mut();
+        let mut size = 0;
+        // SAFETY: the options outlive the link, the text is only read, and the cubin is copied
+        // before the link that owns it is destroyed.
+        unsafe {
+            call!(cuLinkCreate_v2(2, options, values, &mut link))?;
+            let name = c"PTX".as_ptr();
+            let image = call!(cuLinkAddData_v2(
+                link, kind, text, len, name, 0, options, values
+            ))
+            .and_then(|()| call!(cuLinkComplete(link, &mut cubin, &mut size)))
+            .map(|()| Image(std::slice::from_raw_parts(cubin.cast(), size).to_vec()));
+            call!(cuLinkDestroy(link)).and(image)
+        }
+    })
+}
+
+/// Gives `call` two options, which have the driver's compiler log its errors about `image`.
+fn with_log<T>(
+    image: &Image,
+    call: impl FnOnce(*mut sys::CUjit_option, *mut *mut c_void) -> Result<T>,
+) -> Result<T> {
     let mut log = vec![0_u8; 16 << 10];
     let mut options = [
         sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
         sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
     ];
     let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), (log.len() - 1) as _];
-    let options = options.as_mut_ptr();
-    let values = values.as_mut_ptr();
     let has = |text: &[u8]| image.0.windows(text.len()).any(|bytes| bytes == text);
-    let image = image.0.as_ptr().cast();
-    // SAFETY: the image was checked to be whole, and the log has the size given.
-    let load = || unsafe { call!(cuModuleLoadDataEx(&mut module, image, 2, options, values)) };
-    let loaded = exit::during(Call::Load, load).map(|()| Module(module as usize));
-    let loaded = loaded.map_err(|error| match error.driver_code() {
+    let called = exit::during(Call::Load, || {
+        call(options.as_mut_ptr(), values.as_mut_ptr())
+    });
+    let called = called.map_err(|error| match error.driver_code() {
         Some(NOT_FOUND) if has(b"LaunchDevice") => error.with_detail(NO_DEVICE_RUNTIME),
         _ => error,
     });
-    loaded.map_err(|error| match CStr::from_bytes_until_nul(&log) {
+    called.map_err(|error| match CStr::from_bytes_until_nul(&log) {
         Ok(log) if !log.is_empty() => error.with_detail(log.to_string_lossy().trim_end()),
         _ => error,
     })

@@ -364,11 +364,12 @@ impl Driver for Simulated {
     }
 
     fn load(&self, image: &Image) -> Result<Module> {
-        self.call("cuModuleLoadDataEx", |state| {
-            let handle = state.new_handle();
-            state.code.load(handle, &image.0)?;
-            Ok(Module(handle))
-        })
+        self.call("cuModuleLoadDataEx", |_| Ok(()))?;
+        self.device.0.wait_for_work(self.id());
+        let mut state = self.device.0.lock();
+        let handle = state.new_handle();
+        state.code.load(handle, &image.0)?;
+        Ok(Module(handle))
     }
 
     fn unload(&self, module: Module) -> Result<()> {

@@ -75,12 +75,17 @@ impl Device {
         self.0.lock().memory.capacity = bytes;
     }
 
-    pub(crate) fn hold(&self, stream: Option<StreamRef<'_>>) -> usize {
+    pub(crate) fn hold(&self, stream: Option<StreamRef<'_>>, in_copy: bool) -> usize {
         let mut state = self.0.lock();
         let stream = stream.map(|stream| state.streams.index(stream).expect("the stream is live"));
         let id = state.new_handle();
         let steps = 0;
-        state.holds.push(Hold { id, stream, steps });
+        state.holds.push(Hold {
+            id,
+            stream,
+            steps,
+            in_copy,
+        });
         id
     }
 
@@ -131,6 +136,11 @@ impl Device {
 
     pub(crate) fn add_catch_up(&self, catch_up: impl Fn(Duration) + Send + Sync + 'static) {
         self.0.lock().clock.catch_ups.push(Arc::new(catch_up));
+    }
+
+    /// Whether a call is waiting for the device, and so its thread for the test or the clock.
+    pub(crate) fn blocks_a_call(&self) -> bool {
+        self.0.lock().blocked_calls > 0
     }
 
     pub(crate) fn settle(&self, then_skip: Duration) {

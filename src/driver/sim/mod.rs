@@ -14,6 +14,7 @@ mod context;
 mod device;
 mod memory;
 mod rules;
+mod sharing;
 mod source;
 mod state;
 mod streams;

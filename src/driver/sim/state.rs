@@ -36,6 +36,8 @@ pub(super) struct State {
     pub(super) busy: bool,
     pub(super) started: bool,
     pub(super) exiting: bool,
+    /// The calls that are waiting for the device.
+    pub(super) blocked_calls: usize,
     handles: usize,
 }
 
@@ -44,6 +46,8 @@ pub(super) struct Hold {
     /// All streams, if there is none.
     pub(super) stream: Option<usize>,
     pub(super) steps: usize,
+    /// It stops only copies between the host and the device, and those in their middle.
+    pub(super) in_copy: bool,
 }
 
 /// Accepting calls.
@@ -132,7 +136,10 @@ impl State {
     pub(super) fn next_to_run(&self) -> Option<usize> {
         let first = |&index: &usize| Some((self.streams.all[index].pending.front()?, index));
         let firsts = self.streams.active.iter().filter_map(first);
-        let ready = firsts.filter(|(first, index)| self.can_run(*index, &first.command));
+        let last = self.last_with_hardware_queue();
+        let ready = firsts.filter(|(first, index)| {
+            self.can_run(*index, &first.command) && !self.is_crowded_out(*index, last)
+        });
         let oldest = ready.min_by_key(|(first, _)| first.arrival)?;
         (!self.rules.is_faulted()).then_some(oldest.1)
     }
@@ -145,14 +152,22 @@ impl State {
             (_, Progress::Until(due)) => due <= Instant::now(),
             (_, progress) => progress != Progress::OnPausedClock,
         };
-        let stops = |hold: &Hold| hold.covers(index) && hold.steps == 0;
+        let stops = |hold: &Hold| {
+            hold.covers(index)
+                && hold.steps == 0
+                && (!hold.in_copy || self.copy_engine(command).is_some())
+        };
         ready && (stream.passing || !self.holds.iter().any(stops))
     }
 
     pub(super) fn take_step(&mut self, index: usize) {
+        let is_copy = self
+            .copy_engine(&self.streams.all[index].pending[0].command)
+            .is_some();
         let stream = &mut self.streams.all[index];
         if !stream.passing && !stream.pending[0].command.is_bookkeeping() {
-            for hold in self.holds.iter_mut().filter(|hold| hold.covers(index)) {
+            let stops = |hold: &&mut Hold| hold.covers(index) && (is_copy || !hold.in_copy);
+            for hold in self.holds.iter_mut().filter(stops) {
                 hold.steps -= 1;
                 stream.passing = true;
             }
@@ -171,7 +186,11 @@ impl State {
             return None;
         };
         let duration = self.durations.get(&**name).cloned();
-        let runs_free = stream.steps > 0 && !self.holds.iter().any(|hold| hold.covers(index));
+        let runs_free = stream.steps > 0
+            && !self
+                .holds
+                .iter()
+                .any(|hold| hold.covers(index) && !hold.in_copy);
         (duration.is_some() || runs_free).then(|| {
             let config = *config;
             let params = params.clone();

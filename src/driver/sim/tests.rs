@@ -25,7 +25,7 @@ fn with_bench(test: impl FnOnce(&Bench)) {
     let device = Device::new();
     let driver: Arc<dyn Driver> = Simulated::open(&device).unwrap();
     let _bound = Bound::new(&*driver).unwrap();
-    device.hold(None);
+    device.hold(None, false);
     let streams = [(); 2].map(|()| new_stream(&*driver));
     driver.create_pool().unwrap();
     let block = driver.allocate(8, streams[0]).unwrap();

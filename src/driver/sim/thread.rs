@@ -158,6 +158,26 @@ impl Shared {
         self.lock()
     }
 
+    /// Blocks until all that has been submitted in `context` is done.
+    pub(super) fn wait_for_work(&self, context: usize) {
+        let mut state = self.lock();
+        let streams = &state.streams;
+        let ours = |&&index: &&usize| streams.all[index].context == context;
+        let ends: Vec<_> = (streams.active.iter().filter(ours))
+            .map(|&index| (index, streams.all[index].enqueued))
+            .collect();
+        state.blocked_calls += 1;
+        while state.started
+            && !state.rules.is_faulted()
+            && (ends.iter()).any(|&(index, end)| state.streams.all[index].done < end)
+        {
+            // Later work may keep the device from ever resting.
+            let woken = self.rest.wait_timeout(state, Duration::from_millis(1));
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        state.blocked_calls -= 1;
+    }
+
     /// Keeps a paused clock still until all threads have caught up.
     pub(super) fn pause_time(self: &Arc<Self>, state: &mut State) {
         let clock = &mut state.clock;

@@ -1,0 +1,179 @@
+//! Loading and unloading modules, at moments when that is quick.
+//!
+//! The driver makes either wait for all work that has been submitted, and stops other threads'
+//! launches meanwhile. So they wait here instead, and are all made together once a [`Drain`] has
+//! left the device idle.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::channel::oneshot;
+
+use super::Module;
+use crate::Result;
+use crate::runtime::{Engine, Role};
+use crate::sync::{MILLISECOND, Mutex, Nanos, contain};
+use crate::timeline::{Drain, LONGEST_PERIOD, Timelines};
+
+/// An unload holds queues only after waiting this long for an idle moment, or for a load to go with.
+/// Else `try_submit` would fail just because a value was dropped.
+const UNLOAD_PATIENCE: Nanos = 1000 * MILLISECOND;
+/// The tasks that one drain held get this long to submit before the next.
+const REST: Nanos = 2 * MILLISECOND;
+
+type Unload = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
+
+struct Load {
+    call: Box<dyn FnOnce() -> Result<Module> + Send>,
+    answer: oneshot::Sender<Result<Module>>,
+}
+
+pub(crate) struct Loader {
+    pub(super) timelines: Arc<Timelines>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    loads: Vec<Load>,
+    unloads: Vec<Unload>,
+    /// When the oldest of those was asked for.
+    dropped: Nanos,
+    rest_until: Nanos,
+    /// A timer or a job is on its way to them.
+    is_served: bool,
+}
+
+impl Loader {
+    pub(crate) fn new(timelines: &Arc<Timelines>) -> Arc<Self> {
+        Arc::new(Self {
+            timelines: Arc::clone(timelines),
+            state: Mutex::new(State::default()),
+        })
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        self.timelines.engine()
+    }
+
+    /// Makes `call` on the loader thread, on an idle device, unless the future is dropped first.
+    pub(super) async fn load(
+        self: &Arc<Self>,
+        call: impl FnOnce() -> Result<Module> + Send + 'static,
+    ) -> Result<Module> {
+        let (answer, answered) = oneshot::channel();
+        let call = Box::new(call);
+        self.change(|state| state.loads.push(Load { call, answer }));
+        self.engine().receive(answered).await?
+    }
+
+    /// The same, for nobody. If the `Gpu` fails first, `call` is leaked.
+    pub(super) fn unload(
+        self: &Arc<Self>,
+        call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
+    ) {
+        self.change(|state| {
+            if state.unloads.is_empty() {
+                state.dropped = self.engine().now();
+            }
+            state.unloads.push(Box::new(call));
+        });
+    }
+
+    /// Makes sure that whatever then waits is served.
+    fn change(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        if state.is_served || (state.loads.is_empty() && state.unloads.is_empty()) {
+            return;
+        }
+        state.is_served = true;
+        let rest = state.rest_until.saturating_sub(self.engine().now());
+        drop(state);
+        let loader = Arc::clone(self);
+        // It is taken out for each look, so that no waker runs under the lock.
+        let slot = Mutex::new(Some(None));
+        self.engine().watch(rest, move || {
+            let Some(mut drain) = slot.lock().take() else {
+                return Some(LONGEST_PERIOD);
+            };
+            let again = loader.look(&mut drain)?;
+            *slot.lock() = Some(drain);
+            Some(again)
+        });
+    }
+
+    /// The poller's look. Returns when to look again.
+    fn look(self: &Arc<Self>, drain: &mut Option<Drain>) -> Option<Nanos> {
+        let engine = self.engine();
+        let refusal = engine.health.admitting().err();
+        let mut state = self.state.lock();
+        let is_over = |load: &mut Load| refusal.is_some() || load.answer.is_canceled();
+        let over: Vec<_> = state.loads.extract_if(.., is_over).collect();
+        if engine.health.failure().is_some() {
+            std::mem::forget(std::mem::take(&mut state.unloads));
+        }
+        let has_unloads = !state.unloads.is_empty();
+        let is_overdue = has_unloads && engine.now() > state.dropped + UNLOAD_PATIENCE;
+        let wants_drain = is_overdue || !state.loads.is_empty();
+        drop(state);
+        for (load, refusal) in over.into_iter().zip(refusal.iter().cycle()) {
+            contain(|| _ = load.answer.send(Err(refusal.clone())));
+        }
+
+        let loader = Arc::clone(self);
+        if wants_drain {
+            let period = (drain.get_or_insert_with(|| Drain::new(&self.timelines))).advance();
+            if period.is_none() {
+                let drain = drain.take();
+                engine.defer(Role::Loader, move |_| loader.make_all(drain));
+            }
+            return period;
+        }
+        *drain = None;
+        if !has_unloads {
+            self.change(|state| state.is_served = false);
+        } else if engine.health.in_flight() == 0 {
+            engine.defer(Role::Loader, move |_| loader.unload_while_idle());
+        } else {
+            return Some(LONGEST_PERIOD);
+        }
+        None
+    }
+
+    fn make_all(self: &Arc<Self>, drain: Option<Drain>) -> Result<()> {
+        let engine = self.engine();
+        let mut state = self.state.lock();
+        let unloads = std::mem::take(&mut state.unloads);
+        let loads = std::mem::take(&mut state.loads);
+        drop(state);
+        let unloaded = unloads.into_iter().map(|unload| unload(engine));
+        let unloaded = unloaded.fold(Ok(()), Result::and);
+        let wanted = loads.into_iter().filter(|it| !it.answer.is_canceled());
+        let loaded: Vec<_> = wanted.map(|it| ((it.call)(), it.answer)).collect();
+        let held_any = engine.counters.waiting.load(Relaxed) > 0;
+        drop(drain);
+        self.change(|state| {
+            state.is_served = false;
+            state.rest_until = if held_any { engine.now() + REST } else { 0 };
+        });
+        for (module, answer) in loaded {
+            contain(|| _ = answer.send(module.map_err(|error| engine.observe(error))));
+        }
+        unloaded
+    }
+
+    /// One at a time, as work may come meanwhile.
+    fn unload_while_idle(self: &Arc<Self>) -> Result<()> {
+        let health = &self.engine().health;
+        let mut unloaded = Ok(());
+        while health.in_flight() == 0 && health.failure().is_none() {
+            let Some(unload) = self.state.lock().unloads.pop() else {
+                break;
+            };
+            unloaded = unloaded.and(unload(self.engine()));
+        }
+        self.change(|state| state.is_served = false);
+        unloaded
+    }
+}

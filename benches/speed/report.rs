@@ -109,6 +109,7 @@ fn heading(metric: Metric) -> &'static str {
         Metric::KernelUs => "kernel alone µs",
         Metric::SlowdownPct => "slowed by %",
         Metric::BlockSlowdownPct => "with block checks %",
+        Metric::LoadMs => "longest compile ms",
     }
 }
 

@@ -11,10 +11,11 @@ use workloads::bridge::{PTX, STREAMS, Spin, Spinner};
 
 /// Handles that are never destroyed. A process opens one.
 pub struct Driver {
+    device: sys::CUdevice,
     context: sys::CUcontext,
     streams: Vec<sys::CUstream>,
-    spin: sys::CUfunction,
-    other_spin: sys::CUfunction,
+    pub spin: sys::CUfunction,
+    pub other_spin: sys::CUfunction,
     store: sys::CUfunction,
     fill: sys::CUfunction,
 }
@@ -37,6 +38,7 @@ impl Driver {
         let function = |name| unsafe { result::module::get_function(module, CString::from(name)) };
         let streams = (0..STREAMS).map(|_| result::stream::create(StreamKind::NonBlocking));
         Ok(Box::leak(Box::new(Self {
+            device,
             context,
             streams: streams.collect::<Result<_, _>>()?,
             spin: function(c"spin")?,
@@ -60,6 +62,11 @@ impl Driver {
             BOUND.set(true);
         }
         Ok(())
+    }
+
+    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<u32> {
+        // SAFETY: the device came from the driver.
+        Ok(unsafe { result::device::get_attribute(self.device, attribute) }?.try_into()?)
     }
 
     pub fn spin(&self, stream: usize, mut spin: Spin) -> Result<()> {

@@ -12,6 +12,7 @@ mod raw;
 mod raw_moves;
 mod raw_transfers;
 mod running;
+mod urgent;
 
 use std::sync::Arc;
 
@@ -83,6 +84,9 @@ fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
             Job::Running { what, rounds } => {
                 running::measure(runtime, ours, what, scaled(rounds, scale))
             }
+            Job::Urgent { beside, requests } => {
+                runtime.block_on(urgent::ours::measure(ours, beside, scaled(requests, scale)))
+            }
             Job::Waiters { tasks } => waiters::measure(runtime, ours, tasks, scale),
             Job::Idle => Ok(idle::measure(&ours.gpu)),
         }
@@ -106,6 +110,9 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
             Job::Moves { what, rounds } => {
                 let mover = raw_moves::Mover::new(way.0, what)?;
                 moves::measure(runtime, mover, scaled(rounds, scale), workload.bystander)
+            }
+            Job::Urgent { beside, requests } => {
+                urgent::raw::measure(way.0, beside, scaled(requests, scale))
             }
             Job::Checkpoint { .. }
             | Job::BesideScatter { .. }

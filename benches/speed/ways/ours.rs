@@ -27,7 +27,7 @@ pub struct Ours {
     pub store: Kernel,
     pub compute: Kernel,
     spin: Kernel,
-    other_spin: Kernel,
+    pub other_spin: Kernel,
     simulator: Option<Simulator>,
 }
 
@@ -63,7 +63,7 @@ impl Ours {
         self.queues[stream].run(move |s| self.enqueue(s, spin))
     }
 
-    fn enqueue(&self, s: &Submission, spin: Spin) -> cuda_await::Result<()> {
+    pub fn enqueue(&self, s: &Submission, spin: Spin) -> cuda_await::Result<()> {
         let kernel = match spin.kernel {
             Spinner::Main => &self.spin,
             Spinner::Other => &self.other_spin,
@@ -111,11 +111,14 @@ impl Stall {
     }
 }
 
-/// A simulator on which the spinning kernels do nothing and take no time.
+/// A simulator on which the kernels do nothing, and only `other_spin` takes any time.
 fn simulator() -> Simulator {
     let simulator = Simulator::new();
-    for name in ["spin", "other_spin", "store", "compute"] {
+    for name in ["spin", "other_spin", "store", "compute", "fresh"] {
         simulator.kernel(name, |_launch| Ok(()));
     }
+    simulator.set_duration_with("other_spin", |launch| {
+        launch.value(0).map(Duration::from_nanos)
+    });
     simulator
 }

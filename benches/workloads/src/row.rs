@@ -36,6 +36,8 @@ pub enum Metric {
     SlowdownPct,
     /// How much longer it takes when each block checks a stop token as a whole.
     BlockSlowdownPct,
+    /// The longest that it took to compile and load a kernel.
+    LoadMs,
 }
 
 pub type Metrics = BTreeMap<Metric, f64>;

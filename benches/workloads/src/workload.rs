@@ -15,7 +15,7 @@ pub struct Workload {
     pub host: Host,
     /// Whether to measure how long other tasks wait for a worker. The probe itself costs CPU.
     pub bystander: bool,
-    /// Whether it means something where kernels take no time.
+    /// Whether it means something on the simulator, where most kernels take no time.
     pub on_simulator: bool,
 }
 
@@ -48,6 +48,11 @@ pub enum Job {
     Running {
         what: Running,
         rounds: usize,
+    },
+    /// A small request of high priority is started every 2 ms, beside a batch of normal priority.
+    Urgent {
+        beside: Batch,
+        requests: usize,
     },
     /// This many tasks wait at once.
     Waiters {
@@ -104,6 +109,27 @@ pub enum Running {
     TokenCost,
 }
 
+/// What runs beside urgent requests.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Batch {
+    Idle,
+    /// 24 queues are kept full of 2 ms kernels of one block.
+    Queues,
+    /// 4 queues with room for 512 are kept full of them, which takes all of the device's room.
+    Room,
+    /// One queue uploads and one downloads 256 MiB of pinned memory, four copies deep.
+    Copies,
+    /// Eight tasks each read 256 MiB from a cached file, again and again.
+    Transfers,
+    /// Eight tasks each repeat: take 250 MiB of the 1 GiB of pinned memory, and hold it for a 50 ms
+    /// kernel.
+    Pinned,
+    /// One queue is kept 250 ms deep, and a new kernel is compiled, run and dropped every 500 ms.
+    Compile,
+    /// 20 ms kernels fill the device, in blocks of 200 µs.
+    Full,
+}
+
 #[rustfmt::skip]
 mod ways {
     use super::*;
@@ -152,6 +178,13 @@ pub static STANDARD: &[Workload] = &[
     running("first-item", Running::FirstItem, 60),
     running("items", Running::Items, 65_536),
     running("stop", Running::Stop, 150),
+    urgent("urgent-idle", Batch::Idle),
+    urgent("urgent-queues", Batch::Queues),
+    urgent("urgent-room", Batch::Room),
+    urgent("urgent-copies", Batch::Copies),
+    urgent("urgent-transfers", Batch::Transfers),
+    urgent("urgent-pinned", Batch::Pinned),
+    urgent("urgent-compile", Batch::Compile),
 ];
 
 /// The workloads that run only on request.
@@ -168,6 +201,7 @@ pub static EXTRA: &[Workload] = &[
     new("checkpoint", Job::Checkpoint { rounds: 3 }).by(&[Ours]),
     new("beside-scatter", Job::BesideScatter { rounds: 9 }).by(&[Ours]),
     running("token-cost", Running::TokenCost, 20),
+    urgent("urgent-full", Batch::Full),
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];
 
@@ -280,6 +314,12 @@ const fn moves(name: &'static str, what: Move, rounds: usize) -> Workload {
 
 const fn running(name: &'static str, what: Running, rounds: usize) -> Workload {
     new(name, Job::Running { what, rounds }).by(&[Ours])
+}
+
+const fn urgent(name: &'static str, beside: Batch) -> Workload {
+    let requests = 1000;
+    let job = Job::Urgent { beside, requests };
+    new(name, job).by(ways::PINNED).on_simulator()
 }
 
 impl Workload {

@@ -16,7 +16,7 @@ use std::task::{Context, Poll, ready};
 use super::device::{DeviceRoom, Source};
 use super::line::{Line, Supply, Waiter};
 use crate::runtime::{Phase, Recheck};
-use crate::sync::AtomicUsize;
+use crate::sync::{AtomicUsize, Mutex};
 use crate::{Priority, Result};
 
 /// An offloaded closure has no limit, so it is charged at most this share of the device's room.
@@ -31,11 +31,15 @@ pub(crate) struct Room {
     level: Arc<Level>,
 }
 
+type IsWaiting = Box<dyn Fn() -> bool + Send>;
+
 /// What can be given back without the line's lock.
 pub(super) struct Level {
     used: AtomicUsize,
     /// The places of the newest submission, if it is no backlog by itself, or else zero.
     without_backlog: atomic::AtomicUsize,
+    /// Whether that submission still waits for another queue, which is a backlog too.
+    is_waiting: Mutex<Option<IsWaiting>>,
     /// It was given a turn at the hardware queues, for a closure that has not ended.
     about_to_submit: atomic::AtomicBool,
     limit: usize,
@@ -57,6 +61,7 @@ impl Level {
     pub(super) fn needs_hardware_queue(&self) -> bool {
         self.about_to_submit.load(Acquire)
             || self.used.load(Acquire) & !WANTED > self.without_backlog.load(Acquire)
+            || self.is_waiting.lock().as_ref().is_some_and(|it| it())
     }
 }
 
@@ -172,6 +177,7 @@ impl Room {
         let level = Arc::new(Level {
             used: AtomicUsize::new(0),
             without_backlog: 0.into(),
+            is_waiting: Mutex::new(None),
             about_to_submit: false.into(),
             limit,
             priority,
@@ -299,6 +305,17 @@ impl Turn {
 
     pub(crate) fn is_offloaded(&self) -> bool {
         self.offloaded
+    }
+
+    /// Notes that the submission waits for other queues, for as long as `is_waiting` says so.
+    pub(crate) fn note_waits(&self, is_waiting: impl Fn() -> bool + Send + 'static) {
+        let earlier = self
+            .room
+            .level
+            .is_waiting
+            .lock()
+            .replace(Box::new(is_waiting));
+        drop(earlier);
     }
 
     /// Takes the places of a submission, which gives them back when it is done. It `is_backlog` if

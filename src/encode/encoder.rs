@@ -326,10 +326,10 @@ impl Encoder {
             held: self.held.take(),
             sources,
             charge: match &mut mode {
-                Mode::Live(turn) => turn.charge(
-                    cost.places,
-                    cost.is_backlog || !self.waited.borrow().is_empty(),
-                ),
+                Mode::Live(turn) => {
+                    self.note_waits(turn);
+                    turn.charge(cost.places, cost.is_backlog)
+                }
                 _ => Charge::default(),
             },
             kind: cost.kind,

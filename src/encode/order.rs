@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::encoder::Encoder;
 use crate::Result;
+use crate::admission::Turn;
 use crate::driver::StreamRef;
 use crate::timeline::{Point, SideStream};
 
@@ -35,6 +36,16 @@ impl Encoder {
             }
         }
         Ok(())
+    }
+
+    /// A submission that waits for other timelines blocks a hardware queue until they get there.
+    pub(super) fn note_waits(&self, turn: &Turn) {
+        let waited = self.waited.borrow();
+        if !waited.is_empty() && self.engine().has_high_queue() {
+            let end = |it: &Point| (Arc::clone(it.timeline.progress()), it.position);
+            let ends: Vec<_> = waited.iter().map(end).collect();
+            turn.note_waits(move || ends.iter().any(|(it, position)| !it.is_done(*position)));
+        }
     }
 
     fn add_source(&self, point: &Point) {

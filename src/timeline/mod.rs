@@ -15,6 +15,7 @@
 //! timers, which keeps it alive.
 
 mod completion;
+mod crowd;
 mod drain;
 mod in_flight;
 mod open;

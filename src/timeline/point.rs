@@ -88,11 +88,17 @@ pub(crate) struct Watcher {
     point: Point,
     /// Zero until the timeline has stored a waker for it.
     id: u64,
+    /// Its last poll only yielded.
+    yielded: bool,
 }
 
 impl Watcher {
     pub(crate) fn new(point: Point) -> Self {
-        Self { point, id: 0 }
+        Self {
+            point,
+            id: 0,
+            yielded: false,
+        }
     }
 
     pub(crate) fn point(&self) -> &Point {
@@ -104,8 +110,17 @@ impl Future for Watcher {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { point, id } = &mut *self;
+        let Self { point, id, yielded } = &mut *self;
+        let is_first_poll = *id == 0 && !*yielded;
+        if std::mem::take(yielded) && point.outcome().is_none() {
+            point.timeline.check_ahead(point.position);
+        }
         if point.outcome().is_none() {
+            if is_first_poll && point.timeline.is_crowded() {
+                *yielded = true;
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             point.timeline.watch(point.position, id, cx);
         }
         point.outcome().map_or(Poll::Pending, Poll::Ready)

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
+use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{SharedStream, SideStream};
@@ -28,6 +29,7 @@ pub(crate) struct Timeline {
     pub(super) progress: Arc<Progress>,
     /// When the poller looks next. It is set under the lock of `state`.
     pub(super) due: CachePadded<Due>,
+    pub(super) backoff: CachePadded<Backoff>,
     pub(super) state: CachePadded<Mutex<State>>,
 }
 
@@ -158,6 +160,7 @@ impl Timeline {
                 open: CachePadded::default(),
             }),
             exposed: stream.get().adopted.into(),
+            backoff: CachePadded::default(),
             due: Due::new().into(),
             state: Mutex::new(state).into(),
             engine,

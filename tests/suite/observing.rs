@@ -151,6 +151,28 @@ async fn a_closure_that_holds_its_worker_is_counted_and_named() -> Result<()> {
 }
 
 #[tokio::test]
+async fn backlogs_that_cost_high_work_its_hardware_queue_give_a_warning() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "logging");
+        return Ok(());
+    }
+    LazyLock::force(&LOG);
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = rig.gpu.queue_builder().priority(cuda_await::Priority::High);
+    let _high = high.create().await?;
+    let _hold = rig.sim().hold_all();
+    for _ in 0..7 {
+        let two = |s: &_| rig.kernels.empty(s).and(rig.kernels.empty(s));
+        drop(rig.another_queue().await.try_submit(two)?);
+    }
+    let mut waiter = rig.queue.submit(|_| Ok(()));
+    assert_pending(&mut waiter);
+    rig.sim().advance(Duration::from_secs(2)).await;
+    assert_eq!(lines_with(&["WARN", "hardware queues", "stuck=7"]), 1);
+    Ok(())
+}
+
+#[tokio::test]
 async fn stats_follow_the_work() -> Result<()> {
     let rig = Rig::new().await;
     let host = rig.gpu.host_buffer::<u8>(300).await?;

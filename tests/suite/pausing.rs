@@ -17,31 +17,32 @@ fn is_paused(rig: &Rig, queue: &Queue) -> bool {
 }
 
 #[tokio::test]
-#[ignore = "needs a GPU"]
-async fn a_load_that_waits_for_the_device_blocks_no_bystander() -> Result<()> {
-    let rig = Rig::real().await;
+async fn a_load_that_waits_for_other_codes_work_blocks_no_bystander() -> Result<()> {
+    let rig = Rig::new().await;
+    let stream = rig.stream();
     // Unloading waits for the device too, so no module is dropped before the last hold has ended.
-    let other = rig.another_queue().await;
     let mut modules = Vec::new();
     for mut load in [rig.gpu.load(PTX).boxed(), rig.gpu.compile(SOURCE).boxed()] {
-        let hold = rig.hold_watched(&rig.queue).await;
-        eventually(true, || {
-            assert_pending(&mut load);
-            is_paused(&rig, &other)
+        let hold = stream.hold();
+        promptly(async {
+            while !is_paused(&rig, &rig.queue) {
+                assert_pending(&mut load);
+                rig.settle().await;
+            }
         })
         .await;
         // By now it is inside the driver.
         rig.settle().await;
 
         let ran = Cell::new(false);
-        let mut bystander = other.run(|s| {
+        let mut bystander = rig.queue.run(|s| {
             ran.set(true);
             rig.kernels.echo(s, 1)
         });
         assert_pending(&mut bystander);
         assert_pending(&mut load);
         assert!(!ran.get());
-        rig.release(hold).await;
+        drop(hold);
         let (module, echoed) = promptly(futures::future::try_join(load, bystander)).await?;
         assert_eq!(echoed, 1);
         modules.push(module);

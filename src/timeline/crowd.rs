@@ -1,0 +1,74 @@
+//! Many tasks with short work, which share their queries.
+//!
+//! The host is then the bottleneck, and a query that says "done" costs a third as much as a launch.
+//! So a task first lets its worker's other tasks run. One query then settles what all of them have
+//! submitted, and no thread has to be woken. Where that does not pay, it is tried ever more rarely.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use tokio::runtime::Handle;
+
+use super::state::Timeline;
+use super::watch::Look;
+use crate::WaitPolicy;
+use crate::sync::{MICROSECOND, Nanos};
+
+/// No work is done sooner than this after it was submitted.
+const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
+
+/// Tasks update it with no lock. A lost update costs or saves one yield.
+#[derive(Default)]
+pub(super) struct Backoff {
+    to_skip: AtomicU8,
+    last_skipped: AtomicU8,
+}
+
+impl Timeline {
+    /// Whether a new watcher should yield, and then `check_ahead`. With fewer submissions in flight
+    /// than workers, a yield would only wake another worker.
+    pub(super) fn is_crowded(&self) -> bool {
+        let in_flight = self.engine.health.in_flight();
+        let workers = || Handle::try_current().map_or(1, |it| it.metrics().num_workers());
+        let skip = |left: u8| left.checked_sub(1);
+        in_flight > 2
+            && self.engine.config.policy != WaitPolicy::Sleep
+            && (self.backoff.to_skip.fetch_update(Relaxed, Relaxed, skip)).is_err()
+            && in_flight >= workers()
+    }
+
+    /// Asks about the newest submission that could be done by now, and failing that, about the one
+    /// at `position`.
+    pub(super) fn check_ahead(&self, position: u64) {
+        let now = self.engine.now();
+        let mut state = self.state.lock();
+        let first = state.first();
+        let old_enough =
+            (state.in_flight).partition_point(|it| it.submitted + QUICKEST_WORK <= now);
+        let ahead = Some(first + old_enough as u64 - 1).filter(|&ahead| ahead > position);
+        let candidates = [ahead, Some(position)].map(|position| {
+            let submission = state.at(position?).filter(|it| it.recorded)?;
+            Some((position?, Arc::clone(&submission.event)))
+        });
+        drop(state);
+        let done = candidates
+            .into_iter()
+            .flatten()
+            .find(|it| self.query(&it.1));
+        let last_done = done.map(|(position, _)| position);
+        let skipped = match last_done {
+            None if position >= first => (self.backoff.last_skipped.load(Relaxed) << 1) | 1,
+            _ => 0,
+        };
+        self.backoff.last_skipped.store(skipped, Relaxed);
+        self.backoff.to_skip.store(skipped, Relaxed);
+        let look = Look {
+            watcher: 0,
+            at: now,
+            running: 0,
+        };
+        for position in first..=last_done.unwrap_or(0) {
+            self.settle(position, Some(look));
+        }
+    }
+}

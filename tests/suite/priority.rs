@@ -1,0 +1,207 @@
+//! `High` work beside queues that fill the hardware queues or the device's room.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use cuda_await::{ErrorKind, Gpu, GpuFuture, Priority, Queue, Result, sim};
+use futures::future::{join_all, try_join_all};
+use futures::{FutureExt, StreamExt};
+
+use crate::rig::running::{Running, STARTED};
+use crate::rig::*;
+
+async fn high_queue(rig: &Rig) -> Queue {
+    let builder = rig.gpu.queue_builder().priority(Priority::High);
+    builder.create().await.unwrap()
+}
+
+async fn queues(rig: &Rig, count: usize) -> Vec<Queue> {
+    join_all((0..count).map(|_| rig.another_queue())).await
+}
+
+fn launch(rig: &Rig, queue: &Queue) -> Result<GpuFuture<()>> {
+    queue.try_submit(|s| rig.kernels.empty(s))
+}
+
+/// Holds each queue, and gives it as many of `kernels` as it takes. Returns how many each took.
+fn fill(rig: &Rig, queues: &[Queue], kernels: usize) -> (Vec<sim::Hold>, Vec<usize>) {
+    let holds = queues.iter().map(|it| rig.sim().hold(it)).collect();
+    let taken = |queue| (0..kernels).map_while(|_| launch(rig, queue).ok()).count();
+    (holds, queues.iter().map(taken).collect())
+}
+
+async fn assert_quick(rig: &Rig, high: &Queue) -> Result<()> {
+    let mut graph = high.capture(|s| rig.kernels.empty(s)).await?;
+    assert_eq!(promptly(high.run(|s| rig.kernels.echo(s, 7))).await?, 7);
+    promptly(high.run(|s| s.replay(&mut graph))).await?;
+    promptly(high.offload(|_| Ok(()))).await
+}
+
+#[tokio::test]
+async fn eight_backlogs_hold_up_every_other_stream_and_seven_do_not() -> Result<()> {
+    for (backlogs, passes) in [(7, true), (8, false)] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let all = queues(&rig, 24).await;
+        let _holds = (
+            fill(&rig, &all[backlogs..], 1),
+            fill(&rig, &all[..backlogs], 2),
+        );
+        let work = launch(&rig, &rig.queue)?;
+        rig.settle().await;
+        assert_eq!(work.fence().is_done()?, passes);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
+    for (count, backlogs) in [(0, 24), (1, 7), (2, 6), (9, 4)] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let high = join_all((0..count).map(|_| high_queue(&rig))).await;
+        let (_holds, taken) = fill(&rig, &queues(&rig, 24).await, 4);
+        assert_eq!(taken.iter().filter(|&&it| it > 1).count(), backlogs);
+        for queue in &high {
+            assert_quick(&rig, queue).await?;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_closure_of_two_kernels_is_a_backlog() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = high_queue(&rig).await;
+    let all = queues(&rig, 24).await;
+    let _holds = fill(&rig, &all, 0);
+    let two = |it: &&Queue| {
+        it.try_submit(|s| rig.kernels.empty(s).and(rig.kernels.empty(s)))
+            .is_ok()
+    };
+    assert_eq!(all.iter().filter(two).count(), 7);
+    assert_quick(&rig, &high).await
+}
+
+#[tokio::test]
+async fn a_kernel_that_waits_for_another_queue_is_a_backlog_until_it_starts() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let _high = high_queue(&rig).await;
+    let all = queues(&rig, 8).await;
+    let _holds = fill(&rig, &all, 0);
+    let hold = rig.sim().hold(&rig.queue);
+    let first = launch(&rig, &rig.queue)?.fence();
+    let after = |it: &Queue| it.try_submit(|s| s.after(&first).and(rig.kernels.empty(s)));
+    assert_eq!(all.iter().filter(|it| after(it).is_ok()).count(), 7);
+    drop(hold);
+    promptly(first.clone()).await?;
+    after(&all[7]).map(drop)
+}
+
+#[tokio::test]
+async fn a_queue_with_a_backlog_drains_while_another_waits() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let _high = high_queue(&rig).await;
+    let all = queues(&rig, 7).await;
+    let (holds, _) = fill(&rig, &all, 2);
+    let mut waiter = rig.queue.run(|s| rig.kernels.echo(s, 1));
+    assert_pending(&mut waiter);
+    assert_eq!(fill(&rig, &all[..1], 100).1, [16]);
+    // With one kernel left it has no backlog.
+    (0..17).for_each(|_| holds[0].step());
+    assert_eq!(promptly(waiter).await?, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn progress_wins_over_priority_where_backlogs_never_end() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let _high = high_queue(&rig).await;
+    let (_holds, _) = fill(&rig, &queues(&rig, 7).await, 2);
+    let mut waiter = rig.queue.submit(|s| rig.kernels.echo(s, 1));
+    assert_pending(&mut waiter);
+    rig.sim().advance(Duration::from_secs(2)).await;
+    let admitted = waiter.now_or_never().expect("it is admitted")?;
+    assert_eq!(promptly(admitted).await?, 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn normal_queues_go_on_beside_endless_kernels_and_a_high_queue_that_never_rests() -> Result<()>
+{
+    let rig = Rig::new().await;
+    let running = Running::load(&rig).await?;
+    let high = high_queue(&rig).await;
+    let all = queues(&rig, 32).await;
+    let mut endless = Vec::new();
+    for queue in &all[24..] {
+        let (sender, mut news) = rig.gpu.channel(2).await?;
+        endless.push(promptly(queue.submit(|s| running.until_stopped(s, sender))).await?);
+        assert_eq!(promptly(news.next()).await.unwrap()?, STARTED);
+    }
+    // None of them keeps a hardware queue.
+    rig.settle().await;
+    if rig.simulator.is_some() {
+        assert_eq!(fill(&rig, &all[..7], 2).1, [2; 7]);
+    }
+    let requests = Cell::new(0);
+    let never_resting = join_all((0..4).map(async |_| {
+        loop {
+            high.run(|s| rig.kernels.empty(s)).await.unwrap();
+            requests.set(requests.get() + 1);
+        }
+    }));
+    let batch = all[..24].iter().map(async |queue| {
+        try_join_all((0..100).map(|_| queue.run(|s| rig.kernels.empty(s)))).await
+    });
+    tokio::select! {
+        _ = never_resting => {}
+        done = promptly(try_join_all(batch)) => drop(done?),
+    }
+    assert!(requests.get() > 0);
+    for work in endless {
+        work.stop();
+        assert_eq!(promptly(work).await.unwrap_err().kind(), ErrorKind::Stopped);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn high_work_passes_queues_that_hold_all_the_room() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = high_queue(&rig).await;
+    let all = join_all((0..4).map(|_| rig.queue_with_room(512))).await;
+    let (_holds, taken) = fill(&rig, &all, 600);
+    assert_eq!(taken, [512; 4]);
+    let mut normal = rig.queue.run(|s| rig.kernels.empty(s));
+    assert_pending(&mut normal);
+    assert_quick(&rig, &high).await?;
+    drop(promptly(rig.gpu.channel::<u32>(4)).await?);
+    assert_pending(&mut normal);
+    Ok(())
+}
+
+#[tokio::test]
+async fn high_work_is_bounded_and_takes_turns_beyond_its_reserve() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder().room(16)).await;
+    let high = high_queue(&rig).await;
+    let (holds, taken) = fill(&rig, std::slice::from_ref(&high), 100);
+    assert_eq!(taken, [2 + 16]);
+    let normal = rig.queue.clone();
+    let normal = tokio::spawn(async move { normal.run(|_| Ok(())).await });
+    eventually(1, || rig.gpu.stats().waiting).await;
+    let more = async move {
+        loop {
+            drop(high.submit(|_| Ok(())).await.unwrap());
+        }
+    };
+    let more = tokio::spawn(more);
+    // The first two return to the reserve, and the third is the normal queue's.
+    for _ in 0..3 {
+        eventually(2, || rig.gpu.stats().waiting).await;
+        assert!(!normal.is_finished());
+        holds[0].step();
+        rig.settle().await;
+    }
+    promptly(normal).await.unwrap()?;
+    more.abort();
+    Ok(())
+}

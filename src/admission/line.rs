@@ -10,6 +10,10 @@
 //! that is polled enters again with its old ticket and more patience, so a slow one is served in
 //! the end.
 //!
+//! `High` waiters go before normal ones, but only so often. Once the oldest normal waiter has been
+//! passed enough, the line goes by arrival alone until that one is served. So nobody starves, and a
+//! `High` waiter cannot for ever block the very waiter whose task would release what it wants.
+//!
 //! The invariant, which `review` restores after every change: if the first waiter could be served,
 //! an offer is out.
 
@@ -21,9 +25,9 @@ use std::task::{Context, Poll, Waker};
 use crossbeam_utils::CachePadded;
 use tokio::task;
 
-use crate::Result;
 use crate::runtime::{Engine, Phase, Recheck};
 use crate::sync::{MILLISECOND, Mutex, MutexGuard, Nanos, wake};
+use crate::{Priority, Result};
 
 /// How long an offer stands at first, and the step in which a line looks at it.
 pub(super) const LINE_TICK: Nanos = MILLISECOND;
@@ -33,6 +37,33 @@ const PATIENCE_GROWTH: u16 = 4;
 const MOST_PATIENCE: u16 = 1024;
 /// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
 const PROBE_TICKS: u8 = 5;
+/// The grants to later `High` waiters that a normal one sits out. So it gets one in nine.
+const MOST_PASSES: u8 = 8;
+/// The probes, or about half a second, for which a later `High` waiter may block a normal one.
+const MOST_PROBES: u8 = 80;
+
+/// A waiter's place in line. `High` ones sort first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ticket {
+    is_normal: bool,
+    arrival: u64,
+}
+
+impl Ticket {
+    /// The arrival of one that has not waited yet, which is after all others.
+    const NEW: u64 = u64::MAX;
+    const BEFORE_ALL_NORMAL: Self = Self {
+        is_normal: true,
+        arrival: 0,
+    };
+
+    fn new(priority: Priority) -> Self {
+        Self {
+            is_normal: priority == Priority::Normal,
+            arrival: Self::NEW,
+        }
+    }
+}
 
 /// What a line rations. Its methods run under the line's lock.
 pub(crate) trait Supply: Send + Sized + 'static {
@@ -63,9 +94,9 @@ pub(crate) struct Line<S: Supply> {
 
 struct State<S: Supply> {
     supply: S,
-    /// By ticket.
-    entries: BTreeMap<u64, Entry<S>>,
-    last_ticket: u64,
+    entries: BTreeMap<Ticket, Entry<S>>,
+    last_arrival: u64,
+    passed: Passed,
     offer: Option<Offer>,
     /// How many waiters lapse with the next offer that is not claimed. It doubles, so that a long
     /// run of sleeping futures passes in a few offers.
@@ -74,6 +105,13 @@ struct State<S: Supply> {
     smallest: usize,
     ticking: bool,
     ticks_blocked: u8,
+}
+
+/// What the oldest normal waiter has put up with from `High` ones that came after it.
+#[derive(Default)]
+struct Passed {
+    grants: u8,
+    probes: u8,
 }
 
 struct Entry<S: Supply> {
@@ -86,7 +124,7 @@ struct Entry<S: Supply> {
 }
 
 struct Offer {
-    ticket: u64,
+    ticket: Ticket,
     ticks_left: u16,
 }
 
@@ -94,8 +132,8 @@ struct Offer {
 pub(crate) struct Waiter<S: Supply> {
     /// Present from entering the line until taking.
     line: Option<Arc<Line<S>>>,
-    /// Zero until it first waits. One that gives its grant back and asks again keeps its place.
-    ticket: u64,
+    /// One that gives its grant back and asks again keeps its place.
+    ticket: Ticket,
     /// How many ticks an offer to it stands.
     patience: u16,
     refused_from: Phase,
@@ -106,10 +144,16 @@ impl<S: Supply> Waiter<S> {
     pub(crate) fn until(refused_from: Phase) -> Self {
         Self {
             line: None,
-            ticket: 0,
+            ticket: Ticket::new(Priority::Normal),
             patience: 1,
             refused_from,
         }
+    }
+
+    /// For a line that queues of both priorities share.
+    pub(crate) fn with_priority(mut self, priority: Priority) -> Self {
+        self.ticket = Ticket::new(priority);
+        self
     }
 
     pub(super) fn refused_from(&self) -> Phase {
@@ -133,7 +177,8 @@ impl<S: Supply> Line<S> {
         let state = State {
             supply,
             entries: BTreeMap::new(),
-            last_ticket: 0,
+            last_arrival: 0,
+            passed: Passed::default(),
             offer: None,
             lapse: 1,
             smallest: usize::MAX,
@@ -173,16 +218,18 @@ impl<S: Supply> Line<S> {
     /// Takes `want` if that needs no waiting.
     pub(crate) fn try_take(self: &Arc<Self>, want: S::Want) -> Result<Option<S::Grant>> {
         self.engine.health.admitting()?;
-        Ok(self.take_if(want, State::may_overtake))
+        let ticket = Ticket::new(Priority::Normal);
+        Ok(self.take_if(ticket, want, State::may_overtake))
     }
 
     fn take_if(
         self: &Arc<Self>,
+        ticket: Ticket,
         want: S::Want,
         allowed: impl FnOnce(&State<S>) -> bool,
     ) -> Option<S::Grant> {
         let mut state = self.state.lock();
-        let grant = allowed(&state).then(|| state.supply.take(want, self));
+        let grant = allowed(&state).then(|| state.take(ticket, want, self));
         self.review(state);
         grant.flatten()
     }
@@ -197,7 +244,8 @@ impl<S: Supply> Line<S> {
         // A first try spares the common case the cloning of a waker.
         if waiter.line.is_none() {
             health.require_before(waiter.refused_from)?;
-            if let Some(grant) = self.take_if(want, |state| state.is_open_to(waiter.ticket)) {
+            let ticket = waiter.ticket;
+            if let Some(grant) = self.take_if(ticket, want, |state| state.is_open_to(ticket)) {
                 return Poll::Ready(Ok(grant));
             }
         }
@@ -206,7 +254,7 @@ impl<S: Supply> Line<S> {
         // Checked under the lock, which `recheck` takes after the phase is set.
         let outcome = match health.require_before(waiter.refused_from) {
             Ok(()) if !state.is_open_to(waiter.ticket) => None,
-            Ok(()) => state.supply.take(want, self).map(Ok),
+            Ok(()) => state.take(waiter.ticket, want, self).map(Ok),
             Err(error) => Some(Err(error)),
         };
         let replaced = if outcome.is_some() {
@@ -232,9 +280,9 @@ impl<S: Supply> Line<S> {
         if waiter.line.is_none() {
             waiter.line = Some(Arc::clone(self));
             self.engine.counters.waiting.fetch_add(1, Relaxed);
-            if waiter.ticket == 0 {
-                state.last_ticket += 1;
-                waiter.ticket = state.last_ticket;
+            if waiter.ticket.arrival == Ticket::NEW {
+                state.last_arrival += 1;
+                waiter.ticket.arrival = state.last_arrival;
             }
         } else if let Some(entry) = state.entries.get(&waiter.ticket) {
             owed |= entry.owed;
@@ -259,14 +307,18 @@ impl<S: Supply> Line<S> {
             self.engine.counters.waiting.fetch_sub(1, Relaxed);
         }
         state.offer.take_if(|offer| offer.ticket == waiter.ticket);
+        if state.oldest_normal() == Some(waiter.ticket) {
+            state.passed = Passed::default();
+        }
         state.entries.remove(&waiter.ticket)
     }
 
     /// Ends every change. It unlocks, and then wakes whoever the change concerns.
     fn review(self: &Arc<Self>, mut guard: MutexGuard<'_, State<S>>) {
         let state = &mut *guard;
-        let Some((_, first)) = state.entries.first_key_value() else {
+        let Some(want) = state.first().map(|(_, first)| first.want) else {
             state.smallest = usize::MAX;
+            state.passed = Passed::default();
             let unblocked = state.supply.unwanted(self);
             drop(guard);
             if let Some(unblocked) = unblocked {
@@ -274,7 +326,7 @@ impl<S: Supply> Line<S> {
             }
             return;
         };
-        let can_offer = state.offer.is_none() && state.supply.ready(first.want, self);
+        let can_offer = state.offer.is_none() && state.supply.ready(want, self);
         let waker = can_offer.then(|| state.offer_to_first()).flatten();
         if !state.ticking && state.needs_ticks() {
             state.ticking = true;
@@ -288,7 +340,7 @@ impl<S: Supply> Line<S> {
     }
 
     /// Lapses and wakes the waiter whose ticket `choose` gives, and returns whether it gave one.
-    fn lapse(&self, choose: impl FnOnce(&State<S>) -> Option<u64>) -> bool {
+    fn lapse(&self, choose: impl FnOnce(&State<S>) -> Option<Ticket>) -> bool {
         let mut state = self.state.lock();
         let Some(ticket) = choose(&state) else {
             return false;
@@ -322,14 +374,17 @@ impl<S: Supply> Line<S> {
                 let patience = lapsed.map_or(1, |entry| entry.patience);
                 // A waiter that has earned more patience gets an offer of its own.
                 let first = |state: &State<S>| {
-                    let (ticket, entry) = state.entries.first_key_value()?;
-                    (entry.patience <= patience).then_some(*ticket)
+                    let (ticket, entry) = state.first()?;
+                    (entry.patience <= patience).then_some(ticket)
                 };
                 (0..others).all(|_| self.lapse(first));
                 self.change(|_| ());
             }
             None if state.ticks_blocked < PROBE_TICKS => state.ticks_blocked += 1,
             None => {
+                if state.first().is_some_and(|(first, _)| state.passes(first)) {
+                    state.passed.probes += 1;
+                }
                 let probed = state.offer_to_first();
                 drop(guard);
                 if let Some(waker) = probed {
@@ -342,33 +397,72 @@ impl<S: Supply> Line<S> {
 }
 
 impl<S: Supply> State<S> {
+    fn goes_by_arrival(&self) -> bool {
+        self.passed.grants >= MOST_PASSES || self.passed.probes >= MOST_PROBES
+    }
+
+    fn is_behind(&self, ticket: Ticket, other: Ticket) -> bool {
+        match self.goes_by_arrival() {
+            true => ticket.arrival > other.arrival,
+            false => ticket > other,
+        }
+    }
+
+    fn first(&self) -> Option<(Ticket, &Entry<S>)> {
+        let (&ticket, entry) = self.entries.first_key_value()?;
+        if self.goes_by_arrival() && self.passes(ticket) {
+            return self.oldest_normal().map(|it| (it, &self.entries[&it]));
+        }
+        Some((ticket, entry))
+    }
+
+    fn oldest_normal(&self) -> Option<Ticket> {
+        let mut normal = self.entries.range(Ticket::BEFORE_ALL_NORMAL..);
+        normal.next().map(|(&ticket, _)| ticket)
+    }
+
+    /// Whether `ticket` is `High`, and came after a normal waiter.
+    fn passes(&self, ticket: Ticket) -> bool {
+        let is_earlier = |normal: Ticket| normal.arrival < ticket.arrival;
+        !ticket.is_normal && self.oldest_normal().is_some_and(is_earlier)
+    }
+
+    fn take(&mut self, ticket: Ticket, want: S::Want, line: &Arc<Line<S>>) -> Option<S::Grant> {
+        let grant = self.supply.take(want, line)?;
+        if self.passes(ticket) {
+            self.passed.grants = self.passed.grants.saturating_add(1);
+        }
+        Some(grant)
+    }
+
     /// Going ahead of a waiter that is still waking up keeps the supply busy, and costs that waiter
     /// one round.
     fn may_overtake(&self) -> bool {
-        let first = self.entries.first_key_value();
-        first.is_none_or(|(_, first)| self.offer.is_some() && !first.owed)
+        self.first()
+            .is_none_or(|(_, first)| self.offer.is_some() && !first.owed)
     }
 
-    /// Whether the holder of `ticket`, or a newcomer for zero, may take now.
-    fn is_open_to(&self, ticket: u64) -> bool {
-        let Some((&first_ticket, first)) = self.entries.first_key_value() else {
+    /// Whether the holder of `ticket` may take now.
+    fn is_open_to(&self, ticket: Ticket) -> bool {
+        let Some((first_ticket, first)) = self.first() else {
             return true;
         };
         let offered = |offer: &Offer| offer.ticket == ticket;
-        (ticket != 0 && ticket <= first_ticket)
+        !self.is_behind(ticket, first_ticket)
             || self.offer.as_ref().is_some_and(offered)
             // A waiter of this very task is not asleep, so overtaking it would gain nothing.
             || (self.may_overtake() && first.task != task::try_id())
     }
 
     fn offer_to_first(&mut self) -> Option<Waker> {
-        let mut first = self.entries.first_entry()?;
+        let (ticket, _) = self.first()?;
+        let first = self.entries.get_mut(&ticket)?;
         self.ticks_blocked = 0;
         self.offer = Some(Offer {
-            ticket: *first.key(),
-            ticks_left: first.get().patience,
+            ticket,
+            ticks_left: first.patience,
         });
-        first.get_mut().waker.take()
+        first.waker.take()
     }
 
     fn needs_ticks(&self) -> bool {

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use crate::driver::format::{FORMAT, HostWords, RECEIVER_GONE, SenderArg, SenderState};
 use crate::memory::Pools;
 use crate::track::{ALIGNMENT, Region};
-use crate::{Error, Queue, Result};
+use crate::{Error, Priority, Queue, Result};
 
 const LARGEST_ITEM: usize = 4 << 10;
 
@@ -40,8 +40,13 @@ impl Ring {
             )));
         }
         Error::require_at_most("a channel's capacity", capacity, u32::MAX as usize)?;
+        // Nothing says yet which queues will use it.
+        let priority = match service.timeline().engine().has_high_queue() {
+            true => Priority::High,
+            false => Priority::Normal,
+        };
         let pinned = pools
-            .pinned
+            .host(priority)
             .buffer::<u8>(laps_offset::<T>(capacity) + 4 * capacity)
             .await;
         let during = |error: Error| error.during(format_args!("a channel of {capacity} items"));

@@ -215,7 +215,7 @@ impl Gpu {
     ///
     /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
     /// takes about half a millisecond a MiB, which [`GpuBuilder::pinned_reserve`] spends at
-    /// start-up.
+    /// start-up. Urgent work should use [`Queue::host_buffer`], which has its queue's priority.
     ///
     /// # Errors
     ///
@@ -225,7 +225,7 @@ impl Gpu {
     ///
     /// If the future is dropped, its place in line passes on.
     pub async fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        self.0.pools.pinned.buffer(len).await
+        self.0.pools.host(Priority::Normal).buffer(len).await
     }
 
     /// Takes two to four buffers at once, so that tasks cannot each hold one and wait for another.
@@ -245,13 +245,15 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {
-        self.0.pools.pinned.buffers(lengths).await
+        self.0.pools.host(Priority::Normal).buffers(lengths).await
     }
 
     /// Makes a channel from running kernels to one task, with room for `capacity` items.
     ///
     /// Any thread of a kernel calls `try_send`, which never waits: it returns false if the ring is
     /// full. The ring is pinned memory, so this waits as [`host_buffer`](Self::host_buffer) does.
+    /// A channel may serve any queue, so while there is a `High` one, it waits as
+    /// [that would](Queue::host_buffer).
     ///
     /// A kernel that tries again until there is room waits for your task. That task must then wait
     /// for nothing that waits for the device, such as loading a module.

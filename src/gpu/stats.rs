@@ -27,7 +27,8 @@ pub struct Stats {
     pub oldest: Option<Duration>,
     /// Bytes in device buffers.
     pub device_bytes: usize,
-    /// Bytes in host buffers, which the [limit](crate::GpuBuilder::pinned_limit) bounds.
+    /// Bytes in host buffers. The [limit](crate::GpuBuilder::pinned_limit) bounds them, but for
+    /// the little that is [kept for `High` queues](crate::Queue::host_buffer).
     pub pinned_bytes: usize,
     /// All bytes that are pinned: host buffers, idle blocks, slots and staging.
     pub pinned_reserved_bytes: usize,
@@ -67,7 +68,7 @@ impl Gpu {
             stalls: counters.stalls.load(Relaxed),
             oldest: self.0.timelines.oldest().map(age),
             device_bytes: counters.device_bytes.load(Relaxed),
-            pinned_bytes: self.0.pools.pinned.used(),
+            pinned_bytes: self.0.pools.pinned_bytes(),
             pinned_reserved_bytes: counters.pinned_reserved_bytes.load(Relaxed),
             leaked_bytes: counters.leaked_bytes.load(Relaxed),
             leaked_values: counters.leaked_values.load(Relaxed),

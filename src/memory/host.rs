@@ -8,12 +8,12 @@ use std::{fmt, slice};
 use bytemuck::Pod;
 
 use super::view::writable;
-use super::{PinnedPool, Source, Target};
-use crate::Result;
+use super::{Pools, Source, Target};
 use crate::encode::Operand;
 use crate::sync::Mutex;
 use crate::timeline::Point;
 use crate::track::{Region, Use, byte_size};
+use crate::{Priority, Result};
 
 /// An array in pooled, pinned host memory, from [`Gpu::host_buffer`](crate::Gpu::host_buffer).
 ///
@@ -175,16 +175,34 @@ pub trait Lengths<B>: Send {
 }
 
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Pool<'a>(&'a Arc<PinnedPool>);
+pub struct Pool<'a> {
+    pools: &'a Pools,
+    priority: Priority,
+}
 
-impl PinnedPool {
-    pub(crate) async fn buffer<T: Pod>(self: &Arc<Self>, len: usize) -> Result<HostBuffer<T>> {
+impl Pools {
+    /// Where a request of this `priority` gets its host buffers.
+    pub(crate) fn host(&self, priority: Priority) -> Pool<'_> {
+        Pool {
+            pools: self,
+            priority,
+        }
+    }
+}
+
+impl Pool<'_> {
+    async fn take_zeroed<const N: usize>(self, sizes: [usize; N]) -> Result<[Arc<Region>; N]> {
+        let kept = self.pools.kept_for(self.priority);
+        self.pools.pinned.take_zeroed(sizes, kept).await
+    }
+
+    pub(crate) async fn buffer<T: Pod>(self, len: usize) -> Result<HostBuffer<T>> {
         let [region] = self.take_zeroed([byte_size::<T>(len)?]).await?;
         Ok(HostBuffer::new(region, len))
     }
 
-    pub(crate) async fn buffers<B>(self: &Arc<Self>, lengths: impl Lengths<B>) -> Result<B> {
-        lengths.take(Pool(self)).await
+    pub(crate) async fn buffers<B>(self, lengths: impl Lengths<B>) -> Result<B> {
+        lengths.take(self).await
     }
 }
 
@@ -193,7 +211,7 @@ macro_rules! lengths {
         impl<$($element: Pod),*> Lengths<($(HostBuffer<$element>),*)> for ($($length),*) {
             async fn take(self, pool: Pool<'_>) -> Result<($(HostBuffer<$element>),*)> {
                 let sizes = [$(byte_size::<$element>(self.$index)?),*];
-                let [$($name),*] = pool.0.take_zeroed(sizes).await?;
+                let [$($name),*] = pool.take_zeroed(sizes).await?;
                 Ok(($(HostBuffer::new($name, self.$index)),*))
             }
         }

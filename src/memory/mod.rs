@@ -28,14 +28,19 @@ pub(crate) use staging::{Piece, STAGING_BYTES, Staged, Staging, StagingWaiter};
 pub(crate) use streaming::{copy_past_cache, write_past_cache, write_through_cache};
 pub use view::{View, ViewMut};
 
-use crate::Result;
+use crate::runtime::Engine;
 use crate::timeline::Timelines;
-use crate::track::ALIGNMENT;
+use crate::track::{ALIGNMENT, Storage};
+use crate::{Priority, Result};
 use device_pool::DevicePool;
 use pinned::PinnedPool;
 use slot::SlotPool;
 use staging::StagingPool;
 use tables::Tables;
+
+/// The most pinned memory that is kept for `High` requests, and its share of a small limit.
+const MOST_KEPT: usize = 16 << 20;
+const KEPT_SHARE: usize = 8;
 
 /// The user's settings, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -49,9 +54,13 @@ pub(crate) struct Limits {
 /// users' buffers cannot starve them.
 pub(crate) struct Pools {
     pub(crate) device: Arc<DevicePool>,
-    pub(crate) pinned: Arc<PinnedPool>,
-    pub(crate) slots: Arc<SlotPool>,
-    pub(crate) staging: Arc<StagingPool>,
+    pinned: Arc<PinnedPool>,
+    /// For `High` requests that would have to wait for `pinned`, or find the slots full. It is on
+    /// top of the limit, since normal work may need all of that to make progress.
+    kept: Arc<PinnedPool>,
+    slots: Arc<SlotPool>,
+    staging: Arc<StagingPool>,
+    high_staging: Arc<StagingPool>,
     pub(crate) tables: Arc<Tables>,
 }
 
@@ -59,23 +68,61 @@ impl Pools {
     /// Blocks.
     pub(crate) fn open(timelines: &Timelines, limits: Limits) -> Result<Self> {
         let room = timelines.room();
+        let kept = MOST_KEPT.min(limits.pinned / KEPT_SHARE);
         Ok(Self {
             device: DevicePool::open(timelines, limits.kept_device)?,
             pinned: PinnedPool::open(room, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
+            kept: PinnedPool::open(room, kept, 0, ALIGNMENT)?,
             slots: SlotPool::open(room)?,
-            staging: StagingPool::open(room)?,
+            staging: StagingPool::open(room, STAGING_BYTES)?,
+            high_staging: StagingPool::open(room, 0)?,
             tables: Tables::open(room)?,
         })
     }
 
+    fn engine(&self) -> &Arc<Engine> {
+        self.pinned.engine()
+    }
+
+    /// Pins what only `High` queues use, so that none waits behind another pool's growth. Blocks.
+    pub(crate) fn reserve_for_high(&self) {
+        let primed = self.kept.reserve(MOST_KEPT);
+        // After a failure they grow on demand, and whoever needs that is told.
+        if let Err(error) = primed.and_then(|()| self.high_staging.pinned.reserve(STAGING_BYTES)) {
+            self.engine().observe(error);
+        }
+    }
+
+    fn kept_for(&self, priority: Priority) -> Option<&Arc<PinnedPool>> {
+        (priority == Priority::High).then_some(&self.kept)
+    }
+
+    pub(crate) fn staging(&self, priority: Priority) -> &Arc<StagingPool> {
+        match priority {
+            Priority::Normal => &self.staging,
+            Priority::High => &self.high_staging,
+        }
+    }
+
+    /// Bytes in host buffers.
+    pub(crate) fn pinned_bytes(&self) -> usize {
+        self.pinned.used() + self.kept.used()
+    }
+
     /// Returns unused memory to the system. Blocks.
     pub(crate) fn trim(&self) -> Result<()> {
+        if !self.engine().has_high_queue() {
+            self.kept.release_reserve();
+            self.high_staging.pinned.release_reserve();
+        }
         let trimmed = [
             self.device.trim_to(0),
             self.pinned.trim(),
             self.slots.trim(),
             self.staging.trim(),
             self.tables.trim(),
+            self.kept.trim(),
+            self.high_staging.trim(),
         ];
         trimmed.into_iter().collect()
     }

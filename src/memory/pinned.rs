@@ -1,16 +1,19 @@
 //! A pool of pinned memory, with a fair line for its bytes.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+
+use futures::future::select;
 
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
 use crate::runtime::{Budget, Engine, PIECE_BYTES, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
-use crate::{Error, Result};
+use crate::{Error, Priority, Result};
 
 /// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
 const SMALLEST_BLOCK: usize = 8 << 20;
@@ -28,7 +31,7 @@ pub(crate) struct PinnedPool {
 pub(crate) struct Pinned {
     room: Arc<DeviceRoom>,
     blocks: Blocks,
-    /// The block that was pinned at the start, which is kept until a shutdown.
+    /// The block that was pinned ahead of need, which only a shutdown trims.
     reserve: Option<Address>,
     /// The most bytes that are handed out at once, with those that were leaked.
     limit: usize,
@@ -51,23 +54,21 @@ impl PinnedPool {
         granule: usize,
     ) -> Result<Arc<Self>> {
         let limit = limit.min(isize::MAX as usize).next_multiple_of(granule);
-        let reserved = reserved.min(limit).next_multiple_of(granule);
-        let mut pinned = Pinned {
+        let pinned = Pinned {
             room: Arc::clone(room),
             blocks: Blocks::default(),
-            reserve: (reserved > 0).then(|| pin(room, reserved)).transpose()?,
+            reserve: None,
             limit,
             growth: Growth::Idle,
         };
-        if let Some(start) = pinned.reserve {
-            pinned.blocks.add(start, reserved);
-        }
         let line = Line::new(room.engine(), pinned);
-        Ok(Arc::new(Self {
+        let pool = Self {
             line,
             limit,
             granule,
-        }))
+        };
+        pool.reserve(reserved)?;
+        Ok(Arc::new(pool))
     }
 
     /// Bytes that are handed out.
@@ -82,9 +83,12 @@ impl PinnedPool {
     }
 
     /// Waits until all of `sizes` can be had at once. The memory is zeroed.
+    ///
+    /// A `High` request comes with the pool that is `kept` for such requests.
     pub(super) async fn take_zeroed<const N: usize>(
         self: &Arc<Self>,
         sizes: [usize; N],
+        kept: Option<&Arc<Self>>,
     ) -> Result<[Arc<Region>; N]> {
         let total = Pinned::size(self.want(sizes));
         if total > self.limit {
@@ -95,8 +99,11 @@ impl PinnedPool {
             )));
         }
         Budget::proceed().await;
-        let mut waiter = Waiter::until(Phase::Draining);
-        let mut regions = poll_fn(|cx| self.poll_take(&mut waiter, sizes, self, cx)).await?;
+        let mut regions = match kept {
+            Some(kept) if total <= kept.limit => self.take_here_or_from(kept, sizes).await?,
+            Some(_) => self.take(sizes, Priority::High).await?,
+            None => self.take(sizes, Priority::Normal).await?,
+        };
         for region in &mut regions {
             for piece in region.host_bytes()?.chunks_mut(PIECE_BYTES) {
                 piece.fill(0);
@@ -104,6 +111,31 @@ impl PinnedPool {
             }
         }
         Ok(regions.map(Arc::new))
+    }
+
+    async fn take<const N: usize>(
+        self: &Arc<Self>,
+        sizes: [usize; N],
+        priority: Priority,
+    ) -> Result<[Region; N]> {
+        let mut waiter = Waiter::until(Phase::Draining).with_priority(priority);
+        poll_fn(|cx| self.poll_take(&mut waiter, sizes, self, cx)).await
+    }
+
+    /// Uses `kept` only in place of waiting, so that it is there when others are in the way.
+    async fn take_here_or_from<const N: usize>(
+        self: &Arc<Self>,
+        kept: &Arc<Self>,
+        sizes: [usize; N],
+    ) -> Result<[Region; N]> {
+        for pool in [self, kept] {
+            if let Some(regions) = pool.try_take(sizes, pool)? {
+                return Ok(regions);
+            }
+        }
+        let here = pin!(self.take(sizes, Priority::High));
+        let there = pin!(kept.take(sizes, Priority::High));
+        select(here, there).await.factor_first().0
     }
 
     /// Takes ranges, which still hold what their last user left. `storage` must pass them back.
@@ -127,13 +159,35 @@ impl PinnedPool {
     }
 
     /// Like `poll_take`, if that needs no waiting.
-    pub(super) fn try_take(
+    pub(super) fn try_take<const N: usize>(
         &self,
-        bytes: usize,
+        sizes: [usize; N],
         storage: &Arc<impl Storage + 'static>,
-    ) -> Result<Option<Region>> {
-        let starts = self.line.try_take(self.want([bytes]))?.transpose()?;
-        Ok(starts.map(|[start, ..]| granted(start, bytes, storage)))
+    ) -> Result<Option<[Region; N]>> {
+        let Some(starts) = self.line.try_take(self.want(sizes))?.transpose()? else {
+            return Ok(None);
+        };
+        let region = |index| granted(starts[index], sizes[index], storage);
+        Ok(Some(std::array::from_fn(region)))
+    }
+
+    /// Pins a block of up to `bytes` that trimming leaves alone, unless there is one. Blocks.
+    pub(super) fn reserve(&self, bytes: usize) -> Result<()> {
+        let bytes = bytes.min(self.limit).next_multiple_of(self.granule);
+        if bytes > 0 && self.line.inspect(|pinned| pinned.reserve.is_none()) {
+            let room = self.line.inspect(|pinned| Arc::clone(&pinned.room));
+            let start = pin(&room, bytes)?;
+            self.line.change(|pinned| {
+                pinned.reserve = Some(start);
+                pinned.blocks.add(start, bytes);
+            });
+        }
+        Ok(())
+    }
+
+    /// Makes the reserve a block like any other.
+    pub(super) fn release_reserve(&self) {
+        self.line.change(|pinned| pinned.reserve = None);
     }
 
     /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 
-use super::{PinnedPool, Source, Target};
+use super::{PinnedPool, Pools, Source, Target};
 use crate::admission::DeviceRoom;
 use crate::encode::{Encoder, Operand};
 use crate::runtime::Engine;
@@ -36,7 +36,7 @@ pub struct Slot<T> {
 }
 
 impl<T: Pod> Slot<T> {
-    pub(crate) fn new(pool: &Arc<SlotPool>, encoder: &Encoder) -> Result<Self> {
+    pub(crate) fn new(pools: &Pools, encoder: &Encoder) -> Result<Self> {
         encoder.refuse_in_graph("a result slot")?;
         if size_of::<T>() > LARGEST || align_of::<T>() > GRANULE {
             return Err(Error::invalid(format!(
@@ -45,8 +45,9 @@ impl<T: Pod> Slot<T> {
                 type_name::<T>()
             )));
         }
+        let kept = pools.kept_for(encoder.timeline().room().priority());
         Ok(Self {
-            region: Some(pool.take_zeroed(size_of::<T>())?),
+            region: Some(pools.slots.take_zeroed(size_of::<T>(), kept)?),
             element: PhantomData,
         })
     }
@@ -103,22 +104,26 @@ impl SlotPool {
         }))
     }
 
-    fn take_zeroed(&self, bytes: usize) -> Result<Arc<Region>> {
+    /// It falls back on `kept` when the slots are full.
+    fn take_zeroed(&self, bytes: usize, kept: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
         let spare = self.spare.lock().get_mut(&bytes).and_then(Vec::pop);
-        let mut region = spare.map_or_else(|| self.allocate(bytes), Ok)?;
+        let mut region = spare.map_or_else(|| self.allocate(bytes, kept), Ok)?;
         let unshared = Arc::get_mut(&mut region).expect("nobody else holds it");
         unshared.host_bytes()?.fill(0);
         Ok(region)
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Arc<Region>> {
-        let take = || self.reserve.0.try_take(bytes, &self.reserve);
+    fn allocate(&self, bytes: usize, kept: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
+        let take = || self.reserve.0.try_take([bytes], &self.reserve);
         let mut granted = take()?;
         if granted.is_none() {
             self.drop_spares();
             granted = take()?;
         }
-        granted.map(Arc::new).ok_or_else(|| {
+        if let (None, Some(kept)) = (&granted, kept) {
+            granted = kept.try_take([bytes], kept)?;
+        }
+        granted.map(|[region]| Arc::new(region)).ok_or_else(|| {
             let message = format!(
                 "unclaimed results fill the {RESERVE_BYTES} bytes kept for slots; \
                  await or drop earlier futures"

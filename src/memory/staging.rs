@@ -5,6 +5,8 @@
 //! its own line, and a waiter in it is sure to be woken, because its queue holds a piece that will
 //! come back.
 //!
+//! `High` queues share a pool of their own in the same way, so no normal transfer is in their way.
+//!
 //! A piece that has been written comes back when its future collects it, but a future may never be
 //! polled again. So while others are short of staging, the futures that have pieces are woken, and
 //! one that does not come loses them. Its source is still there, so it can copy them again.
@@ -26,7 +28,7 @@ use crate::track::{ALIGNMENT, Region, Storage, Use};
 pub(crate) const STAGING_BYTES: usize = 16 * PIECE_BYTES;
 
 pub(crate) struct StagingPool {
-    pinned: Arc<PinnedPool>,
+    pub(super) pinned: Arc<PinnedPool>,
     /// Bytes that all queues hold.
     used: AtomicUsize,
     uncollected: Mutex<Uncollected>,
@@ -39,10 +41,10 @@ struct Uncollected {
 }
 
 impl StagingPool {
-    /// Blocks.
-    pub(super) fn open(room: &Arc<DeviceRoom>) -> Result<Arc<Self>> {
+    /// Blocks, to pin `reserved` bytes.
+    pub(super) fn open(room: &Arc<DeviceRoom>, reserved: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            pinned: PinnedPool::open(room, usize::MAX, STAGING_BYTES, ALIGNMENT)?,
+            pinned: PinnedPool::open(room, usize::MAX, reserved, ALIGNMENT)?,
             used: 0.into(),
             uncollected: Mutex::new(Uncollected::default()),
         }))

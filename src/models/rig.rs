@@ -40,7 +40,7 @@ impl Rig {
         };
         let device = Device::new();
         let driver: Arc<dyn Driver> = Simulated::new(&device);
-        let pools = [(); 5].map(|()| Pool::new("", 0, &driver));
+        let pools = [(); 6].map(|()| Pool::new("", 0, &driver));
         let engine = Engine::without_poller(driver, config, pools);
         Self {
             timelines: Timelines::new(DeviceRoom::new(&engine, device_room)),

@@ -90,7 +90,11 @@ impl QueueBuilder {
         let timeline = self
             .timelines
             .create(self.name.clone(), self.priority, self.room)?;
-        Ok(self.finish(timeline, None))
+        let queue = self.finish(timeline, None);
+        if queue.priority() == Priority::High {
+            queue.0.pools.reserve_for_high();
+        }
+        Ok(queue)
     }
 
     /// Makes a queue of a stream that other code created, and may go on using.
@@ -106,7 +110,15 @@ impl QueueBuilder {
         let (timeline, stream) =
             self.timelines
                 .adopt(self.name.clone(), stream, self.priority, self.room)?;
-        Ok(self.finish(timeline, Some(stream)))
+        let queue = self.finish(timeline, Some(stream));
+        if queue.priority() == Priority::High {
+            let pools = Arc::clone(&queue.0.pools);
+            queue.engine().defer(Role::Loader, move |_| {
+                pools.reserve_for_high();
+                Ok(())
+            });
+        }
+        Ok(queue)
     }
 
     fn finish(self, timeline: Arc<Timeline>, adopted: Option<Arc<SharedStream>>) -> Queue {

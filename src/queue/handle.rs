@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytemuck::Pod;
+
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
 use crate::timeline::{Completion, SharedStream, Timeline, Trace};
-use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, Priority, Result};
+use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, HostBuffer, Lengths, Priority, Result};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
@@ -49,8 +51,8 @@ impl Queue {
         Self(Arc::new(Inner {
             name,
             stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
+            staging: Staging::new(pools.staging(timeline.room().priority())),
             timeline,
-            staging: Staging::new(&pools.staging),
             pools,
             thread: Mutex::new(None),
             _counted: counted,
@@ -144,6 +146,50 @@ impl Queue {
         let trace = Trace::new(self.engine(), self.name(), "");
         trace.waited(self.engine());
         Admitted { queue, turn, trace }.run(work)
+    }
+
+    /// Like [`Gpu::host_buffer`](crate::Gpu::host_buffer), with this queue's priority. Any queue
+    /// may use the buffer.
+    ///
+    /// A [`High`](Priority::High) request that would have to wait is served from memory that is
+    /// kept for such requests, on top of the [limit](crate::GpuBuilder::pinned_limit): an eighth of
+    /// it, and at most 16 MiB. So take buffers that you keep for long from the `Gpu` instead.
+    ///
+    /// If that is not enough, it goes before normal requests. The oldest of those lets eight pass.
+    ///
+    /// # Errors
+    ///
+    /// A request above the limit fails at once.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, its place in line passes on.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Priority;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let urgent = gpu.queue_builder().priority(Priority::High).create().await?;
+    /// let mut request = urgent.host_buffer::<u32>(3).await?;
+    /// request.write().await?.copy_from_slice(&[1, 2, 3]);
+    /// let on_device = urgent.run(|s| s.upload(&request)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.0.pools.host(self.priority()).buffer(len).await
+    }
+
+    /// Like [`Gpu::host_buffers`](crate::Gpu::host_buffers), with this queue's
+    /// [priority](Self::host_buffer).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`host_buffer`](Self::host_buffer).
+    pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {
+        self.0.pools.host(self.priority()).buffers(lengths).await
     }
 
     /// Returns a fence for the end of all work that has been submitted to this queue.

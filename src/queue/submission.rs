@@ -109,7 +109,7 @@ impl Submission {
     /// Fails with [`Full`](crate::ErrorKind::Full) once live slots take 4 MiB, at 64 bytes or more
     /// each.
     pub fn slot<T: Pod>(&self) -> Result<Slot<T>> {
-        Slot::new(&self.queue.0.pools.slots, &self.encoder)
+        Slot::new(&self.queue.0.pools, &self.encoder)
     }
 
     /// Holds `value` until the work is done, and then drops it off the workers.

@@ -58,7 +58,7 @@ pub(crate) struct Engine {
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
     /// One for each `Role`.
-    pub(crate) pools: [Pool; 5],
+    pub(crate) pools: [Pool; 6],
 }
 
 impl Engine {
@@ -69,6 +69,7 @@ impl Engine {
             Pool::resident("loader", &driver)?,
             Pool::new("compiler", cores(), &driver),
             Pool::new("copier", config.copy_threads, &driver),
+            Pool::new("copier", config.copy_threads, &driver),
         ];
         let engine = Self::without_poller(driver, config, pools);
         poller::start(&engine.schedule).map(|()| engine)
@@ -77,7 +78,7 @@ impl Engine {
     pub(crate) fn without_poller(
         driver: Arc<dyn Driver>,
         config: Config,
-        pools: [Pool; 5],
+        pools: [Pool; 6],
     ) -> Arc<Self> {
         Arc::new(Self {
             driver,

@@ -28,6 +28,8 @@ pub(crate) enum Role {
     Compiler,
     /// Copies to and from staging.
     Copier,
+    /// The same for `High` queues, as a normal transfer's source may stall all of its threads.
+    HighCopier,
 }
 
 impl Engine {

@@ -10,7 +10,7 @@ use crate::encode::Operand;
 use crate::memory::StagingWaiter;
 use crate::runtime::{PIECE_BYTES, Role};
 use crate::timeline::Access;
-use crate::{GpuFuture, Queue, Result};
+use crate::{GpuFuture, Priority, Queue, Result};
 
 /// The pieces that a bulk transfer has waiting for each thread, so that none idles while the task
 /// wakes.
@@ -37,6 +37,13 @@ impl<'a> Transfer<'a> {
 
     fn most_jobs(&self) -> usize {
         self.queue.engine().config.copy_threads * JOBS_PER_THREAD
+    }
+
+    fn copier(&self) -> Role {
+        match self.queue.priority() {
+            Priority::Normal => Role::Copier,
+            Priority::High => Role::HighCopier,
+        }
     }
 
     /// Writes `to` with what `read` gives for each offset.
@@ -73,7 +80,7 @@ impl<'a> Transfer<'a> {
                     Ok(staging.piece(Arc::new(staged), &liveness))
                 };
                 started = range.end;
-                jobs.push_back((range, engine.call_unless_dropped(Role::Copier, fill)?));
+                jobs.push_back((range, engine.call_unless_dropped(self.copier(), fill)?));
             }
             let Some((range, job)) = jobs.pop_front() else {
                 break;
@@ -109,7 +116,7 @@ impl<'a> Transfer<'a> {
             while let Some((range, piece)) = arrivals.next().await? {
                 let write = write.clone();
                 let drain = move |_: &_| write(range.start, piece.bytes()?);
-                jobs.push_back(engine.call_unless_dropped(Role::Copier, drain)?);
+                jobs.push_back(engine.call_unless_dropped(self.copier(), drain)?);
                 if jobs.len() == self.most_jobs() {
                     jobs.pop_front().expect("there are some").await?;
                 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use super::cost::Cost;
 use super::encoder::{Encoder, Mode};
+use super::traffic::{Direction, Traffic};
 use crate::admission::{DeviceRoom, MOST_PLACES};
 use crate::driver::{Address, Capture, Extent, Graph};
 use crate::runtime::{Engine, Role};
@@ -22,6 +23,8 @@ pub(crate) struct Captured {
     held: HashMap<usize, Arc<dyn Resource>>,
     /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
+    /// The bytes that it gives the copy engines, by `Direction`.
+    pub(super) traffic: [usize; 2],
     /// What it has allocated, by size.
     allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
@@ -262,6 +265,7 @@ impl Encoder {
         &self,
         replayable: &Arc<Replayable>,
         stop_state: Option<(&Region, &[u8])>,
+        traffic: &Arc<Traffic>,
     ) -> Result<()> {
         let priority = self.call(|driver, stream| driver.priority(stream))?;
         let cost = match replayable.priority.swap(priority, Relaxed) == priority {
@@ -286,6 +290,9 @@ impl Encoder {
             self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
                 driver.fill(state, bytes, on)
             })?;
+        }
+        for direction in Direction::BOTH {
+            self.count_traffic(traffic, direction, captured.traffic[direction as usize]);
         }
         self.enqueue(cost, |driver, stream| {
             let mut graph = replayable.graph.lock();

@@ -5,12 +5,18 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
+use super::traffic::{Direction, Traffic};
 use crate::driver::{Function, Params};
 use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
 
 impl Encoder {
-    pub(crate) fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
+    pub(crate) fn copy(
+        &self,
+        from: Operand<'_>,
+        to: Operand<'_>,
+        traffic: &Arc<Traffic>,
+    ) -> Result<()> {
         require_same_len(from.len, to.len)?;
         assert_eq!(from.bytes, to.bytes, "the elements are of one type");
         let is_peers = |it: &Operand<'_>| {
@@ -28,9 +34,21 @@ impl Encoder {
                     "the source and the target of a copy overlap",
                 ));
             }
+            let by_kernel = match Direction::of(from, to) {
+                None => from.is_pinned(),
+                Some(direction) => {
+                    // A variable may be `__constant__`, which kernels must not write.
+                    let by_kernel =
+                        !to.is_variable() && self.avoids_copy_engine(traffic, direction);
+                    if !by_kernel {
+                        self.count_traffic(traffic, direction, to.bytes);
+                    }
+                    by_kernel
+                }
+            };
             // SAFETY: the submission holds both ranges, which have the same size.
             self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {
-                match from.is_pinned() && to.is_pinned() {
+                match by_kernel {
                     true => driver.copy_by_kernel(target, source, stream),
                     false => driver.copy(target, source, stream),
                 }

@@ -24,6 +24,7 @@ mod encoder;
 mod operand;
 mod order;
 mod ranges;
+mod traffic;
 mod uses;
 
 pub(crate) use capture::Replayable;
@@ -33,3 +34,4 @@ pub(crate) use encoder::Encoder;
 pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
 pub use ranges::Rows;
+pub(crate) use traffic::{CopyLoad, Traffic};

@@ -118,6 +118,11 @@ impl<'a> Operand<'a> {
             .filter(|region| region.bytes() == self.bytes && !self.unordered)
     }
 
+    pub(super) fn is_variable(&self) -> bool {
+        self.region()
+            .is_some_and(|it| it.storage().module().is_some())
+    }
+
     pub(super) fn is_pinned(&self) -> bool {
         self.region().is_some_and(|it| it.storage().is_pinned())
     }

@@ -28,6 +28,7 @@ pub(crate) use staging::{Piece, STAGING_BYTES, Staged, Staging, StagingWaiter};
 pub(crate) use streaming::{copy_past_cache, write_past_cache, write_through_cache};
 pub use view::{View, ViewMut};
 
+use crate::encode::CopyLoad;
 use crate::runtime::Engine;
 use crate::timeline::Timelines;
 use crate::track::{ALIGNMENT, Storage};
@@ -62,6 +63,8 @@ pub(crate) struct Pools {
     staging: Arc<StagingPool>,
     high_staging: Arc<StagingPool>,
     pub(crate) tables: Arc<Tables>,
+    /// What is on its way between pinned memory and the device.
+    pub(crate) copy_load: Arc<CopyLoad>,
 }
 
 impl Pools {
@@ -77,6 +80,7 @@ impl Pools {
             staging: StagingPool::open(room, STAGING_BYTES)?,
             high_staging: StagingPool::open(room, 0)?,
             tables: Tables::open(room)?,
+            copy_load: Arc::default(),
         })
     }
 

@@ -5,6 +5,7 @@ use std::ops::{Range, RangeBounds};
 use bytemuck::Pod;
 
 use super::Submission;
+use crate::encode::Operand;
 use crate::{DeviceBuffer, Download, Error, HostBuffer, Result, Rows, Source, Target};
 
 impl Submission {
@@ -19,7 +20,11 @@ impl Submission {
         from: &impl Source<Element = T>,
         to: &mut impl Target<Element = T>,
     ) -> Result<()> {
-        self.encoder.copy(from.operand(), to.operand())
+        self.copy_operand(from.operand(), to.operand())
+    }
+
+    pub(super) fn copy_operand(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
+        self.encoder.copy(from, to, &self.queue.0.traffic)
     }
 
     /// Copies a range of a buffer or view to another place in it, which starts at `to`.
@@ -35,8 +40,7 @@ impl Submission {
     ) -> Result<()> {
         let all = buffer.operand();
         let from = all.slice::<T>(from)?;
-        self.encoder
-            .copy(from, all.slice::<T>(to..to.saturating_add(from.len))?)
+        self.copy_operand(from, all.slice::<T>(to..to.saturating_add(from.len))?)
     }
 
     /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.

@@ -124,12 +124,14 @@ impl Submission {
 
     fn launch_graph(&self, graph: &Graph, lent: &[Extent]) -> Result<()> {
         self.encoder.require_replayable(&graph.replayable, lent)?;
+        let traffic = &self.queue.0.traffic;
         let Some(state) = &graph.stop_state else {
-            return self.encoder.replay(&graph.replayable, None);
+            return self.encoder.replay(&graph.replayable, None, traffic);
         };
         let initial = self.initial_stop_state()?;
         let stop_state = (&**state, bytemuck::bytes_of(&initial));
-        self.encoder.replay(&graph.replayable, Some(stop_state))
+        self.encoder
+            .replay(&graph.replayable, Some(stop_state), traffic)
     }
 }
 

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
+use crate::encode::Traffic;
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
@@ -35,6 +36,7 @@ pub(crate) struct Inner {
     pub(crate) stream: Arc<SharedStream>,
     pub(super) pools: Arc<Pools>,
     pub(super) staging: Arc<Staging>,
+    pub(super) traffic: Arc<Traffic>,
     /// Started by the first `offload`.
     pub(super) thread: Mutex<Option<Arc<Pool>>>,
     _counted: Option<HighQueue>,
@@ -52,6 +54,7 @@ impl Queue {
             name,
             stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
             staging: Staging::new(pools.staging(timeline.room().priority())),
+            traffic: Traffic::new(&pools.copy_load),
             timeline,
             pools,
             thread: Mutex::new(None),

@@ -2,7 +2,8 @@
 //!
 //! The driver's copy from host to host waits for the stream. Its fills repeat at most four bytes,
 //! and in a graph each takes two places in the launch queue. Its scattered copies take a
-//! command for each range, or block. A kernel has none of these faults.
+//! command for each range, or block. Its copy engines ignore priority. A kernel has none of
+//! these faults.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;

@@ -93,7 +93,7 @@ impl<'a> Transfer<'a> {
     }
 
     pub(super) async fn copy(&self, from: Operand<'_>, to: Operand<'_>) -> Result<GpuFuture<()>> {
-        self.admit().await?.run(|s| s.encoder.copy(from, to))
+        self.admit().await?.run(|s| s.copy_operand(from, to))
     }
 
     /// Allocates uninitialised memory, without waiting for the queue to reach the allocation.
@@ -202,7 +202,7 @@ impl<'a> Transfer<'a> {
         let (admitted, mut staged) = staged.expect("it waited");
         copy_past_cache(staged.host_bytes()?, bytes);
         let staged = Arc::new(staged);
-        admitted.run(|s| s.encoder.copy(Operand::whole(&staged, bytes.len()), to))
+        admitted.run(|s| s.copy_operand(Operand::whole(&staged, bytes.len()), to))
     }
 
     /// Submits a piece that another thread has filled, unless its staging has been reclaimed.
@@ -212,7 +212,7 @@ impl<'a> Transfer<'a> {
         to: Operand<'_>,
     ) -> Result<Option<GpuFuture<()>>> {
         let admitted = self.admit().await?;
-        let copy = |Staged(it)| admitted.run(|s| s.encoder.copy(Operand::whole(&it, to.len), to));
+        let copy = |Staged(it)| admitted.run(|s| s.copy_operand(Operand::whole(&it, to.len), to));
         piece.take().map(copy).transpose()
     }
 }
@@ -265,7 +265,7 @@ impl<'a> Arrivals<'a> {
             let from = self.from.slice::<u8>(range.clone())?;
             let staged = Arc::new(staged);
             let copied =
-                admitted.run(|s| s.encoder.copy(from, Operand::whole(&staged, from.len)))?;
+                admitted.run(|s| s.copy_operand(from, Operand::whole(&staged, from.len)))?;
             self.submitted = range.end;
             let staging = &self.transfer.queue.0.staging;
             let piece = staging.piece(staged, &self.transfer.liveness);

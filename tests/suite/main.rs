@@ -48,6 +48,8 @@ mod payloads;
 mod peers;
 mod pinned_memory;
 mod priority;
+mod priority_copies;
+mod priority_memory;
 mod random_programs;
 mod raw_memory;
 mod results;

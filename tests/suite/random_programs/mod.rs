@@ -2,7 +2,7 @@
 
 mod captures;
 
-use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Slot, WaitPolicy};
+use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Priority, Slot, WaitPolicy};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -31,6 +31,13 @@ enum Step {
         buffer: usize,
         len: usize,
         adopted: bool,
+    },
+    /// Copies a buffer to the host and back, through a host buffer of the queue's priority. If that
+    /// is `bulk`, it then goes to the device and back as a whole.
+    ThroughHost {
+        queue: usize,
+        buffer: usize,
+        bulk: bool,
     },
     /// The back half takes the place of the next buffer.
     Split(usize),
@@ -85,6 +92,8 @@ fn step() -> impl Strategy<Value = Step> {
         15 => (queue(), buffer()).prop_map(|(queue, from)| Step::Copy { queue, from }),
         15 => (queue(), buffer(), prop::sample::select(&LENGTHS[..]), prop::bool::weighted(0.2))
             .prop_map(|(queue, buffer, len, adopted)| Step::Replace { queue, buffer, len, adopted }),
+        10 => (queue(), buffer(), prop::bool::weighted(0.3))
+            .prop_map(|(queue, buffer, bulk)| Step::ThroughHost { queue, buffer, bulk }),
         8 => buffer().prop_map(Step::Split),
         5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::CopyWithin { queue, buffer }),
         5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::AddToHalves { queue, buffer }),
@@ -199,6 +208,26 @@ impl World {
                 (world.buffers[buffer], world.model[buffer]) = (new, vec![0; len]);
                 Ok(())
             }),
+            Step::ThroughHost {
+                queue,
+                buffer,
+                bulk,
+            } => {
+                let len = self.model[buffer].len();
+                let taken = self.queues[queue].host_buffer(if bulk { 1 << 18 } else { len });
+                let Some(mut host) = self.check(promptly(taken).await) else {
+                    return;
+                };
+                self.submit(queue, buffer, |s, world| {
+                    let values = &mut world.buffers[buffer];
+                    s.copy(values, &mut host.slice_mut(..len)?)?;
+                    s.fill(values, u32::MAX)?;
+                    if bulk {
+                        s.copy(&s.upload(&host)?, &mut host)?;
+                    }
+                    s.copy(&host.slice(..len)?, values)
+                });
+            }
             Step::Split(buffer) => {
                 let next = (buffer + 1) % BUFFERS;
                 let half = self.model[buffer].len() / 2;
@@ -302,8 +331,9 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
     let rig = Rig::simulated(Gpu::builder().room(40).wait_policy(policy)).await;
     let mut queues = Vec::new();
     let mut buffers = Vec::new();
-    for _ in 0..QUEUES {
-        queues.push(rig.queue_with_room(20).await);
+    for priority in [Priority::High, Priority::Normal, Priority::Normal] {
+        let builder = rig.gpu.queue_builder().room(20).priority(priority);
+        queues.push(builder.create().await.unwrap());
     }
     for _ in 0..BUFFERS {
         buffers.push(rig.queue.upload(&[0; 8]).await.unwrap());

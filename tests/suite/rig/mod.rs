@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cuda_await::sim::{self, Simulator};
-use cuda_await::{Deliver, Error, Fence, Gpu, GpuBuilder, GpuFuture, Queue};
+use cuda_await::{Deliver, Error, Fence, Gpu, GpuBuilder, GpuFuture, Priority, Queue};
 use cudarc::driver::{CudaEvent, CudaStream, sys};
 use tokio::sync::MutexGuard;
 
@@ -129,6 +129,11 @@ impl Rig {
 
     pub async fn another_queue(&self) -> Queue {
         self.gpu.queue().await.unwrap()
+    }
+
+    pub async fn high_queue(&self) -> Queue {
+        let builder = self.gpu.queue_builder().priority(Priority::High);
+        builder.create().await.unwrap()
     }
 
     pub async fn queue_with_room(&self, room: usize) -> Queue {

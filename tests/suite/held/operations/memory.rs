@@ -139,11 +139,13 @@ pub async fn slots(step: Step) -> Result<()> {
 
 pub async fn host_buffer(step: Step) -> Result<()> {
     let mut take = pin!(async {
-        if step.one_in(2) {
-            return step.gpu.host_buffer(step.len).await;
-        }
         let lengths = (step.len, step.below(4096));
-        let both: (Host, HostBuffer<u8>) = step.gpu.host_buffers(lengths).await?;
+        let both: (Host, HostBuffer<u8>) = match step.below(4) {
+            0 => return step.gpu.host_buffer(step.len).await,
+            1 => return step.queue.host_buffer(step.len).await,
+            2 => step.gpu.host_buffers(lengths).await?,
+            _ => step.queue.host_buffers(lengths).await?,
+        };
         Ok(both.0)
     });
     let buffer = match futures::poll!(&mut take) {

@@ -1,0 +1,169 @@
+//! `High` queues beside others' copies: staging, copy threads and the copy engines.
+
+use std::sync::{Arc, Barrier};
+
+use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Queue, Result, Submission};
+
+use crate::rig::*;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Both sides of a copy.
+struct Pair {
+    host: HostBuffer<u8>,
+    device: DeviceBuffer<u8>,
+}
+
+impl Pair {
+    async fn new(rig: &Rig, bytes: usize) -> Result<Self> {
+        Ok(Self {
+            host: rig.gpu.host_buffer(bytes).await?,
+            device: rig.queue.alloc_zeroed(bytes).await?,
+        })
+    }
+
+    fn copy(&mut self, s: &Submission, upload: bool) -> Result<()> {
+        match upload {
+            true => s.copy(&self.host, &mut self.device),
+            false => s.copy(&self.device, &mut self.host),
+        }
+    }
+
+    async fn submit(&mut self, queue: &Queue, upload: bool) -> Result<()> {
+        queue.submit(|s| self.copy(s, upload)).await.map(drop)
+    }
+}
+
+#[tokio::test]
+async fn a_source_that_stalls_every_copy_thread_delays_no_high_transfer() -> Result<()> {
+    /// Meets the test twice on a copy thread.
+    struct Stalling(Arc<Barrier>);
+    impl AsRef<[u8]> for Stalling {
+        fn as_ref(&self) -> &[u8] {
+            if std::thread::current().name() == Some("gpu-copier") {
+                self.0.wait();
+                self.0.wait();
+            }
+            &[7]
+        }
+    }
+
+    let rig = Rig::with(Gpu::builder().copy_threads(1)).await;
+    let high = rig.high_queue().await;
+    let gate = Arc::new(Barrier::new(2));
+    let mut target = rig.queue.alloc_zeroed::<u8>(1).await?;
+    let source = Stalling(Arc::clone(&gate));
+    let stalled = rig.queue.upload_owned_into(source, &mut target);
+    let mut stalled = Box::pin(tokio::task::unconstrained(stalled));
+    assert_pending(&mut stalled);
+    gate.wait();
+
+    let (buffer, sent) = promptly(high.upload_owned(noise(MIB + 1))).await?;
+    let file = Arc::new(tempfile::tempfile().unwrap());
+    promptly(high.write_file(&file, 0, &buffer)).await?;
+    let mut read = high.alloc_zeroed::<u8>(sent.len()).await?;
+    promptly(high.read_file(&file, 0, &mut read)).await?;
+    assert!(promptly(high.download_owned_into(&read, vec![0; sent.len()])).await? == sent);
+    gate.wait();
+    promptly(stalled).await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_high_transfer_has_all_its_staging_while_normal_ones_hold_theirs() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = rig.high_queue().await;
+    let source = rig.queue.alloc_zeroed::<u8>(4 * MIB).await?;
+    let _holds = [rig.hold(&rig.queue).await, rig.hold(&high).await];
+    let queues = [&rig.queue, &rig.queue, &rig.queue, &rig.queue, &high];
+    let mut downloads = queues.map(|queue| Box::pin(queue.download(&source)));
+    downloads.iter_mut().for_each(assert_pending);
+    assert_eq!(rig.gpu.stats().in_flight, 5 * 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn copies_of_any_alignment_pass_bulk_that_goes_the_same_way() -> Result<()> {
+    let rig = Rig::new().await;
+    let high = rig.high_queue().await;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut small = Pair::new(&rig, 2 * MIB).await?;
+    let sent = noise(2 * MIB);
+    small.host.try_write()?.copy_from_slice(&sent);
+    let mut back = rig.gpu.host_buffer::<u8>(2 * MIB).await?;
+    let hold = rig.hold_watched(&rig.queue).await;
+    bulk.submit(&rig.queue, true).await?;
+    bulk.submit(&rig.queue, false).await?;
+    for len in [1, 15, 17, 64 * KIB, MIB + 3] {
+        for (from, to) in [(0, 0), (3, 3), (4, 8), (1, 2)] {
+            let there_and_back = high.run(|s| {
+                s.fill(&mut back, 0)?;
+                let mut on_device = small.device.slice_mut(to..to + len)?;
+                s.copy(&small.host.slice(from..from + len)?, &mut on_device)?;
+                s.copy(&on_device, &mut back.slice_mut(from..from + len)?)
+            });
+            promptly(there_and_back).await?;
+            let expected = [&vec![0; from], &sent[from..from + len], &[0; 32]].concat();
+            assert!(back.try_read()?.starts_with(&expected), "{len} at {from}");
+        }
+    }
+    let uploaded = promptly(high.upload(&sent)).await?;
+    assert!(promptly(high.download(&uploaded)).await? == sent);
+    rig.release(hold).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn many_pieces_and_replays_count_as_bulk() -> Result<()> {
+    let rig = Rig::new().await;
+    let high = rig.high_queue().await;
+    let mut piece = Pair::new(&rig, 128 * KIB).await?;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut small = Pair::new(&rig, KIB).await?;
+    let graph = rig.queue.capture(|s| bulk.copy(s, false)).await?;
+    let hold = rig.hold_watched(&rig.queue).await;
+    for _ in 0..8 {
+        piece.submit(&rig.queue, true).await?;
+    }
+    let replay = |s: &Submission| s.replay_with(&graph, (&mut bulk.host,));
+    drop(rig.queue.submit(replay).await?);
+    for upload in [true, false] {
+        promptly(high.run(|s| small.copy(s, upload))).await?;
+    }
+    rig.release(hold).await;
+    Ok(())
+}
+
+/// A small upload is held in the copy engine, so another that waits for it is the engine's too.
+#[tokio::test]
+async fn every_other_copy_is_left_to_the_copy_engine() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = rig.high_queue().await;
+    let normal = rig.another_queue().await;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut blocker = Pair::new(&rig, KIB).await?;
+    let mut small = Pair::new(&rig, KIB).await?;
+    // Bulk that has ended, bulk that goes the other way, and bulk beside a normal queue.
+    for (queue, upload, ended) in [
+        (&high, true, true),
+        (&high, false, false),
+        (&normal, true, false),
+    ] {
+        if ended {
+            rig.queue.run(|s| bulk.copy(s, upload)).await?;
+        }
+        let hold = rig.hold(&rig.queue).await;
+        blocker.submit(&rig.queue, true).await?;
+        if !ended {
+            bulk.submit(&rig.queue, upload).await?;
+        }
+        let mut copy = queue.submit(|s| small.copy(s, true)).await?;
+        rig.settle().await;
+        assert_pending(&mut copy);
+        drop(hold);
+        promptly(copy).await?;
+        rig.queue.fence().await?;
+    }
+    Ok(())
+}

@@ -36,14 +36,11 @@ impl Encoder {
             }
             let by_kernel = match Direction::of(from, to) {
                 None => from.is_pinned(),
-                Some(direction) => {
-                    // A variable may be `__constant__`, which kernels must not write.
-                    let by_kernel =
-                        !to.is_variable() && self.avoids_copy_engine(traffic, direction);
-                    if !by_kernel {
-                        self.count_traffic(traffic, direction, to.bytes);
-                    }
-                    by_kernel
+                // A variable may be `__constant__`, which kernels must not write.
+                Some(way) if self.avoids_copy_engine(traffic, way) && !to.is_variable() => true,
+                Some(way) => {
+                    self.count_traffic(traffic, way, to.bytes);
+                    false
                 }
             };
             // SAFETY: the submission holds both ranges, which have the same size.

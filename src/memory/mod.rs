@@ -90,9 +90,10 @@ impl Pools {
 
     /// Pins what only `High` queues use, so that none waits behind another pool's growth. Blocks.
     pub(crate) fn reserve_for_high(&self) {
-        let primed = self.kept.reserve(MOST_KEPT);
+        let buffers = self.kept.reserve(MOST_KEPT);
+        let staging = self.high_staging.pinned.reserve(STAGING_BYTES);
         // After a failure they grow on demand, and whoever needs that is told.
-        if let Err(error) = primed.and_then(|()| self.high_staging.pinned.reserve(STAGING_BYTES)) {
+        if let Err(error) = buffers.and(staging) {
             self.engine().observe(error);
         }
     }

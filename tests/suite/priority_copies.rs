@@ -35,6 +35,14 @@ impl Pair {
     }
 }
 
+/// Holds an idle queue in its next copy. A GPU can only be held before that, with its engine free.
+async fn hold_copy(rig: &Rig, queue: &Queue) -> Hold {
+    match &rig.simulator {
+        Some(simulator) => Box::new(simulator.hold_copy(queue)),
+        None => rig.hold(queue).await,
+    }
+}
+
 #[tokio::test]
 async fn a_source_that_stalls_every_copy_thread_delays_no_high_transfer() -> Result<()> {
     /// Meets the test twice on a copy thread.
@@ -87,14 +95,19 @@ async fn a_high_transfer_has_all_its_staging_while_normal_ones_hold_theirs() -> 
 async fn copies_of_any_alignment_pass_bulk_that_goes_the_same_way() -> Result<()> {
     let rig = Rig::new().await;
     let high = rig.high_queue().await;
-    let mut bulk = Pair::new(&rig, MIB).await?;
+    let other = rig.another_queue().await;
+    let mut up = Pair::new(&rig, MIB).await?;
+    let mut down = Pair::new(&rig, MIB).await?;
     let mut small = Pair::new(&rig, 2 * MIB).await?;
     let sent = noise(2 * MIB);
     small.host.try_write()?.copy_from_slice(&sent);
     let mut back = rig.gpu.host_buffer::<u8>(2 * MIB).await?;
-    let hold = rig.hold_watched(&rig.queue).await;
-    bulk.submit(&rig.queue, true).await?;
-    bulk.submit(&rig.queue, false).await?;
+    let _holds = [
+        hold_copy(&rig, &rig.queue).await,
+        hold_copy(&rig, &other).await,
+    ];
+    up.submit(&rig.queue, true).await?;
+    down.submit(&other, false).await?;
     for len in [1, 15, 17, 64 * KIB, MIB + 3] {
         for (from, to) in [(0, 0), (3, 3), (4, 8), (1, 2)] {
             let there_and_back = high.run(|s| {
@@ -110,7 +123,7 @@ async fn copies_of_any_alignment_pass_bulk_that_goes_the_same_way() -> Result<()
     }
     let uploaded = promptly(high.upload(&sent)).await?;
     assert!(promptly(high.download(&uploaded)).await? == sent);
-    rig.release(hold).await;
+    assert!(!rig.queue.fence().is_done()? && !other.fence().is_done()?);
     Ok(())
 }
 
@@ -118,20 +131,24 @@ async fn copies_of_any_alignment_pass_bulk_that_goes_the_same_way() -> Result<()
 async fn many_pieces_and_replays_count_as_bulk() -> Result<()> {
     let rig = Rig::new().await;
     let high = rig.high_queue().await;
+    let other = rig.another_queue().await;
     let mut piece = Pair::new(&rig, 128 * KIB).await?;
     let mut bulk = Pair::new(&rig, MIB).await?;
     let mut small = Pair::new(&rig, KIB).await?;
     let graph = rig.queue.capture(|s| bulk.copy(s, false)).await?;
-    let hold = rig.hold_watched(&rig.queue).await;
+    let _holds = [
+        hold_copy(&rig, &rig.queue).await,
+        hold_copy(&rig, &other).await,
+    ];
     for _ in 0..8 {
         piece.submit(&rig.queue, true).await?;
     }
     let replay = |s: &Submission| s.replay_with(&graph, (&mut bulk.host,));
-    drop(rig.queue.submit(replay).await?);
+    drop(other.submit(replay).await?);
     for upload in [true, false] {
         promptly(high.run(|s| small.copy(s, upload))).await?;
     }
-    rig.release(hold).await;
+    assert!(!rig.queue.fence().is_done()? && !other.fence().is_done()?);
     Ok(())
 }
 
@@ -153,7 +170,7 @@ async fn every_other_copy_is_left_to_the_copy_engine() -> Result<()> {
         if ended {
             rig.queue.run(|s| bulk.copy(s, upload)).await?;
         }
-        let hold = rig.hold(&rig.queue).await;
+        let hold = rig.sim().hold_copy(&rig.queue);
         blocker.submit(&rig.queue, true).await?;
         if !ended {
             bulk.submit(&rig.queue, upload).await?;

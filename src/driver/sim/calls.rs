@@ -303,7 +303,7 @@ impl Driver for Simulated {
     }
 
     unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
-        self.submit("cuMemcpyAsync", on, Command::Copy(to, from))
+        self.submit("cuMemcpyAsync", on, Command::CopyByKernel(to, from))
     }
 
     unsafe fn copy_peer(

@@ -32,6 +32,8 @@ pub(crate) enum Command {
     Launch(Arc<str>, LaunchConfig, Params),
     /// To the first, from the second.
     Copy(Extent, Extent),
+    /// The same, with no copy engine.
+    CopyByKernel(Extent, Extent),
     CopyRows {
         to: Pitched,
         from: Pitched,
@@ -62,7 +64,7 @@ impl Command {
             Self::Launch(_, _, ref params) => {
                 params.list().iter().filter_map(|it| it.memory).collect()
             }
-            Self::Copy(to, from) => smallvec![from, to],
+            Self::Copy(to, from) | Self::CopyByKernel(to, from) => smallvec![from, to],
             Self::CopyRows { to, from, .. } => smallvec![from.extent, to.extent],
             Self::CopySpans { to, from, table } => smallvec![table, from, to],
             Self::Fill(to, _) => smallvec![to],
@@ -83,6 +85,7 @@ impl Command {
                 element.len().div_ceil(FILL_BYTES) + 1
             }
             Self::Copy(..)
+            | Self::CopyByKernel(..)
             | Self::CopyRows { .. }
             | Self::CopySpans { .. }
             | Self::Fill(..)
@@ -110,7 +113,7 @@ impl Command {
             Self::Launch(_, config, params) => {
                 twin.map_or(Ok(()), |twin| twin(config, params, step))?
             }
-            Self::Copy(to, from) => copy(to, 0, from, 0, to.bytes),
+            Self::Copy(to, from) | Self::CopyByKernel(to, from) => copy(to, 0, from, 0, to.bytes),
             Self::CopyRows {
                 to,
                 from,

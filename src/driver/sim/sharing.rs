@@ -13,10 +13,8 @@ pub(super) enum CopyEngine {
 
 impl State {
     pub(super) fn copy_engine(&self, command: &Command) -> Option<CopyEngine> {
-        let (to, from) = match command {
-            Command::Copy(to, from) => (to, from),
-            Command::CopyRows { to, from, .. } => (&to.extent, &from.extent),
-            _ => return None,
+        let Command::Copy(to, from) = command else {
+            return None;
         };
         match [to, from].map(|it| self.memory.is_on_device(it.start)) {
             [true, false] => Some(CopyEngine::ToDevice),

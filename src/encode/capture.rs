@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use super::cost::Cost;
 use super::encoder::{Encoder, Mode};
-use super::traffic::{Direction, Traffic};
+use super::traffic::Traffic;
 use crate::admission::{DeviceRoom, MOST_PLACES};
 use crate::driver::{Address, Capture, Extent, Graph};
 use crate::runtime::{Engine, Role};
@@ -23,8 +23,8 @@ pub(crate) struct Captured {
     held: HashMap<usize, Arc<dyn Resource>>,
     /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
-    /// The bytes that it gives the copy engines, by `Direction`.
-    pub(super) traffic: [usize; 2],
+    /// What it adds to a `CopyLoad`.
+    pub(super) traffic: [usize; 3],
     /// What it has allocated, by size.
     allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
@@ -291,8 +291,8 @@ impl Encoder {
                 driver.fill(state, bytes, on)
             })?;
         }
-        for direction in Direction::BOTH {
-            self.count_traffic(traffic, direction, captured.traffic[direction as usize]);
+        for (index, amount) in captured.traffic.into_iter().enumerate() {
+            self.count_traffic(traffic, index, amount);
         }
         self.enqueue(cost, |driver, stream| {
             let mut graph = replayable.graph.lock();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
-use super::traffic::{Direction, Traffic};
+use super::traffic::{BULK, Direction, Traffic};
 use crate::driver::{Function, Params};
 use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
@@ -37,14 +37,20 @@ impl Encoder {
             let by_kernel = match Direction::of(from, to) {
                 None => from.is_pinned(),
                 // A variable may be `__constant__`, which kernels must not write.
-                Some(way) if self.avoids_copy_engine(traffic, way) && !to.is_variable() => true,
+                Some(way)
+                    if self.avoids_copy_engine(traffic, way, to.bytes) && !to.is_variable() =>
+                {
+                    true
+                }
                 Some(way) => {
-                    self.count_traffic(traffic, way, to.bytes);
+                    self.count_traffic(traffic, way as usize, to.bytes);
                     false
                 }
             };
+            let cost = Cost::plain(to.bytes as u64);
+            let cost = if to.bytes < BULK { cost } else { cost.long() };
             // SAFETY: the submission holds both ranges, which have the same size.
-            self.enqueue(Cost::plain(to.bytes as u64), |driver, stream| unsafe {
+            self.enqueue(cost, |driver, stream| unsafe {
                 match by_kernel {
                     true => driver.copy_by_kernel(target, source, stream),
                     false => driver.copy(target, source, stream),

@@ -2,7 +2,8 @@
 //!
 //! The device has an engine for each direction. It ignores priority, and stays with one stream for
 //! as long as that has copies queued. A kernel can copy beside it, but needs a free multiprocessor,
-//! so it is used only while other queues have bulk copies in flight.
+//! so it is used only while other queues have bulk copies in flight, and never while kernels that run
+//! until they are stopped may have every multiprocessor.
 //!
 //! A copy counts as in flight until its whole submission is settled.
 
@@ -17,7 +18,7 @@ use crate::timeline::Resource;
 
 /// The bytes in flight that make an engine busy. That is one piece of a transfer, and takes about
 /// as long as a copy by kernel.
-const BULK: usize = 1 << 20;
+pub(super) const BULK: usize = 1 << 20;
 /// A smaller copy is done before the next can be enqueued, so it is not worth counting.
 const SMALLEST_COUNTED: usize = 64 << 10;
 
@@ -28,8 +29,6 @@ pub(super) enum Direction {
 }
 
 impl Direction {
-    pub(super) const BOTH: [Self; 2] = [Self::ToDevice, Self::ToHost];
-
     /// Gives none unless the copy is between the host and the device.
     pub(super) fn of(from: Operand<'_>, to: Operand<'_>) -> Option<Self> {
         match (from.is_pinned(), to.is_pinned()) {
@@ -40,9 +39,12 @@ impl Direction {
     }
 }
 
-/// The bytes that the copy engines have in flight, by `Direction`.
+/// The bytes that the copy engines have in flight, by `Direction`, and then the blocks of stoppable
+/// kernels.
 #[derive(Default)]
-pub(crate) struct CopyLoad([AtomicUsize; 2]);
+pub(crate) struct CopyLoad([AtomicUsize; 3]);
+
+const STOPPABLE: usize = 2;
 
 /// One queue's part in the load of its `Gpu`.
 pub(crate) struct Traffic {
@@ -58,51 +60,75 @@ impl Traffic {
         })
     }
 
-    fn counters(&self, direction: Direction) -> [&AtomicUsize; 2] {
-        [&self.own, &*self.all].map(|load| &load.0[direction as usize])
+    fn counters(&self, index: usize) -> [&AtomicUsize; 2] {
+        [&self.own, &*self.all].map(|load| &load.0[index])
+    }
+
+    fn of_others(&self, index: usize) -> usize {
+        let [own, all] = self.counters(index).map(|it| it.load(Relaxed));
+        all.saturating_sub(own)
     }
 }
 
 /// Counts as traffic until its submission drops it.
-struct Copying {
+struct Counted {
     traffic: Arc<Traffic>,
-    direction: Direction,
-    bytes: usize,
+    index: usize,
+    amount: usize,
 }
 
-impl Resource for Copying {}
+impl Resource for Counted {}
 
-impl Drop for Copying {
+impl Drop for Counted {
     fn drop(&mut self) {
-        for counter in self.traffic.counters(self.direction) {
-            counter.fetch_sub(self.bytes, Relaxed);
+        for counter in self.traffic.counters(self.index) {
+            counter.fetch_sub(self.amount, Relaxed);
         }
     }
 }
 
 impl Encoder {
-    /// Whether a copy should be a kernel instead. A graph's never is, as nothing says what will be
-    /// in flight when it is replayed.
-    pub(super) fn avoids_copy_engine(&self, traffic: &Traffic, direction: Direction) -> bool {
-        if self.timeline.room().priority() != Priority::High || self.is_capturing() {
-            return false;
+    /// Whether a copy should be a kernel instead. Nothing says what will be in flight when a graph
+    /// is replayed, so its small copies always are.
+    pub(super) fn avoids_copy_engine(
+        &self,
+        traffic: &Traffic,
+        direction: Direction,
+        bytes: usize,
+    ) -> bool {
+        let multiprocessors = || self.engine().driver().capabilities().multiprocessors as usize;
+        match self.timeline.room().priority() {
+            Priority::Normal => false,
+            Priority::High if self.is_capturing() => bytes < BULK,
+            Priority::High => {
+                traffic.of_others(direction as usize) >= BULK
+                    && traffic.of_others(STOPPABLE) < multiprocessors()
+            }
         }
-        let [own, all] = traffic.counters(direction).map(|it| it.load(Relaxed));
-        all.saturating_sub(own) >= BULK
     }
 
-    /// Notes that the next command gives a copy engine so many `bytes`.
-    pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, direction: Direction, bytes: usize) {
+    /// Notes that the next command launches so many `blocks`, which may run until they are stopped.
+    pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u32) {
+        self.count_traffic(traffic, STOPPABLE, blocks as usize);
+    }
+
+    /// Notes that the next command adds `amount` to the load at `index`.
+    pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, index: usize, amount: usize) {
+        let matters = match index {
+            STOPPABLE => amount > 0,
+            _ => amount >= SMALLEST_COUNTED && self.engine().has_high_queue(),
+        };
         if let Some(captured) = self.captured() {
-            captured.borrow_mut().traffic[direction as usize] += bytes;
-        } else if bytes >= SMALLEST_COUNTED && self.engine().has_high_queue() {
-            for counter in traffic.counters(direction) {
-                counter.fetch_add(bytes, Relaxed);
+            captured.borrow_mut().traffic[index] += amount;
+        } else if matters {
+            for counter in traffic.counters(index) {
+                counter.fetch_add(amount, Relaxed);
             }
-            self.hold(&Arc::new(Copying {
-                traffic: Arc::clone(traffic),
-                direction,
-                bytes,
+            let traffic = Arc::clone(traffic);
+            self.hold(&Arc::new(Counted {
+                traffic,
+                index,
+                amount,
             }));
         }
     }

@@ -86,8 +86,14 @@ impl Submission {
         config: impl Into<LaunchConfig>,
         args: impl Args,
     ) -> Result<()> {
+        let config = config.into();
+        if self.stopping.state.get().is_some() {
+            let grid = config.grid;
+            let blocks = grid.x.saturating_mul(grid.y).saturating_mul(grid.z);
+            self.encoder.count_stoppable(&self.queue.0.traffic, blocks);
+        }
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(&self.encoder, &config.into(), args) }
+        unsafe { kernel.launch(&self.encoder, &config, args) }
     }
 
     /// Allocates `len` zeroed elements on the device.

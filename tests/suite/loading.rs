@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuda_await::{ErrorKind, Gpu, GpuFuture, Priority, Queue, Result, sim};
+use cuda_await::{ErrorKind, Gpu, GpuFuture, Queue, Result, sim};
 use futures::FutureExt;
 use futures::future::try_join_all;
 
@@ -81,8 +81,7 @@ async fn deep_queue(rig: &Rig, load: &mut (impl Future + Unpin)) -> Result<sim::
 #[tokio::test]
 async fn a_deep_queue_drains_while_shallow_ones_go_on() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let high = rig.gpu.queue_builder().priority(Priority::High);
-    let shallow = [high.create().await?, rig.another_queue().await];
+    let shallow = [rig.high_queue().await, rig.another_queue().await];
     let mut load = rig.gpu.load(PTX).boxed();
     let hold = deep_queue(&rig, &mut load).await?;
     assert!(is_held(&rig, &rig.queue));

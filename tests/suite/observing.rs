@@ -158,8 +158,7 @@ async fn backlogs_that_cost_high_work_its_hardware_queue_give_a_warning() -> Res
     }
     LazyLock::force(&LOG);
     let rig = Rig::simulated(Gpu::builder()).await;
-    let high = rig.gpu.queue_builder().priority(cuda_await::Priority::High);
-    let _high = high.create().await?;
+    let _high = rig.high_queue().await;
     let _hold = rig.sim().hold_all();
     for _ in 0..7 {
         let two = |s: &_| rig.kernels.empty(s).and(rig.kernels.empty(s));

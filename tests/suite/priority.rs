@@ -1,19 +1,15 @@
 //! `High` work beside queues that fill the hardware queues or the device's room.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
-use cuda_await::{ErrorKind, Gpu, GpuFuture, Priority, Queue, Result, sim};
+use cuda_await::{ErrorKind, Gpu, GpuFuture, Queue, Result, sim};
 use futures::future::{join_all, try_join_all};
 use futures::{FutureExt, StreamExt};
 
 use crate::rig::running::{Running, STARTED};
 use crate::rig::*;
-
-async fn high_queue(rig: &Rig) -> Queue {
-    let builder = rig.gpu.queue_builder().priority(Priority::High);
-    builder.create().await.unwrap()
-}
 
 async fn queues(rig: &Rig, count: usize) -> Vec<Queue> {
     join_all((0..count).map(|_| rig.another_queue())).await
@@ -31,9 +27,9 @@ fn fill(rig: &Rig, queues: &[Queue], kernels: usize) -> (Vec<sim::Hold>, Vec<usi
 }
 
 async fn assert_quick(rig: &Rig, high: &Queue) -> Result<()> {
-    let mut graph = high.capture(|s| rig.kernels.empty(s)).await?;
+    let graph = high.capture(|s| rig.kernels.empty(s)).await?;
     assert_eq!(promptly(high.run(|s| rig.kernels.echo(s, 7))).await?, 7);
-    promptly(high.run(|s| s.replay(&mut graph))).await?;
+    promptly(high.run(|s| s.replay(&graph))).await?;
     promptly(high.offload(|_| Ok(()))).await
 }
 
@@ -57,7 +53,7 @@ async fn eight_backlogs_hold_up_every_other_stream_and_seven_do_not() -> Result<
 async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
     for (count, backlogs) in [(0, 24), (1, 7), (2, 6), (9, 4)] {
         let rig = Rig::simulated(Gpu::builder()).await;
-        let high = join_all((0..count).map(|_| high_queue(&rig))).await;
+        let high = join_all((0..count).map(|_| rig.high_queue())).await;
         let (_holds, taken) = fill(&rig, &queues(&rig, 24).await, 4);
         assert_eq!(taken.iter().filter(|&&it| it > 1).count(), backlogs);
         for queue in &high {
@@ -70,7 +66,7 @@ async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
 #[tokio::test]
 async fn a_closure_of_two_kernels_is_a_backlog() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let high = high_queue(&rig).await;
+    let high = rig.high_queue().await;
     let all = queues(&rig, 24).await;
     let _holds = fill(&rig, &all, 0);
     let two = |it: &&Queue| {
@@ -84,7 +80,7 @@ async fn a_closure_of_two_kernels_is_a_backlog() -> Result<()> {
 #[tokio::test]
 async fn a_kernel_that_waits_for_another_queue_is_a_backlog_until_it_starts() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = high_queue(&rig).await;
+    let _high = rig.high_queue().await;
     let all = queues(&rig, 8).await;
     let _holds = fill(&rig, &all, 0);
     let hold = rig.sim().hold(&rig.queue);
@@ -99,7 +95,7 @@ async fn a_kernel_that_waits_for_another_queue_is_a_backlog_until_it_starts() ->
 #[tokio::test]
 async fn a_queue_with_a_backlog_drains_while_another_waits() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = high_queue(&rig).await;
+    let _high = rig.high_queue().await;
     let all = queues(&rig, 7).await;
     let (holds, _) = fill(&rig, &all, 2);
     let mut waiter = rig.queue.run(|s| rig.kernels.echo(s, 1));
@@ -114,7 +110,7 @@ async fn a_queue_with_a_backlog_drains_while_another_waits() -> Result<()> {
 #[tokio::test]
 async fn progress_wins_over_priority_where_backlogs_never_end() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = high_queue(&rig).await;
+    let _high = rig.high_queue().await;
     let (_holds, _) = fill(&rig, &queues(&rig, 7).await, 2);
     let mut waiter = rig.queue.submit(|s| rig.kernels.echo(s, 1));
     assert_pending(&mut waiter);
@@ -129,7 +125,7 @@ async fn normal_queues_go_on_beside_endless_kernels_and_a_high_queue_that_never_
 {
     let rig = Rig::new().await;
     let running = Running::load(&rig).await?;
-    let high = high_queue(&rig).await;
+    let high = rig.high_queue().await;
     let all = queues(&rig, 32).await;
     let mut endless = Vec::new();
     for queue in &all[24..] {
@@ -167,7 +163,7 @@ async fn normal_queues_go_on_beside_endless_kernels_and_a_high_queue_that_never_
 #[tokio::test]
 async fn high_work_passes_queues_that_hold_all_the_room() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let high = high_queue(&rig).await;
+    let high = rig.high_queue().await;
     let all = join_all((0..4).map(|_| rig.queue_with_room(512))).await;
     let (_holds, taken) = fill(&rig, &all, 600);
     assert_eq!(taken, [512; 4]);
@@ -182,7 +178,7 @@ async fn high_work_passes_queues_that_hold_all_the_room() -> Result<()> {
 #[tokio::test]
 async fn high_work_is_bounded_and_takes_turns_beyond_its_reserve() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder().room(16)).await;
-    let high = high_queue(&rig).await;
+    let high = rig.high_queue().await;
     let (holds, taken) = fill(&rig, std::slice::from_ref(&high), 100);
     assert_eq!(taken, [2 + 16]);
     let normal = rig.queue.clone();
@@ -203,5 +199,47 @@ async fn high_work_is_bounded_and_takes_turns_beyond_its_reserve() -> Result<()>
     }
     promptly(normal).await.unwrap()?;
     more.abort();
+    Ok(())
+}
+
+/// Afterwards every turn at the hardware queues must have come back.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn random_work_on_many_queues_ends_beside_high_queues_and_loads() -> Result<()> {
+    let rig = Arc::new(Rig::with(Gpu::builder().room(96)).await);
+    let mut all = queues(&rig, 14).await;
+    all.push(rig.high_queue().await);
+    let task = |seed| {
+        let rig = Arc::clone(&rig);
+        let all = all.clone();
+        tokio::spawn(async move {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            for round in 0..150 {
+                let queue = &all[rng.usize(..all.len())];
+                let fence = all[rng.usize(..all.len())].fence();
+                let kernels = rng.usize(..4);
+                let work = queue.run(|s| {
+                    if kernels == 2 {
+                        s.after(&fence)?;
+                    }
+                    (0..kernels).try_for_each(|_| rig.kernels.empty(s))?;
+                    rig.kernels.echo(s, round)
+                });
+                match rng.u32(..200) {
+                    0 => drop(rig.gpu.load(kernels::PTX).await?),
+                    1..100 => drop(work.now_or_never()),
+                    _ => assert_eq!(work.await?, round),
+                }
+            }
+            Ok::<_, cuda_await::Error>(())
+        })
+    };
+    for outcome in promptly(join_all((0..32).map(task))).await {
+        outcome.unwrap()?;
+    }
+    rig.assert_usable().await?;
+    if rig.simulator.is_some() {
+        rig.settle().await;
+        assert_eq!(fill(&rig, &all[..8], 2).1, [2, 2, 2, 2, 2, 2, 2, 0]);
+    }
     Ok(())
 }

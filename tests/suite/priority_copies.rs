@@ -184,3 +184,39 @@ async fn every_other_copy_is_left_to_the_copy_engine() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_small_copy_in_a_high_queues_graph_passes_bulk() -> Result<()> {
+    let rig = Rig::new().await;
+    let high = rig.high_queue().await;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut small = Pair::new(&rig, KIB).await?;
+    small.host.try_write()?.copy_from_slice(&noise(KIB));
+    let graph = high.capture(|s| small.copy(s, true)).await?;
+    let _hold = hold_copy(&rig, &rig.queue).await;
+    bulk.submit(&rig.queue, true).await?;
+    promptly(high.run(|s| s.replay_with(&graph, (&small.host,)))).await?;
+    assert!(promptly(high.download(&small.device)).await? == noise(KIB));
+    Ok(())
+}
+
+/// A kernel might never get a multiprocessor, while the engine is sure to come free.
+#[tokio::test]
+async fn a_copy_keeps_to_the_engine_while_stoppable_kernels_may_fill_the_device() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let running = running::Running::load(&rig).await?;
+    let high = rig.high_queue().await;
+    let other = rig.another_queue().await;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut small = Pair::new(&rig, KIB).await?;
+    let mut ran = other.alloc_zeroed(1).await?;
+    let _endless = rig.sim().hold(&other);
+    let _kernel = other.submit(|s| running.glance(s, &mut ran)).await?;
+    let hold = rig.sim().hold_copy(&rig.queue);
+    bulk.submit(&rig.queue, true).await?;
+    let mut copy = high.submit(|s| small.copy(s, true)).await?;
+    rig.settle().await;
+    assert_pending(&mut copy);
+    drop(hold);
+    promptly(copy).await
+}

@@ -18,6 +18,7 @@ struct Bench {
     driver: Arc<dyn Driver>,
     streams: [StreamRef<'static>; 2],
     block: Address,
+    hold: usize,
 }
 
 /// Runs `test` on a held device, where both streams have seen an allocation of 8 bytes.
@@ -25,7 +26,7 @@ fn with_bench(test: impl FnOnce(&Bench)) {
     let device = Device::new();
     let driver: Arc<dyn Driver> = Simulated::open(&device).unwrap();
     let _bound = Bound::new(&*driver).unwrap();
-    device.hold(None, false);
+    let hold = device.hold(None, false);
     let streams = [(); 2].map(|()| new_stream(&*driver));
     driver.create_pool().unwrap();
     let block = driver.allocate(8, streams[0]).unwrap();
@@ -36,6 +37,7 @@ fn with_bench(test: impl FnOnce(&Bench)) {
         driver,
         streams,
         block,
+        hold,
     };
     test(&bench);
     assert_eq!(bench.device.take_violations(), [""; 0]);
@@ -139,6 +141,10 @@ fn a_blocking_call_on_a_callers_thread() {
         let ptx = ".version 7.0 .entry deep(.param .b8 x[4096]) { .local .b8 stack[2048]; }";
         let image = Image::check(ptx.into()).unwrap();
         bench.caught(driver.load(&image), "which blocks");
+        // A load waits for the device.
+        bench.device.release(bench.hold);
+        let module = driver.in_background(|| driver.load(&image)).unwrap();
+        bench.device.hold(None, false);
 
         let pinned = driver
             .in_background(|| driver.allocate_pinned(8, &mut |call| call()))
@@ -146,7 +152,6 @@ fn a_blocking_call_on_a_callers_thread() {
         let copied = unsafe { driver.copy(target(pinned, 4), source(pinned + 4, 4), stream) };
         bench.caught(copied, "from host to host");
 
-        let module = driver.in_background(|| driver.load(&image)).unwrap();
         let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
         bench.device.set_twin("deep", Arc::new(|_, _, _| Ok(())));
         let config = LaunchConfig::new(1, 1);

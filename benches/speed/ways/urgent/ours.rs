@@ -58,7 +58,7 @@ async fn start_requests(ours: Arc<Ours>, queue: Queue, window: Window) -> JoinSe
 
 /// Gives its delay in microseconds.
 async fn request(ours: Arc<Ours>, queue: Queue, index: usize, started: Instant) -> Result<f64> {
-    let mut host = ours.gpu.host_buffer::<u8>(REQUEST_BYTES).await?;
+    let mut host = queue.host_buffer::<u8>(REQUEST_BYTES).await?;
     host.write().await?.copy_from_slice(contents(index));
     let work = queue.run(|s| {
         let device = s.upload(&host)?;

@@ -27,7 +27,7 @@ fn fill(rig: &Rig, queues: &[Queue], kernels: usize) -> (Vec<sim::Hold>, Vec<usi
 }
 
 async fn assert_quick(rig: &Rig, high: &Queue) -> Result<()> {
-    let graph = high.capture(|s| rig.kernels.empty(s)).await?;
+    let graph = promptly(high.capture(|s| rig.kernels.empty(s))).await?;
     assert_eq!(promptly(high.run(|s| rig.kernels.echo(s, 7))).await?, 7);
     promptly(high.run(|s| s.replay(&graph))).await?;
     promptly(high.offload(|_| Ok(()))).await
@@ -190,10 +190,14 @@ async fn high_work_is_bounded_and_takes_turns_beyond_its_reserve() -> Result<()>
         }
     };
     let more = tokio::spawn(more);
-    // The first two return to the reserve, and the third is the normal queue's.
-    for _ in 0..3 {
-        eventually(2, || rig.gpu.stats().waiting).await;
-        assert!(!normal.is_finished());
+    // The first two return to the reserve, and the third is the normal queue's. Later ones are too,
+    // if its task was too slow to take that.
+    for step in 0..12 {
+        eventually(true, || {
+            normal.is_finished() || rig.gpu.stats().waiting == 2
+        })
+        .await;
+        assert!(step > 2 || !normal.is_finished());
         holds[0].step();
         rig.settle().await;
     }

@@ -141,6 +141,7 @@ pub(crate) mod code {
     pub(crate) const NOT_FOUND: u32 = 500;
     pub(crate) const NOT_READY: u32 = 600;
     pub(crate) const NOT_SUPPORTED: u32 = 801;
+    pub(crate) const UNKNOWN: u32 = 999;
 }
 
 /// Our own words for a `CUresult`. The driver's need the driver, which may be what is missing.

@@ -65,7 +65,7 @@ impl State {
 
 /// Where a closure's places come from.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum Origin {
     #[default]
     Room,
     Reserve,
@@ -139,25 +139,25 @@ impl DeviceRoom {
         is_high: bool,
         blocked: &mut bool,
         take: bool,
-    ) -> Option<Source> {
+    ) -> Option<Origin> {
         let share = if take { 1 + ONE_CLOSURE } else { 0 };
         let uncontended =
             |word| (word & CONTENDED == 0 && self.free(word) > 0).then_some(word + share);
         if !is_high && self.word.fetch_update(AcqRel, Acquire, uncontended).is_ok() {
-            return Some(Source::Room);
+            return Some(Origin::Room);
         }
         let mut state = self.state.lock();
         let word = self.word.fetch_or(CONTENDED, AcqRel);
         let position = blocked.then(|| state.position(line)).flatten();
-        let source = if is_high && self.has_reserve(word) {
-            Some(Source::Reserve)
+        let origin = if is_high && self.has_reserve(word) {
+            Some(Origin::Reserve)
         } else {
-            (position.unwrap_or(state.blocked.len()) < self.free(word)).then_some(Source::Room)
+            (position.unwrap_or(state.blocked.len()) < self.free(word)).then_some(Origin::Room)
         };
-        match source {
-            Some(source) if take => {
+        match origin {
+            Some(origin) if take => {
                 self.word.fetch_add(ONE_CLOSURE, AcqRel);
-                self.overdraw(source, 1);
+                self.overdraw(origin, 1);
                 if let Some(position) = position {
                     state.blocked.remove(position);
                 }
@@ -173,7 +173,7 @@ impl DeviceRoom {
         if state.blocked.is_empty() {
             self.word.fetch_and(!CONTENDED, AcqRel);
         }
-        source
+        origin
     }
 
     /// The queue with this `line` has no waiters any more.
@@ -187,10 +187,10 @@ impl DeviceRoom {
         }
     }
 
-    pub(super) fn overdraw(&self, source: Source, places: usize) {
-        match source {
-            Source::Room => _ = self.word.fetch_add(places as u64, AcqRel),
-            Source::Reserve => _ = self.reserved.fetch_add(places, AcqRel),
+    pub(super) fn overdraw(&self, origin: Origin, places: usize) {
+        match origin {
+            Origin::Room => _ = self.word.fetch_add(places as u64, AcqRel),
+            Origin::Reserve => _ = self.reserved.fetch_add(places, AcqRel),
         }
     }
 
@@ -199,8 +199,8 @@ impl DeviceRoom {
     }
 
     /// Returns whether the caller must `wake_blocked`.
-    pub(super) fn give_back(&self, source: Source, mut places: usize) -> bool {
-        if source == Source::Reserve {
+    pub(super) fn give_back(&self, origin: Origin, mut places: usize) -> bool {
+        if origin == Origin::Reserve {
             self.reserved.fetch_sub(std::mem::take(&mut places), AcqRel);
         }
         self.word.fetch_sub(places as u64, AcqRel) & CONTENDED != 0 || self.hardware.are_rationed()

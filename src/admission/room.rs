@@ -13,7 +13,7 @@ use std::sync::atomic;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::task::{Context, Poll, ready};
 
-use super::device::{DeviceRoom, Source};
+use super::device::{DeviceRoom, Origin};
 use super::line::{Line, Supply, Waiter};
 use crate::runtime::{Phase, Recheck};
 use crate::sync::{AtomicUsize, Mutex};
@@ -80,7 +80,7 @@ pub(crate) struct Turns {
 }
 
 impl Turns {
-    fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> Option<Source> {
+    fn admits(&mut self, asked: usize, line: &Arc<Line<Self>>, take: bool) -> Option<Origin> {
         let Level {
             used,
             device,
@@ -125,7 +125,7 @@ impl Turns {
 impl Supply for Turns {
     /// The places that a closure has asked for beforehand, or zero.
     type Want = usize;
-    type Grant = Source;
+    type Grant = Origin;
 
     fn size(asked: usize) -> usize {
         asked.max(1)
@@ -135,7 +135,7 @@ impl Supply for Turns {
         self.admits(asked, line, false).is_some()
     }
 
-    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<Source> {
+    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<Origin> {
         self.admits(asked, line, true).inspect(|_| {
             self.taken = true;
             self.rationed = false;
@@ -160,7 +160,7 @@ impl Supply for Turns {
 pub(crate) struct Charge {
     queue: usize,
     device: usize,
-    source: Source,
+    origin: Origin,
 }
 
 /// No closure opens on its queue until it is dropped.
@@ -235,7 +235,7 @@ impl Room {
 
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
         let granted = self.line.try_take(0)?;
-        Ok(granted.map(|source| self.turn(Phase::Draining, 0, source)))
+        Ok(granted.map(|origin| self.turn(Phase::Draining, 0, origin)))
     }
 
     pub(crate) fn poll_turn(
@@ -244,16 +244,16 @@ impl Room {
         asked: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Turn>> {
-        let source = ready!(self.line.poll_take(waiter, asked, cx))?;
-        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked, source)))
+        let origin = ready!(self.line.poll_take(waiter, asked, cx))?;
+        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked, origin)))
     }
 
-    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize, source: Source) -> Turn {
+    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize, origin: Origin) -> Turn {
         Turn {
             room: Arc::clone(self),
             refused_from,
             asked,
-            source,
+            origin,
             offloaded: false,
             charged: false,
         }
@@ -273,7 +273,7 @@ impl Room {
         }
         let was_full = used.fetch_sub(charge.queue, AcqRel) >= *limit;
         device.hardware.note_progress(&self.level);
-        device.give_back(charge.source, charge.device) || was_full
+        device.give_back(charge.origin, charge.device) || was_full
     }
 
     pub(crate) fn wake_waiters(&self) {
@@ -289,7 +289,7 @@ pub(crate) struct Turn {
     pub(crate) refused_from: Phase,
     /// The places that the closure asked for beforehand.
     pub(crate) asked: usize,
-    source: Source,
+    origin: Origin,
     offloaded: bool,
     /// A submission has taken over the turn's own place.
     charged: bool,
@@ -329,7 +329,7 @@ impl Turn {
         };
         if queue > 1 {
             level.used.fetch_add(queue - 1, AcqRel);
-            level.device.overdraw(self.source, device - 1);
+            level.device.overdraw(self.origin, device - 1);
         }
         let without_backlog = if is_backlog { 0 } else { queue };
         level.without_backlog.store(without_backlog, Release);
@@ -337,7 +337,7 @@ impl Turn {
         Charge {
             queue,
             device,
-            source: self.source,
+            origin: self.origin,
         }
     }
 }
@@ -352,7 +352,7 @@ impl Drop for Turn {
         let unused = Charge {
             queue: usize::from(!self.charged),
             device: 1,
-            source: self.source,
+            origin: self.origin,
         };
         // Its turn at the hardware queues ends here, unless the submission made a backlog.
         let is_wanted = room.give_back(unused) || room.device().hardware.are_rationed();

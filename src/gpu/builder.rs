@@ -80,7 +80,8 @@ impl GpuBuilder {
     }
 
     /// Sets how many driver commands may be in flight on all queues together before submitters
-    /// wait: 1 to 4,096, and by default 2,048.
+    /// wait: 1 to 4,096, and by default 2,048. [`High`](crate::Priority::High) queues have an eighth
+    /// more, which is theirs alone.
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self

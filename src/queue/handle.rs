@@ -133,8 +133,8 @@ impl Queue {
     /// # Errors
     ///
     /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room,
-    /// another closure has the queue just now, or admission is paused, as it is while a module
-    /// loads.
+    /// another closure has the queue just now, the queue is held for a load or a pause, or it has to
+    /// wait for a hardware queue beside a [`High`](Priority::High) one.
     pub fn try_submit<F, D>(&self, work: F) -> Result<GpuFuture<D>>
     where
         F: FnOnce(&Submission) -> Result<D>,

@@ -8,6 +8,9 @@ use super::Engine;
 /// Whose work goes first, on the device and in all that queues share.
 ///
 /// A block that is running is not interrupted, and normal work is never starved.
+///
+/// While a `Gpu` has a `High` queue, it keeps a hardware queue, room and pinned memory for it, and
+/// normal queues take turns at having a backlog.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -9,9 +9,9 @@ use super::exit::{self, Call};
 use super::library::Optional;
 use super::nvrtc::NO_DEVICE_RUNTIME;
 use super::{call, check};
-use crate::Result;
 use crate::driver::{Function, Image, Module, Occupancy};
-use crate::error::code::NOT_FOUND;
+use crate::error::code::{NOT_FOUND, UNKNOWN};
+use crate::{ErrorKind, Result};
 
 pub(super) fn load(image: &Image) -> Result<Module> {
     with_log(image, |options, values| {
@@ -63,11 +63,18 @@ fn with_log<T>(
         call(options.as_mut_ptr(), values.as_mut_ptr())
     });
     let called = called.map_err(|error| match error.driver_code() {
-        Some(NOT_FOUND) if has(b"LaunchDevice") => error.with_detail(NO_DEVICE_RUNTIME),
+        Some(NOT_FOUND | UNKNOWN) if has(b"LaunchDevice") => error.with_detail(NO_DEVICE_RUNTIME),
         _ => error,
     });
     called.map_err(|error| match CStr::from_bytes_until_nul(&log) {
-        Ok(log) if !log.is_empty() => error.with_detail(log.to_string_lossy().trim_end()),
+        Ok(log) if !log.is_empty() => {
+            let error = error.with_detail(log.to_string_lossy().trim_end());
+            // The linker has no code for an undefined symbol.
+            match error.driver_code() {
+                Some(UNKNOWN) => error.with_kind(ErrorKind::Compile),
+                _ => error,
+            }
+        }
         _ => error,
     })
 }

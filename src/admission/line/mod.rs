@@ -10,12 +10,10 @@
 //! that is polled enters again with its old ticket and more patience, so a slow one is served in
 //! the end.
 //!
-//! `High` waiters go before normal ones, but only so often. Once the oldest normal waiter has been
-//! passed enough, the line goes by arrival alone until that one is served. So nobody starves, and a
-//! `High` waiter cannot for ever block the very waiter whose task would release what it wants.
-//!
 //! The invariant, which `review` restores after every change: if the first waiter could be served,
 //! an offer is out.
+
+mod order;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,6 +23,7 @@ use std::task::{Context, Poll, Waker};
 use crossbeam_utils::CachePadded;
 use tokio::task;
 
+use self::order::{Passed, Ticket};
 use crate::runtime::{Engine, Phase, Recheck};
 use crate::sync::{MILLISECOND, Mutex, MutexGuard, Nanos, wake};
 use crate::{Priority, Result};
@@ -37,33 +36,6 @@ const PATIENCE_GROWTH: u16 = 4;
 const MOST_PATIENCE: u16 = 1024;
 /// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
 const PROBE_TICKS: u8 = 5;
-/// The grants to later `High` waiters that a normal one sits out. So it gets one in nine.
-const MOST_PASSES: u8 = 8;
-/// The probes, or about half a second, for which a later `High` waiter may block a normal one.
-const MOST_PROBES: u8 = 80;
-
-/// A waiter's place in line. `High` ones sort first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Ticket {
-    is_normal: bool,
-    arrival: u64,
-}
-
-impl Ticket {
-    /// The arrival of one that has not waited yet, which is after all others.
-    const NEW: u64 = u64::MAX;
-    const BEFORE_ALL_NORMAL: Self = Self {
-        is_normal: true,
-        arrival: 0,
-    };
-
-    fn new(priority: Priority) -> Self {
-        Self {
-            is_normal: priority == Priority::Normal,
-            arrival: Self::NEW,
-        }
-    }
-}
 
 /// What a line rations. Its methods run under the line's lock.
 pub(crate) trait Supply: Send + Sized + 'static {
@@ -105,13 +77,6 @@ struct State<S: Supply> {
     smallest: usize,
     ticking: bool,
     ticks_blocked: u8,
-}
-
-/// What the oldest normal waiter has put up with from `High` ones that came after it.
-#[derive(Default)]
-struct Passed {
-    grants: u8,
-    probes: u8,
 }
 
 struct Entry<S: Supply> {
@@ -397,44 +362,6 @@ impl<S: Supply> Line<S> {
 }
 
 impl<S: Supply> State<S> {
-    fn goes_by_arrival(&self) -> bool {
-        self.passed.grants >= MOST_PASSES || self.passed.probes >= MOST_PROBES
-    }
-
-    fn is_behind(&self, ticket: Ticket, other: Ticket) -> bool {
-        match self.goes_by_arrival() {
-            true => ticket.arrival > other.arrival,
-            false => ticket > other,
-        }
-    }
-
-    fn first(&self) -> Option<(Ticket, &Entry<S>)> {
-        let (&ticket, entry) = self.entries.first_key_value()?;
-        if self.goes_by_arrival() && self.passes(ticket) {
-            return self.oldest_normal().map(|it| (it, &self.entries[&it]));
-        }
-        Some((ticket, entry))
-    }
-
-    fn oldest_normal(&self) -> Option<Ticket> {
-        let mut normal = self.entries.range(Ticket::BEFORE_ALL_NORMAL..);
-        normal.next().map(|(&ticket, _)| ticket)
-    }
-
-    /// Whether `ticket` is `High`, and came after a normal waiter.
-    fn passes(&self, ticket: Ticket) -> bool {
-        let is_earlier = |normal: Ticket| normal.arrival < ticket.arrival;
-        !ticket.is_normal && self.oldest_normal().is_some_and(is_earlier)
-    }
-
-    fn take(&mut self, ticket: Ticket, want: S::Want, line: &Arc<Line<S>>) -> Option<S::Grant> {
-        let grant = self.supply.take(want, line)?;
-        if self.passes(ticket) {
-            self.passed.grants = self.passed.grants.saturating_add(1);
-        }
-        Some(grant)
-    }
-
     /// Going ahead of a waiter that is still waking up keeps the supply busy, and costs that waiter
     /// one round.
     fn may_overtake(&self) -> bool {

@@ -1,0 +1,90 @@
+//! Who is first in a line.
+//!
+//! `High` waiters go before normal ones, but only so often. Once the oldest normal waiter has been
+//! passed enough, the line goes by arrival alone until that one is served. So nobody starves, and a
+//! `High` waiter cannot for ever block the very waiter whose task would release what it wants.
+
+use std::sync::Arc;
+
+use super::{Entry, Line, State, Supply};
+use crate::Priority;
+
+/// The grants to later `High` waiters that a normal one sits out. So it gets one in nine.
+const MOST_PASSES: u8 = 8;
+/// The probes, or about half a second, for which a later `High` waiter may block a normal one.
+const MOST_PROBES: u8 = 80;
+
+/// A waiter's place in line. `High` ones sort first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket {
+    is_normal: bool,
+    pub(super) arrival: u64,
+}
+
+impl Ticket {
+    /// The arrival of one that has not waited yet, which is after all others.
+    pub(super) const NEW: u64 = u64::MAX;
+    const BEFORE_ALL_NORMAL: Self = Self {
+        is_normal: true,
+        arrival: 0,
+    };
+
+    pub(super) fn new(priority: Priority) -> Self {
+        Self {
+            is_normal: priority == Priority::Normal,
+            arrival: Self::NEW,
+        }
+    }
+}
+
+/// What the oldest normal waiter has put up with from `High` ones that came after it.
+#[derive(Default)]
+pub(super) struct Passed {
+    grants: u8,
+    pub(super) probes: u8,
+}
+
+impl<S: Supply> State<S> {
+    fn goes_by_arrival(&self) -> bool {
+        self.passed.grants >= MOST_PASSES || self.passed.probes >= MOST_PROBES
+    }
+
+    pub(super) fn is_behind(&self, ticket: Ticket, other: Ticket) -> bool {
+        match self.goes_by_arrival() {
+            true => ticket.arrival > other.arrival,
+            false => ticket > other,
+        }
+    }
+
+    pub(super) fn first(&self) -> Option<(Ticket, &Entry<S>)> {
+        let (&ticket, entry) = self.entries.first_key_value()?;
+        if self.goes_by_arrival() && self.passes(ticket) {
+            return self.oldest_normal().map(|it| (it, &self.entries[&it]));
+        }
+        Some((ticket, entry))
+    }
+
+    pub(super) fn oldest_normal(&self) -> Option<Ticket> {
+        let mut normal = self.entries.range(Ticket::BEFORE_ALL_NORMAL..);
+        normal.next().map(|(&ticket, _)| ticket)
+    }
+
+    /// Whether `ticket` is `High`, and came after a normal waiter.
+    pub(super) fn passes(&self, ticket: Ticket) -> bool {
+        let is_earlier = |normal: Ticket| normal.arrival < ticket.arrival;
+        !ticket.is_normal && self.oldest_normal().is_some_and(is_earlier)
+    }
+
+    pub(super) fn take(
+        &mut self,
+        ticket: Ticket,
+        want: S::Want,
+        line: &Arc<Line<S>>,
+    ) -> Option<S::Grant> {
+        let grant = self.supply.take(want, line)?;
+        if self.passes(ticket) {
+            self.passed.grants = self.passed.grants.saturating_add(1);
+        }
+        Some(grant)
+    }
+}

@@ -503,13 +503,14 @@ async fn a_flood_of_items_reaches_a_receiver_that_pauses_exactly_once() -> Resul
 }
 
 #[tokio::test]
-#[ignore = "needs a GPU"]
 async fn making_a_channel_does_not_block_behind_a_load() -> Result<()> {
-    let rig = Rig::real().await;
+    let rig = Rig::new().await;
     // Grows the pinned pool, so that the next channel gets as far as its device memory.
     let _first = rig.gpu.channel::<u32>(4).await?;
     let other = rig.another_queue().await;
-    let hold = rig.hold_watched(&rig.queue).await;
+    // Only other code's work makes a load wait inside the driver.
+    let stream = rig.stream();
+    let hold = stream.hold();
     let mut load = Box::pin(rig.gpu.load(crate::rig::kernels::PTX));
     eventually(true, || {
         assert_pending(&mut load);
@@ -520,7 +521,8 @@ async fn making_a_channel_does_not_block_behind_a_load() -> Result<()> {
     rig.settle().await;
     let mut channel = Box::pin(futures::future::maybe_done(rig.gpu.channel::<u32>(4)));
     _ = futures::poll!(&mut channel);
-    rig.release(hold).await;
+    assert_pending(&mut load);
+    drop(hold);
     promptly(load).await?;
     promptly(&mut channel).await;
     channel.as_mut().take_output().unwrap().map(drop)

@@ -46,7 +46,7 @@ unsafe fn grant(pool: sys::CUmemoryPool, device: sys::CUdevice) -> Result<()> {
 fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
     let pool = pool::create(owner.cudarc().cu_device())?;
     let stream = owner.own().stream.raw as sys::CUstream;
-    let mut both = [PROOF, [0; _]];
+    let mut both = [PROOF, [0; PROOF.len()]];
     let size = size_of_val(&both);
     let host = both.as_mut_ptr().cast();
     let mut start = 0;

@@ -138,9 +138,11 @@ impl Device {
         self.0.lock().clock.catch_ups.push(Arc::new(catch_up));
     }
 
-    /// Whether a call is waiting for the device, and so its thread for the test or the clock.
+    /// Whether a call is waiting for the device, and so its thread for the test or the clock. One
+    /// whose work is done does not count, though its thread may not have woken yet.
     pub(crate) fn blocks_a_call(&self) -> bool {
-        self.0.lock().blocked_calls > 0
+        let state = self.0.lock();
+        state.blocked_calls.iter().any(|it| state.is_unfinished(it))
     }
 
     pub(crate) fn settle(&self, then_skip: Duration) {

@@ -36,10 +36,13 @@ pub(super) struct State {
     pub(super) busy: bool,
     pub(super) started: bool,
     pub(super) exiting: bool,
-    /// The calls that are waiting for the device.
-    pub(super) blocked_calls: usize,
+    /// What each call that is waiting for the device waits for.
+    pub(super) blocked_calls: Vec<Arc<Work>>,
     handles: usize,
 }
+
+/// Streams, each with how many of its commands must be done.
+pub(super) type Work = [(usize, u64)];
 
 pub(super) struct Hold {
     pub(super) id: usize,
@@ -55,6 +58,11 @@ impl State {
     pub(super) fn new_handle(&mut self) -> usize {
         self.handles += 1;
         self.handles
+    }
+
+    pub(super) fn is_unfinished(&self, work: &Work) -> bool {
+        let is_behind = |&(stream, end): &(usize, u64)| self.streams.all[stream].done < end;
+        self.started && !self.rules.is_faulted() && work.iter().any(is_behind)
     }
 
     /// Starts a call that needs `context` to be current, if there is one.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
 use super::command::{Command, Step};
-use super::state::State;
+use super::state::{State, Work};
 use super::streams::{Pending, Progress};
 use crate::{Error, Result};
 
@@ -163,19 +163,16 @@ impl Shared {
         let mut state = self.lock();
         let streams = &state.streams;
         let ours = |&&index: &&usize| streams.all[index].context == context;
-        let ends: Vec<_> = (streams.active.iter().filter(ours))
+        let work: Arc<Work> = (streams.active.iter().filter(ours))
             .map(|&index| (index, streams.all[index].enqueued))
             .collect();
-        state.blocked_calls += 1;
-        while state.started
-            && !state.rules.is_faulted()
-            && (ends.iter()).any(|&(index, end)| state.streams.all[index].done < end)
-        {
+        state.blocked_calls.push(Arc::clone(&work));
+        while state.is_unfinished(&work) {
             // Later work may keep the device from ever resting.
             let woken = self.rest.wait_timeout(state, Duration::from_millis(1));
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
-        state.blocked_calls -= 1;
+        state.blocked_calls.retain(|it| !Arc::ptr_eq(it, &work));
     }
 
     /// Keeps a paused clock still until all threads have caught up.

@@ -309,13 +309,7 @@ impl Turn {
 
     /// Notes that the submission waits for other queues, for as long as `is_waiting` says so.
     pub(crate) fn note_waits(&self, is_waiting: impl Fn() -> bool + Send + 'static) {
-        let earlier = self
-            .room
-            .level
-            .is_waiting
-            .lock()
-            .replace(Box::new(is_waiting));
-        drop(earlier);
+        *self.room.level.is_waiting.lock() = Some(Box::new(is_waiting));
     }
 
     /// Takes the places of a submission, which gives them back when it is done. It `is_backlog` if
@@ -349,6 +343,7 @@ impl Drop for Turn {
             room.device().end_closure();
         }
         room.level.set_about_to_submit(false);
+        // The turn's own place, unless a submission has taken it over.
         let unused = Charge {
             queue: usize::from(!self.charged),
             device: 1,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use super::cost::Cost;
 use super::encoder::{Encoder, Mode};
-use super::traffic::Traffic;
+use super::traffic::{Measure, Traffic};
 use crate::admission::{DeviceRoom, MOST_PLACES};
 use crate::driver::{Address, Capture, Extent, Graph};
 use crate::runtime::{Engine, Role};
@@ -24,7 +24,7 @@ pub(crate) struct Captured {
     /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
     /// What it adds to a `CopyLoad`.
-    pub(super) traffic: [usize; 3],
+    pub(super) traffic: [usize; Measure::ALL.len()],
     /// What it has allocated, by size.
     allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
@@ -291,8 +291,8 @@ impl Encoder {
                 driver.fill(state, bytes, on)
             })?;
         }
-        for (index, amount) in captured.traffic.into_iter().enumerate() {
-            self.count_traffic(traffic, index, amount);
+        for (measure, amount) in Measure::ALL.into_iter().zip(captured.traffic) {
+            self.count_traffic(traffic, measure, amount);
         }
         self.enqueue(cost, |driver, stream| {
             let mut graph = replayable.graph.lock();

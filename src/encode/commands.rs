@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
-use super::traffic::{BULK, Direction, Traffic};
+use super::traffic::{BULK, Measure, Traffic};
 use crate::driver::{Function, Params};
 use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
@@ -34,7 +34,7 @@ impl Encoder {
                     "the source and the target of a copy overlap",
                 ));
             }
-            let by_kernel = match Direction::of(from, to) {
+            let by_kernel = match Measure::of_copy(from, to) {
                 None => from.is_pinned(),
                 // A variable may be `__constant__`, which kernels must not write.
                 Some(way)
@@ -43,7 +43,7 @@ impl Encoder {
                     true
                 }
                 Some(way) => {
-                    self.count_traffic(traffic, way as usize, to.bytes);
+                    self.count_traffic(traffic, way, to.bytes);
                     false
                 }
             };

@@ -22,29 +22,35 @@ pub(super) const BULK: usize = 1 << 20;
 /// A smaller copy is done before the next can be enqueued, so it is not worth counting.
 const SMALLEST_COUNTED: usize = 64 << 10;
 
+/// What is counted while it is in flight.
 #[derive(Clone, Copy)]
-pub(super) enum Direction {
-    ToDevice,
-    ToHost,
+pub(super) enum Measure {
+    BytesToDevice,
+    BytesToHost,
+    /// Those of kernels that may run until they are stopped.
+    StoppableBlocks,
 }
 
-impl Direction {
+impl Measure {
+    pub(super) const ALL: [Self; 3] = [
+        Self::BytesToDevice,
+        Self::BytesToHost,
+        Self::StoppableBlocks,
+    ];
+
     /// Gives none unless the copy is between the host and the device.
-    pub(super) fn of(from: Operand<'_>, to: Operand<'_>) -> Option<Self> {
+    pub(super) fn of_copy(from: Operand<'_>, to: Operand<'_>) -> Option<Self> {
         match (from.is_pinned(), to.is_pinned()) {
-            (true, false) => Some(Self::ToDevice),
-            (false, true) => Some(Self::ToHost),
+            (true, false) => Some(Self::BytesToDevice),
+            (false, true) => Some(Self::BytesToHost),
             _ => None,
         }
     }
 }
 
-/// The bytes that the copy engines have in flight, by `Direction`, and then the blocks of stoppable
-/// kernels.
+/// What is in flight, by `Measure`.
 #[derive(Default)]
-pub(crate) struct CopyLoad([AtomicUsize; 3]);
-
-const STOPPABLE: usize = 2;
+pub(crate) struct CopyLoad([AtomicUsize; Measure::ALL.len()]);
 
 /// One queue's part in the load of its `Gpu`.
 pub(crate) struct Traffic {
@@ -60,12 +66,12 @@ impl Traffic {
         })
     }
 
-    fn counters(&self, index: usize) -> [&AtomicUsize; 2] {
-        [&self.own, &*self.all].map(|load| &load.0[index])
+    fn counters(&self, measure: Measure) -> [&AtomicUsize; 2] {
+        [&self.own, &*self.all].map(|load| &load.0[measure as usize])
     }
 
-    fn of_others(&self, index: usize) -> usize {
-        let [own, all] = self.counters(index).map(|it| it.load(Relaxed));
+    fn of_others(&self, measure: Measure) -> usize {
+        let [own, all] = self.counters(measure).map(|it| it.load(Relaxed));
         all.saturating_sub(own)
     }
 }
@@ -73,7 +79,7 @@ impl Traffic {
 /// Counts as traffic until its submission drops it.
 struct Counted {
     traffic: Arc<Traffic>,
-    index: usize,
+    measure: Measure,
     amount: usize,
 }
 
@@ -81,7 +87,7 @@ impl Resource for Counted {}
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        for counter in self.traffic.counters(self.index) {
+        for counter in self.traffic.counters(self.measure) {
             counter.fetch_sub(self.amount, Relaxed);
         }
     }
@@ -93,7 +99,7 @@ impl Encoder {
     pub(super) fn avoids_copy_engine(
         &self,
         traffic: &Traffic,
-        direction: Direction,
+        direction: Measure,
         bytes: usize,
     ) -> bool {
         let multiprocessors = || self.engine().driver().capabilities().multiprocessors as usize;
@@ -101,33 +107,33 @@ impl Encoder {
             Priority::Normal => false,
             Priority::High if self.is_capturing() => bytes < BULK,
             Priority::High => {
-                traffic.of_others(direction as usize) >= BULK
-                    && traffic.of_others(STOPPABLE) < multiprocessors()
+                traffic.of_others(direction) >= BULK
+                    && traffic.of_others(Measure::StoppableBlocks) < multiprocessors()
             }
         }
     }
 
     /// Notes that the next command launches so many `blocks`, which may run until they are stopped.
     pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u32) {
-        self.count_traffic(traffic, STOPPABLE, blocks as usize);
+        self.count_traffic(traffic, Measure::StoppableBlocks, blocks as usize);
     }
 
-    /// Notes that the next command adds `amount` to the load at `index`.
-    pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, index: usize, amount: usize) {
-        let matters = match index {
-            STOPPABLE => amount > 0,
+    /// Notes that the next command adds `amount` to a `measure`.
+    pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, measure: Measure, amount: usize) {
+        let matters = match measure {
+            Measure::StoppableBlocks => amount > 0,
             _ => amount >= SMALLEST_COUNTED && self.engine().has_high_queue(),
         };
         if let Some(captured) = self.captured() {
-            captured.borrow_mut().traffic[index] += amount;
+            captured.borrow_mut().traffic[measure as usize] += amount;
         } else if matters {
-            for counter in traffic.counters(index) {
+            for counter in traffic.counters(measure) {
                 counter.fetch_add(amount, Relaxed);
             }
             let traffic = Arc::clone(traffic);
             self.hold(&Arc::new(Counted {
                 traffic,
-                index,
+                measure,
                 amount,
             }));
         }

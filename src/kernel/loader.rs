@@ -91,7 +91,8 @@ impl Loader {
         let rest = state.rest_until.saturating_sub(self.engine().now());
         drop(state);
         let loader = Arc::clone(self);
-        // It is taken out for each look, so that no waker runs under the lock.
+        // It holds the drain, if one has begun. A look takes that out, so that no waker runs under
+        // the lock, and a second poller then finds the slot empty.
         let slot = Mutex::new(Some(None));
         self.engine().watch(rest, move || {
             let Some(mut drain) = slot.lock().take() else {
@@ -117,8 +118,12 @@ impl Loader {
         let is_overdue = has_unloads && engine.now() > state.dropped + UNLOAD_PATIENCE;
         let wants_drain = is_overdue || !state.loads.is_empty();
         drop(state);
-        for (load, refusal) in over.into_iter().zip(refusal.iter().cycle()) {
-            contain(|| _ = load.answer.send(Err(refusal.clone())));
+        if let Some(refusal) = refusal {
+            for load in over {
+                contain(|| _ = load.answer.send(Err(refusal.clone())));
+            }
+        } else {
+            drop(over);
         }
 
         let loader = Arc::clone(self);

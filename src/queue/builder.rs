@@ -65,7 +65,8 @@ impl QueueBuilder {
     ///
     /// A launch, copy, fill, allocation or replay is one command. A launch with over 1.7 KiB of
     /// arguments, a copy of over 10,000 ranges, or a graph with thousands of nodes or with a
-    /// library's memsets, counts as several. A closure is admitted while there is any room, and may then go over.
+    /// library's memsets, counts as several. A closure is admitted while there is any room, and
+    /// may then go over.
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self

@@ -223,7 +223,7 @@ impl Rig {
             self.sim().advance(Duration::from_secs(3600)).await;
             (self.sim().calls(), self.gpu.stats().wakeups)
         };
-        // A timeline takes two of the poller's visits to leave its timers.
+        // Timers that are on their way out fire a last time first.
         for _ in 0..3 {
             activity().await;
         }

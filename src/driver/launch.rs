@@ -264,6 +264,12 @@ impl Params {
         self.words.len() * 8
     }
 
+    /// Whether the host or other work can reach the kernel while it runs, as through a channel.
+    pub(crate) fn has_unordered_memory(&self) -> bool {
+        let mut memory = self.list.iter().filter_map(|param| param.memory);
+        memory.any(|extent| extent.unordered)
+    }
+
     pub(crate) fn list(&self) -> &[Param] {
         &self.list
     }

@@ -34,12 +34,12 @@ impl Encoder {
                     "the source and the target of a copy overlap",
                 ));
             }
+            // A variable may be `__constant__`, which kernels must not write. An unordered copy may
+            // be the signal for a kernel that has every multiprocessor.
+            let needs_engine = to.is_variable() || from.unordered || to.unordered;
             let by_kernel = match Measure::of_copy(from, to) {
                 None => from.is_pinned(),
-                // A variable may be `__constant__`, which kernels must not write.
-                Some(way)
-                    if self.avoids_copy_engine(traffic, way, to.bytes) && !to.is_variable() =>
-                {
+                Some(way) if !needs_engine && self.avoids_copy_engine(traffic, way, to.bytes) => {
                     true
                 }
                 Some(way) => {

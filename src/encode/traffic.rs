@@ -27,7 +27,7 @@ const SMALLEST_COUNTED: usize = 64 << 10;
 pub(super) enum Measure {
     BytesToDevice,
     BytesToHost,
-    /// Those of kernels that may run until they are stopped.
+    /// Those of kernels that may run until they are stopped: by a token, a channel or a flag.
     StoppableBlocks,
 }
 
@@ -102,20 +102,24 @@ impl Encoder {
         direction: Measure,
         bytes: usize,
     ) -> bool {
-        let multiprocessors = || self.engine().driver().capabilities().multiprocessors as usize;
         match self.timeline.room().priority() {
             Priority::Normal => false,
             Priority::High if self.is_capturing() => bytes < BULK,
             Priority::High => {
                 traffic.of_others(direction) >= BULK
-                    && traffic.of_others(Measure::StoppableBlocks) < multiprocessors()
+                    && traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
             }
         }
     }
 
+    fn multiprocessors(&self) -> usize {
+        self.engine().driver().capabilities().multiprocessors as usize
+    }
+
     /// Notes that the next command launches so many `blocks`, which may run until they are stopped.
-    pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u32) {
-        self.count_traffic(traffic, Measure::StoppableBlocks, blocks as usize);
+    pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u64) {
+        let blocks = blocks.min(self.multiprocessors() as u64) as usize;
+        self.count_traffic(traffic, Measure::StoppableBlocks, blocks);
     }
 
     /// Notes that the next command adds `amount` to a `measure`.

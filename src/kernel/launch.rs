@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::args::ArgList;
 use super::{Args, Kernel};
 use crate::driver::Params;
-use crate::encode::Encoder;
+use crate::encode::{Encoder, Traffic};
 use crate::track::Use;
 use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
@@ -60,6 +60,8 @@ impl Kernel {
         encoder: &Encoder,
         config: &LaunchConfig,
         args: impl Args,
+        traffic: &Arc<Traffic>,
+        has_token: bool,
     ) -> Result<()> {
         let launch = || {
             encoder.require_own(self.0.code.engine(), "kernel")?;
@@ -71,6 +73,9 @@ impl Kernel {
             encoder.track(Arc::clone(&self.0.code) as _, Use::Read)?;
             args.lend(&mut list, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
+                if has_token || all.params.has_unordered_memory() {
+                    encoder.count_stoppable(traffic, count(config.grid));
+                }
                 // SAFETY: the submission holds the code and the buffers. The caller vouches for the
                 // kernel.
                 unsafe { encoder.launch(&self.0.function, config, all.params) }

@@ -86,14 +86,10 @@ impl Submission {
         config: impl Into<LaunchConfig>,
         args: impl Args,
     ) -> Result<()> {
-        let config = config.into();
-        if self.stopping.state.get().is_some() {
-            let grid = config.grid;
-            let blocks = grid.x.saturating_mul(grid.y).saturating_mul(grid.z);
-            self.encoder.count_stoppable(&self.queue.0.traffic, blocks);
-        }
+        let traffic = &self.queue.0.traffic;
+        let has_token = self.stopping.state.get().is_some();
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(&self.encoder, &config, args) }
+        unsafe { kernel.launch(&self.encoder, &config.into(), args, traffic, has_token) }
     }
 
     /// Allocates `len` zeroed elements on the device.

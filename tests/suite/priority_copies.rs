@@ -202,21 +202,69 @@ async fn a_small_copy_in_a_high_queues_graph_passes_bulk() -> Result<()> {
 
 /// A kernel might never get a multiprocessor, while the engine is sure to come free.
 #[tokio::test]
-async fn a_copy_keeps_to_the_engine_while_stoppable_kernels_may_fill_the_device() -> Result<()> {
+async fn a_copy_keeps_to_the_engine_while_kernels_that_can_be_told_to_end_may_fill_the_device()
+-> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     let running = running::Running::load(&rig).await?;
     let high = rig.high_queue().await;
     let other = rig.another_queue().await;
     let mut bulk = Pair::new(&rig, MIB).await?;
     let mut small = Pair::new(&rig, KIB).await?;
-    let mut ran = other.alloc_zeroed(1).await?;
-    let _endless = rig.sim().hold(&other);
-    let _kernel = other.submit(|s| running.glance(s, &mut ran)).await?;
-    let hold = rig.sim().hold_copy(&rig.queue);
-    bulk.submit(&rig.queue, true).await?;
-    let mut copy = high.submit(|s| small.copy(s, true)).await?;
-    rig.settle().await;
-    assert_pending(&mut copy);
-    drop(hold);
-    promptly(copy).await
+    let mut words = other.alloc_zeroed(MIB).await?;
+    let (sender, _receiver) = rig.gpu.channel::<running::Item>(8).await?;
+    for (by, is_told) in [
+        ("token", true),
+        ("receiver", true),
+        ("unordered view", true),
+        ("unordered view, in one block", false),
+        ("nothing", false),
+    ] {
+        let endless = rig.sim().hold(&other);
+        let kernel = other.submit(|s| {
+            // SAFETY: nothing else uses the words meanwhile.
+            let mut flags = unsafe { words.unordered() };
+            let batch = running::Batch::of(32 * 1024, 0);
+            match by {
+                "token" => running.glance(s, &mut words),
+                "receiver" => running.send(s, &sender, batch).map(drop),
+                "unordered view" => rig.kernels.add(s, &mut flags, MIB, 1),
+                "nothing" => rig.kernels.add(s, &mut words, MIB, 1),
+                _ => rig.kernels.add(s, &mut flags.slice_mut(..1)?, 1, 1),
+            }
+        });
+        let kernel = kernel.await?;
+        let hold = rig.sim().hold_copy(&rig.queue);
+        bulk.submit(&rig.queue, true).await?;
+        let copy = high.submit(|s| small.copy(s, true)).await?;
+        rig.settle().await;
+        assert_eq!(copy.fence().is_done()?, !is_told, "told by {by}");
+        drop((hold, endless));
+        promptly(async { futures::try_join!(copy, kernel, rig.queue.fence()) }).await?;
+    }
+    Ok(())
+}
+
+/// It may be the signal that a kernel which fills the device is waiting for.
+#[tokio::test]
+async fn a_copy_to_or_from_an_unordered_view_keeps_to_the_engine() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let high = rig.high_queue().await;
+    let mut bulk = Pair::new(&rig, MIB).await?;
+    let mut small = Pair::new(&rig, KIB).await?;
+    for upload in [true, false] {
+        let hold = rig.sim().hold_copy(&rig.queue);
+        bulk.submit(&rig.queue, upload).await?;
+        // SAFETY: nothing else uses the buffer meanwhile.
+        let mut flag = unsafe { small.device.unordered() };
+        let signal = high.submit(|s| match upload {
+            true => s.copy(&small.host, &mut flag),
+            false => s.copy(&flag, &mut small.host),
+        });
+        let mut signal = signal.await?;
+        rig.settle().await;
+        assert_pending(&mut signal);
+        drop(hold);
+        promptly(signal).await?;
+    }
+    Ok(())
 }

@@ -43,7 +43,7 @@ mod gpu;
 mod interop;
 mod kernel;
 mod memory;
-#[cfg(test)]
+#[cfg(all(test, loom_models))]
 mod models;
 mod queue;
 mod runtime;

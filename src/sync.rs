@@ -1,5 +1,5 @@
-//! Synchronisation, time and forks, from one place, so that unit tests run the same code under
-//! loom.
+//! Synchronisation, time and forks, from one place, so that the loom models run the code that
+//! ships.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
@@ -8,9 +8,9 @@ use std::sync::{PoisonError, atomic};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-#[cfg(test)]
+#[cfg(all(test, loom_models))]
 use loom::sync as imp;
-#[cfg(not(test))]
+#[cfg(not(all(test, loom_models)))]
 use std::sync as imp;
 
 pub(crate) use imp::MutexGuard;
@@ -83,7 +83,7 @@ impl Clock {
     }
 
     pub(crate) fn now(&self) -> Nanos {
-        if cfg!(test) {
+        if cfg!(all(test, loom_models)) {
             0
         } else {
             nanos(self.0.elapsed())
@@ -127,16 +127,16 @@ pub(crate) fn forks() -> usize {
 
 /// Lets another thread run, in a loop that waits for it.
 pub(crate) fn yield_now() {
-    #[cfg(test)]
+    #[cfg(all(test, loom_models))]
     loom::thread::yield_now();
-    #[cfg(not(test))]
+    #[cfg(not(all(test, loom_models)))]
     std::thread::yield_now();
 }
 
 /// Sleeps in a loop that waits for another thread.
 pub(crate) fn sleep(_duration: Duration) {
-    #[cfg(test)]
+    #[cfg(all(test, loom_models))]
     loom::thread::yield_now();
-    #[cfg(not(test))]
+    #[cfg(not(all(test, loom_models)))]
     std::thread::sleep(_duration);
 }

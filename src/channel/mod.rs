@@ -9,7 +9,7 @@
 //! look: the receiver's own task, or the poller. With no such work nobody does. Senders,
 //! submissions and graphs share one `Sending`, and the stream ends when that is dropped.
 
-#[cfg(test)]
+#[cfg(all(test, loom_models))]
 mod models;
 mod receiver;
 mod ring;

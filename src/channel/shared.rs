@@ -139,7 +139,7 @@ impl Channel {
         schedule.sweep_by(due);
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, loom_models))]
     pub(super) fn is_scheduled(&self) -> bool {
         self.state.lock().scheduled
     }

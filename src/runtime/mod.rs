@@ -16,6 +16,6 @@ pub(crate) use pace::{Budget, PIECE_BYTES};
 pub(crate) use pool::{Pool, spawn};
 pub(crate) use priority::HighQueue;
 pub use priority::Priority;
-#[cfg(test)]
+#[cfg(all(test, loom_models))]
 pub(crate) use schedule::Shift;
 pub(crate) use schedule::{Due, Schedule, Timer};

@@ -100,7 +100,7 @@ impl Pool {
         Ok(())
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, loom_models))]
     pub(crate) fn discard_jobs(&self) {
         let jobs = std::mem::take(&mut self.shared.state.lock().jobs);
         drop(jobs);

@@ -205,7 +205,7 @@ impl Schedule {
         self.state.lock().wakeups
     }
 
-    #[cfg(test)]
+    #[cfg(all(test, loom_models))]
     pub(crate) fn timers(&self) -> Vec<Arc<dyn Timer>> {
         self.state.lock().timers.clone()
     }

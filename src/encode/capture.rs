@@ -23,7 +23,7 @@ pub(crate) struct Captured {
     held: HashMap<usize, Arc<dyn Resource>>,
     /// How many of the commands are copies of ours on the device.
     pub(super) copies: usize,
-    /// What it adds to a `CopyLoad`.
+    /// What a replay adds to its queue's traffic, by `Measure`.
     pub(super) traffic: [usize; Measure::ALL.len()],
     /// What it has allocated, by size.
     allocated: HashMap<usize, Vec<Arc<Region>>>,

@@ -34,4 +34,4 @@ pub(crate) use encoder::Encoder;
 pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
 pub use ranges::Rows;
-pub(crate) use traffic::{CopyLoad, Traffic};
+pub(crate) use traffic::{Traffic, TrafficCounts};

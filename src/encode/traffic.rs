@@ -50,24 +50,24 @@ impl Measure {
 
 /// What is in flight, by `Measure`.
 #[derive(Default)]
-pub(crate) struct CopyLoad([AtomicUsize; Measure::ALL.len()]);
+pub(crate) struct TrafficCounts([AtomicUsize; Measure::ALL.len()]);
 
-/// One queue's part in the load of its `Gpu`.
+/// One queue's part in the counts of its `Gpu`.
 pub(crate) struct Traffic {
-    own: CopyLoad,
-    all: Arc<CopyLoad>,
+    own: TrafficCounts,
+    all: Arc<TrafficCounts>,
 }
 
 impl Traffic {
-    pub(crate) fn new(all: &Arc<CopyLoad>) -> Arc<Self> {
+    pub(crate) fn new(all: &Arc<TrafficCounts>) -> Arc<Self> {
         Arc::new(Self {
-            own: CopyLoad::default(),
+            own: TrafficCounts::default(),
             all: Arc::clone(all),
         })
     }
 
     fn counters(&self, measure: Measure) -> [&AtomicUsize; 2] {
-        [&self.own, &*self.all].map(|load| &load.0[measure as usize])
+        [&self.own, &*self.all].map(|counts| &counts.0[measure as usize])
     }
 
     fn of_others(&self, measure: Measure) -> usize {
@@ -118,6 +118,7 @@ impl Encoder {
 
     /// Notes that the next command launches so many `blocks`, which may run until they are stopped.
     pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u64) {
+        // More make no difference to a copy, and a few of the largest grids would overflow the count.
         let blocks = blocks.min(self.multiprocessors() as u64) as usize;
         self.count_traffic(traffic, Measure::StoppableBlocks, blocks);
     }

@@ -28,7 +28,7 @@ pub(crate) use staging::{Piece, STAGING_BYTES, Staged, Staging, StagingWaiter};
 pub(crate) use streaming::{copy_past_cache, write_past_cache, write_through_cache};
 pub use view::{View, ViewMut};
 
-use crate::encode::CopyLoad;
+use crate::encode::TrafficCounts;
 use crate::runtime::Engine;
 use crate::timeline::Timelines;
 use crate::track::{ALIGNMENT, Storage};
@@ -63,8 +63,8 @@ pub(crate) struct Pools {
     staging: Arc<StagingPool>,
     high_staging: Arc<StagingPool>,
     pub(crate) tables: Arc<Tables>,
-    /// What is on its way between pinned memory and the device.
-    pub(crate) copy_load: Arc<CopyLoad>,
+    /// The traffic of all queues together.
+    pub(crate) traffic_counts: Arc<TrafficCounts>,
 }
 
 impl Pools {
@@ -80,7 +80,7 @@ impl Pools {
             staging: StagingPool::open(room, STAGING_BYTES)?,
             high_staging: StagingPool::open(room, 0)?,
             tables: Tables::open(room)?,
-            copy_load: Arc::default(),
+            traffic_counts: Arc::default(),
         })
     }
 

@@ -45,8 +45,9 @@ impl Submission {
 
     /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.
     ///
-    /// It counts as one command for each 10,000 ranges, and moves blocks of a few KiB at nearly the speed of one large copy. It
-    /// is fastest if each range starts at a multiple of 16 bytes on both sides.
+    /// It counts as one command for each 10,000 ranges, and moves blocks of a few KiB at nearly the
+    /// speed of one large copy. It is fastest if each range starts at a multiple of 16 bytes on
+    /// both sides.
     ///
     /// # Errors
     ///

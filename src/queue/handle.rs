@@ -54,7 +54,7 @@ impl Queue {
             name,
             stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
             staging: Staging::new(pools.staging(timeline.room().priority())),
-            traffic: Traffic::new(&pools.copy_load),
+            traffic: Traffic::new(&pools.traffic_counts),
             timeline,
             pools,
             thread: Mutex::new(None),

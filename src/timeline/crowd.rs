@@ -25,8 +25,8 @@ pub(super) struct Backoff {
 }
 
 impl Timeline {
-    /// Whether a new watcher should yield, and then `check_ahead`. With fewer submissions in flight
-    /// than workers, a yield would only wake another worker.
+    /// Whether a new watcher should yield, and then `check_ahead`. Unless each worker has another
+    /// task to go on with, a yield would only wake a worker that is idle.
     pub(super) fn is_crowded(&self) -> bool {
         let in_flight = self.engine.health.in_flight();
         let workers = || Handle::try_current().map_or(1, |it| it.metrics().num_workers());
@@ -34,7 +34,7 @@ impl Timeline {
         in_flight > 2
             && self.engine.config.policy != WaitPolicy::Sleep
             && (self.backoff.to_skip.fetch_update(Relaxed, Relaxed, skip)).is_err()
-            && in_flight >= workers()
+            && in_flight >= 2 * workers()
     }
 
     /// Asks about the newest submission that could be done by now, and failing that, about the one

@@ -18,6 +18,10 @@ pub(crate) struct Module(pub(super) usize);
 /// The commands that a stream capture collected.
 pub(crate) struct Capture(pub(super) usize);
 
+/// One command of a capture. It lives as long as that does.
+#[derive(Clone, Copy)]
+pub(crate) struct Node(pub(super) usize);
+
 /// A capture in the form that can be launched.
 pub(crate) struct Graph {
     pub(super) raw: usize,

@@ -20,7 +20,9 @@ use std::time::Duration;
 pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
 pub(crate) use foreign::{Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
-pub(crate) use handles::{Capture, Context, Event, EventRef, Graph, Module, Stream, StreamRef};
+pub(crate) use handles::{
+    Capture, Context, Event, EventRef, Graph, Module, Node, Stream, StreamRef,
+};
 pub(crate) use image::{Compiled, Image, Program, canonical_name, mangled_prefix, source_text};
 pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
 pub use launch::{Dim, LaunchConfig};
@@ -213,12 +215,16 @@ pub(crate) trait Driver: Any + Send + Sync {
     ) -> Result<()>;
 
     fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()>;
+    /// The command that was captured last on `stream`.
+    fn last_captured(&self, stream: StreamRef<'_>) -> Result<Node>;
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture>;
     fn destroy_capture(&self, capture: Capture) -> Result<()>;
     /// Makes a graph, and sends it to the device so that its first launch need not. *Stalls.*
     fn instantiate(&self, capture: &Capture) -> Result<Graph>;
     /// The driver forbids calls on one graph that overlap, hence `&mut`.
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()>;
+    /// Sets whether later launches run a copy or a kernel. Its capture has not been destroyed.
+    unsafe fn enable(&self, graph: &mut Graph, node: Node, is_enabled: bool) -> Result<()>;
     fn destroy_graph(&self, graph: Graph) -> Result<()>;
 }
 

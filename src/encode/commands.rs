@@ -37,25 +37,28 @@ impl Encoder {
             // A variable may be `__constant__`, which kernels must not write. An unordered copy may
             // be the signal for a kernel that has every multiprocessor.
             let needs_engine = to.is_variable() || from.unordered || to.unordered;
-            let by_kernel = match Measure::of_copy(from, to) {
-                None => from.is_pinned(),
-                Some(way) if !needs_engine && self.avoids_copy_engine(traffic, way, to.bytes) => {
-                    true
-                }
-                Some(way) => {
-                    self.count_traffic(traffic, way, to.bytes);
-                    false
-                }
-            };
+            let direction = Measure::of_copy(from, to);
+            let may_avoid = direction.filter(|_| !needs_engine && self.is_urgent());
             let cost = Cost::plain(to.bytes as u64);
             let cost = if to.bytes < BULK { cost } else { cost.long() };
-            // SAFETY: the submission holds both ranges, which have the same size.
-            self.enqueue(cost, |driver, stream| unsafe {
-                match by_kernel {
-                    true => driver.copy_by_kernel(target, source, stream),
-                    false => driver.copy(target, source, stream),
+            let copy = |by_kernel| {
+                // SAFETY: the submission holds both ranges, which have the same size.
+                self.enqueue(cost, |driver, stream| unsafe {
+                    match by_kernel {
+                        true => driver.copy_by_kernel(target, source, stream),
+                        false => driver.copy(target, source, stream),
+                    }
+                })
+            };
+            match (direction, may_avoid) {
+                (None, _) => copy(from.is_pinned())?,
+                (_, Some(way)) if self.is_capturing() => self.capture_both(way, to.bytes, copy)?,
+                (_, Some(way)) if self.avoids_copy_engine(traffic, way) => copy(true)?,
+                (Some(way), _) => {
+                    self.count_traffic(traffic, way, to.bytes);
+                    copy(false)?;
                 }
-            })?;
+            }
             if let Some(captured) = self.captured() {
                 captured.borrow_mut().copies += usize::from(!from.is_pinned() && !to.is_pinned());
             }

@@ -24,14 +24,15 @@ mod encoder;
 mod operand;
 mod order;
 mod ranges;
+mod replay;
 mod traffic;
 mod uses;
 
-pub(crate) use capture::Replayable;
 pub(crate) use commands::require_same_len;
 pub(crate) use cost::Cost;
 pub(crate) use encoder::Encoder;
 pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
 pub use ranges::Rows;
+pub(crate) use replay::Replayable;
 pub(crate) use traffic::{Traffic, TrafficCounts};

@@ -13,8 +13,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::encoder::Encoder;
 use super::operand::Operand;
-use crate::Priority;
+use crate::driver::{Driver, Graph, Node};
 use crate::timeline::Resource;
+use crate::{Priority, Result};
 
 /// The bytes in flight that make an engine busy. That is one piece of a transfer, and takes about
 /// as long as a copy by kernel.
@@ -93,23 +94,72 @@ impl Drop for Counted {
     }
 }
 
-impl Encoder {
-    /// Whether a copy should be a kernel instead. Nothing says what will be in flight when a graph
-    /// is replayed, so its small copies always are.
-    pub(super) fn avoids_copy_engine(
-        &self,
-        traffic: &Traffic,
-        direction: Measure,
-        bytes: usize,
-    ) -> bool {
-        match self.timeline.room().priority() {
-            Priority::Normal => false,
-            Priority::High if self.is_capturing() => bytes < BULK,
-            Priority::High => {
-                traffic.of_others(direction) >= BULK
-                    && traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
+/// A copy that a graph has twice, for the engine and as a kernel. Each replay enables one.
+pub(super) struct EitherCopy {
+    pub(super) direction: Measure,
+    pub(super) bytes: usize,
+    by_engine: Node,
+    by_kernel: Node,
+    /// Which is enabled, if only one is.
+    is_kernel: Option<bool>,
+}
+
+impl EitherCopy {
+    /// # Safety
+    ///
+    /// The graph was made of this copy's capture, which has not been destroyed.
+    pub(super) unsafe fn choose(
+        &mut self,
+        driver: &dyn Driver,
+        graph: &mut Graph,
+        is_kernel: bool,
+    ) -> Result<()> {
+        if self.is_kernel.take() != Some(is_kernel) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                driver.enable(graph, self.by_kernel, is_kernel)?;
+                driver.enable(graph, self.by_engine, !is_kernel)?;
             }
         }
+        self.is_kernel = Some(is_kernel);
+        Ok(())
+    }
+}
+
+impl Encoder {
+    pub(super) fn is_urgent(&self) -> bool {
+        self.timeline.room().priority() == Priority::High
+    }
+
+    /// Whether a copy that is enqueued now should be a kernel instead.
+    pub(super) fn avoids_copy_engine(&self, traffic: &Traffic, direction: Measure) -> bool {
+        self.is_urgent()
+            && traffic.of_others(direction) >= BULK
+            && traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
+    }
+
+    /// Captures a copy both ways, as nothing says what will be in flight at a replay. `copy` is
+    /// told whether to use a kernel.
+    pub(super) fn capture_both(
+        &self,
+        direction: Measure,
+        bytes: usize,
+        copy: impl Fn(bool) -> Result<()>,
+    ) -> Result<()> {
+        let node = |by_kernel| {
+            copy(by_kernel)?;
+            self.call(|driver, stream| driver.last_captured(stream))
+        };
+        let either = EitherCopy {
+            direction,
+            bytes,
+            by_engine: node(false)?,
+            by_kernel: node(true)?,
+            is_kernel: None,
+        };
+        let captured = self.captured().expect("the encoder is capturing");
+        captured.borrow_mut().either_copies.push(either);
+        Ok(())
     }
 
     fn multiprocessors(&self) -> usize {

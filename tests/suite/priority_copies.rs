@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Queue, Result, Submission};
+use cuda_await::{DeviceBuffer, Gpu, HostBuffer, LaunchConfig, Queue, Result, Submission};
 
 use crate::rig::*;
 
@@ -186,17 +186,51 @@ async fn every_other_copy_is_left_to_the_copy_engine() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_small_copy_in_a_high_queues_graph_passes_bulk() -> Result<()> {
+async fn a_high_queues_graph_passes_bulk_at_each_replay_that_meets_some() -> Result<()> {
     let rig = Rig::new().await;
     let high = rig.high_queue().await;
     let mut bulk = Pair::new(&rig, MIB).await?;
+    for bytes in [KIB, 2 * MIB] {
+        let mut pair = Pair::new(&rig, bytes).await?;
+        let graph = high.capture(|s| pair.copy(s, true)).await?;
+        for (value, meets_bulk) in [(1, true), (2, false), (3, true)] {
+            pair.host.try_write()?.fill(value);
+            let hold = hold_copy(&rig, &rig.queue).await;
+            if meets_bulk {
+                bulk.submit(&rig.queue, true).await?;
+            }
+            promptly(high.run(|s| s.replay_with(&graph, (&pair.host,)))).await?;
+            assert!(promptly(high.download(&pair.device)).await? == vec![value; bytes]);
+            drop(hold);
+            rig.queue.fence().await?;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_high_queues_graph_copies_beside_an_endless_kernel_that_fills_the_device() -> Result<()> {
+    const SOURCE: &str = r#"
+        #include <cuda_await.cuh>
+        extern "C" __global__ void endless(cuda_await::StopToken token) {
+            while (!token.should_stop()) __nanosleep(1000);
+        }"#;
+    let rig = Rig::real().await;
+    let high = rig.high_queue().await;
+    let endless = rig.gpu.compile(SOURCE).await?.kernel("endless")?;
     let mut small = Pair::new(&rig, KIB).await?;
-    small.host.try_write()?.copy_from_slice(&noise(KIB));
     let graph = high.capture(|s| small.copy(s, true)).await?;
-    let _hold = hold_copy(&rig, &rig.queue).await;
-    bulk.submit(&rig.queue, true).await?;
+    let blocks = endless.resident_blocks(LaunchConfig::new(1, 1024))?;
+    let config = LaunchConfig::new(blocks, 1024);
+    // SAFETY: it takes a token, and touches nothing else.
+    let filling = rig
+        .queue
+        .submit(|s| unsafe { s.launch(&endless, config, (s.stop_token()?,)) });
+    let filling = filling.await?;
+    rig.settle().await;
     promptly(high.run(|s| s.replay_with(&graph, (&small.host,)))).await?;
-    assert!(promptly(high.download(&small.device)).await? == noise(KIB));
+    assert!(!filling.fence().is_done()?);
     Ok(())
 }
 
@@ -210,15 +244,17 @@ async fn a_copy_keeps_to_the_engine_while_kernels_that_can_be_told_to_end_may_fi
     let other = rig.another_queue().await;
     let mut bulk = Pair::new(&rig, MIB).await?;
     let mut small = Pair::new(&rig, KIB).await?;
+    let graph = high.capture(|s| small.copy(s, true)).await?;
     let mut words = other.alloc_zeroed(MIB).await?;
     let (sender, _receiver) = rig.gpu.channel::<running::Item>(8).await?;
-    for (by, is_told) in [
+    let ways = [
         ("token", true),
         ("receiver", true),
         ("unordered view", true),
         ("unordered view, in one block", false),
         ("nothing", false),
-    ] {
+    ];
+    for ((by, is_told), is_replay) in ways.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let endless = rig.sim().hold(&other);
         let kernel = other.submit(|s| {
             // SAFETY: nothing else uses the words meanwhile.
@@ -235,7 +271,11 @@ async fn a_copy_keeps_to_the_engine_while_kernels_that_can_be_told_to_end_may_fi
         let kernel = kernel.await?;
         let hold = rig.sim().hold_copy(&rig.queue);
         bulk.submit(&rig.queue, true).await?;
-        let copy = high.submit(|s| small.copy(s, true)).await?;
+        let copy = high.submit(|s| match is_replay {
+            true => s.replay_with(&graph, (&small.host,)),
+            false => small.copy(s, true),
+        });
+        let copy = copy.await?;
         rig.settle().await;
         assert_eq!(copy.fence().is_done()?, !is_told, "told by {by}");
         drop((hold, endless));

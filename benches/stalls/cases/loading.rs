@@ -1,10 +1,14 @@
 //! Loading code and making streams, for which the driver takes its lock and waits for the device.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use cuda_await::LaunchConfig;
-use futures::future::try_join_all;
+use futures::future::{join, try_join_all};
+use tokio::time::{sleep, timeout};
 use workloads::bridge::PTX;
 
+use crate::LIMIT;
 use crate::rig::Rig;
 
 /// Its `square` has a local array of 2 KiB, twice the stack that a context starts with.
@@ -36,6 +40,38 @@ pub async fn compile(rig: &Rig) -> Result<()> {
 pub async fn load(rig: &Rig) -> Result<()> {
     let load = rig.gpu.load(PTX);
     rig.while_spinning(load).await??.kernel("spin")?;
+    Ok(())
+}
+
+/// A load ends with a long kernel, and meanwhile holds no shallow queue, also if it is dropped.
+pub async fn beside_long_kernel(rig: &Rig) -> Result<()> {
+    const LONG: Duration = Duration::from_secs(3);
+    let shallow = rig.gpu.queue().await?;
+    for patience in [2 * LONG, LONG / 3] {
+        let started = Instant::now();
+        let load = async {
+            let loaded = timeout(patience, rig.gpu.load(PTX)).await;
+            (loaded.ok().transpose(), started.elapsed())
+        };
+        let probe = async {
+            let mut longest = Duration::ZERO;
+            while started.elapsed() < LONG + 5 * LIMIT {
+                let asked = Instant::now();
+                shallow.run(|s| rig.launch(s)).await?;
+                longest = longest.max(asked.elapsed());
+                sleep(Duration::from_millis(1)).await;
+            }
+            anyhow::Ok(longest)
+        };
+        let ((loaded, took), longest) = rig.while_spinning_for(LONG, join(load, probe)).await?;
+        let longest = longest?;
+        let outcome = loaded?.map_or("was dropped", |_| "ended");
+        println!("a load {outcome} after {took:.3?}, and a shallow queue waited {longest:.2?}");
+        ensure!(
+            longest < LIMIT && took < LONG + 5 * LIMIT,
+            "that is too long"
+        );
+    }
     Ok(())
 }
 

@@ -60,6 +60,7 @@ pub static CASES: &[Case] = &[
     case!("alloc-fits-queue", allocations::fits_on_queue),
     case!("compile", loading::compile),
     case!("load", loading::load),
+    case!("load-long", loading::beside_long_kernel),
     case!("queues", loading::queues),
     case!("capture", graphs::capture),
     case!("host-buffers", host_memory::from_warm_pool),

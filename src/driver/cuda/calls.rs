@@ -11,8 +11,8 @@ use super::exit::{self, Call};
 use super::{Cuda, call, check, context, graph, launch, module, nvrtc, pool};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
-    Driver, Event, EventRef, Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched,
-    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    Driver, Event, EventRef, Extent, Function, Graph, Image, LaunchConfig, Module, Node, Params,
+    Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
@@ -369,6 +369,10 @@ impl Driver for Cuda {
         safe_call!(cuStreamBeginCapture_v2(stream.0 as _, relaxed))
     }
 
+    fn last_captured(&self, stream: StreamRef<'_>) -> Result<Node> {
+        graph::last_captured(stream)
+    }
+
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture> {
         let mut raw = ptr::null_mut();
         safe_call!(cuStreamEndCapture(stream.0 as _, &mut raw)).map(|()| Capture(raw as usize))
@@ -385,6 +389,17 @@ impl Driver for Cuda {
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe { call!(cuGraphLaunch(graph.raw as _, stream.0 as _)) }
+    }
+
+    unsafe fn enable(&self, graph: &mut Graph, node: Node, is_enabled: bool) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe {
+            call!(cuGraphNodeSetEnabled(
+                graph.raw as _,
+                node.0 as _,
+                is_enabled.into()
+            ))
+        }
     }
 
     fn destroy_graph(&self, graph: Graph) -> Result<()> {

@@ -4,9 +4,39 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUgraphNodeType as NodeType};
 
-use super::call;
-use crate::Result;
-use crate::driver::{Capture, Graph, StreamRef};
+use super::library::find;
+use super::{call, check};
+use crate::driver::{Capture, Graph, Node, StreamRef};
+use crate::error::code::NOT_SUPPORTED;
+use crate::{Error, Result};
+
+/// The node that the next command of `stream` would follow.
+pub(super) fn last_captured(stream: StreamRef<'_>) -> Result<Node> {
+    type GetInfo = unsafe extern "C" fn(
+        usize,
+        &mut u32,
+        &mut u64,
+        &mut usize,
+        &mut *const usize,
+        &mut usize,
+    ) -> u32;
+    const NAME: &str = "cuStreamGetCaptureInfo";
+    let mut nodes = ptr::null();
+    let mut count = 0;
+    // SAFETY: that is the signature in CUDA 12.0, and the stream is live. The list stays valid
+    // until the next call on the stream.
+    unsafe {
+        let code = find::<GetInfo>(c"cuStreamGetCaptureInfo", 12_000)
+            .map_or(NOT_SUPPORTED, |get| {
+                get(stream.0, &mut 0, &mut 0, &mut 0, &mut nodes, &mut count)
+            });
+        check(NAME, code)?;
+        match count {
+            1 => Ok(Node(*nodes)),
+            _ => Err(Error::invalid("other code has changed the capture")),
+        }
+    }
+}
 
 /// Uploads the graph through `stream`. The first launch of a large graph would otherwise do that,
 /// and wait for the work before it.

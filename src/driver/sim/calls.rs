@@ -12,7 +12,7 @@ use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, Image, LaunchConfig, Module, Params, Pitched, PoolSize, Program,
+    Extent, Function, Graph, Image, LaunchConfig, Module, Node, Params, Pitched, PoolSize, Program,
     Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
@@ -452,6 +452,15 @@ impl Driver for Simulated {
         self.begin_capture_in(stream, CaptureMode::RELAXED)
     }
 
+    fn last_captured(&self, stream: StreamRef<'_>) -> Result<Node> {
+        const NAME: &str = "cuStreamGetCaptureInfo";
+        self.on_stream(NAME, stream, |state, index| {
+            let capture = state.streams.captures.get(&index);
+            let last = capture.and_then(|it| it.commands.len().checked_sub(1));
+            last.map(Node).ok_or_else(|| Error::driver(NAME, 901))
+        })
+    }
+
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture> {
         const NAME: &str = "cuStreamEndCapture";
         // The capture ends even if the call fails.
@@ -473,9 +482,7 @@ impl Driver for Simulated {
         state.enter(NAME, Some(self.id()))?;
         let capture = capture.ok_or_else(|| Error::driver(NAME, 901))?;
         let handle = state.new_handle();
-        let commands = capture.commands.into();
-        let last = None;
-        let graph = GraphState { commands, last };
+        let graph = GraphState::new(capture.commands.into());
         state.code.graphs.insert(handle, graph);
         Ok(Capture(handle))
     }
@@ -487,12 +494,11 @@ impl Driver for Simulated {
     fn instantiate(&self, capture: &Capture) -> Result<Graph> {
         self.call("cuGraphInstantiateWithFlags", |state| {
             let commands = state.code.graphs[&capture.0].commands.clone();
-            let last = None;
             let copies = commands.iter().filter(|it| matches!(it, Command::Copy(..)));
             let raw = state.new_handle();
             let nodes = commands.len();
             let kernels = nodes - copies.count();
-            state.code.graphs.insert(raw, GraphState { commands, last });
+            state.code.graphs.insert(raw, GraphState::new(commands));
             Ok(Graph {
                 raw,
                 nodes,
@@ -506,8 +512,13 @@ impl Driver for Simulated {
     /// launch, on whatever stream.
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuGraphLaunch", stream, |state, index| {
-            let GraphState { commands, last } = &state.code.graphs[&graph.raw];
+            let GraphState {
+                commands,
+                disabled,
+                last,
+            } = &state.code.graphs[&graph.raw];
             let commands = commands.clone();
+            let disabled = disabled.clone();
             let all = &state.streams.all;
             let was_high = last
                 .as_ref()
@@ -520,10 +531,11 @@ impl Driver for Simulated {
             if let Some((at, before)) = last.as_ref().filter(|last| last.0.stream != index) {
                 state.streams.wait(index, *at, before);
             }
-            for (number, command) in commands.iter().enumerate() {
+            let enabled = (0..commands.len()).filter(|node| !disabled.contains(node));
+            for (number, node) in enabled.enumerate() {
                 state.enqueue(
                     index,
-                    command.clone(),
+                    commands[node].clone(),
                     usize::from(number % nodes_per_place == 0),
                 )?;
             }
@@ -531,6 +543,18 @@ impl Driver for Simulated {
             let last = before.last().copied().map(|at| (at, before));
             let graph = state.code.graphs.entry(graph.raw);
             graph.and_modify(|graph| graph.last = last);
+            Ok(())
+        })
+    }
+
+    unsafe fn enable(&self, graph: &mut Graph, node: Node, is_enabled: bool) -> Result<()> {
+        self.call("cuGraphNodeSetEnabled", |state| {
+            state.code.graphs.entry(graph.raw).and_modify(|graph| {
+                match is_enabled {
+                    true => graph.disabled.remove(&node.0),
+                    false => graph.disabled.insert(node.0),
+                };
+            });
             Ok(())
         })
     }

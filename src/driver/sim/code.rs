@@ -1,6 +1,6 @@
 //! The modules and graphs that the simulated device has.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::command::Command;
@@ -48,8 +48,20 @@ const NO_MODULE: usize = 0;
 
 pub(super) struct GraphState {
     pub(super) commands: Arc<[Command]>,
+    /// The indices of the commands that a launch leaves out.
+    pub(super) disabled: HashSet<usize>,
     /// The end of its last launch, which the next waits for.
     pub(super) last: Option<(Position, Before)>,
+}
+
+impl GraphState {
+    pub(super) fn new(commands: Arc<[Command]>) -> Self {
+        Self {
+            commands,
+            disabled: HashSet::new(),
+            last: None,
+        }
+    }
 }
 
 impl Code {

@@ -1,0 +1,173 @@
+//! Making a graph of a capture, and replaying it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use super::capture::Captured;
+use super::cost::Cost;
+use super::encoder::Encoder;
+use super::traffic::{EitherCopy, Measure, Traffic};
+use crate::admission::{DeviceRoom, MOST_PLACES};
+use crate::driver::{Address, Capture, Extent, Graph};
+use crate::runtime::{Engine, Role};
+use crate::sync::Mutex;
+use crate::timeline::{Access, Resource};
+use crate::track::{Region, Tracked, Use};
+use crate::{Error, Result};
+
+/// A graph, with all that it uses.
+pub(crate) struct Replayable {
+    engine: Arc<Engine>,
+    /// Locked while it is launched, and taken only by `drop`.
+    instance: Mutex<Option<Instance>>,
+    cost: Cost,
+    nodes: usize,
+    /// The host buffers that it uses.
+    on_host: Vec<(Range<Address>, Access)>,
+    /// That of the stream that it was last launched on.
+    priority: AtomicI32,
+    captured: Captured,
+}
+
+struct Instance {
+    graph: Graph,
+    /// Kept while `either_copies` names its nodes.
+    capture: Option<Capture>,
+    either_copies: Vec<EitherCopy>,
+}
+
+/// A replay holds what is tracked for itself, and the rest through this.
+impl Resource for Replayable {
+    fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
+        self.captured
+            .held()
+            .for_each(|it| it.leak(engine, cause, access));
+    }
+}
+
+impl Replayable {
+    /// Runs on one of our threads.
+    pub(crate) fn new(room: &DeviceRoom, capture: Capture, mut captured: Captured) -> Result<Self> {
+        let engine = room.engine();
+        let driver = room.engine().driver();
+        let graph = room.paused(|| driver.instantiate(&capture));
+        let either_copies = std::mem::take(&mut captured.either_copies);
+        let (capture, destroyed) = match graph.is_ok() && !either_copies.is_empty() {
+            true => (Some(capture), Ok(())),
+            false => (None, driver.destroy_capture(capture)),
+        };
+        let graph = graph?;
+        let on_host = |(resource, how): (&Arc<dyn Tracked>, Use)| {
+            let region = resource.as_region()?;
+            let all = region.address()..region.address() + region.bytes() as Address;
+            (region.storage().is_pinned() && !all.is_empty()).then_some((all, how.access()))
+        };
+        let replayable = Self {
+            engine: Arc::clone(engine),
+            cost: Cost::replay(&graph, captured.copies, engine.now()),
+            nodes: graph.nodes,
+            on_host: captured.uses().filter_map(on_host).collect(),
+            priority: 0.into(),
+            instance: Mutex::new(Some(Instance {
+                graph,
+                capture,
+                either_copies,
+            })),
+            captured,
+        };
+        destroyed.map(|()| replayable)
+    }
+}
+
+impl Drop for Replayable {
+    fn drop(&mut self) {
+        // Every replay held this, and the driver waits for any that was given up.
+        if let Some(Instance { graph, capture, .. }) = self.instance.get_mut().take() {
+            self.engine.defer(Role::Loader, |engine| {
+                let driver = engine.driver();
+                let destroyed = driver.destroy_graph(graph);
+                destroyed.and(capture.map_or(Ok(()), |it| driver.destroy_capture(it)))
+            });
+        }
+    }
+}
+
+impl Encoder {
+    /// `lent` is the memory that the caller has borrowed for this replay.
+    pub(crate) fn require_replayable(
+        &self,
+        replayable: &Replayable,
+        lent: &[Extent],
+    ) -> Result<()> {
+        self.require_own(&replayable.engine, "graph")?;
+        self.refuse_in_graph("another graph")?;
+        for (host, access) in &replayable.on_host {
+            // Only a borrow proves that the host has no slice that the replay would race with.
+            let borrows = |it: &Extent| {
+                it.bytes > 0 && host.contains(&it.start) && (it.write || *access == Access::Read)
+            };
+            if !lent.iter().any(borrows) {
+                let how = [
+                    "reads a host buffer; lend it as `&`",
+                    "writes a host buffer; lend it as `&mut`",
+                ];
+                let message = format!("the graph {} to `replay_with`", how[*access as usize]);
+                return Err(Error::invalid(message));
+            }
+        }
+        Ok(())
+    }
+
+    /// The graph has passed `require_replayable`. Its stop token's state, if it has one, is first
+    /// set to the bytes that come with it.
+    pub(crate) fn replay(
+        &self,
+        replayable: &Arc<Replayable>,
+        stop_state: Option<(&Region, &[u8])>,
+        traffic: &Arc<Traffic>,
+    ) -> Result<()> {
+        let priority = self.call(|driver, stream| driver.priority(stream))?;
+        let cost = match replayable.priority.swap(priority, Relaxed) == priority {
+            true => replayable.cost,
+            false => replayable.cost.with_upload(replayable.nodes),
+        };
+        // Workers wait for a launch of a graph that they share, so it must not block.
+        let before = self.timeline.room().used() + self.cost.get().places;
+        let after = before + cost.places + usize::from(stop_state.is_some());
+        if self.is_offloaded() && after / MOST_PLACES > before / MOST_PLACES {
+            self.call(|driver, stream| driver.synchronize(stream))?;
+        }
+        let captured = &replayable.captured;
+        captured
+            .uses()
+            .for_each(|(it, _)| it.marks().count_replay());
+        self.hold(replayable);
+        self.track_all(captured.uses())?;
+        if let Some((state, bytes)) = stop_state {
+            let state = Extent::new(state.address(), state.bytes(), true);
+            // SAFETY: the graph holds the state, which has the size of the bytes.
+            self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
+                driver.fill(state, bytes, on)
+            })?;
+        }
+        let mut amounts = captured.traffic;
+        self.enqueue(cost, |driver, stream| {
+            let mut instance = replayable.instance.lock();
+            let instance = instance.as_mut().expect("it is not dropped");
+            for copy in &mut instance.either_copies {
+                let is_kernel = self.avoids_copy_engine(traffic, copy.direction);
+                // SAFETY: the instance keeps the capture.
+                unsafe { copy.choose(driver, &mut instance.graph, is_kernel) }?;
+                amounts[copy.direction as usize] += if is_kernel { 0 } else { copy.bytes };
+            }
+            for (measure, amount) in Measure::ALL.into_iter().zip(amounts) {
+                self.count_traffic(traffic, measure, amount);
+            }
+            // SAFETY: the submission holds the graph, and the graph all that it uses.
+            unsafe { driver.launch_graph(&mut instance.graph, stream) }
+        })?;
+        captured.renewed().for_each(Region::renew);
+        Ok(())
+    }
+}

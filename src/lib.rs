@@ -27,6 +27,7 @@
 //! | await what cudarc, cuBLAS or candle launched | [`Gpu::adopt`], [`Gpu::when`], [`Queue::offload`] |
 //! | hear from a running kernel, or stop it | [`Gpu::channel`], [`Submission::stop_token`] |
 //! | order work on the device | [`Submission::chain`], [`Fence`], [`Graph`] |
+//! | share the device | [`Priority`], [`Gpu::memory_budget`], [`Gpu::partition`] |
 //! | run a service | [`Gpu::check_health`], [`Gpu::stats`], [`Gpu::shutdown`] |
 //! | test without a GPU | [`sim`] |
 //!
@@ -62,10 +63,13 @@ pub use error::{Error, ErrorKind, Refused, Result};
 pub use future::{
     Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, StopHandle, Timing,
 };
-pub use gpu::{Gpu, GpuBuilder, ShutdownReport, Stats};
+pub use gpu::{DeviceMemory, Gpu, GpuBuilder, ShutdownReport, Stats};
 pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
 pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
-pub use memory::{DeviceBuffer, HostBuffer, Lengths, Slot, Source, Target, View, ViewMut};
+pub use memory::{
+    BudgetStats, DeviceBuffer, Grant, HostBuffer, Lengths, MemoryBudget, Slot, Source, Target,
+    View, ViewMut,
+};
 pub use queue::{Graph, Offload, Queue, QueueBuilder, Run, StopToken, Submission, Submit};
 pub use runtime::Priority;
 pub use wait::WaitPolicy;

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use futures::stream::{FusedStream, Stream};
 
 use super::shared::Channel;
-use crate::runtime::{Budget, PIECE_BYTES};
+use crate::runtime::{Coop, PIECE_BYTES};
 use crate::{Error, Result};
 
 /// The items that kernels send through a [channel](crate::Gpu::channel), as a `Stream`.
@@ -31,7 +31,7 @@ use crate::{Error, Result};
 #[must_use = "kernels can send nothing once it is dropped"]
 pub struct Receiver<T> {
     channel: Arc<Channel>,
-    budget: Budget,
+    coop: Coop,
     ended: bool,
     item: PhantomData<fn() -> T>,
 }
@@ -40,7 +40,7 @@ impl<T: Pod> Receiver<T> {
     pub(super) fn new(channel: Arc<Channel>) -> Self {
         Self {
             channel,
-            budget: Budget::default(),
+            coop: Coop::default(),
             ended: false,
             item: PhantomData,
         }
@@ -69,7 +69,7 @@ impl<T: Pod> Receiver<T> {
         limit: usize,
         mut take: impl FnMut(&[T]),
     ) -> Poll<Result<usize>> {
-        ready!(self.budget.poll(cx));
+        ready!(self.coop.poll(cx));
         while !self.ended {
             // The child of a `fork` may not have the ring.
             let health = &self.channel.engine().health;
@@ -80,7 +80,7 @@ impl<T: Pod> Receiver<T> {
                 match unsafe { self.channel.ring.receive(limit, &mut take) } {
                     0 => ready!(self.channel.poll_item(cx)),
                     count => {
-                        Budget::charge(count * size_of::<T>());
+                        Coop::charge(count * size_of::<T>());
                         return Poll::Ready(Ok(count));
                     }
                 }

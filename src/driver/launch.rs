@@ -130,13 +130,17 @@ fn blocks_for(count: usize, threads: usize) -> u32 {
     u32::try_from(count.div_ceil(threads).max(1)).unwrap_or(u32::MAX)
 }
 
-/// What a launch needs to know of the device.
+/// What the device has, and can do.
 #[derive(Clone, Copy)]
 pub(crate) struct Capabilities {
     /// Such as 90, for compute capability 9.0.
     pub(crate) version: u32,
     pub(crate) multiprocessors: u32,
     pub(crate) cooperative: bool,
+    /// In bytes.
+    pub(crate) memory: usize,
+    /// Its memory is the host's, of which the system can free more on demand.
+    pub(crate) shares_memory: bool,
 }
 
 /// A kernel of a loaded module, and what it accepts.

@@ -121,8 +121,7 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Makes `allocate` and `free` stream-ordered. Not every device can.
     fn create_pool(&self) -> Result<()>;
-    /// The most bytes that `allocate` could give: those that are free, or cached in a pool. It
-    /// fails on a device that shares the host's memory, as the system can free more on demand.
+    /// The most bytes that `allocate` could give: those that are free, or cached in a pool.
     fn available_memory(&self) -> Result<usize>;
     fn pool_size(&self) -> Result<PoolSize>;
     /// Lets the device of `peer` copy the pool's memory directly, if that proves to work. *Blocks.*

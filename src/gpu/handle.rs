@@ -12,7 +12,7 @@ use crate::admission::DeviceRoom;
 use crate::kernel::Loader;
 use crate::memory::{Limits, Pools};
 use crate::queue::{MOST_QUEUE_ROOM, SharedQueues};
-use crate::runtime::{Engine, Role};
+use crate::runtime::Engine;
 use crate::timeline::Timelines;
 use crate::{
     Deliver, DeviceBuffer, ForeignStream, HostBuffer, Lengths, Module, Priority, Queue,
@@ -332,20 +332,6 @@ impl Gpu {
     ) -> Result<DeviceBuffer<T>, Refused<O>> {
         // SAFETY: the caller's promise.
         unsafe { DeviceBuffer::adopt(self.engine(), address, len, owner) }
-    }
-
-    /// Returns the pools' unused device and pinned memory to the system.
-    ///
-    /// On a driver with no virtual memory calls for the host, it waits for the device, and
-    /// submissions wait meanwhile.
-    ///
-    /// # Cancel safety
-    ///
-    /// Once polled, it finishes even if the future is dropped.
-    pub async fn trim(&self) -> Result<()> {
-        let pools = Arc::clone(&self.0.pools);
-        let trimmed = self.engine().call(Role::Memory, move |_| pools.trim());
-        trimmed.await
     }
 }
 

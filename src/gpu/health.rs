@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::select;
 
 use super::Gpu;
-use crate::runtime::{Budget, Engine, Phase, Role};
+use crate::runtime::{Coop, Engine, Phase, Role};
 use crate::sync::{MILLISECOND, Nanos, nanos};
 use crate::{Error, ErrorKind, Result};
 
@@ -56,7 +56,7 @@ impl Gpu {
     ///
     /// Dropping the future has no effect.
     pub async fn check_health(&self) -> Result<()> {
-        Budget::proceed().await;
+        Coop::proceed().await;
         self.engine().health.admitting()?;
         self.engine().probe()
     }

@@ -4,10 +4,14 @@ mod builder;
 mod foreign;
 mod handle;
 mod health;
+mod memory;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod stats;
 mod when;
 
 pub use builder::GpuBuilder;
 pub use handle::Gpu;
 pub use health::ShutdownReport;
+pub use memory::DeviceMemory;
 pub use stats::Stats;

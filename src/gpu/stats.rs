@@ -11,7 +11,7 @@ use super::Gpu;
 pub struct Stats {
     /// Submissions that have been admitted and have not finished.
     pub in_flight: usize,
-    /// Futures that are waiting for room or for pinned memory.
+    /// Futures that are waiting for room, for pinned memory or at a budget.
     pub waiting: usize,
     /// Submissions that the device has finished, awaited or not.
     pub completed: u64,
@@ -75,37 +75,5 @@ impl Gpu {
             queries: counters.queries.load(Relaxed),
             wakeups: engine.schedule.wakeups(),
         }
-    }
-
-    /// Sends a [snapshot](Self::stats) to the `metrics` crate's recorder.
-    ///
-    /// Call it before each scrape, so that an idle `Gpu` costs nothing. Each field becomes
-    /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Devices of one model
-    /// have one name, so unless the builder gave it a name, a real device also gets its ordinal as
-    /// the label `device`. Counters end in `_total`, and `oldest` is `cuda_await_oldest_seconds`.
-    #[cfg(feature = "metrics")]
-    pub fn publish_metrics(&self) {
-        let stats = self.stats();
-        let engine = self.engine();
-        let mut labels = vec![("gpu", self.name().to_owned())];
-        let ordinal = engine
-            .driver()
-            .ordinal()
-            .filter(|_| engine.config.name.is_none());
-        labels.extend(ordinal.map(|ordinal| ("device", ordinal.to_string())));
-        macro_rules! publish {
-            (gauges: $($gauge:ident)*; counters: $($counter:ident)*) => {
-                $(metrics::gauge!(concat!("cuda_await_", stringify!($gauge)), &labels)
-                    .set(stats.$gauge as f64);)*
-                $(metrics::counter!(concat!("cuda_await_", stringify!($counter), "_total"), &labels)
-                    .absolute(stats.$counter);)*
-            };
-        }
-        publish! {
-            gauges: in_flight waiting device_bytes pinned_bytes pinned_reserved_bytes leaked_bytes
-                leaked_values;
-            counters: completed cancelled failed stalls queries wakeups
-        }
-        metrics::gauge!("cuda_await_oldest_seconds", &labels).set(stats.oldest.unwrap_or_default());
     }
 }

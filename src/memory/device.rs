@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::view::writable;
-use super::{DevicePool, Source, Target, ViewMut};
-use crate::Result;
-use crate::encode::{Encoder, Operand};
-use crate::track::{BufferRegion, Tracked, byte_size};
+use super::{Source, Target, ViewMut};
+use crate::encode::Operand;
+use crate::track::{BufferRegion, Tracked};
 
 /// An array in device memory.
 ///
@@ -49,13 +47,6 @@ impl<T: Pod> DeviceBuffer<T> {
             len,
             element,
         }
-    }
-
-    pub(crate) fn uninit(pool: &Arc<DevicePool>, encoder: &Encoder, len: usize) -> Result<Self> {
-        Ok(Self::new(
-            pool.allocate(encoder, byte_size::<T>(len)?)?,
-            len,
-        ))
     }
 
     /// Returns a view that keeps the memory alive, but orders nothing.

@@ -13,8 +13,9 @@ use std::time::Duration;
 
 use futures::future::select_all;
 
-use super::returning::Returning;
-use super::scratch::{SMALLEST_SCRATCH, Scratch};
+use super::returning::{Dropped, Returning};
+use super::scratch::{Payer, SMALLEST_SCRATCH, Scratch};
+use crate::admission::{Account, Payment};
 use crate::driver::{Address, Driver, StreamRef};
 use crate::encode::{Cost, Encoder};
 use crate::error::code::{NOT_SUPPORTED, OUT_OF_MEMORY};
@@ -87,29 +88,36 @@ impl DevicePool {
         pool.free_returned().map(|()| Arc::new(pool))
     }
 
-    /// Uninitialised memory, which exists from this point of the submission on.
+    /// Uninitialised memory, which exists from this point of the submission on. If there is an
+    /// `account`, that pays for it.
     pub(crate) fn allocate(
         self: &Arc<Self>,
         encoder: &Encoder,
         bytes: usize,
+        account: Option<&Arc<Account>>,
     ) -> Result<Arc<Region>> {
-        if encoder.is_capturing() {
-            return encoder.scratch(bytes, || self.allocate_apart(bytes));
+        if let Some(account) = account {
+            encoder.require_own(account.engine(), "grant")?;
         }
-        let held = |address| {
-            let region = self.region(address, bytes);
+        if encoder.is_capturing() {
+            return encoder.scratch(bytes, || self.allocate_apart(bytes, account));
+        }
+        let held = |(address, payment)| {
+            let region = self.region(address, bytes, payment);
             encoder.hold_and_mark(Arc::clone(&region) as _);
             region
         };
         if bytes == 0 {
-            return Ok(held(0));
+            return Ok(held((0, None)));
         }
         let region = encoder.enqueue(Cost::plain(1), |driver, stream| {
             let new = || {
-                self.find(driver, bytes, stream)
-                    .map(|at| self.count(at, bytes))
+                let payment = account.map(|it| it.pay(bytes)).transpose()?;
+                let address = self.find(driver, bytes, stream);
+                let address = address.map_err(|error| self.explain(error))?;
+                Ok((self.count(address, bytes), payment))
             };
-            self.reuse(encoder.timeline(), bytes)
+            self.reuse(encoder.timeline(), Payer::new(account), bytes)
                 .map_or_else(new, Ok)
                 .map(held)
         });
@@ -117,12 +125,16 @@ impl DevicePool {
     }
 
     /// Uninitialised memory for a graph, from a submission of our own.
-    fn allocate_apart(self: &Arc<Self>, bytes: usize) -> Result<Arc<Region>> {
+    fn allocate_apart(
+        self: &Arc<Self>,
+        bytes: usize,
+        account: Option<&Arc<Account>>,
+    ) -> Result<Arc<Region>> {
         let _turn = self.service_turn.lock();
         let encoder = Encoder::foreign(&self.service, Trace::default())?;
         // Recording first makes the encoder go in flight however it ends.
         encoder.end_on(self.service.stream())?;
-        let region = self.allocate(&encoder, bytes);
+        let region = self.allocate(&encoder, bytes, account);
         encoder
             .end_on(self.service.stream())
             .inspect_err(|error| encoder.uncover(error.clone()))?;
@@ -131,10 +143,11 @@ impl DevicePool {
     }
 
     /// Makes an allocation of `bytes`, and again for as long as it lacks only memory that is on its
-    /// way back.
+    /// way back to the device, or to its `account`.
     pub(crate) async fn until_it_fits<T, F: Future<Output = Result<T>>>(
         &self,
         bytes: usize,
+        account: Option<&Arc<Account>>,
         allocate: impl Fn() -> F,
     ) -> Result<T> {
         loop {
@@ -143,12 +156,16 @@ impl DevicePool {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
                 allocated => return allocated,
             };
+            let overdrawn = account.filter(|_| error.driver_code().is_none());
             let returning = self.state.lock().returning.clone();
-            let (coming, work) = returning.list();
-            let (available, came) = {
-                let state = self.state.lock();
-                (state.available, state.taken_back.wrapping_sub(before))
-            };
+            let (coming, work) = returning.list(overdrawn.map(|it| Payer::new(Some(it))));
+            let (available, came) = overdrawn.map_or_else(
+                || {
+                    let state = self.state.lock();
+                    (state.available, state.taken_back.wrapping_sub(before))
+                },
+                |account| (0, account.left()),
+            );
             if came + coming == 0 || available + came + coming < bytes {
                 return Err(error);
             }
@@ -158,14 +175,27 @@ impl DevicePool {
         }
     }
 
-    fn reuse(&self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Address> {
-        let offer = || self.state.lock().scratch.take(timeline, bytes);
+    fn reuse(
+        &self,
+        timeline: &Arc<Timeline>,
+        payer: Payer,
+        bytes: usize,
+    ) -> Option<(Address, Option<Arc<Payment>>)> {
+        let offer = || self.state.lock().scratch.take(timeline, payer, bytes);
         let earlier = (bytes >= SMALLEST_SCRATCH / 2).then(offer)??.upgrade()?;
         earlier.marks().give_to(timeline.progress()).then(|| {
             let counters = &self.engine().counters;
             counters.device_bytes.fetch_sub(earlier.bytes(), Relaxed);
-            earlier.address()
+            (earlier.address(), earlier.payment().cloned())
         })
+    }
+
+    /// The bytes that could be allocated now. The context is bound.
+    pub(crate) fn available(&self) -> Result<usize> {
+        if self.stream_ordered {
+            self.free_returned()?;
+        }
+        self.engine().driver().available_memory()
     }
 
     /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
@@ -177,20 +207,36 @@ impl DevicePool {
                 allocated => return allocated,
             }
         }
-        if self.stream_ordered {
-            self.free_returned()?;
-        }
-        let available = match driver.available_memory() {
+        let available = match self.available() {
             Err(error) if error.kind() == ErrorKind::Unavailable => None,
-            available => Some(available?),
+            available => Some(available?).filter(|_| !driver.capabilities().shares_memory),
         };
         self.state.lock().available = available.unwrap_or(0);
-        if let Some(available) = available.filter(|&it| it < bytes && bytes >= CHECKED_ALLOCATION) {
-            let detail = format!("only {available} bytes are free");
-            return Err(Error::driver("the allocation", OUT_OF_MEMORY).with_detail(detail));
+        if available.is_some_and(|it| it < bytes && bytes >= CHECKED_ALLOCATION) {
+            return Err(Error::driver("the allocation", OUT_OF_MEMORY));
         }
         self.grow_for(bytes, stream)?;
         driver.allocate(bytes, stream)
+    }
+
+    /// Says where the memory is, if it has run out.
+    fn explain(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return error;
+        }
+        let driver = self.engine().driver();
+        let total = driver.capabilities().memory;
+        let cached = driver.pool_size().map_or(0, |size| size.cached);
+        let State {
+            used, available, ..
+        } = *self.state.lock();
+        let free = available.saturating_sub(cached);
+        let elsewhere = total.saturating_sub(used + cached + free);
+        error.with_detail(format_args!(
+            "of the device's {total} bytes, {used} are in this Gpu's buffers, {cached} in its \
+             cache and {elsewhere} elsewhere, and {free} are free; to have requests wait for \
+             memory, use `Gpu::memory_budget`"
+        ))
     }
 
     /// Has the pool cache most of `bytes`, by allocating that much in steps and freeing it.
@@ -220,7 +266,7 @@ impl DevicePool {
     ///
     /// The driver allocated the memory, and nothing else will free it.
     pub(crate) unsafe fn adopt(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
-        self.region(self.count(address, bytes), bytes)
+        self.region(self.count(address, bytes), bytes, None)
     }
 
     /// Notes a new allocation.
@@ -233,13 +279,19 @@ impl DevicePool {
         address
     }
 
-    fn region(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
+    fn region(
+        self: &Arc<Self>,
+        address: Address,
+        bytes: usize,
+        payment: Option<Arc<Payment>>,
+    ) -> Arc<Region> {
         self.engine()
             .counters
             .device_bytes
             .fetch_add(bytes, Relaxed);
         // SAFETY: each caller has just allocated the memory, or taken over the duty to free it.
-        Arc::new(unsafe { Region::new(address, bytes, Arc::clone(self) as _) })
+        let region = unsafe { Region::new(address, bytes, Arc::clone(self) as _) };
+        Arc::new(region.paid_with(payment))
     }
 
     /// The context is bound. Without stream order, this is one of our threads.
@@ -309,12 +361,14 @@ impl Storage for DevicePool {
 
     fn buffer_dropped(&self, region: &Arc<Region>) {
         let whole = region.storage().whole();
-        if whole.unwrap_or(region).bytes() < SMALLEST_SCRATCH / 2 {
+        let allocation = whole.unwrap_or(region);
+        if allocation.bytes() < SMALLEST_SCRATCH / 2 && allocation.payment().is_none() {
             return;
         }
+        let dropped = Dropped::new(region);
         let only_user = region.marks().only_user().filter(|_| whole.is_none());
         let mut state = self.state.lock();
-        state.returning.add(region);
+        state.returning.add(dropped);
         if let Some(user) = &only_user {
             state.scratch.offer(region, user);
         }

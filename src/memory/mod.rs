@@ -2,6 +2,7 @@
 
 mod adopted;
 mod blocks;
+mod budget;
 mod device;
 mod device_pool;
 mod host;
@@ -19,6 +20,7 @@ mod view;
 
 use std::sync::Arc;
 
+pub use budget::{BudgetStats, Grant, MemoryBudget};
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, Lengths};
 pub(crate) use liveness::Liveness;

@@ -11,7 +11,7 @@ use futures::future::select;
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::runtime::{Budget, Engine, PIECE_BYTES, Phase, Recheck, Role};
+use crate::runtime::{Coop, Engine, PIECE_BYTES, Phase, Recheck, Role};
 use crate::track::{Region, Storage};
 use crate::{Error, Priority, Result};
 
@@ -98,7 +98,7 @@ impl PinnedPool {
                 self.limit
             )));
         }
-        Budget::proceed().await;
+        Coop::proceed().await;
         let mut regions = match kept {
             Some(kept) if total <= kept.limit => self.take_here_or_from(kept, sizes).await?,
             Some(_) => self.take(sizes, Priority::High).await?,

@@ -2,11 +2,13 @@
 //!
 //! If only one timeline still uses a dropped buffer, whatever comes later on that timeline may have
 //! its memory: the stream keeps the two in order. The new region takes over the duty to free it.
+//! It shares the payment too, so both must have the same payer.
 //! An offer is only a hint of where to look: the region's marks decide who gets it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
+use crate::admission::Account;
 use crate::driver::Address;
 use crate::timeline::Timeline;
 use crate::track::Region;
@@ -15,8 +17,22 @@ use crate::track::Region;
 /// device's room add up to little.
 pub(super) const SMALLEST_SCRATCH: usize = 64 << 10;
 
-/// A timeline's address, and a block's size and address.
-type Key = (usize, usize, Address);
+/// The address of the account that pays for some memory, or zero.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Payer(usize);
+
+impl Payer {
+    pub(super) fn new(account: Option<&Arc<Account>>) -> Self {
+        Self(account.map_or(0, |it| Arc::as_ptr(it).addr()))
+    }
+
+    pub(super) fn of(region: &Region) -> Self {
+        Self::new(region.payment().map(|it| it.account()))
+    }
+}
+
+/// Who may reuse a block, by the address of their timeline, and then its size and address.
+type Key = ((usize, Payer), usize, Address);
 
 /// The allocations that are large enough to be worth reusing.
 #[derive(Default)]
@@ -45,7 +61,8 @@ impl Scratch {
     /// The buffer of `region` was dropped, and only `timeline` is still using it.
     pub(super) fn offer(&mut self, region: &Arc<Region>, timeline: &Arc<Timeline>) {
         if let Some((bytes, key)) = self.blocks.get_mut(&region.address()) {
-            let new = (Arc::as_ptr(timeline).addr(), *bytes, region.address());
+            let user = (Arc::as_ptr(timeline).addr(), Payer::of(region));
+            let new = (user, *bytes, region.address());
             if let Some(earlier) = key.replace(new) {
                 self.dropped.remove(&earlier);
             }
@@ -54,9 +71,14 @@ impl Scratch {
     }
 
     /// Takes out the smallest offer on `timeline` that has `bytes`, and at most twice that.
-    pub(super) fn take(&mut self, timeline: &Arc<Timeline>, bytes: usize) -> Option<Weak<Region>> {
-        let timeline = Arc::as_ptr(timeline).addr();
-        let fitting = (timeline, bytes, 0)..=(timeline, bytes.saturating_mul(2), Address::MAX);
+    pub(super) fn take(
+        &mut self,
+        timeline: &Arc<Timeline>,
+        payer: Payer,
+        bytes: usize,
+    ) -> Option<Weak<Region>> {
+        let user = (Arc::as_ptr(timeline).addr(), payer);
+        let fitting = (user, bytes, 0)..=(user, bytes.saturating_mul(2), Address::MAX);
         let key = *self.dropped.range(fitting).next()?.0;
         self.blocks.entry(key.2).and_modify(|block| block.1 = None);
         self.dropped.remove(&key)

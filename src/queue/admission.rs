@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use super::{Queue, SharedQueues};
 use crate::admission::{MOST_PLACES, Turn, Turns, Waiter};
-use crate::runtime::{Budget, Phase};
+use crate::runtime::{Coop, Phase};
 use crate::timeline::{Point, Trace};
 use crate::{Error, Result};
 
@@ -21,7 +21,7 @@ pub(super) struct Admission {
     /// The places that the closure asks for beforehand.
     pub(super) asked: usize,
     destination: Destination,
-    budget: Budget,
+    coop: Coop,
     waiter: Waiter<Turns>,
     /// Present while it waits.
     trace: Option<Trace>,
@@ -40,7 +40,7 @@ impl Admission {
             label: "",
             asked: 0,
             destination,
-            budget: Budget::default(),
+            coop: Coop::default(),
             waiter: Waiter::until(refused_from),
             trace: None,
         }
@@ -48,7 +48,7 @@ impl Admission {
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Admitted>> {
         // A task that always finds room must still let its worker's other tasks run.
-        ready!(self.budget.poll(cx));
+        ready!(self.coop.poll(cx));
         let queue = match std::mem::replace(&mut self.destination, Destination::Reached) {
             Destination::Queue(queue) => queue,
             Destination::Shared(queues) => queues.least_loaded()?,

@@ -126,8 +126,7 @@ impl Submission {
     /// If the closure drops the buffer it is scratch. For a plain slice, use
     /// [`Queue::upload`](crate::Queue::upload).
     pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
-        let pool = &self.queue.0.pools.device;
-        let mut buffer = DeviceBuffer::uninit(pool, &self.encoder, from.operand().len)?;
+        let mut buffer = self.alloc_uninit(from.operand().len)?;
         self.copy(from, &mut buffer)?;
         Ok(buffer)
     }

@@ -7,12 +7,15 @@ use bytemuck::Pod;
 
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
+use crate::admission::Account;
 use crate::encode::Traffic;
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
 use crate::timeline::{Completion, SharedStream, Timeline, Trace};
-use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, HostBuffer, Lengths, Priority, Result};
+use crate::{
+    Deliver, Error, ErrorKind, Fence, GpuFuture, Grant, HostBuffer, Lengths, Priority, Result,
+};
 
 /// One CUDA stream: work runs in the order in which it was submitted.
 ///
@@ -26,7 +29,7 @@ use crate::{Deliver, Error, ErrorKind, Fence, GpuFuture, HostBuffer, Lengths, Pr
 /// | [`try_submit`](Self::try_submit) | no | at once | a [`GpuFuture`] |
 /// | [`offload`](Self::offload) | yes | on the queue's own thread | the result |
 #[derive(Clone)]
-pub struct Queue(pub(crate) Arc<Inner>);
+pub struct Queue(pub(crate) Arc<Inner>, Option<Grant>);
 
 pub(crate) struct Inner {
     name: String,
@@ -50,7 +53,7 @@ impl Queue {
         pools: Arc<Pools>,
         counted: Option<HighQueue>,
     ) -> Self {
-        Self(Arc::new(Inner {
+        let inner = Inner {
             name,
             stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
             staging: Staging::new(pools.staging(timeline.room().priority())),
@@ -59,7 +62,8 @@ impl Queue {
             pools,
             thread: Mutex::new(None),
             _counted: counted,
-        }))
+        };
+        Self(Arc::new(inner), None)
     }
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
@@ -74,6 +78,11 @@ impl Queue {
         self.0.timeline.engine()
     }
 
+    /// What pays for allocations through this handle.
+    pub(super) fn account(&self) -> Option<&Arc<Account>> {
+        self.1.as_ref().map(Grant::account)
+    }
+
     pub(super) fn admission(&self) -> Admission {
         Admission::new(Destination::Queue(self.clone()), Phase::Draining)
     }
@@ -81,6 +90,17 @@ impl Queue {
     /// Returns the name that logs and errors use.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Returns a handle to the same queue, through which `grant` pays for every allocation on the
+    /// device: in a closure, an upload or a capture. It is cheap, and keeps the grant.
+    ///
+    /// An allocation that the grant cannot pay for fails with
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory). A dropped buffer counts until its work has ended. A later
+    /// one of at least half its size may reuse its memory, and then counts in its place. [`MemoryBudget`](crate::MemoryBudget) has an example.
+    #[must_use = "only the handle that is returned is charged"]
+    pub fn charged_to(&self, grant: &Grant) -> Self {
+        Self(Arc::clone(&self.0), Some(grant.clone()))
     }
 
     /// Waits for room, runs `work` on this task, and waits for what it enqueued.

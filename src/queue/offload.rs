@@ -104,7 +104,12 @@ impl Queue {
             self.offload(move |s| s.alloc_zeroed::<u8>(bytes))
                 .label("alloc_zeroed")
         };
-        let zeroed = self.0.pools.device.until_it_fits(bytes, allocate).await?;
+        let zeroed = self
+            .0
+            .pools
+            .device
+            .until_it_fits(bytes, self.account(), allocate)
+            .await?;
         Ok(DeviceBuffer::new(zeroed.region, len))
     }
 

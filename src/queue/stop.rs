@@ -15,7 +15,7 @@ use crate::encode::{Encoder, Operand};
 use crate::future::{EarlyStop, StopFlag, Stops};
 use crate::kernel::{ArgList, Rest};
 use crate::track::{Region, Use};
-use crate::{Arg, DeviceBuffer, Error, Result};
+use crate::{Arg, Error, Result};
 
 /// A kernel argument that says when to stop, from [`Submission::stop_token`].
 ///
@@ -92,14 +92,14 @@ impl Submission {
         let state = match self.stopping.state.get() {
             Some(state) => state,
             None if encoder.is_capturing() => {
-                let state = pool.allocate(encoder, size_of::<StopState>())?;
+                let state = pool.allocate(encoder, size_of::<StopState>(), None)?;
                 self.stopping.state.get_or_init(|| state)
             }
             None => {
                 let initial = self.initial_stop_state()?;
-                let state = DeviceBuffer::<StopState>::uninit(pool, encoder, 1)?.region;
+                let state = pool.allocate(encoder, size_of::<StopState>(), None)?;
                 encoder.fill(Operand::whole(&state, 1), bytemuck::bytes_of(&initial))?;
-                self.stopping.state.get_or_init(|| Arc::clone(&state))
+                self.stopping.state.get_or_init(|| state)
             }
         };
         Ok(StopToken { encoder, state })

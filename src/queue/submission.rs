@@ -12,7 +12,7 @@ use super::admission::Admitted;
 use super::stop::Stopping;
 use crate::encode::Encoder;
 use crate::future::{Stopwatch, Visit};
-use crate::track::{Kept, Use};
+use crate::track::{Kept, Use, byte_size};
 use crate::{
     Args, Deliver, DeviceBuffer, Fence, ForeignStream, GpuFuture, Kernel, LaunchConfig, Owned,
     Result, Slot, Source, Timing,
@@ -94,14 +94,20 @@ impl Submission {
 
     /// Allocates `len` zeroed elements on the device.
     ///
-    /// If the closure drops the buffer it is scratch: later commands on this queue may reuse
-    /// its memory at once. Growing
-    /// device memory takes about a millisecond a GiB, so for large buffers use
-    /// [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
+    /// If the closure drops the buffer it is scratch: later commands on this queue may reuse its
+    /// memory at once. Growing device memory takes about a millisecond a GiB, so for large buffers
+    /// use [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let buffer = DeviceBuffer::uninit(&self.queue.0.pools.device, &self.encoder, len)?;
+        let buffer = self.alloc_uninit(len)?;
         self.encoder.fill(buffer.operand(), &[0])?;
         Ok(buffer)
+    }
+
+    /// The caller writes the elements before a user sees them.
+    pub(super) fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let pool = &self.queue.0.pools.device;
+        let region = pool.allocate(&self.encoder, byte_size::<T>(len)?, self.queue.account())?;
+        Ok(DeviceBuffer::new(region, len))
     }
 
     /// Returns a zeroed [`Slot`] for a result of at most 4 KiB.

@@ -12,7 +12,7 @@ mod schedule;
 pub(crate) use engine::{Config, Engine, cores};
 pub(crate) use health::{Begun, Phase, Recheck};
 pub(crate) use jobs::Role;
-pub(crate) use pace::{Budget, PIECE_BYTES};
+pub(crate) use pace::{Coop, PIECE_BYTES};
 pub(crate) use pool::{Pool, spawn};
 pub(crate) use priority::HighQueue;
 pub use priority::Priority;

@@ -22,11 +22,11 @@ const YIELD_BACKSTOP: Nanos = MILLISECOND;
 
 /// Makes a future yield when its task has used up Tokio's budget.
 #[derive(Default)]
-pub(crate) struct Budget {
+pub(crate) struct Coop {
     yielded: bool,
 }
 
-impl Budget {
+impl Coop {
     /// It never yields twice in a row. It wakes itself plainly, which also tells a
     /// `FuturesUnordered` to yield, instead of polling all its other futures in vain.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -44,8 +44,8 @@ impl Budget {
     }
 
     pub(crate) async fn proceed() {
-        let mut budget = Self::default();
-        poll_fn(|cx| budget.poll(cx)).await;
+        let mut coop = Self::default();
+        poll_fn(|cx| coop.poll(cx)).await;
     }
 }
 
@@ -63,7 +63,7 @@ impl Engine {
     /// lets Tokio look at its timers and sockets.
     pub(crate) async fn pace(self: &Arc<Self>, bytes: usize) {
         if bytes < PIECE_BYTES {
-            return Budget::charge(bytes);
+            return Coop::charge(bytes);
         }
         let mut waker = None;
         poll_fn(|cx| {

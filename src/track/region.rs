@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::marks::{Marks, Tracked, Use};
+use crate::admission::Payment;
 use crate::driver::Address;
 use crate::runtime::Engine;
 use crate::timeline::{Access, Point, Resource, Watcher};
@@ -53,6 +54,8 @@ pub(crate) struct Region {
     bytes: usize,
     marks: Marks,
     storage: Arc<dyn Storage>,
+    /// It is dropped after the storage has taken the memory back.
+    payment: Option<Arc<Payment>>,
 }
 
 impl Region {
@@ -66,7 +69,17 @@ impl Region {
             bytes,
             marks: Marks::new(),
             storage,
+            payment: None,
         }
+    }
+
+    pub(crate) fn paid_with(mut self, payment: Option<Arc<Payment>>) -> Self {
+        self.payment = payment;
+        self
+    }
+
+    pub(crate) fn payment(&self) -> Option<&Arc<Payment>> {
+        self.payment.as_ref()
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -114,6 +127,7 @@ impl Region {
                 bytes,
                 marks,
                 storage,
+                payment: None,
             })
         };
         let parts = sizes.map(part).collect();
@@ -208,6 +222,11 @@ impl Drop for Region {
             _ if self.bytes == 0 => {}
             true => Arc::clone(&self.storage).take_back(self),
             false => self.storage.write_off(self),
+        }
+        if let Some(payment) = &self.payment
+            && self.marks.refusal(Access::Write).is_err()
+        {
+            payment.write_off();
         }
     }
 }

@@ -8,6 +8,7 @@ mod arguments;
 mod bad_input;
 mod bad_parts;
 mod blocking;
+mod budgets;
 mod cancelling;
 mod channels;
 mod combinators;

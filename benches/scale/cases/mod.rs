@@ -1,5 +1,6 @@
 //! The table of cases: one for each size that a user chooses.
 
+mod budgets;
 mod buffers;
 mod graphs;
 mod payloads;
@@ -53,6 +54,7 @@ pub static CASES: &[Case] = &[
     case!("downloads", tasks::SLICES / 10, tasks::downloads),
     case!("device-buffers", 5_000, buffers::on_device),
     case!("host-buffers", 20_000, buffers::on_host),
+    case!("budget", 10_000, budgets::reservations),
     case!("closure-buffers", 20, buffers::in_closure),
     case!("offload-buffers", 1_000, buffers::in_offload),
     case!("graph-buffers", 300, graphs::buffers),

@@ -102,7 +102,7 @@ pub async fn downloads(rig: Arc<Rig>, size: usize) -> Costs {
 }
 
 /// Joins the last first, so that the caller is not woken for every task.
-async fn finish<T>(tasks: Vec<JoinHandle<cuda_await::Result<T>>>) -> Result<Vec<T>> {
+pub async fn finish<T>(tasks: Vec<JoinHandle<cuda_await::Result<T>>>) -> Result<Vec<T>> {
     let mut outputs = Vec::with_capacity(tasks.len());
     for task in tasks.into_iter().rev() {
         outputs.push(task.await??);

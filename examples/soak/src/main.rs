@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, Kernel, Queue, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu, Kernel, MemoryBudget, Queue, WaitPolicy};
 use fastrand::Rng;
 
 const SOURCE: &str = r#"
@@ -24,6 +24,8 @@ extern "C" __global__ void add(unsigned *values, unsigned amount, unsigned len) 
 }"#;
 
 const TASKS: u64 = 64;
+/// The largest operation needs all of it.
+const BUDGET: usize = 4 << 20;
 const HUNG_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Parser)]
@@ -42,6 +44,7 @@ struct Soak {
     add: Kernel,
     running: running::Running,
     queues: Vec<Queue>,
+    budget: MemoryBudget,
     completed: AtomicU64,
     cancelled: AtomicU64,
 }
@@ -124,6 +127,7 @@ async fn main() -> Result<()> {
         add: gpu.compile(SOURCE).await?.kernel("add")?,
         running: running::Running::compile(&gpu).await?,
         queues: futures::future::try_join_all((0..4).map(|_| gpu.queue())).await?,
+        budget: gpu.memory_budget(BUDGET)?,
         gpu,
         completed: 0.into(),
         cancelled: 0.into(),
@@ -148,6 +152,8 @@ async fn main() -> Result<()> {
     let stats = soak.gpu.stats();
     let left = report.unfinished + report.leaked_bytes + stats.device_bytes + stats.pinned_bytes;
     ensure!(left == 0, "something was left: {stats:?}");
+    let budget = soak.budget.stats();
+    ensure!(budget.used == 0, "some of the budget was left: {budget:?}");
     println!("None wrong, none hung, and nothing left.");
     Ok(())
 }

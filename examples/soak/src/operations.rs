@@ -37,7 +37,7 @@ impl Soak {
         let amount = rng.u32(..1 << 30);
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
-        let right = match rng.u32(..18) {
+        let right = match rng.u32(..20) {
             0..5 => {
                 let work = self.gpu.run(|s| {
                     let mut slot = s.slot()?;
@@ -74,6 +74,7 @@ impl Soak {
             14 => is_right(&self.rows([first, second], len, value, amount).await?),
             15 => is_right(&self.owned([first, second], len, value, amount).await?),
             16 => is_right(&self.file([first, second], len, value, amount).await?),
+            17 | 18 => is_right(&self.budgeted([first, second], len, value, amount).await?),
             _ => {
                 let mut values = first.upload(&vec![value; len]).await?;
                 drop(
@@ -86,6 +87,26 @@ impl Soak {
         };
         ensure!(right, "a wrong result of {len} values");
         Ok(())
+    }
+
+    /// A grant pays for two buffers, and is dropped before them. Half of the budget or more is
+    /// reserved, so that most requests wait.
+    async fn budgeted(
+        &self,
+        [first, second]: [&Queue; 2],
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let bytes = (2 * len * size_of::<u32>()).max(crate::BUDGET / 2);
+        let grant = self.budget.reserve(bytes).await?;
+        let input = first.charged_to(&grant).upload(&vec![value; len]).await?;
+        let output = second.charged_to(&grant).run(|s| {
+            let mut output = s.upload(&input)?;
+            self.add(s, &mut output, len, amount).map(|()| output)
+        });
+        drop(grant);
+        Ok(first.download(&output.await?).await?)
     }
 
     /// Two queues each work on a part of one buffer.

@@ -67,6 +67,8 @@ pub(crate) struct Line<S: Supply> {
 struct State<S: Supply> {
     supply: S,
     entries: BTreeMap<Ticket, Entry<S>>,
+    /// The waiters that are in line or lapsed.
+    waiters: usize,
     last_arrival: u64,
     passed: Passed,
     offer: Option<Offer>,
@@ -142,6 +144,7 @@ impl<S: Supply> Line<S> {
         let state = State {
             supply,
             entries: BTreeMap::new(),
+            waiters: 0,
             last_arrival: 0,
             passed: Passed::default(),
             offer: None,
@@ -167,9 +170,8 @@ impl<S: Supply> Line<S> {
         look(&self.state.lock().supply)
     }
 
-    /// The length of the line.
     pub(crate) fn waiting(&self) -> usize {
-        self.state.lock().entries.len()
+        self.state.lock().waiters
     }
 
     /// Changes the supply, and makes an offer if it now allows one.
@@ -244,6 +246,7 @@ impl<S: Supply> Line<S> {
         let mut owed = lost.is_some() || S::size(want) > 1;
         if waiter.line.is_none() {
             waiter.line = Some(Arc::clone(self));
+            state.waiters += 1;
             self.engine.counters.waiting.fetch_add(1, Relaxed);
             if waiter.ticket.arrival == Ticket::NEW {
                 state.last_arrival += 1;
@@ -269,6 +272,7 @@ impl<S: Supply> Line<S> {
 
     fn remove(&self, state: &mut State<S>, waiter: &mut Waiter<S>) -> Option<Entry<S>> {
         if waiter.line.take().is_some() {
+            state.waiters -= 1;
             self.engine.counters.waiting.fetch_sub(1, Relaxed);
         }
         state.offer.take_if(|offer| offer.ticket == waiter.ticket);

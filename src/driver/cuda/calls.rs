@@ -167,12 +167,6 @@ impl Driver for Cuda {
         let mut free = 0;
         let mut total = 0;
         let device = self.cudarc().cu_device();
-        let mut integrated = 0;
-        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
-        safe_call!(cuDeviceGetAttribute(&mut integrated, attribute, device))?;
-        if integrated != 0 {
-            return Err(Error::driver("cuMemGetInfo", NOT_SUPPORTED));
-        }
         safe_call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         // SAFETY: the pool lives as long as we do.
         let cached = |&pool: &usize| unsafe { pool::cached(pool as _, device) };

@@ -252,5 +252,8 @@ fn capabilities(device: sys::CUdevice) -> Result<Capabilities> {
         version: major * 10 + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         cooperative: get(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
+        // SAFETY: as above.
+        memory: unsafe { result::device::total_mem(device) }?,
+        shares_memory: get(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
     })
 }

@@ -28,10 +28,13 @@ impl Driver for Simulated {
     }
 
     fn capabilities(&self) -> Capabilities {
+        let state = self.device.0.lock();
         Capabilities {
-            version: self.device.0.lock().code.capability.unwrap_or(90),
+            version: state.code.capability.unwrap_or(90),
             multiprocessors: 132,
             cooperative: true,
+            memory: state.memory.capacity,
+            shares_memory: false,
         }
     }
 

@@ -98,8 +98,7 @@ impl<'a> Transfer<'a> {
 
     /// Allocates uninitialised memory, without waiting for the queue to reach the allocation.
     pub(super) async fn allocate(&self, bytes: usize) -> Result<DeviceBuffer<u8>> {
-        let allocate =
-            move |s: &Submission| DeviceBuffer::uninit(&s.queue.0.pools.device, &s.encoder, bytes);
+        let allocate = move |s: &Submission| s.alloc_uninit(bytes);
         let attempt = || async move {
             let admitted = self.admit().await?;
             match bytes < OFFLOADED_ALLOCATION {
@@ -108,7 +107,10 @@ impl<'a> Transfer<'a> {
             }
         };
         let pool = &self.queue.0.pools.device;
-        Ok(pool.until_it_fits(bytes, attempt).await?.into_payload())
+        Ok(pool
+            .until_it_fits(bytes, self.queue.account(), attempt)
+            .await?
+            .into_payload())
     }
 
     /// Gets `buffer` ready to be read, or written. An upload then ends with `finish_upload`.

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 
 use anyhow::{Context, Result, ensure};
-use cuda_await::{Error, ErrorKind, Fence, Gpu, Graph, Module, Priority, Queue, Submission};
+use cuda_await::{
+    Error, ErrorKind, Fence, Gpu, Graph, MemoryBudget, Module, Priority, Queue, Submission,
+};
 use cudarc::driver::CudaFunction;
 use fastrand::Rng;
 
@@ -29,6 +31,7 @@ pub struct World {
     /// The kernel `add` as cudarc loaded it, on a GPU.
     pub foreign_add: Option<CudaFunction>,
 
+    pub memory_budget: MemoryBudget,
     pub len: usize,
     pub on_device: Stock<Device>,
     pub on_host: Stock<Host>,
@@ -160,6 +163,7 @@ impl World {
             queues: RefCell::new(queues),
             stream: rig.stream(),
             foreign_add: foreign_add.transpose()?,
+            memory_budget: gpu.memory_budget(1 << 18)?,
             len,
             on_device: RefCell::new(on_device),
             on_host: RefCell::new(on_host),
@@ -230,6 +234,7 @@ impl World {
             expect_all(&count, counting.adds * counting.replays.get()).context("the graph")?;
         }
         eventually(0, || self.gpu.stats().in_flight).await;
+        eventually(0, || self.memory_budget.stats().used).await;
         let stats = self.gpu.stats();
         ensure!(stats.failed == 0 && stats.leaked_bytes == 0, "{stats:?}");
         Ok(())

@@ -1,8 +1,11 @@
 //! Random programs over several queues, against a model in which all work runs at once.
 
+mod budgets;
 mod captures;
 
-use cuda_await::{DeviceBuffer, ErrorKind, Gpu, GpuFuture, Owned, Priority, Slot, WaitPolicy};
+use cuda_await::{
+    DeviceBuffer, ErrorKind, Gpu, GpuFuture, MemoryBudget, Owned, Priority, Slot, WaitPolicy,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -55,6 +58,12 @@ enum Step {
     Unordered(usize),
     /// Dirties a temporary, whose memory a later one, or a new buffer, may get.
     Scratch(usize),
+    /// Reserves for this many elements, and has the queue's allocations paid from that.
+    Charge {
+        queue: usize,
+        len: usize,
+    },
+    Uncharge(usize),
     Chain {
         queue: usize,
         future: usize,
@@ -99,6 +108,8 @@ fn step() -> impl Strategy<Value = Step> {
         5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::AddToHalves { queue, buffer }),
         5 => queue().prop_map(Step::Unordered),
         15 => queue().prop_map(Step::Scratch),
+        20 => (queue(), 0..3 * LENGTHS[3]).prop_map(|(queue, len)| Step::Charge { queue, len }),
+        5 => queue().prop_map(Step::Uncharge),
         15 => (queue(), future()).prop_map(|(queue, future)| Step::Chain { queue, future }),
         10 => (queue(), commands()).prop_map(|(queue, commands)| Step::Closure { queue, commands }),
         10 => (commands(), any::<bool>()).prop_map(|(commands, while_held)| Step::Capture { commands, while_held }),
@@ -121,6 +132,9 @@ type Pending = (GpuFuture<(Slot<u32>, Owned<Token>)>, u32);
 struct World {
     rig: Rig,
     queues: Vec<cuda_await::Queue>,
+    budget: MemoryBudget,
+    /// The same queues, charged to grants.
+    charged: [Option<cuda_await::Queue>; QUEUES],
     holds: [Option<cuda_await::sim::Hold>; QUEUES],
     buffers: Vec<DeviceBuffer<u32>>,
     model: [Vec<u32>; BUFFERS],
@@ -146,10 +160,13 @@ impl World {
     }
 
     fn check<T>(&self, outcome: cuda_await::Result<T>) -> Option<T> {
-        let excused =
-            |kind| kind == ErrorKind::Full || (self.faulted && kind == ErrorKind::Faulted);
+        let excused = |error: &cuda_await::Error| match error.kind() {
+            ErrorKind::Full => true,
+            ErrorKind::OutOfMemory => error.to_string().contains("the grant's"),
+            kind => self.faulted && kind == ErrorKind::Faulted,
+        };
         outcome
-            .map_err(|error| assert!(excused(error.kind()), "{error:?}"))
+            .map_err(|error| assert!(excused(&error), "{error:?}"))
             .ok()
     }
 
@@ -160,7 +177,16 @@ impl World {
         read: usize,
         change: impl FnOnce(&cuda_await::Submission, &mut Self) -> cuda_await::Result<()>,
     ) {
-        let submitted = self.queues[queue].clone().try_submit(|s| {
+        self.submit_to(&self.queues[queue].clone(), read, change);
+    }
+
+    fn submit_to(
+        &mut self,
+        queue: &cuda_await::Queue,
+        read: usize,
+        change: impl FnOnce(&cuda_await::Submission, &mut Self) -> cuda_await::Result<()>,
+    ) {
+        let submitted = queue.try_submit(|s| {
             self.tokens += 1;
             let token = s.own(self.drops.token()).1;
             change(s, self)?;
@@ -195,7 +221,7 @@ impl World {
                 buffer,
                 len,
                 adopted,
-            } => self.submit(queue, buffer, |s, world| {
+            } => self.submit_charged(queue, buffer, |s, world| {
                 let mut new = s.alloc_zeroed(len)?;
                 if adopted {
                     world.tokens += 1;
@@ -253,7 +279,7 @@ impl World {
                 }
                 Ok(())
             }),
-            Step::Scratch(queue) => self.submit(queue, 0, |s, _| {
+            Step::Scratch(queue) => self.submit_charged(queue, 0, |s, _| {
                 s.fill(&mut s.alloc_zeroed(LENGTHS[3])?, u32::MAX)
             }),
             Step::Unordered(queue) => self.submit(queue, 0, |s, world| {
@@ -265,6 +291,8 @@ impl World {
                     .kernels
                     .add(s, &mut cache.slice_mut(queue..=queue)?, 1, 1)
             }),
+            Step::Charge { queue, len } => self.charge(queue, len),
+            Step::Uncharge(queue) => self.charged[queue] = None,
             Step::Chain { queue, future } => {
                 let Some((future, expected)) = self.pick(future) else {
                     return;
@@ -278,7 +306,7 @@ impl World {
                 self.futures
                     .extend(future.map(|future| (future, expected + 1000)));
             }
-            Step::Closure { queue, commands } => self.submit(queue, 0, |s, world| {
+            Step::Closure { queue, commands } => self.submit_charged(queue, 0, |s, world| {
                 let kept = world.run_commands(s, &commands, false)?;
                 world.kept.extend(kept);
                 Ok(())
@@ -346,6 +374,8 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
         kept: Kept::new(),
         cache: rig.queue.upload(&[0; QUEUES]).await.unwrap(),
         cache_model: [0; QUEUES],
+        budget: rig.gpu.memory_budget(budgets::LIMIT).unwrap(),
+        charged: Default::default(),
         rig,
         queues,
         holds: Default::default(),
@@ -359,6 +389,7 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
     };
     for step in program {
         world.take(step).await;
+        world.check_budget();
     }
 
     world.holds = Default::default();
@@ -383,7 +414,10 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
         assert!(values.is_none_or(|values| values == vec![expected; buffer.len()]));
     }
     world.buffers.clear();
+    world.charged = Default::default();
     world.rig.settle().await;
+    // A value that a fault has leaked may own a buffer.
+    assert!(world.faulted || world.budget.stats().used == 0);
     let leaked = world.rig.gpu.stats().leaked_values;
     assert_eq!(world.drops.count() + leaked, world.tokens);
     assert!(world.faulted || leaked == 0);

@@ -8,7 +8,7 @@ use cudarc::driver::{self, CudaSlice, CudaStream, PushKernelArg};
 
 use super::ordering::any_fence;
 use crate::held::step::{Skipped, Step};
-use crate::held::stock::{Device, Known};
+use crate::held::stock::{Device, Host, Known};
 use crate::rig::Stream;
 
 fn keep_until_released(step: &Step, value: impl Sized + 'static) {
@@ -122,6 +122,17 @@ pub async fn lend_to_cudarc(step: Step) -> Result<()> {
     });
     step.expect(added.await?, ());
     step.put(buffer, value + 1);
+    Ok(())
+}
+
+pub async fn copy_host_buffer(step: Step) -> Result<()> {
+    let stream = cudarc_stream(&step)?;
+    let from = step.take::<Device>()?;
+    let mut host = step.take::<Host>()?.buffer;
+    let slice = into_cudarc(&step, from.buffer)?;
+    stream.memcpy_dtoh(&slice, &mut host)?;
+    step.put(host, from.value);
+    keep_until_released(&step, slice);
     Ok(())
 }
 

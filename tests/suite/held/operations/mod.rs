@@ -6,6 +6,7 @@
 //! the program short. Leave results to [`Step::expect`], and [put](Step::put) buffers back as soon
 //! as the work is submitted, so that other operations meet them while they are busy.
 
+mod budgets;
 mod foreign;
 mod handles;
 mod launches;
@@ -76,6 +77,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "slots", Plain, 8, memory::slots;
     "host_buffer", Plain, 4, memory::host_buffer;
     "use_on_host", Plain, 1, memory::use_on_host;
+    "reserve", Plain, 40, budgets::reserve;
+    "ask_about_memory", Plain, 4, budgets::ask;
 
     "split_device", Plain, 2, parts::split_device;
     "split_host", Plain, 1, parts::split_host;
@@ -133,6 +136,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "adopt_stream", BehindLock, 2, foreign::adopt_stream;
     "convert_slice", BehindLock, 2, foreign::convert_slice;
     "share_slice", BehindLock, 1, foreign::share_slice;
+    "cudarc_copies_host_buffer", BehindLock, 2, foreign::copy_host_buffer;
     "join", Plain, 300, foreign::join;
     "lend_to_cudarc", Plain, 8, foreign::lend_to_cudarc;
     "call", Plain, 600, foreign::call;

@@ -63,7 +63,7 @@ pub use error::{Error, ErrorKind, Refused, Result};
 pub use future::{
     Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, StopHandle, Timing,
 };
-pub use gpu::{DeviceMemory, Gpu, GpuBuilder, ShutdownReport, Stats};
+pub use gpu::{DeviceMemory, Gpu, GpuBuilder, Partition, ShutdownReport, Stats};
 pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
 pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
 pub use memory::{
@@ -72,6 +72,7 @@ pub use memory::{
 };
 pub use queue::{Graph, Offload, Queue, QueueBuilder, Run, StopToken, Submission, Submit};
 pub use runtime::Priority;
+pub use timeline::QueueStats;
 pub use wait::WaitPolicy;
 
 /// Compiles and runs the manual's examples.

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tokio::sync::Notify;
 
 use super::line::{Line, Supply};
-use crate::runtime::{Engine, Recheck};
+use crate::runtime::{Engine, Recheck, Span, span};
 use crate::sync::{Mutex, contain};
 use crate::{Error, ErrorKind, Result};
 
@@ -61,6 +61,10 @@ impl Supply for Budget {
 
     fn size(bytes: usize) -> usize {
         bytes
+    }
+
+    fn span(bytes: usize) -> Span {
+        span!("memory", kind = "budget", bytes)
     }
 
     fn ready(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> bool {

@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 
 use super::hardware::HardwareQueues;
 use super::line::LINE_TICK;
-use crate::runtime::{Engine, Recheck};
+use crate::runtime::{Engine, Recheck, Span, span};
 use crate::sync::{AtomicU64, AtomicUsize, MILLISECOND, Mutex, Nanos};
 
 /// A pause waits this long for open closures. One that takes longer may be waiting for the call
@@ -72,27 +72,31 @@ pub(crate) enum Origin {
 }
 
 /// No closure opens until it is dropped.
-pub(crate) struct Pause<R: Deref<Target = DeviceRoom>>(R);
+pub(crate) struct Pause<R: Deref<Target = DeviceRoom>> {
+    room: R,
+    _span: Span,
+}
 
 impl<R: Deref<Target = DeviceRoom>> Pause<R> {
     pub(crate) fn new(room: R) -> Self {
+        let _span = span!("pause", gpu = room.engine.name());
         let mut state = room.state.lock();
         state.pauses += 1;
         room.word.fetch_or(PAUSED, AcqRel);
         drop(state);
-        Self(room)
+        Self { room, _span }
     }
 }
 
 impl<R: Deref<Target = DeviceRoom>> Drop for Pause<R> {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
+        let mut state = self.room.state.lock();
         state.pauses -= 1;
         if state.pauses == 0 {
-            self.0.word.fetch_and(!PAUSED, AcqRel);
+            self.room.word.fetch_and(!PAUSED, AcqRel);
         }
         drop(state);
-        self.0.wake_blocked();
+        self.room.wake_blocked();
     }
 }
 

@@ -15,6 +15,12 @@ pub(crate) struct Context(pub(crate) usize);
 
 pub(crate) struct Module(pub(super) usize);
 
+/// Some of the device's multiprocessors. Its streams run their kernels only there.
+pub(crate) struct GreenContext {
+    pub(super) raw: usize,
+    pub(crate) multiprocessors: u32,
+}
+
 /// The commands that a stream capture collected.
 pub(crate) struct Capture(pub(super) usize);
 
@@ -62,6 +68,8 @@ pub(crate) struct Stream {
     /// cudarc's view of it, unless it is simulated.
     pub(crate) cudarc: Option<Arc<CudaStream>>,
     pub(crate) adopted: bool,
+    /// The green context that we made it in.
+    pub(super) green: Option<usize>,
     /// What keeps an adopted stream alive, unless cudarc's view does.
     pub(super) owner: Option<Box<dyn Send + Sync>>,
 }
@@ -72,6 +80,7 @@ impl Stream {
             raw,
             cudarc,
             adopted: false,
+            green: None,
             owner: None,
         }
     }

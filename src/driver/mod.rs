@@ -21,7 +21,7 @@ pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
 pub(crate) use foreign::{Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{
-    Capture, Context, Event, EventRef, Graph, Module, Node, Stream, StreamRef,
+    Capture, Context, Event, EventRef, Graph, GreenContext, Module, Node, Stream, StreamRef,
 };
 pub(crate) use image::{Compiled, Image, Program, canonical_name, mangled_prefix, source_text};
 pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
@@ -98,6 +98,8 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// *Stalls.*
     fn create_stream(&self, high_priority: bool) -> Result<Stream>;
+    /// *Stalls.*
+    fn create_green_stream(&self, green: &GreenContext, high_priority: bool) -> Result<Stream>;
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
     /// Destroys a stream, whose work goes on, and makes another. That takes the freed one's place
     /// in the driver, and so does not stall.
@@ -111,6 +113,13 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool>;
     /// *Blocks.*
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()>;
+
+    /// How many multiprocessors can be split off `whole`, or off the device, in ascending order.
+    fn split_sizes(&self, whole: Option<&GreenContext>) -> Result<Vec<u32>>;
+    /// Gives one of those sizes, and the rest. *Stalls.*
+    fn split(&self, whole: Option<&GreenContext>, size: u32) -> Result<[GreenContext; 2]>;
+    /// Its streams and graphs have been destroyed. *Stalls.*
+    fn destroy_green(&self, green: GreenContext) -> Result<()>;
 
     fn create_event(&self, timed: bool) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;

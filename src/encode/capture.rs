@@ -1,5 +1,6 @@
 //! Capturing commands into a graph.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use super::traffic::{EitherCopy, Measure};
 use crate::Result;
 use crate::driver::Capture;
 use crate::runtime::{Engine, Role};
-use crate::timeline::{Access, Resource};
+use crate::timeline::{Access, Resource, SharedGreen};
 use crate::track::{Region, Tracked, Use};
 
 /// What the commands of a capture use, each by its address.
@@ -21,6 +22,8 @@ pub(crate) struct Captured {
     /// What a replay adds to its queue's traffic, by `Measure`.
     pub(super) traffic: [usize; Measure::ALL.len()],
     pub(super) either_copies: Vec<EitherCopy>,
+    /// A graph keeps to the multiprocessors that it was captured on, wherever it is launched.
+    pub(super) green: Option<Arc<SharedGreen>>,
     /// What it has allocated, by size.
     allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
@@ -105,7 +108,9 @@ impl Encoder {
         let begun = self.call(|_, _| self.timeline.begin_capture());
         begun.inspect_err(|_| self.discard("rejected"))?;
         if let Mode::Live(turn) = std::mem::replace(&mut self.mode, Mode::Closed) {
-            self.mode = Mode::Capture(turn, Box::default());
+            let mut captured = Box::<RefCell<Captured>>::default();
+            captured.get_mut().green = self.timeline.green().cloned();
+            self.mode = Mode::Capture(turn, captured);
         }
         Ok(self)
     }

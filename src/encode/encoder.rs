@@ -69,6 +69,7 @@ impl Encoder {
         let admitted = timeline.engine().health.require_before(refused_from);
         let free = admitted.and_then(|()| encoder.refuse_captured());
         free.inspect_err(|_| encoder.discard("rejected"))?;
+        encoder.trace.enter();
         Ok(encoder)
     }
 
@@ -316,6 +317,7 @@ impl Encoder {
                 resource.depend_on(&sources, *access);
             }
         }
+        self.trace.exit();
         let now = self.engine().now();
         self.report_stall(now);
         let cost = self.cost.get();
@@ -359,7 +361,7 @@ impl Encoder {
             self.engine().counters.stalls.fetch_add(1, Relaxed);
             let gpu = self.engine().name();
             let queue = self.timeline.name();
-            let label = self.trace.label;
+            let label = &*self.trace.label;
             let held = Duration::from_nanos(held);
             contain(|| {
                 tracing::warn!(

@@ -35,4 +35,4 @@ pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
 pub use ranges::Rows;
 pub(crate) use replay::Replayable;
-pub(crate) use traffic::{Traffic, TrafficCounts};
+pub(crate) use traffic::{Scope, Traffic, TrafficCounts};

@@ -84,7 +84,9 @@ impl Drop for Replayable {
     fn drop(&mut self) {
         // Every replay held this, and the driver waits for any that was given up.
         if let Some(Instance { graph, capture, .. }) = self.instance.get_mut().take() {
+            let green = self.captured.green.take();
             self.engine.defer(Role::Loader, |engine| {
+                let _outlives_the_graph = green;
                 let driver = engine.driver();
                 let destroyed = driver.destroy_graph(graph);
                 destroyed.and(capture.map_or(Ok(()), |it| driver.destroy_capture(it)))
@@ -102,6 +104,14 @@ impl Encoder {
     ) -> Result<()> {
         self.require_own(&replayable.engine, "graph")?;
         self.refuse_in_graph("another graph")?;
+        let captured_in = replayable.captured.green.as_ref();
+        if captured_in.map(Arc::as_ptr) != self.timeline.green().map(Arc::as_ptr) {
+            return Err(Error::invalid(format!(
+                "the graph would run on the multiprocessors that it was captured on, and queue {:?} \
+                 has others; capture a graph for each partition",
+                self.timeline.name()
+            )));
+        }
         for (host, access) in &replayable.on_host {
             // Only a borrow proves that the host has no slice that the replay would race with.
             let borrows = |it: &Extent| {

@@ -53,28 +53,71 @@ impl Measure {
 #[derive(Default)]
 pub(crate) struct TrafficCounts([AtomicUsize; Measure::ALL.len()]);
 
+/// Where a queue's kernels run. Each partition counts the stoppable blocks in it.
+#[derive(Clone, Default)]
+pub(crate) struct Scope {
+    /// The counts of its partition, and of those that it was split off.
+    within: Vec<Arc<AtomicUsize>>,
+    /// Those of the other sides of those splits.
+    apart: Vec<Arc<AtomicUsize>>,
+}
+
+impl Scope {
+    pub(crate) fn split(&self) -> [Self; 2] {
+        let counts: [Arc<AtomicUsize>; 2] = Default::default();
+        [0, 1].map(|side| {
+            let mut scope = self.clone();
+            scope.within.push(Arc::clone(&counts[side]));
+            scope.apart.push(Arc::clone(&counts[1 - side]));
+            scope
+        })
+    }
+}
+
 /// One queue's part in the counts of its `Gpu`.
 pub(crate) struct Traffic {
     own: TrafficCounts,
     all: Arc<TrafficCounts>,
+    scope: Scope,
 }
 
 impl Traffic {
-    pub(crate) fn new(all: &Arc<TrafficCounts>) -> Arc<Self> {
+    pub(crate) fn new(all: &Arc<TrafficCounts>, scope: Scope) -> Arc<Self> {
         Arc::new(Self {
             own: TrafficCounts::default(),
             all: Arc::clone(all),
+            scope,
         })
     }
 
-    fn counters(&self, measure: Measure) -> [&AtomicUsize; 2] {
-        [&self.own, &*self.all].map(|counts| &counts.0[measure as usize])
+    fn counters(&self, measure: Measure) -> impl Iterator<Item = &AtomicUsize> {
+        let counters = [&self.own, &*self.all].map(|counts| &counts.0[measure as usize]);
+        counters
+            .into_iter()
+            .chain(of_partitions(&self.scope.within, measure))
     }
 
+    /// What other queues have in flight that could be in this one's way.
     fn of_others(&self, measure: Measure) -> usize {
-        let [own, all] = self.counters(measure).map(|it| it.load(Relaxed));
-        all.saturating_sub(own)
+        let apart = of_partitions(&self.scope.apart, measure);
+        let harmless = apart.chain([&self.own.0[measure as usize]]);
+        let harmless = harmless.map(|count| count.load(Relaxed)).sum();
+        self.all.0[measure as usize]
+            .load(Relaxed)
+            .saturating_sub(harmless)
     }
+}
+
+/// Partitions share the copy engines, so they count only blocks.
+fn of_partitions(
+    counts: &[Arc<AtomicUsize>],
+    measure: Measure,
+) -> impl Iterator<Item = &AtomicUsize> {
+    let is_counted = matches!(measure, Measure::StoppableBlocks);
+    counts
+        .iter()
+        .filter(move |_| is_counted)
+        .map(|count| &**count)
 }
 
 /// Counts as traffic until its submission drops it.
@@ -163,7 +206,7 @@ impl Encoder {
     }
 
     fn multiprocessors(&self) -> usize {
-        self.engine().driver().capabilities().multiprocessors as usize
+        self.timeline.multiprocessors() as usize
     }
 
     /// Notes that the next command launches so many `blocks`, which may run until they are stopped.

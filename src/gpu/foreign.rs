@@ -71,7 +71,7 @@ impl ForeignWaits {
         let engine = self.timelines.engine();
         engine.health.require_before(Phase::Failed)?;
         let handle = signal.describe().handle_for(&**engine.driver())?;
-        let trace = Trace::new(engine, "foreign", label);
+        let trace = Trace::new(engine, "foreign", label.into());
         let follower = match handle {
             Handle::Stream(stream) => self.follower_of(stream).map_err(|it| engine.observe(it))?,
             Handle::Event(_) => self.idle_follower(),

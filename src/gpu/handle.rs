@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use super::GpuBuilder;
 use super::foreign::ForeignWaits;
 use crate::admission::DeviceRoom;
+use crate::encode::Scope;
 use crate::kernel::Loader;
 use crate::memory::{Limits, Pools};
 use crate::queue::{MOST_QUEUE_ROOM, SharedQueues};
@@ -45,6 +46,8 @@ pub(crate) struct Inner {
     pub(crate) foreign: ForeignWaits,
     pub(crate) loader: Arc<Loader>,
     queues_made: AtomicUsize,
+    #[cfg(feature = "metrics")]
+    pub(super) published: std::sync::Mutex<super::metrics::Published>,
 }
 
 impl Gpu {
@@ -52,13 +55,22 @@ impl Gpu {
     pub(super) fn new(room: Arc<DeviceRoom>, limits: Limits) -> Result<Self> {
         let timelines = Timelines::new(room);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
-        let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM)?;
+        let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM, None)?;
         Ok(Self(Arc::new(Inner {
             queues: SharedQueues::open(&timelines, &pools)?,
-            service: Queue::new("service".into(), service, None, Arc::clone(&pools), None),
+            service: Queue::new(
+                "service".into(),
+                service,
+                None,
+                Arc::clone(&pools),
+                Scope::default(),
+                None,
+            ),
             foreign: ForeignWaits::open(&timelines)?,
             loader: Loader::new(&timelines),
             queues_made: 0.into(),
+            #[cfg(feature = "metrics")]
+            published: Default::default(),
             timelines,
             pools,
         })))

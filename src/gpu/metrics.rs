@@ -1,10 +1,14 @@
 //! Sending statistics to the `metrics` crate's recorder.
 
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, PoisonError, Weak};
+
 use metrics::{Label, counter, gauge};
 
 use super::Gpu;
-use crate::MemoryBudget;
 use crate::runtime::Engine;
+use crate::timeline::Timeline;
+use crate::{MemoryBudget, QueueStats};
 
 /// Publishes these fields of `$stats` under their own names, after a prefix.
 macro_rules! publish {
@@ -34,6 +38,10 @@ impl Gpu {
     /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Devices of one model
     /// have one name, so unless the builder gave it a name, a real device also gets its ordinal as
     /// the label `device`. Counters end in `_total`, and `oldest` is `cuda_await_oldest_seconds`.
+    ///
+    /// Each queue's [statistics](crate::QueueStats) become `cuda_await_queue_<field>`, with its name
+    /// as the label `queue`. The two times end in `_microseconds_total`. Queues of one name are
+    /// added up, so name them after their tenant. One that is gone counts as it last was here.
     pub fn publish_metrics(&self) {
         let stats = self.stats();
         let labels = labels(self.engine(), None);
@@ -44,7 +52,66 @@ impl Gpu {
             counters: completed cancelled failed stalls queries wakeups
         }
         gauge!("cuda_await_oldest_seconds", labels).set(stats.oldest.unwrap_or_default());
+        self.publish_queues();
     }
+
+    fn publish_queues(&self) {
+        let published = self.0.published.lock();
+        let live = self.0.timelines.all();
+        let totals = published
+            .unwrap_or_else(PoisonError::into_inner)
+            .update(&live);
+        for (name, stats) in totals {
+            let labels = labels(self.engine(), Some(("queue", &name)));
+            publish! {
+                "cuda_await_queue_", stats, labels,
+                gauges: in_flight waiting;
+                counters: completed cancelled
+            }
+            for (name, time) in [
+                ("cuda_await_queue_waited_microseconds_total", stats.waited),
+                ("cuda_await_queue_busy_microseconds_total", stats.busy),
+            ] {
+                counter!(name, labels.iter()).absolute(time.as_micros() as u64);
+            }
+        }
+    }
+}
+
+/// What keeps a name's counters from falling, and its gauges from going stale, when a queue goes.
+#[derive(Default)]
+pub(super) struct Published {
+    last: Vec<(Weak<Timeline>, String, QueueStats)>,
+    gone: BTreeMap<String, QueueStats>,
+}
+
+impl Published {
+    /// Returns the totals for every name that there has been.
+    fn update(&mut self, live: &[Arc<Timeline>]) -> BTreeMap<String, QueueStats> {
+        let look = |it: &Arc<Timeline>| (Arc::downgrade(it), it.name().to_owned(), it.stats());
+        let last = std::mem::replace(&mut self.last, live.iter().map(look).collect());
+        let live: HashSet<_> = live.iter().map(Arc::as_ptr).collect();
+        for (timeline, name, stats) in last {
+            if !live.contains(&timeline.as_ptr()) {
+                add_counters(self.gone.entry(name).or_default(), &stats);
+            }
+        }
+        let mut totals = self.gone.clone();
+        for (_, name, stats) in &self.last {
+            let total = totals.entry(name.clone()).or_default();
+            total.in_flight += stats.in_flight;
+            total.waiting += stats.waiting;
+            add_counters(total, stats);
+        }
+        totals
+    }
+}
+
+fn add_counters(total: &mut QueueStats, more: &QueueStats) {
+    total.completed += more.completed;
+    total.cancelled += more.cancelled;
+    total.waited += more.waited;
+    total.busy += more.busy;
 }
 
 impl MemoryBudget {

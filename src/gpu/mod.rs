@@ -7,6 +7,7 @@ mod health;
 mod memory;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod partition;
 mod stats;
 mod when;
 
@@ -14,4 +15,5 @@ pub use builder::GpuBuilder;
 pub use handle::Gpu;
 pub use health::ShutdownReport;
 pub use memory::DeviceMemory;
+pub use partition::Partition;
 pub use stats::Stats;

@@ -46,7 +46,7 @@ impl Kernel {
     }
 
     /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative
-    /// grid.
+    /// grid. In a partition, use [its own](crate::Partition::resident_blocks).
     pub fn resident_blocks(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
         let device = self.0.code.engine().driver().capabilities();
         Ok(self.occupancy(config)? * device.multiprocessors)
@@ -66,7 +66,7 @@ impl Kernel {
         let launch = || {
             encoder.require_own(self.0.code.engine(), "kernel")?;
             self.check_shape(config)?;
-            self.check_features(config)?;
+            self.check_features(config, encoder)?;
             let params = &mut Params::new();
             let mut list = ArgList::new(encoder, params);
             list.module = Some(&*self.0.code);
@@ -114,7 +114,7 @@ impl Kernel {
         Ok(())
     }
 
-    fn check_features(&self, config: &LaunchConfig) -> Result<()> {
+    fn check_features(&self, config: &LaunchConfig, encoder: &Encoder) -> Result<()> {
         if config.cluster.is_none() && !config.cooperative && !config.programmatic {
             return Ok(());
         }
@@ -148,17 +148,16 @@ impl Kernel {
                 )));
             }
         }
-        match config
-            .cooperative
-            .then(|| self.resident_blocks(*config))
-            .transpose()?
-        {
-            Some(most) if count(grid) > u64::from(most) => Err(Error::invalid(format!(
-                "the cooperative grid has {} blocks, and only {most} fit on the device at once",
+        let multiprocessors = encoder.timeline().multiprocessors();
+        let most = self.occupancy(*config)? * multiprocessors;
+        if config.cooperative && count(grid) > u64::from(most) {
+            return Err(Error::invalid(format!(
+                "the cooperative grid has {} blocks, and only {most} fit on the queue's \
+                 {multiprocessors} multiprocessors at once",
                 count(grid)
-            ))),
-            _ => Ok(()),
+            )));
         }
+        Ok(())
     }
 
     fn check_params(&self, params: &Params) -> Result<()> {

@@ -1,17 +1,17 @@
-//! Loading and unloading modules, at moments when that is quick.
+//! Loading and unloading modules and green contexts, at moments when that is quick.
 //!
 //! The driver makes either wait for all work that has been submitted, and stops other threads'
 //! launches meanwhile. So they wait here instead, and are all made together once a [`Drain`] has
 //! left the device idle.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::channel::oneshot;
 
-use super::Module;
 use crate::Result;
-use crate::runtime::{Engine, Role};
+use crate::runtime::{Engine, Role, span};
 use crate::sync::{MILLISECOND, Mutex, Nanos, contain};
 use crate::timeline::{Drain, LONGEST_PERIOD, Timelines};
 
@@ -23,9 +23,11 @@ const REST: Nanos = 2 * MILLISECOND;
 
 type Unload = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
+type Loaded = Box<dyn Any + Send>;
+
 struct Load {
-    call: Box<dyn FnOnce() -> Result<Module> + Send>,
-    answer: oneshot::Sender<Result<Module>>,
+    call: Box<dyn FnOnce() -> Result<Loaded> + Send>,
+    answer: oneshot::Sender<Result<Loaded>>,
 }
 
 pub(crate) struct Loader {
@@ -57,18 +59,20 @@ impl Loader {
     }
 
     /// Makes `call` on the loader thread, on an idle device, unless the future is dropped first.
-    pub(super) async fn load(
+    pub(crate) async fn load<T: Send + 'static>(
         self: &Arc<Self>,
-        call: impl FnOnce() -> Result<Module> + Send + 'static,
-    ) -> Result<Module> {
+        call: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _span = span!("load");
         let (answer, answered) = oneshot::channel();
-        let call = Box::new(call);
+        let call = Box::new(|| Ok(Box::new(call()?) as Loaded));
         self.change(|state| state.loads.push(Load { call, answer }));
-        self.engine().receive(answered).await?
+        let loaded = self.engine().receive(answered).await??;
+        Ok(*loaded.downcast().expect("it is what the call gave"))
     }
 
     /// The same, for nobody. If the `Gpu` fails first, `call` is leaked.
-    pub(super) fn unload(
+    pub(crate) fn unload(
         self: &Arc<Self>,
         call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
     ) {
@@ -162,8 +166,8 @@ impl Loader {
             state.is_served = false;
             state.rest_until = if held_any { engine.now() + REST } else { 0 };
         });
-        for (module, answer) in loaded {
-            contain(|| _ = answer.send(module.map_err(|error| engine.observe(error))));
+        for (value, answer) in loaded {
+            contain(|| _ = answer.send(value.map_err(|error| engine.observe(error))));
         }
         unloaded
     }

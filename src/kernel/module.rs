@@ -12,7 +12,7 @@ use crate::driver::cuda::PendingCall;
 use crate::driver::{self, Bound, Function, Image, Program};
 use crate::driver::{canonical_name, mangled_prefix, source_text};
 use crate::error::code::NOT_FOUND;
-use crate::runtime::{Engine, Role};
+use crate::runtime::{Engine, Role, span};
 use crate::sync::{Mutex, contain};
 use crate::timeline::{Access, Point, Resource};
 use crate::track::{Marks, Region, Tracked};
@@ -164,6 +164,7 @@ impl Module {
         let pending = PendingCall::new();
         engine.health.admitting()?;
         let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
+        let span = span!("compile", source_bytes = source.len());
         let kernels = names.clone();
         let options = options.iter().map(|&it| it.into()).collect();
         let compile = move |engine: &Arc<Engine>| {
@@ -177,6 +178,7 @@ impl Module {
             })
         };
         let compiled = engine.call_unless_dropped(Role::Compiler, compile)?.await?;
+        drop(span);
         let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
         let loaded = Self::load(loader, compiled.image, symbols.collect()).await;
         loaded.map_err(|error| match (error.kind(), compiled.mismatch) {

@@ -19,7 +19,7 @@ use crate::admission::{Account, Payment};
 use crate::driver::{Address, Driver, StreamRef};
 use crate::encode::{Cost, Encoder};
 use crate::error::code::{NOT_SUPPORTED, OUT_OF_MEMORY};
-use crate::runtime::{Engine, Role};
+use crate::runtime::{Engine, Role, span};
 use crate::sync::{MILLISECOND, Mutex, Nanos};
 use crate::timeline::{Timeline, Timelines, Trace, Watcher};
 use crate::track::{Region, Storage, Tracked};
@@ -73,7 +73,7 @@ impl DevicePool {
     pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
         let driver = timelines.engine().driver();
         let pool = Self {
-            service: timelines.create("memory".into(), crate::Priority::Normal, 1)?,
+            service: timelines.create("memory".into(), crate::Priority::Normal, 1, None)?,
             stream_ordered: match driver.create_pool() {
                 Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
                 created => created.map(|()| true)?,
@@ -170,6 +170,7 @@ impl DevicePool {
                 return Err(error);
             }
             if available + came < bytes || (came == 0 && !work.is_empty()) {
+                let _span = span!("memory", kind = "device", bytes);
                 select_all(work.into_iter().map(Watcher::new)).await.0?;
             }
         }

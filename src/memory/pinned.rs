@@ -11,7 +11,7 @@ use futures::future::select;
 use super::blocks::{Blocks, Parts};
 use crate::admission::{DeviceRoom, Line, Supply, Waiter};
 use crate::driver::Address;
-use crate::runtime::{Coop, Engine, PIECE_BYTES, Phase, Recheck, Role};
+use crate::runtime::{Coop, Engine, PIECE_BYTES, Phase, Recheck, Role, Span, span};
 use crate::track::{Region, Storage};
 use crate::{Error, Priority, Result};
 
@@ -352,6 +352,10 @@ impl Supply for Pinned {
 
     fn size(want: Self::Want) -> usize {
         want.into_iter().fold(0, usize::saturating_add)
+    }
+
+    fn span(want: Self::Want) -> Span {
+        span!("memory", kind = "pinned", bytes = Self::size(want))
     }
 
     fn ready(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> bool {

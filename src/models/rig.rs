@@ -52,7 +52,7 @@ impl Rig {
     pub(crate) fn timeline(&self, room: usize) -> Arc<Timeline> {
         let create = || {
             self.timelines
-                .create(String::new(), crate::Priority::Normal, room)
+                .create(String::new(), crate::Priority::Normal, room, None)
         };
         self.engine.driver().in_background(create).unwrap()
     }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use super::{Queue, SharedQueues};
 use crate::admission::{MOST_PLACES, Turn, Turns, Waiter};
 use crate::runtime::{Coop, Phase};
-use crate::timeline::{Point, Trace};
+use crate::timeline::{Label, Point, Trace};
 use crate::{Error, Result};
 
 pub(super) enum Destination {
@@ -17,7 +17,7 @@ pub(super) enum Destination {
 }
 
 pub(super) struct Admission {
-    pub(super) label: &'static str,
+    pub(super) label: Label,
     /// The places that the closure asks for beforehand.
     pub(super) asked: usize,
     destination: Destination,
@@ -37,7 +37,7 @@ pub(super) struct Admitted {
 impl Admission {
     pub(super) fn new(destination: Destination, refused_from: Phase) -> Self {
         Self {
-            label: "",
+            label: Label::default(),
             asked: 0,
             destination,
             coop: Coop::default(),
@@ -58,8 +58,13 @@ impl Admission {
             Error::require_at_most("a submission's room", self.asked, MOST_PLACES)?;
         }
         let trace = self.trace.take();
-        let mut trace =
-            trace.unwrap_or_else(|| Trace::new(queue.engine(), queue.name(), self.label));
+        let mut trace = trace.unwrap_or_else(|| {
+            Trace::new(
+                queue.engine(),
+                queue.name(),
+                std::mem::take(&mut self.label),
+            )
+        });
         let Poll::Ready(turn) = queue
             .timeline()
             .room()

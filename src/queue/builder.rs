@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Queue;
+use crate::encode::Scope;
 use crate::memory::Pools;
 use crate::runtime::{HighQueue, Role};
-use crate::timeline::{SharedStream, Timeline, Timelines};
+use crate::timeline::{SharedGreen, SharedStream, Timeline, Timelines};
 use crate::{Error, ForeignStream, Priority, Result};
 
 const DEFAULT_ROOM: usize = 128;
@@ -35,6 +36,8 @@ pub struct QueueBuilder {
     name: String,
     priority: Priority,
     room: usize,
+    green: Option<Arc<SharedGreen>>,
+    scope: Scope,
 }
 
 impl QueueBuilder {
@@ -45,7 +48,16 @@ impl QueueBuilder {
             name,
             priority: Priority::Normal,
             room: DEFAULT_ROOM,
+            green: None,
+            scope: Scope::default(),
         }
+    }
+
+    /// Keeps the queue to a partition.
+    pub(crate) fn within(mut self, green: &Arc<SharedGreen>, scope: &Scope) -> Self {
+        self.green = Some(Arc::clone(green));
+        self.scope = scope.clone();
+        self
     }
 
     /// Names the queue in logs and errors.
@@ -88,9 +100,12 @@ impl QueueBuilder {
 
     /// Blocks.
     pub(crate) fn create_here(self) -> Result<Queue> {
-        let timeline = self
-            .timelines
-            .create(self.name.clone(), self.priority, self.room)?;
+        let timeline = self.timelines.create(
+            self.name.clone(),
+            self.priority,
+            self.room,
+            self.green.as_ref(),
+        )?;
         let queue = self.finish(timeline, None);
         if queue.priority() == Priority::High {
             queue.0.pools.reserve_for_high();
@@ -106,8 +121,14 @@ impl QueueBuilder {
     /// # Errors
     ///
     /// Refuses a stream of another context, one that is being captured, and the per-thread stream.
+    /// A [partition](crate::Partition)'s builder refuses all.
     pub fn adopt(self, stream: impl ForeignStream + Send + Sync + 'static) -> Result<Queue> {
         self.check()?;
+        if self.green.is_some() {
+            return Err(Error::invalid(
+                "a stream cannot be moved into a partition; create a queue there",
+            ));
+        }
         let (timeline, stream) =
             self.timelines
                 .adopt(self.name.clone(), stream, self.priority, self.room)?;
@@ -125,7 +146,9 @@ impl QueueBuilder {
     fn finish(self, timeline: Arc<Timeline>, adopted: Option<Arc<SharedStream>>) -> Queue {
         let is_high = timeline.room().priority() == Priority::High;
         let counted = is_high.then(|| HighQueue::new(timeline.engine()));
-        Queue::new(self.name, timeline, adopted, self.pools, counted)
+        Queue::new(
+            self.name, timeline, adopted, self.pools, self.scope, counted,
+        )
     }
 
     fn check(&self) -> Result<()> {

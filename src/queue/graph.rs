@@ -58,7 +58,7 @@ impl Queue {
     /// ```
     pub async fn capture(&self, work: impl FnOnce(&Submission) -> Result<()>) -> Result<Graph> {
         let mut admission = self.admission();
-        admission.label = "capture";
+        admission.label = "capture".into();
         let admitted = poll_fn(|cx| admission.poll(cx)).await?;
         let ((capture, captured), stop_state) = {
             let encoder = Encoder::live(self.timeline(), admitted.turn, admitted.trace)?;
@@ -79,7 +79,8 @@ impl Queue {
 }
 
 impl Submission {
-    /// Launches a graph, on any queue of its `Gpu`. Its buffers are busy until this work is done.
+    /// Launches a graph, on any queue of its `Gpu` that is in the same [partition](crate::Partition), or
+    /// like it in none. Its buffers are busy until this work is done.
     ///
     /// A graph uses buffers that it does not borrow. If a closure on another thread is using one of
     /// them at this very moment, one of the two runs after the other.

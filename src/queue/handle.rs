@@ -8,11 +8,11 @@ use bytemuck::Pod;
 use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
 use crate::admission::Account;
-use crate::encode::Traffic;
+use crate::encode::{Scope, Traffic};
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
-use crate::timeline::{Completion, SharedStream, Timeline, Trace};
+use crate::timeline::{Completion, Label, QueueStats, SharedStream, Timeline, Trace};
 use crate::{
     Deliver, Error, ErrorKind, Fence, GpuFuture, Grant, HostBuffer, Lengths, Priority, Result,
 };
@@ -51,13 +51,14 @@ impl Queue {
         timeline: Arc<Timeline>,
         adopted: Option<Arc<SharedStream>>,
         pools: Arc<Pools>,
+        scope: Scope,
         counted: Option<HighQueue>,
     ) -> Self {
         let inner = Inner {
             name,
             stream: adopted.unwrap_or_else(|| Arc::clone(timeline.shared_stream())),
             staging: Staging::new(pools.staging(timeline.room().priority())),
-            traffic: Traffic::new(&pools.traffic_counts),
+            traffic: Traffic::new(&pools.traffic_counts, scope),
             timeline,
             pools,
             thread: Mutex::new(None),
@@ -166,7 +167,7 @@ impl Queue {
         };
         let turn = self.timeline().room().try_turn()?.ok_or_else(full)?;
         let queue = self.clone();
-        let trace = Trace::new(self.engine(), self.name(), "");
+        let trace = Trace::new(self.engine(), self.name(), Label::default());
         trace.waited(self.engine());
         Admitted { queue, turn, trace }.run(work)
     }
@@ -213,6 +214,22 @@ impl Queue {
     /// As for [`host_buffer`](Self::host_buffer).
     pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {
         self.0.pools.host(self.priority()).buffers(lengths).await
+    }
+
+    /// Returns a snapshot of what the queue has used. It makes no driver call.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let queue = gpu.queue().await?;
+    /// queue.run(|s| s.alloc_zeroed::<f32>(1000)).await?;
+    /// assert_eq!(queue.stats().completed, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn stats(&self) -> QueueStats {
+        self.timeline().stats()
     }
 
     /// Returns a fence for the end of all work that has been submitted to this queue.

@@ -1,5 +1,6 @@
 //! Running a closure that may block on the queue's own thread.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
@@ -122,9 +123,9 @@ impl Queue {
 }
 
 impl<D> Offload<D> {
-    /// Names the work in traces, and in the warning about slow work.
-    pub fn label(mut self, label: &'static str) -> Self {
-        self.admission.label = label;
+    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
+        self.admission.label = label.into();
         self
     }
 }

@@ -1,5 +1,6 @@
 //! The futures of `submit` and `run`.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -39,9 +40,9 @@ impl<F, D> Submit<F, D> {
         }
     }
 
-    /// Names the work in traces, and in the warning about slow work.
-    pub fn label(mut self, label: &'static str) -> Self {
-        self.admission.label = label;
+    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
+        self.admission.label = label.into();
         self
     }
 
@@ -96,10 +97,10 @@ impl<F, D> Run<F, D> {
         Self(Stage::Waiting(submit))
     }
 
-    /// Names the work in traces, and in the warning about slow work.
-    pub fn label(mut self, label: &'static str) -> Self {
+    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
         if let Stage::Waiting(submit) = &mut self.0 {
-            submit.admission.label = label;
+            submit.admission.label = label.into();
         }
         self
     }

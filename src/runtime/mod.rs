@@ -8,6 +8,7 @@ mod poller;
 mod pool;
 mod priority;
 mod schedule;
+mod span;
 
 pub(crate) use engine::{Config, Engine, cores};
 pub(crate) use health::{Begun, Phase, Recheck};
@@ -19,3 +20,4 @@ pub use priority::Priority;
 #[cfg(all(test, loom_models))]
 pub(crate) use schedule::Shift;
 pub(crate) use schedule::{Due, Schedule, Timer};
+pub(crate) use span::{Span, span};

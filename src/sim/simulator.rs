@@ -231,7 +231,7 @@ impl Simulator {
         }
     }
 
-    /// Returns how many streams, events, allocations, modules and graphs exist.
+    /// Returns how many streams, events, allocations, modules, graphs and partitions exist.
     pub fn live_objects(&self) -> usize {
         self.device().live_objects()
     }

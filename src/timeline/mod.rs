@@ -17,6 +17,7 @@
 mod completion;
 mod crowd;
 mod drain;
+mod green;
 mod in_flight;
 mod open;
 mod point;
@@ -25,13 +26,16 @@ mod settle;
 mod state;
 mod stream;
 mod trace;
+mod usage;
 mod watch;
 
 pub(crate) use completion::Completion;
 pub(crate) use drain::{Drain, LONGEST_PERIOD};
+pub(crate) use green::SharedGreen;
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};
 pub(crate) use point::{Point, Watcher};
 pub(crate) use registry::Timelines;
 pub(crate) use state::{Progress, Timeline};
 pub(crate) use stream::{SharedStream, SideStream};
-pub(crate) use trace::Trace;
+pub(crate) use trace::{Label, Trace};
+pub use usage::QueueStats;

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use super::green::SharedGreen;
 use super::state::Timeline;
 use super::stream::SharedStream;
 use crate::admission::{DeviceRoom, Room};
-use crate::driver::{ForeignStream, Stream};
+use crate::driver::ForeignStream;
 use crate::runtime::Engine;
 use crate::sync::{Mutex, MutexGuard, Nanos};
 use crate::{Priority, Result};
@@ -43,10 +44,15 @@ impl Timelines {
         name: String,
         priority: Priority,
         room: usize,
+        green: Option<&Arc<SharedGreen>>,
     ) -> Result<Arc<Timeline>> {
         let driver = self.engine().driver();
         let high = priority == Priority::High;
-        let stream = self.share(self.room.paused(|| driver.create_stream(high))?);
+        let stream = self.room.paused(|| match green {
+            Some(green) => driver.create_green_stream(green.get(), high),
+            None => driver.create_stream(high),
+        });
+        let stream = SharedStream::new(self.engine(), stream?, green);
         let id = driver.stream_id(stream.get().borrow())?;
         Ok(self.find_or_add(id, name, &stream, priority, room))
     }
@@ -62,7 +68,7 @@ impl Timelines {
     ) -> Result<(Arc<Timeline>, Arc<SharedStream>)> {
         let adopted = self.engine().driver().adopt_stream(stream);
         let (stream, id) = adopted.map_err(|error| self.engine().observe(error))?;
-        let stream = self.share(stream);
+        let stream = SharedStream::new(self.engine(), stream, None);
         let timeline = self.find_or_add(id, name, &stream, priority, room);
         timeline.expose();
         // The value that the timeline was made with may not own the stream, so the newest is kept
@@ -94,10 +100,6 @@ impl Timelines {
         all
     }
 
-    fn share(&self, stream: Stream) -> Arc<SharedStream> {
-        SharedStream::new(self.engine(), stream)
-    }
-
     fn find_or_add(
         &self,
         id: u64,
@@ -120,7 +122,7 @@ impl Timelines {
         })
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<Timeline>> {
+    pub(crate) fn all(&self) -> Vec<Arc<Timeline>> {
         self.all.lock().values().filter_map(Weak::upgrade).collect()
     }
 

@@ -138,15 +138,15 @@ impl Timeline {
         self.due.set(now, state.poller_delay(now, needed));
 
         let oldest = &state.in_flight[0];
-        let label = oldest.trace.label;
         let pending = now.saturating_sub(oldest.submitted);
         let slow = pending > nanos(self.engine.config.warn_after);
         let warn = slow && !std::mem::replace(&mut state.warned, true);
+        let warned_of = warn.then(|| oldest.trace.label.clone());
         drop(guard);
         if let Some(waker) = early {
             wake(waker);
         }
-        if warn {
+        if let Some(label) = warned_of.as_deref() {
             let gpu = self.engine.name();
             let queue = self.name();
             let pending = Duration::from_nanos(pending);
@@ -177,6 +177,10 @@ impl Timeline {
         };
         state.history.learn(done.kind, forecast, seen);
         state.spare_events.push_back(done.event);
+        state.usage.completed += 1;
+        if state.in_flight.is_empty() {
+            state.usage.become_idle(now);
+        }
         // Under the lock, as another thread may publish a later position before we publish this.
         let room_wanted = self.room().give_back(done.charge);
         state.start_oldest(now);
@@ -242,6 +246,7 @@ impl Timeline {
         loop {
             let mut state = self.state.lock();
             let Some(mut lost) = state.in_flight.pop_front() else {
+                state.usage.become_idle(engine.now());
                 drop(state);
                 return self.wake_watchers(u64::MAX);
             };

@@ -11,6 +11,7 @@ use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{SharedStream, SideStream};
+use super::usage::Usage;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::{Event, Stream};
 use crate::runtime::{Due, Engine, Recheck, Role};
@@ -75,6 +76,7 @@ pub(super) struct State {
     pub(super) last: u64,
     pub(super) last_with_sources: u64,
     pub(super) history: History,
+    pub(super) usage: Usage,
     /// The oldest submission, who waits for it, and when it was last seen to be running.
     pub(super) oldest: Work,
     pub(super) waiting: Waiting,
@@ -179,7 +181,7 @@ impl Timeline {
         let room = Room::new(&DeviceRoom::new(engine, 1), Priority::Normal, 1);
         Self::new(
             "foreign".into(),
-            SharedStream::new(engine, Stream::none()),
+            SharedStream::new(engine, Stream::none(), None),
             room,
             true,
         )
@@ -259,6 +261,7 @@ impl Timeline {
         }
         state.oldest.behind = state.in_flight.len() - 1;
         if state.oldest.behind == 0 {
+            state.usage.become_busy(now);
             state.start_oldest(now);
             self.reschedule(state, now);
         } else if !was_needed && state.is_left_to_poller() {

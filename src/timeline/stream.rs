@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::green::SharedGreen;
 use super::state::{State, Timeline};
 use crate::Result;
 use crate::driver::{Bound, EventRef, Stream, StreamRef};
@@ -14,13 +15,19 @@ pub(crate) struct SharedStream {
     engine: Arc<Engine>,
     /// Taken only by `drop`.
     stream: Option<Stream>,
+    green: Option<Arc<SharedGreen>>,
 }
 
 impl SharedStream {
-    pub(super) fn new(engine: &Arc<Engine>, stream: Stream) -> Arc<Self> {
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        stream: Stream,
+        green: Option<&Arc<SharedGreen>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             engine: Arc::clone(engine),
             stream: Some(stream),
+            green: green.cloned(),
         })
     }
 
@@ -38,8 +45,11 @@ impl Drop for SharedStream {
                 Ok(())
             }),
             Some(stream) => {
-                let destroy = |engine: &Arc<Engine>| engine.driver().destroy_stream(stream);
-                self.engine.defer(Role::Memory, destroy);
+                let green = self.green.take();
+                self.engine.defer(Role::Memory, |engine| {
+                    let _outlives_the_stream = green;
+                    engine.driver().destroy_stream(stream)
+                });
             }
             None => {}
         }
@@ -62,6 +72,18 @@ impl Timeline {
 
     pub(crate) fn shared_stream(&self) -> &Arc<SharedStream> {
         &self.stream
+    }
+
+    pub(crate) fn green(&self) -> Option<&Arc<SharedGreen>> {
+        self.stream.green.as_ref()
+    }
+
+    /// How many its kernels may run on.
+    pub(crate) fn multiprocessors(&self) -> u32 {
+        match self.green() {
+            Some(green) => green.get().multiprocessors,
+            None => self.engine.driver().capabilities().multiprocessors,
+        }
     }
 
     /// Notes that other code has the stream.

@@ -1,57 +1,71 @@
 //! What logs and traces say about a submission.
-//!
-//! A subscriber is a user's code, and may run on the poller or in the middle of a submission. So
-//! every call into one is contained.
 
-use tracing::Span;
+use std::borrow::Cow;
+
 use tracing::field::Empty;
 
-use crate::runtime::Engine;
-use crate::sync::{MICROSECOND, Nanos, contain};
+use crate::runtime::{Engine, Span, span};
+use crate::sync::{MICROSECOND, Nanos};
+
+pub(crate) type Label = Cow<'static, str>;
 
 /// Dropping it closes its span, as "withdrawn" unless it has been given an outcome.
 #[derive(Default)]
 pub(crate) struct Trace {
-    pub(crate) label: &'static str,
-    /// With the time at which it was opened. Absent if nobody listens.
-    span: Option<(Span, Nanos)>,
+    pub(crate) label: Label,
+    span: Span,
+    /// When the span was opened, if anybody reads it.
+    opened: Nanos,
+    is_entered: bool,
 }
 
 impl Trace {
     /// Opens the submission's span under the current one.
-    pub(crate) fn new(engine: &Engine, queue: &str, label: &'static str) -> Self {
-        let mut trace = Self { label, span: None };
-        contain(|| {
-            let span = tracing::debug_span!(
-                target: "cuda_await",
-                "submission",
-                label,
-                queue,
-                waiting_us = Empty,
-                in_flight_us = Empty,
-                outcome = Empty,
-            );
-            trace.span = (!span.is_disabled()).then(|| (span, engine.now()));
-        });
-        trace
+    pub(crate) fn new(engine: &Engine, queue: &str, label: Label) -> Self {
+        let span = span!(
+            "submission",
+            label = &*label,
+            queue,
+            waiting_us = Empty,
+            in_flight_us = Empty,
+            outcome = Empty,
+        );
+        Self {
+            opened: if span.is_read() { engine.now() } else { 0 },
+            is_entered: false,
+            label,
+            span,
+        }
     }
 
     /// The wait for room is over.
     pub(crate) fn waited(&self, engine: &Engine) {
-        if let Some((span, since)) = &self.span {
-            contain(|| _ = span.record("waiting_us", (engine.now() - since) / MICROSECOND));
+        let waited = || (engine.now() - self.opened) / MICROSECOND;
+        self.span
+            .with(|span| _ = span.record("waiting_us", waited()));
+    }
+
+    /// The span is the thread's current one while the closure runs, so that a profiler can tell
+    /// which launches are its own.
+    pub(crate) fn enter(&mut self) {
+        self.is_entered = true;
+        self.span
+            .with(|span| _ = span.with_subscriber(|(id, it)| it.enter(id)));
+    }
+
+    pub(crate) fn exit(&mut self) {
+        if std::mem::take(&mut self.is_entered) {
+            self.span
+                .with(|span| _ = span.with_subscriber(|(id, it)| it.exit(id)));
         }
     }
 
     pub(crate) fn finish(&mut self, outcome: &'static str, in_flight: Nanos) {
-        if let Some((span, _)) = self.span.take() {
-            contain(|| {
-                span.record("in_flight_us", in_flight / MICROSECOND);
-                span.record("outcome", outcome);
-            });
-            // Apart, as closing while a panic unwinds could panic again, and abort.
-            contain(|| drop(span));
-        }
+        self.exit();
+        std::mem::take(&mut self.span).with(|span| {
+            span.record("in_flight_us", in_flight / MICROSECOND);
+            span.record("outcome", outcome);
+        });
     }
 }
 

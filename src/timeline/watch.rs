@@ -197,6 +197,7 @@ impl Timeline {
         let mut state = self.state.lock();
         if let Some(submission) = state.at(position) {
             submission.interest = Interest::Cancelled;
+            state.usage.cancelled += 1;
             engine.counters.cancelled.fetch_add(1, Relaxed);
             // Others may be waiting for what it holds.
             self.leave_to_poller(state, position);

@@ -118,6 +118,66 @@ async fn each_submission_has_a_span_and_slow_work_a_warning() -> Result<()> {
 }
 
 #[tokio::test]
+async fn compiles_loads_pauses_and_waits_for_memory_have_spans() -> Result<()> {
+    if child_role().is_none() {
+        run_child(|| (), "logging");
+        return Ok(());
+    }
+    LazyLock::force(&LOG);
+    let rig = Rig::with(Gpu::builder().pinned_limit(256)).await;
+    let pauses = lines_with(&["pause{", "close"]);
+    let compile = rig.gpu.compile("__global__ void k() {}");
+    compile.instrument(tracing::info_span!("request")).await?;
+    assert_eq!(
+        lines_with(&["request:compile{source_bytes=22}", "close"]),
+        1
+    );
+    assert_eq!(lines_with(&["request:load:", "close"]), 1);
+    assert!(lines_with(&["pause{", "close"]) > pauses);
+
+    let budget = rig.gpu.memory_budget(9)?;
+    let held = (
+        budget.reserve(9).await?,
+        rig.gpu.host_buffer::<u8>(1).await?,
+    );
+    assert_eq!(lines_with(&["memory{kind=\"budget"]), 0);
+    let pinned = lines_with(&[r#"memory{kind="pinned" bytes=256}"#]);
+    let release = async move { Ok(drop(held)) };
+    let _both = futures::try_join!(budget.reserve(7), rig.gpu.host_buffer::<u8>(1), release)?;
+    assert_eq!(lines_with(&[r#"memory{kind="budget" bytes=7}"#]), 1);
+    assert_eq!(
+        lines_with(&[r#"memory{kind="pinned" bytes=256}"#]),
+        pinned + 1
+    );
+
+    let note = |_: &_| Ok(tracing::info!("inside"));
+    rig.queue.run(note).label(format!("user-{}", 7)).await?;
+    rig.queue.offload(note).label(format!("user-{}", 8)).await?;
+    tracing::info!("outside");
+    assert_eq!(lines_with(&[r#"submission{label="user-"#, "inside"]), 2);
+    assert_eq!(lines_with(&["submission", "outside"]), 0);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_refusal_has_the_reason_from_the_drivers_log() -> Result<()> {
+    let rig = Rig::real().await;
+    let source = "__global__ void __cluster_dims__(2) paired() {}";
+    let paired = rig.gpu.compile(source).await?.kernel("paired")?;
+    let odd = cuda_await::LaunchConfig::new(3, 1);
+    // SAFETY: it takes no arguments.
+    let refused = rig
+        .queue
+        .run(|s| unsafe { s.launch(&paired, odd, ()) })
+        .await;
+    let message = refused.unwrap_err().to_string();
+    let (_, reason) = message.split_once("the driver says: ").expect(&message);
+    assert!(reason.to_lowercase().contains("cluster"), "{message}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_closure_that_holds_its_worker_is_counted_and_named() -> Result<()> {
     if child_role().is_none() {
         run_child(|| (), "logging");
@@ -237,6 +297,7 @@ fn labels_of(gpu: &Gpu) -> Vec<String> {
     let page = recorder.handle().render();
     let mut lists = page
         .lines()
+        .filter(|line| !line.contains("_queue_"))
         .filter_map(|line| line.split(['{', '}']).nth(1));
     let first = lists.next().unwrap();
     assert!(lists.all(|list| list == first), "{page}");

@@ -19,6 +19,8 @@ shareable!(
     MemoryBudget,
     BudgetStats,
     Grant,
+    Partition,
+    QueueStats,
     ShutdownReport,
     Queue,
     QueueBuilder,

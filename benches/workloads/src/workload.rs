@@ -128,6 +128,8 @@ pub enum Batch {
     Compile,
     /// 20 ms kernels fill the device, in blocks of 200 µs.
     Full,
+    /// The same in blocks of 2 ms. This crate gives each side a partition.
+    Blocks,
 }
 
 #[rustfmt::skip]
@@ -185,6 +187,7 @@ pub static STANDARD: &[Workload] = &[
     urgent("urgent-transfers", Batch::Transfers),
     urgent("urgent-pinned", Batch::Pinned),
     urgent("urgent-compile", Batch::Compile),
+    urgent("urgent-blocks", Batch::Blocks),
 ];
 
 /// The workloads that run only on request.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cuda_await::sim::Simulator;
-use cuda_await::{ErrorKind, Gpu, Kernel, MemoryBudget, Queue, WaitPolicy};
+use cuda_await::{ErrorKind, Gpu, Kernel, MemoryBudget, Priority, Queue, WaitPolicy};
 use fastrand::Rng;
 
 const SOURCE: &str = r#"
@@ -123,10 +123,18 @@ async fn main() -> Result<()> {
         opened => opened?,
     };
     println!("Running on: {}", gpu.name());
+    let (small, rest) = gpu.partition(8).await?;
+    let urgent = small.queue_builder().priority(Priority::High);
+    let queues = [
+        urgent,
+        rest.queue_builder(),
+        gpu.queue_builder(),
+        gpu.queue_builder(),
+    ];
     let soak = Arc::new(Soak {
         add: gpu.compile(SOURCE).await?.kernel("add")?,
         running: running::Running::compile(&gpu).await?,
-        queues: futures::future::try_join_all((0..4).map(|_| gpu.queue())).await?,
+        queues: futures::future::try_join_all(queues.map(|it| it.create())).await?,
         budget: gpu.memory_budget(BUDGET)?,
         gpu,
         completed: 0.into(),

@@ -14,17 +14,20 @@
 //! an offer is out.
 
 mod order;
+mod tally;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use tokio::task;
 
 use self::order::{Passed, Ticket};
-use crate::runtime::{Engine, Phase, Recheck};
+use self::tally::Tally;
+use crate::runtime::{Engine, Phase, Recheck, Span};
 use crate::sync::{MILLISECOND, Mutex, MutexGuard, Nanos, wake};
 use crate::{Priority, Result};
 
@@ -37,7 +40,7 @@ const MOST_PATIENCE: u16 = 1024;
 /// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
 const PROBE_TICKS: u8 = 5;
 
-/// What a line rations. Its methods run under the line's lock.
+/// What a line rations. Its methods with `self` run under the line's lock.
 pub(crate) trait Supply: Send + Sized + 'static {
     type Want: Copy + Send;
     type Grant;
@@ -53,6 +56,10 @@ pub(crate) trait Supply: Send + Sized + 'static {
     fn has_spare(&self, _size: usize) -> bool {
         false
     }
+    /// Opens the span of a wait.
+    fn span(_want: Self::Want) -> Span {
+        Span::default()
+    }
     /// The line is empty. Returns anything that was held up by it.
     fn unwanted(&mut self, _line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
         None
@@ -67,8 +74,7 @@ pub(crate) struct Line<S: Supply> {
 struct State<S: Supply> {
     supply: S,
     entries: BTreeMap<Ticket, Entry<S>>,
-    /// The waiters that are in line or lapsed.
-    waiters: usize,
+    waiters: Tally,
     last_arrival: u64,
     passed: Passed,
     offer: Option<Offer>,
@@ -104,6 +110,8 @@ pub(crate) struct Waiter<S: Supply> {
     /// How many ticks an offer to it stands.
     patience: u16,
     refused_from: Phase,
+    /// Present while it waits.
+    span: Option<Span>,
 }
 
 impl<S: Supply> Waiter<S> {
@@ -114,6 +122,7 @@ impl<S: Supply> Waiter<S> {
             ticket: Ticket::new(Priority::Normal),
             patience: 1,
             refused_from,
+            span: None,
         }
     }
 
@@ -144,7 +153,7 @@ impl<S: Supply> Line<S> {
         let state = State {
             supply,
             entries: BTreeMap::new(),
-            waiters: 0,
+            waiters: Tally::default(),
             last_arrival: 0,
             passed: Passed::default(),
             offer: None,
@@ -171,7 +180,12 @@ impl<S: Supply> Line<S> {
     }
 
     pub(crate) fn waiting(&self) -> usize {
-        self.state.lock().waiters
+        self.state.lock().waiters.count()
+    }
+
+    /// How long all have waited, together.
+    pub(crate) fn waited(&self) -> Duration {
+        self.state.lock().waiters.waited(self.engine.now())
     }
 
     /// Changes the supply, and makes an offer if it now allows one.
@@ -232,6 +246,10 @@ impl<S: Supply> Line<S> {
         };
         self.review(state);
         drop((waker, replaced));
+        match outcome {
+            Some(_) => waiter.span = None,
+            None => _ = waiter.span.get_or_insert_with(|| S::span(want)),
+        }
         outcome.map_or(Poll::Pending, Poll::Ready)
     }
 
@@ -246,7 +264,7 @@ impl<S: Supply> Line<S> {
         let mut owed = lost.is_some() || S::size(want) > 1;
         if waiter.line.is_none() {
             waiter.line = Some(Arc::clone(self));
-            state.waiters += 1;
+            state.waiters.change(1, self.engine.now());
             self.engine.counters.waiting.fetch_add(1, Relaxed);
             if waiter.ticket.arrival == Ticket::NEW {
                 state.last_arrival += 1;
@@ -272,7 +290,7 @@ impl<S: Supply> Line<S> {
 
     fn remove(&self, state: &mut State<S>, waiter: &mut Waiter<S>) -> Option<Entry<S>> {
         if waiter.line.take().is_some() {
-            state.waiters -= 1;
+            state.waiters.change(-1, self.engine.now());
             self.engine.counters.waiting.fetch_sub(1, Relaxed);
         }
         state.offer.take_if(|offer| offer.ticket == waiter.ticket);

@@ -8,11 +8,11 @@ use std::time::Duration;
 use cudarc::driver::sys;
 
 use super::exit::{self, Call};
-use super::{Cuda, call, check, context, graph, launch, module, nvrtc, pool};
+use super::{Cuda, call, context, graph, launch, module, nvrtc, pool};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
-    Driver, Event, EventRef, Extent, Function, Graph, Image, LaunchConfig, Module, Node, Params,
-    Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module,
+    Node, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
@@ -24,6 +24,13 @@ macro_rules! safe_call {
         // SAFETY: every handle is owned or borrowed, and every other pointer is to a local.
         unsafe { call!($($call)*) }
     };
+}
+
+const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+
+/// The driver clamps this to the device's range, in which lower is more urgent.
+fn stream_priority(is_high: bool) -> i32 {
+    if is_high { -100 } else { 0 }
 }
 
 impl Driver for Cuda {
@@ -82,17 +89,19 @@ impl Driver for Cuda {
 
     fn create_stream(&self, high_priority: bool) -> Result<Stream> {
         let mut raw = ptr::null_mut();
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // The driver clamps this to the device's range, in which lower is more urgent.
-        let priority = if high_priority { -100 } else { 0 };
-        safe_call!(cuStreamCreateWithPriority(&mut raw, flags, priority))?;
-        // SAFETY: `reap_streams` destroys the stream only once the view has no other holder.
-        let view = unsafe { self.cudarc().wrap_borrowed_stream(raw) };
-        Ok(Stream::created(raw as usize, Some(view)))
+        let priority = stream_priority(high_priority);
+        safe_call!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, priority))?;
+        Ok(self.own_stream(raw, None))
+    }
+
+    fn create_green_stream(&self, green: &GreenContext, high_priority: bool) -> Result<Stream> {
+        let priority = stream_priority(high_priority);
+        let raw = self.green()?.create_stream(green, NON_BLOCKING, priority)?;
+        Ok(self.own_stream(raw, Some(green.raw)))
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
-        self.reap_streams(stream.cudarc)
+        self.reap_streams(Some(stream))
     }
 
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64> {
@@ -114,6 +123,23 @@ impl Driver for Cuda {
 
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()> {
         safe_call!(cuStreamSynchronize(stream.0 as _))
+    }
+
+    fn split_sizes(&self, whole: Option<&GreenContext>) -> Result<Vec<u32>> {
+        self.green()?.split_sizes(whole)
+    }
+
+    fn split(&self, whole: Option<&GreenContext>, size: u32) -> Result<[GreenContext; 2]> {
+        self.green()?.split(whole, size)
+    }
+
+    fn destroy_green(&self, green: GreenContext) -> Result<()> {
+        self.reap_streams(None)?;
+        // Other code may use its stream at any time, so the context is then leaked.
+        match self.has_lent_stream(&green) {
+            true => Ok(()),
+            false => self.green()?.destroy(green),
+        }
     }
 
     fn create_event(&self, timed: bool) -> Result<Event> {
@@ -154,7 +180,10 @@ impl Driver for Cuda {
             // SAFETY: the events are borrowed.
             unsafe { elapsed(&mut millis, start.0 as _, end.0 as _) }
         });
-        check("cuEventElapsedTime", code)?;
+        // A query may expect this to fail, so the driver's log is not read.
+        if code != 0 {
+            return Err(Error::driver("cuEventElapsedTime", code));
+        }
         Ok(Duration::try_from_secs_f32(millis / 1000.0).unwrap_or_default())
     }
 

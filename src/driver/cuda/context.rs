@@ -2,16 +2,19 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, result, sys};
+use cudarc::driver::{CudaContext, CudaFunction, result, sys};
 
 use super::exit::{self, Call, PendingCall};
+use super::green::Green;
 use super::kernels::Kernels;
 use super::library::{self, Optional};
 use super::pinned::Pinning;
 use super::{call, module};
-use crate::driver::{Capabilities, CaptureMode, Context, Driver, Event, Function, Stream};
+use crate::driver::{
+    Capabilities, CaptureMode, Context, Driver, Event, Function, GreenContext, Stream,
+};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) enum ContextSource {
@@ -35,7 +38,7 @@ pub(crate) struct Cuda {
     /// Set by `open`, and taken by `drop`.
     own: Option<Own>,
     /// Streams that we are done with, but whose cudarc view someone still holds.
-    lent_streams: Mutex<Vec<Arc<CudaStream>>>,
+    lent_streams: Mutex<Vec<Stream>>,
     pub(super) abandoned: AtomicBool,
 }
 
@@ -104,15 +107,43 @@ impl Cuda {
         unsafe { module::describe(&self.optional, function.cu_function()) }
     }
 
+    pub(super) fn green(&self) -> Result<Green> {
+        Green::find(self.version, self.cudarc().cu_device())
+    }
+
+    /// Takes a stream that has just been created.
+    pub(super) fn own_stream(&self, raw: sys::CUstream, green: Option<usize>) -> Stream {
+        // SAFETY: `reap_streams` destroys the stream only once the view has no other holder.
+        let view = unsafe { self.cudarc().wrap_borrowed_stream(raw) };
+        Stream {
+            green,
+            ..Stream::created(raw as usize, Some(view))
+        }
+    }
+
+    fn lent_streams(&self) -> MutexGuard<'_, Vec<Stream>> {
+        self.lent_streams
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn has_lent_stream(&self, green: &GreenContext) -> bool {
+        self.lent_streams()
+            .iter()
+            .any(|it| it.green == Some(green.raw))
+    }
+
     /// Destroys those of our streams, `returned` among them, that nobody else can still use.
-    pub(super) fn reap_streams(&self, returned: Option<Arc<CudaStream>>) -> Result<()> {
-        let lent = self.lent_streams.lock();
-        let mut lent = lent.unwrap_or_else(PoisonError::into_inner);
-        lent.extend(returned);
-        let unused = lent.extract_if(.., |stream| Arc::get_mut(stream).is_some());
+    pub(super) fn reap_streams(&self, returned: Option<Stream>) -> Result<()> {
+        let mut lent = self.lent_streams();
+        lent.extend(returned.filter(|stream| stream.cudarc.is_some()));
+        let is_unused =
+            |stream: &mut Stream| stream.cudarc.as_mut().and_then(Arc::get_mut).is_some();
         // SAFETY: we created the stream, and this was its last handle.
-        let destroyed = unused.map(|it| unsafe { call!(cuStreamDestroy_v2(it.cu_stream())) });
-        destroyed.fold(Ok(()), Result::and)
+        let destroy = |stream: Stream| unsafe { call!(cuStreamDestroy_v2(stream.raw as _)) };
+        lent.extract_if(.., is_unused)
+            .map(destroy)
+            .fold(Ok(()), Result::and)
     }
 }
 

@@ -50,6 +50,7 @@ pub(super) fn init() -> Result<i32> {
             version % 1000 / 10
         )));
     }
+    super::log::open(version);
     Ok(version)
 }
 

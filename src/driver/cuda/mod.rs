@@ -8,10 +8,12 @@ mod calls;
 mod context;
 mod exit;
 mod graph;
+mod green;
 mod headers;
 mod kernels;
 mod launch;
 mod library;
+mod log;
 mod module;
 mod nvrtc;
 mod peers;
@@ -36,6 +38,15 @@ use call;
 fn check(function: &str, code: u32) -> Result<()> {
     match code {
         0 => Ok(()),
-        _ => Err(Error::driver(function, code)),
+        _ => Err(refusal(function, code)),
+    }
+}
+
+#[cold]
+fn refusal(function: &str, code: u32) -> Error {
+    let error = Error::driver(function, code);
+    match log::reason(function) {
+        Some(reason) => error.with_detail(format_args!("the driver says: {reason}")),
+        None => error,
     }
 }

@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::code::{Contents, GraphState};
 use super::command::Command;
 use super::context::Simulated;
+use super::partitions::MULTIPROCESSORS;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, Image, LaunchConfig, Module, Node, Params, Pitched, PoolSize, Program,
-    Stalling, Stream, StreamRef, query_outcome,
+    Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module, Node, Params, Pitched,
+    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -31,7 +32,7 @@ impl Driver for Simulated {
         let state = self.device.0.lock();
         Capabilities {
             version: state.code.capability.unwrap_or(90),
-            multiprocessors: 132,
+            multiprocessors: MULTIPROCESSORS,
             cooperative: true,
             memory: state.memory.capacity,
             shares_memory: false,
@@ -83,6 +84,15 @@ impl Driver for Simulated {
         })
     }
 
+    fn create_green_stream(&self, green: &GreenContext, high_priority: bool) -> Result<Stream> {
+        let stream = self.create_stream(high_priority)?;
+        self.on_stream("cuGreenCtxStreamCreate", stream.borrow(), |state, index| {
+            state.streams.all[index].green = Some(green.raw);
+            Ok(())
+        })?;
+        Ok(stream)
+    }
+
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         self.on_stream("cuStreamDestroy", stream.borrow(), |state, index| {
             state.streams.all[index].destroyed = true;
@@ -117,6 +127,22 @@ impl Driver for Simulated {
             let index = state.stream(stream, None)?;
             Ok(state.streams.all[index].captured_by.is_some())
         })
+    }
+
+    fn split_sizes(&self, whole: Option<&GreenContext>) -> Result<Vec<u32>> {
+        self.call("cuDevSmResourceSplitByCount", |state| {
+            Ok(state.split_sizes(whole))
+        })
+    }
+
+    fn split(&self, whole: Option<&GreenContext>, size: u32) -> Result<[GreenContext; 2]> {
+        self.call("cuGreenCtxCreate", |_| Ok(()))?;
+        self.device.0.wait_for_work(self.id());
+        Ok(self.device.0.lock().split(whole, size))
+    }
+
+    fn destroy_green(&self, green: GreenContext) -> Result<()> {
+        self.call("cuGreenCtxDestroy", |state| state.destroy_green(green))
     }
 
     fn create_event(&self, timed: bool) -> Result<Event> {

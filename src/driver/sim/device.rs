@@ -161,6 +161,7 @@ impl Device {
             + state.memory.live_blocks()
             + state.code.modules.len()
             + state.code.graphs.len()
+            + state.green_contexts
             - state.code.variables.len()
     }
 }

@@ -13,6 +13,7 @@ mod command;
 mod context;
 mod device;
 mod memory;
+mod partitions;
 mod rules;
 mod sharing;
 mod source;

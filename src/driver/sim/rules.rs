@@ -31,6 +31,8 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuModuleLoadDataEx",
     "cuModuleUnload",
     "cuGraphInstantiateWithFlags",
+    "cuGreenCtxCreate",
+    "cuGreenCtxDestroy",
     "nvrtcCompileProgram",
 ];
 

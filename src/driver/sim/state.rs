@@ -31,6 +31,7 @@ pub(super) struct State {
     pub(super) durations: HashMap<String, Twin<Duration>>,
     pub(super) log: VecDeque<(Arc<str>, LaunchConfig)>,
     pub(super) launches: u64,
+    pub(super) green_contexts: usize,
     pub(super) holds: Vec<Hold>,
     /// The thread has been told of a change, and has not run out of work since.
     pub(super) busy: bool,

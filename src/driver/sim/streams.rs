@@ -40,6 +40,7 @@ pub(super) enum Progress {
 pub(super) struct StreamState {
     pub(super) context: usize,
     pub(super) high_priority: bool,
+    pub(super) green: Option<usize>,
     pub(super) destroyed: bool,
     pub(super) pending: VecDeque<Pending>,
     pub(super) places_taken: usize,

@@ -83,7 +83,7 @@ impl<'a> Transfer<'a> {
 
     fn admission(&self) -> Admission {
         let mut admission = Admission::new(Destination::Queue(self.queue.clone()), Phase::Closed);
-        admission.label = self.label;
+        admission.label = self.label.into();
         admission
     }
 

@@ -3,7 +3,7 @@
 use cuda_await::{DeviceBuffer, ErrorKind, Graph, Result, Submission};
 use proptest::prelude::*;
 
-use super::{LENGTHS, World};
+use super::{LENGTHS, PARTITIONED, World};
 
 /// One thing that a closure or a capture does. Each value that it keeps is its own.
 #[derive(Clone, Debug)]
@@ -108,6 +108,9 @@ impl World {
     pub fn replay(&mut self, queue: usize, graph: usize) {
         if let Some(index) = graph.checked_rem(self.graphs.len()) {
             let replay = self.queues[queue].try_submit(|s| s.replay(&self.graphs[index].graph));
+            if queue == PARTITIONED {
+                return assert!(replay.is_err(), "a graph was replayed in another partition");
+            }
             self.graphs[index].replayed |= self.check(replay).is_some();
         }
     }

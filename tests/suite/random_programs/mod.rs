@@ -13,6 +13,7 @@ use crate::rig::*;
 use captures::{Captured, Command, Kept, OURS, THEIRS, commands};
 
 const QUEUES: usize = 3;
+const PARTITIONED: usize = QUEUES - 1;
 const BUFFERS: usize = 3;
 /// The largest is reused as scratch.
 const LENGTHS: [usize; 4] = [1, 1, 8, 16 << 10];
@@ -359,9 +360,11 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
     let rig = Rig::simulated(Gpu::builder().room(40).wait_policy(policy)).await;
     let mut queues = Vec::new();
     let mut buffers = Vec::new();
-    for priority in [Priority::High, Priority::Normal, Priority::Normal] {
-        let builder = rig.gpu.queue_builder().room(20).priority(priority);
-        queues.push(builder.create().await.unwrap());
+    let (partition, _) = rig.gpu.partition(8).await.unwrap();
+    let high = rig.gpu.queue_builder().priority(Priority::High);
+    // `PARTITIONED` is the last.
+    for builder in [high, rig.gpu.queue_builder(), partition.queue_builder()] {
+        queues.push(builder.room(20).create().await.unwrap());
     }
     for _ in 0..BUFFERS {
         buffers.push(rig.queue.upload(&[0; 8]).await.unwrap());

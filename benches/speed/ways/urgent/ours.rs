@@ -13,7 +13,9 @@ use workloads::row::Metrics;
 use workloads::workload::Batch;
 
 use super::ours_batch;
-use super::plan::{REQUEST_BYTES, REQUEST_PERIOD, SHIFT, WARM_UP_REQUESTS, check, contents};
+use super::plan::{
+    REQUEST_BYTES, REQUEST_PERIOD, SHIFT, URGENT_MULTIPROCESSORS, WARM_UP_REQUESTS, check, contents,
+};
 use super::window::Window;
 use crate::ways::ours::Ours;
 
@@ -22,9 +24,14 @@ use crate::ways::ours::Ours;
 const TIMER_SLACK: Duration = Duration::from_millis(3);
 
 pub async fn measure(ours: &Arc<Ours>, batch: Batch, requests: usize) -> Result<Metrics> {
-    let builder = ours.gpu.queue_builder();
-    let queue = builder.priority(Priority::High).create().await?;
-    let workers = ours_batch::prepare(ours, batch).await?;
+    let (urgent, others) = if batch == Batch::Blocks {
+        let (small, rest) = ours.gpu.partition(URGENT_MULTIPROCESSORS).await?;
+        (small.queue_builder(), rest.queue_builder())
+    } else {
+        (ours.gpu.queue_builder(), ours.gpu.queue_builder())
+    };
+    let queue = urgent.priority(Priority::High).create().await?;
+    let workers = ours_batch::prepare(ours, batch, others).await?;
     for index in 0..WARM_UP_REQUESTS {
         let request = request(Arc::clone(ours), queue.clone(), index, Instant::now());
         tokio::spawn(request).await??;

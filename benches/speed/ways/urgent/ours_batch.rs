@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Ok, Result};
-use cuda_await::{DeviceBuffer, Gpu, HostBuffer, LaunchConfig, Queue, Submission};
+use cuda_await::{DeviceBuffer, Gpu, HostBuffer, LaunchConfig, Queue, QueueBuilder, Submission};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 use workloads::bridge::{Spin, Spinner};
@@ -37,7 +37,7 @@ enum Work {
 }
 
 /// Makes the queues and buffers of `batch`, and starts nothing.
-pub async fn prepare(ours: &Ours, batch: Batch) -> Result<Vec<Worker>> {
+pub async fn prepare(ours: &Ours, batch: Batch, builder: QueueBuilder) -> Result<Vec<Worker>> {
     let gpu = &ours.gpu;
     let host = || gpu.host_buffer(BULK_BYTES);
     let device = || gpu.run(|s| s.alloc_zeroed(BULK_BYTES));
@@ -68,12 +68,13 @@ pub async fn prepare(ours: &Ours, batch: Batch) -> Result<Vec<Worker>> {
             compile_and_run(gpu, &ours.queues[0]).await?;
             vec![small_kernels(COMPILE_DEPTH), Work::Compile]
         }
-        Batch::Full => {
+        Batch::Full | Batch::Blocks => {
+            let (waves, nanos) = waves(batch);
             let block = LaunchConfig::new(1, BLOCK_THREADS);
-            let blocks = WAVES * ours.other_spin.resident_blocks(block)?;
+            let blocks = waves * ours.other_spin.resident_blocks(block)?;
             vec![Work::Kernels {
                 config: LaunchConfig::new(blocks, BLOCK_THREADS),
-                nanos: BLOCK_NANOS,
+                nanos,
                 depth: FULL_DEPTH,
             }]
         }
@@ -82,8 +83,8 @@ pub async fn prepare(ours: &Ours, batch: Batch) -> Result<Vec<Worker>> {
     let mut workers = Vec::new();
     for work in all_work {
         let queue = match batch {
-            Batch::Room => gpu.queue_builder().room(LARGE_ROOM).create().await?,
-            _ => gpu.queue().await?,
+            Batch::Room => builder.clone().room(LARGE_ROOM).create().await?,
+            _ => builder.clone().create().await?,
         };
         workers.push(Worker { queue, work });
     }

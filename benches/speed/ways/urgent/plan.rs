@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use workloads::durations::{MS, US};
+use workloads::workload::Batch;
 
 pub const REQUEST_PERIOD: Duration = Duration::from_millis(2);
 pub const REQUEST_BYTES: usize = 64 << 10;
@@ -32,11 +33,18 @@ pub const HELD_NANOS: u64 = 50 * MS;
 pub const COMPILE_PERIOD: Duration = Duration::from_millis(500);
 pub const COMPILE_DEPTH: usize = (250 * MS / KERNEL_NANOS) as usize;
 
-/// A kernel that fills the device has this many times the blocks that fit at once.
-pub const WAVES: u32 = 100;
-pub const BLOCK_NANOS: u64 = 200 * US;
+pub const URGENT_MULTIPROCESSORS: u32 = 8;
 pub const BLOCK_THREADS: u32 = 1024;
 pub const FULL_DEPTH: usize = 4;
+
+/// For a kernel that fills the device for 20 ms: how many times it has the blocks that fit on the
+/// whole device at once, and how long each takes.
+pub fn waves(batch: Batch) -> (u32, u64) {
+    match batch {
+        Batch::Blocks => (10, 2 * MS),
+        _ => (100, 200 * US),
+    }
+}
 
 /// What a request uploads. It differs from its neighbours', so that stale bytes are noticed.
 pub fn contents(request: usize) -> &'static [u8] {

@@ -92,10 +92,10 @@ pub fn prepare(driver: &'static Driver, batch: Batch) -> Result<Vec<Worker>> {
             compile_and_run(driver, &Stream::normal()?)?;
             vec![small_kernels(COMPILE_DEPTH), Work::Compile]
         }
-        Batch::Full => vec![Work::Kernels {
-            blocks: WAVES * resident_blocks(driver)?,
+        Batch::Full | Batch::Blocks => vec![Work::Kernels {
+            blocks: waves(batch).0 * resident_blocks(driver)?,
             threads: BLOCK_THREADS,
-            nanos: BLOCK_NANOS,
+            nanos: waves(batch).1,
             depth: FULL_DEPTH,
         }],
     };

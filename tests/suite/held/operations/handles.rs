@@ -28,6 +28,8 @@ pub async fn drop_one(step: Step) -> Result<()> {
 pub async fn observe(step: Step) -> Result<()> {
     let gpu = &step.gpu;
     let stats = gpu.stats();
+    let of_queue = step.queue.stats();
+    ensure!(of_queue.cancelled <= stats.cancelled, "{of_queue:?}");
     ensure!(stats.failed == 0, "{stats:?}");
     gpu.publish_metrics();
     _ = (gpu.name(), gpu.context(), step.queue.name());

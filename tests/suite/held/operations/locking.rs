@@ -60,6 +60,14 @@ pub async fn create_queue(step: Step) -> Result<()> {
     Ok(step.gpu.queue().await?.fence().await?)
 }
 
+pub async fn partition(step: Step) -> Result<()> {
+    let (small, _rest) = step.gpu.partition(8).await?;
+    let value = step.value();
+    let queue = small.queue().await?;
+    step.expect(queue.submit(|s| step.kernels.echo(s, value)).await?, value);
+    Ok(())
+}
+
 pub async fn capture(step: Step) -> Result<()> {
     let nodes = step.size(step.load.at_most(200), 4.0);
     let Known { mut buffer, value } = step.take::<Device>()?;

@@ -149,6 +149,7 @@ pub static OPERATIONS: &[Operation] = operations! {
 
     "load", LocksDriver, 1, locking::load;
     "create_queue", LocksDriver, 64, locking::create_queue;
+    "partition", LocksDriver, 1, locking::partition;
     "grow_pinned_pool", LocksDriver, 1, locking::grow_pinned_pool;
     "capture", LocksDriver, 1, locking::capture;
     "capture_with_memory", LocksDriver, 1, locking::capture_with_memory;

@@ -6,7 +6,7 @@ use cuda_await::ErrorKind::Stopped;
 use futures::TryStreamExt;
 
 use crate::held::step::Step;
-use crate::rig::running::{Batch, Item};
+use crate::rig::running::{Batch, GLANCERS, Item};
 
 pub async fn channel(step: Step) -> Result<()> {
     let count = step.size(200, 0.1) as u32;
@@ -38,13 +38,17 @@ pub async fn recv_many(step: Step) -> Result<()> {
 
 pub async fn stop(step: Step) -> Result<()> {
     let running = &step.demanding.running;
-    let work = step.submit(|s| running.glance(s, &mut s.alloc_zeroed(1)?));
+    let work = step.submit(|s| {
+        let mut count = s.alloc_zeroed(1)?;
+        let mut slot = s.slot()?;
+        running.glance(s, &mut count)?;
+        s.copy(&count, &mut slot).map(|()| slot)
+    });
     let work = work.await?;
     work.stop_handle().stop();
-    // Not every queue is held, so the work may have ended first.
-    let had_ended = work.fence().is_done()?;
     match work.await {
-        Ok(()) => ensure!(had_ended, "stopped work passed for complete"),
+        // Not every queue is held, so the work may have ended first.
+        Ok(count) => ensure!(count == GLANCERS, "stopped work passed for complete"),
         Err(error) => ensure!(error.kind() == Stopped, error),
     }
     Ok(())

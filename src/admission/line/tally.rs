@@ -1,0 +1,29 @@
+//! How many wait in a line, lapsed or not, and how long all have waited.
+
+use std::time::Duration;
+
+use crate::sync::Nanos;
+
+#[derive(Default)]
+pub(super) struct Tally {
+    count: u32,
+    /// When the count last changed, and how long all had waited by then.
+    changed: Nanos,
+    waited: Duration,
+}
+
+impl Tally {
+    pub(super) fn count(&self) -> usize {
+        self.count as usize
+    }
+
+    pub(super) fn waited(&self, now: Nanos) -> Duration {
+        self.waited + Duration::from_nanos(now.saturating_sub(self.changed)) * self.count
+    }
+
+    pub(super) fn change(&mut self, by: i32, now: Nanos) {
+        self.waited = self.waited(now);
+        self.changed = now;
+        self.count = self.count.saturating_add_signed(by);
+    }
+}

@@ -1,0 +1,40 @@
+//! Green contexts. Multiprocessors are counted, but blocks do not compete for them.
+
+use super::state::State;
+use crate::Result;
+use crate::driver::GreenContext;
+
+/// As on an H100.
+pub(super) const MULTIPROCESSORS: u32 = 132;
+
+fn multiprocessors(whole: Option<&GreenContext>) -> u32 {
+    whole.map_or(MULTIPROCESSORS, |green| green.multiprocessors)
+}
+
+impl State {
+    pub(super) fn split_sizes(&self, whole: Option<&GreenContext>) -> Vec<u32> {
+        let (least, step) = match self.code.capability {
+            Some(..80) => (2, 2),
+            Some(..90) => (4, 2),
+            _ => (8, 8),
+        };
+        (least..multiprocessors(whole)).step_by(step).collect()
+    }
+
+    pub(super) fn split(&mut self, whole: Option<&GreenContext>, size: u32) -> [GreenContext; 2] {
+        self.green_contexts += 2;
+        [size, multiprocessors(whole) - size].map(|multiprocessors| GreenContext {
+            raw: self.new_handle(),
+            multiprocessors,
+        })
+    }
+
+    pub(super) fn destroy_green(&mut self, green: GreenContext) -> Result<()> {
+        self.green_contexts -= 1;
+        let mut streams = self.streams.all.iter();
+        match streams.any(|stream| stream.green == Some(green.raw) && !stream.destroyed) {
+            true => Err(self.rules.violation("use after free of a green context")),
+            false => Ok(()),
+        }
+    }
+}

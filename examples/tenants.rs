@@ -182,9 +182,8 @@ impl Service {
             let source = format!("// {}\n{SOURCE}", compiled.fetch_add(1, Relaxed));
             let fresh = self.gpu.compile(source).await?.kernel("crunch")?;
             // SAFETY: the kernel takes nothing.
-            batch.queues[2]
-                .run(|s| unsafe { s.launch(&fresh, LaunchConfig::new(1, 1), ()) })
-                .await
+            let launch = |s: &Submission| unsafe { s.launch(&fresh, LaunchConfig::new(1, 1), ()) };
+            batch.queues[2].run(launch).await
         });
         let allocate = async |queue: Queue| queue.alloc_zeroed::<u8>(self.free / 4).await.map(drop);
         let memory = self.repeat(6, || batch.serve(3, self.free / 4, allocate));
@@ -243,7 +242,8 @@ fn simulator() -> Simulator {
         .kernel("crunch", |_| Ok(()))
         .set_duration("crunch", Duration::from_millis(20));
     simulator.kernel("twice", |launch| {
-        Ok(launch.slice_mut::<u32>(0)?.iter_mut().for_each(|x| *x *= 2))
+        launch.slice_mut::<u32>(0)?.iter_mut().for_each(|x| *x *= 2);
+        Ok(())
     });
     simulator
 }

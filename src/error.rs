@@ -39,7 +39,7 @@ struct Details {
 pub enum ErrorKind {
     /// The request was wrong and was rejected. The `Gpu` is still usable.
     InvalidInput,
-    /// The driver, the device or NVRTC is missing, or the simulator cannot do this.
+    /// The driver, the device, NVRTC or NCCL is missing, or the simulator cannot do this.
     Unavailable,
     /// PTX or CUDA C did not compile. The message holds the compiler's log.
     Compile,
@@ -59,6 +59,8 @@ pub enum ErrorKind {
     Other,
     /// The work was [asked to stop](crate::GpuFuture::stop), and may be incomplete.
     Stopped,
+    /// An NCCL communicator has failed or was aborted. The `Gpu` is still usable.
+    Aborted,
 }
 
 impl Error {

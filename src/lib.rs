@@ -32,7 +32,12 @@
 //! | test without a GPU | [`sim`] |
 //!
 //! The feature `bytes` adds `HostBuffer::into_bytes`, `half` makes `f16` and `bf16` usable as
-//! arguments and elements, and `metrics` adds `Gpu::publish_metrics`.
+//! arguments and elements, `metrics` adds `Gpu::publish_metrics`, and `nccl` adds collectives.
+
+#![cfg_attr(
+    not(feature = "nccl"),
+    allow(dead_code, reason = "only collectives make promises")
+)]
 
 mod admission;
 mod channel;
@@ -46,6 +51,8 @@ mod kernel;
 mod memory;
 #[cfg(all(test, loom_models))]
 mod models;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 mod queue;
 mod runtime;
 pub mod sim;

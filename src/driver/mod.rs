@@ -9,6 +9,8 @@ pub(crate) mod format;
 mod handles;
 mod image;
 mod launch;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 mod occupancy;
 pub(crate) mod sim;
 
@@ -234,6 +236,13 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Sets whether later launches run a copy or a kernel. Its capture has not been destroyed.
     unsafe fn enable(&self, graph: &mut Graph, node: Node, is_enabled: bool) -> Result<()>;
     fn destroy_graph(&self, graph: Graph) -> Result<()>;
+
+    /// Makes the id of a new communicator. *Blocks.*
+    #[cfg(feature = "nccl")]
+    fn communicator_id(&self) -> Result<nccl::IdBytes>;
+    /// Starts to join a communicator, which has succeeded once the rank is ready. *Blocks.*
+    #[cfg(feature = "nccl")]
+    fn join(&self, id: &nccl::IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn nccl::Rank>>;
 }
 
 impl dyn Driver {

@@ -35,9 +35,11 @@ pub(crate) struct Encoder {
     pub(super) held: RefCell<Held>,
     /// For each other timeline, in order of address, the latest point that the stream waits for.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
-    /// The unfinished work on other `Gpu`s that it waits for. If that fails, so has the submission.
+    /// The unfinished collectives, and work on other `Gpu`s, that it waits for. If one fails, so has the submission.
     pub(super) sources: RefCell<Vec<Point>>,
     pub(super) has_side_streams: Cell<bool>,
+    /// It keeps the oldest promise, so any that it meets is its own or a later one.
+    pub(crate) keeps_promise: bool,
     /// Why the submission fails, even if its closure does not.
     pub(super) failure: OnceCell<Error>,
     /// Work that the submission does not cover may be using what it holds.
@@ -99,6 +101,7 @@ impl Encoder {
             waited: RefCell::default(),
             sources: RefCell::default(),
             has_side_streams: Cell::new(false),
+            keeps_promise: false,
             failure: OnceCell::new(),
             uncovered: Cell::new(false),
             in_call: Cell::new(false),

@@ -108,7 +108,7 @@ impl<'a> Operand<'a> {
     }
 
     /// The engine of the `Gpu` that it belongs to, unless it is foreign.
-    pub(super) fn engine(&self) -> Option<&'a Arc<Engine>> {
+    pub(crate) fn engine(&self) -> Option<&'a Arc<Engine>> {
         self.region().map(|region| region.storage().engine())
     }
 
@@ -123,7 +123,7 @@ impl<'a> Operand<'a> {
             .is_some_and(|it| it.storage().module().is_some())
     }
 
-    pub(super) fn is_pinned(&self) -> bool {
+    pub(crate) fn is_pinned(&self) -> bool {
         self.region().is_some_and(|it| it.storage().is_pinned())
     }
 }

@@ -9,7 +9,7 @@ use super::encoder::Encoder;
 use crate::Result;
 use crate::admission::Turn;
 use crate::driver::StreamRef;
-use crate::timeline::{Point, SideStream};
+use crate::timeline::{Kind, Point, SideStream};
 
 impl Encoder {
     /// Orders what is enqueued next after `point`.
@@ -17,6 +17,16 @@ impl Encoder {
         self.refuse_in_graph("a wait for other work")?;
         if Arc::ptr_eq(&point.timeline, &self.timeline) {
             return Ok(());
+        }
+        match point.timeline.kind() {
+            Kind::Promises if self.keeps_promise => return Ok(()),
+            Kind::Verdicts => {
+                if point.outcome().transpose()?.is_none() {
+                    self.add_source(point);
+                }
+                return Ok(());
+            }
+            _ => {}
         }
         if !Arc::ptr_eq(point.timeline.engine(), self.engine()) && point.outcome().is_none() {
             self.add_source(point);

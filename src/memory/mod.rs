@@ -32,7 +32,7 @@ pub use view::{View, ViewMut};
 
 use crate::encode::TrafficCounts;
 use crate::runtime::Engine;
-use crate::timeline::Timelines;
+use crate::timeline::{Promises, Timelines};
 use crate::track::{ALIGNMENT, Storage};
 use crate::{Priority, Result};
 use device_pool::DevicePool;
@@ -67,6 +67,7 @@ pub(crate) struct Pools {
     pub(crate) tables: Arc<Tables>,
     /// The traffic of all queues together.
     pub(crate) traffic_counts: Arc<TrafficCounts>,
+    pub(crate) promises: Promises,
 }
 
 impl Pools {
@@ -83,6 +84,7 @@ impl Pools {
             high_staging: StagingPool::open(room, 0)?,
             tables: Tables::open(room)?,
             traffic_counts: Arc::default(),
+            promises: Promises::new(),
         })
     }
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use futures::FutureExt;
+
 use super::{Queue, SharedQueues};
 use crate::admission::{MOST_PLACES, Turn, Turns, Waiter};
 use crate::runtime::{Coop, Phase};
-use crate::timeline::{Label, Point, Trace};
+use crate::timeline::{Label, Point, Trace, Watcher};
 use crate::{Error, Result};
 
 pub(super) enum Destination {
@@ -21,6 +23,8 @@ pub(super) struct Admission {
     /// The places that the closure asks for beforehand.
     pub(super) asked: usize,
     destination: Destination,
+    /// The collectives that were called on its queue before its first poll, and are not issued.
+    pub(super) promises: Option<Vec<Watcher>>,
     coop: Coop,
     waiter: Waiter<Turns>,
     /// Present while it waits.
@@ -40,6 +44,7 @@ impl Admission {
             label: Label::default(),
             asked: 0,
             destination,
+            promises: None,
             coop: Coop::default(),
             waiter: Waiter::until(refused_from),
             trace: None,
@@ -65,11 +70,7 @@ impl Admission {
                 std::mem::take(&mut self.label),
             )
         });
-        let Poll::Ready(turn) = queue
-            .timeline()
-            .room()
-            .poll_turn(&mut self.waiter, self.asked, cx)
-        else {
+        let Poll::Ready(turn) = self.poll_turn(&queue, cx) else {
             if self.asked > 0 {
                 // The queue may not be full, and then nothing else has the poller look.
                 Point::end_of(queue.timeline()).hurry();
@@ -80,6 +81,17 @@ impl Admission {
         trace.waited(queue.engine());
         let turn = turn.inspect_err(|_| trace.finish("rejected", 0))?;
         Poll::Ready(Ok(Admitted { queue, turn, trace }))
+    }
+
+    fn poll_turn(&mut self, queue: &Queue, cx: &mut Context<'_>) -> Poll<Result<Turn>> {
+        let promised = || queue.promises().into_iter().map(Watcher::new).collect();
+        let promises = self.promises.get_or_insert_with(promised);
+        while let Some(promise) = promises.last_mut() {
+            ready!(promise.poll_unpin(cx))?;
+            promises.pop();
+        }
+        let room = queue.timeline().room();
+        room.poll_turn(&mut self.waiter, self.asked, cx)
     }
 
     /// Gives the turn back, to ask for it again with the same place in line.

@@ -37,7 +37,7 @@ pub(crate) struct Inner {
     timeline: Arc<Timeline>,
     /// The timeline's stream, as this queue was given it.
     pub(crate) stream: Arc<SharedStream>,
-    pub(super) pools: Arc<Pools>,
+    pub(crate) pools: Arc<Pools>,
     pub(super) staging: Arc<Staging>,
     pub(super) traffic: Arc<Traffic>,
     /// Started by the first `offload`.
@@ -75,7 +75,7 @@ impl Queue {
         self.0.timeline.room().priority()
     }
 
-    pub(super) fn engine(&self) -> &Arc<Engine> {
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
         self.0.timeline.engine()
     }
 
@@ -154,7 +154,7 @@ impl Queue {
     /// # Errors
     ///
     /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room,
-    /// another closure has the queue just now, the queue is held for a load or a pause, or it has to
+    /// another closure or a collective has the queue just now, the queue is held for a load or a pause, or it has to
     /// wait for a hardware queue beside a [`High`](Priority::High) one.
     pub fn try_submit<F, D>(&self, work: F) -> Result<GpuFuture<D>>
     where
@@ -165,6 +165,9 @@ impl Queue {
             let message = format!("queue {:?} has no room just now", self.name());
             Error::new(ErrorKind::Full, message)
         };
+        if !self.promises().is_empty() {
+            return Err(full());
+        }
         let turn = self.timeline().room().try_turn()?.ok_or_else(full)?;
         let queue = self.clone();
         let trace = Trace::new(self.engine(), self.name(), Label::default());

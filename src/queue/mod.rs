@@ -6,6 +6,7 @@ mod copies;
 mod graph;
 mod handle;
 mod offload;
+mod promises;
 mod run;
 mod shared;
 mod stop;

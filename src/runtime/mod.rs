@@ -9,6 +9,7 @@ mod pool;
 mod priority;
 mod schedule;
 mod span;
+mod task;
 
 pub(crate) use engine::{Config, Engine, cores};
 pub(crate) use health::{Begun, Phase, Recheck};

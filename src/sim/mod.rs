@@ -1,6 +1,8 @@
 #![doc = include_str!("../../docs/testing.md")]
 
 mod foreign;
+#[cfg(feature = "nccl")]
+mod ranks;
 mod running;
 mod simulator;
 mod twin;

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use super::registry::Timelines;
-use super::state::Timeline;
+use super::state::{Kind, Timeline};
 use crate::admission::{Closed, DeviceRoom, PAUSE_PATIENCE, Pause};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
@@ -110,7 +110,7 @@ impl Drain {
             let is_awaited = match self.step {
                 Step::Start | Step::Wait => oldest <= seen.awaited,
                 // Other code's work cannot be held back.
-                Step::Close(_) if timeline.is_follower => false,
+                Step::Close(_) if timeline.kind == Kind::Follower => false,
                 Step::Close(_) => seen.is_closed || self.pause.is_some(),
             };
             if is_awaited {
@@ -127,7 +127,7 @@ impl Drain {
     fn close_deepest(&mut self, now: Nanos) {
         let open = self.queues.values_mut().filter(|it| !it.is_closed);
         let open = open.filter_map(|seen| Some((seen.timeline.upgrade()?, seen)));
-        let open: Vec<_> = open.filter(|(it, _)| !it.is_follower).collect();
+        let open: Vec<_> = open.filter(|(it, _)| it.kind == Kind::Stream).collect();
         let deepest = open.iter().map(|(_, seen)| seen.depth).max().unwrap_or(0);
         self.step = Step::Close(now + 2 * (deepest + SHALLOW));
         if deepest < SHALLOW {

@@ -4,7 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::state::{Progress, Timeline};
+use super::promises::unissued;
+use super::state::{Kind, Progress, Timeline};
 use crate::Result;
 use crate::driver::StreamRef;
 use crate::runtime::Engine;
@@ -20,7 +21,7 @@ impl Progress {
     /// The point at `position`, unless it is done. Fails if it never will be.
     pub(crate) fn unfinished(&self, position: u64) -> Result<Option<Point>> {
         let timeline = (!self.is_done(position)).then(|| self.timeline.upgrade());
-        match (timeline.flatten(), self.engine.health.failure()) {
+        match (timeline.flatten(), self.failure()) {
             (Some(timeline), _) => Ok(Some(Point { timeline, position })),
             // Work in flight keeps its timeline alive, so this has ended one way or the other.
             (None, Some(cause)) if !self.is_done(position) => Err(cause.clone()),
@@ -47,7 +48,7 @@ impl Point {
         if self.is_done() {
             return Some(Ok(()));
         }
-        self.timeline.engine.health.failure().cloned().map(Err)
+        self.timeline.progress.failure().cloned().map(Err)
     }
 
     /// Notes that the work's future was dropped unfinished.
@@ -76,9 +77,11 @@ impl Point {
     pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
         let family = self.timeline.engine.driver().family();
         engine.driver().require_family(family)?;
-        match self.outcome() {
-            Some(outcome) => outcome.map(|()| true),
-            None => self.timeline.order_before(self.position, stream, engine),
+        match (self.outcome(), self.timeline.kind) {
+            (Some(outcome), _) => outcome.map(|()| true),
+            (None, Kind::Verdicts) => Ok(true),
+            (None, Kind::Promises) => Err(unissued()),
+            (None, _) => self.timeline.order_before(self.position, stream, engine),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use super::green::SharedGreen;
-use super::state::Timeline;
+use super::state::{Kind, Timeline};
 use super::stream::SharedStream;
 use crate::admission::{DeviceRoom, Room};
 use crate::driver::ForeignStream;
@@ -83,7 +83,7 @@ impl Timelines {
 
     /// Makes a timeline whose events are recorded on foreign streams.
     pub(crate) fn follower(&self) -> Arc<Timeline> {
-        let timeline = Timeline::follower(self.engine());
+        let timeline = Timeline::without_stream(self.engine(), "foreign", Kind::Follower);
         let key = Key::Follower(Arc::as_ptr(&timeline).addr());
         self.pruned().insert(key, Arc::downgrade(&timeline));
         timeline
@@ -115,7 +115,7 @@ impl Timelines {
                 name,
                 Arc::clone(stream),
                 Room::new(&self.room, priority, room),
-                false,
+                Kind::Stream,
             );
             *entry = Arc::downgrade(&timeline);
             timeline

@@ -225,7 +225,7 @@ impl Timeline {
         }
     }
 
-    fn wake_watchers(&self, up_to: u64) {
+    pub(super) fn wake_watchers(&self, up_to: u64) {
         loop {
             let mut state = self.state.lock();
             let Some(first) = state.watchers.first_entry() else {

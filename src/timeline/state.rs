@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Weak, atomic};
+use std::sync::{Arc, OnceLock, Weak, atomic};
 use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
@@ -17,12 +17,12 @@ use crate::driver::{Event, Stream};
 use crate::runtime::{Due, Engine, Recheck, Role};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
 use crate::wait::{History, Waiting, Work};
-use crate::{Priority, Result};
+use crate::{Error, Priority, Result};
 
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
     name: String,
-    pub(super) is_follower: bool,
+    pub(super) kind: Kind,
     pub(super) stream: Arc<SharedStream>,
     /// Other code has the stream, and so could start to capture it.
     pub(super) exposed: atomic::AtomicBool,
@@ -34,6 +34,21 @@ pub(crate) struct Timeline {
     pub(super) state: CachePadded<Mutex<State>>,
 }
 
+/// What a timeline's positions stand for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    /// Submissions on its own stream.
+    Stream,
+    /// Events that are recorded on foreign streams.
+    Follower,
+    /// Collectives that have been called. A position is done once that one is on its stream, or never
+    /// will be. Until then nothing can wait for it on the device.
+    Promises,
+    /// The same collectives. A position is done once that one is known to be right. It is a source of
+    /// all that uses its output.
+    Verdicts,
+}
+
 /// How far a timeline has come. Holding it does not keep the stream.
 pub(crate) struct Progress {
     pub(super) engine: Arc<Engine>,
@@ -41,6 +56,8 @@ pub(crate) struct Progress {
     /// The last position that is done, and `WATCHED`.
     done: CachePadded<AtomicU64>,
     pub(crate) open: CachePadded<Open>,
+    /// Why it comes no further, although its `Gpu` is healthy.
+    pub(super) failure: OnceLock<Error>,
 }
 
 /// The timeline's map of watchers is not empty. As a flag in the same word, it tells whoever
@@ -50,6 +67,11 @@ const WATCHED: u64 = 1 << 63;
 impl Progress {
     pub(crate) fn is_done(&self, position: u64) -> bool {
         self.done.load(Acquire) & !WATCHED >= position
+    }
+
+    /// Why the positions that are not done never will be.
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.get().or_else(|| self.engine.health.failure())
     }
 
     /// Returns whether the map of watchers needs a look.
@@ -147,7 +169,7 @@ impl Timeline {
         name: String,
         stream: Arc<SharedStream>,
         room: Arc<Room>,
-        is_follower: bool,
+        kind: Kind,
     ) -> Arc<Self> {
         let engine = Arc::clone(room.device().engine());
         let state = State {
@@ -160,6 +182,7 @@ impl Timeline {
                 timeline: timeline.clone(),
                 done: AtomicU64::new(0).into(),
                 open: CachePadded::default(),
+                failure: OnceLock::new(),
             }),
             exposed: stream.get().adopted.into(),
             backoff: CachePadded::default(),
@@ -167,7 +190,7 @@ impl Timeline {
             state: Mutex::new(state).into(),
             engine,
             name,
-            is_follower,
+            kind,
             stream,
             room,
         });
@@ -176,14 +199,14 @@ impl Timeline {
         timeline
     }
 
-    /// Makes one whose events are recorded on foreign streams. It has none of its own.
-    pub(crate) fn follower(engine: &Arc<Engine>) -> Arc<Self> {
+    /// Makes one that has no stream of its own.
+    pub(crate) fn without_stream(engine: &Arc<Engine>, name: &str, kind: Kind) -> Arc<Self> {
         let room = Room::new(&DeviceRoom::new(engine, 1), Priority::Normal, 1);
         Self::new(
-            "foreign".into(),
+            name.into(),
             SharedStream::new(engine, Stream::none(), None),
             room,
-            true,
+            kind,
         )
     }
 
@@ -193,6 +216,10 @@ impl Timeline {
 
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub(crate) fn room(&self) -> &Arc<Room> {

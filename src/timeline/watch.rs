@@ -122,7 +122,7 @@ impl Timeline {
         let now = self.engine.now();
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        if self.progress.is_done(position) || self.engine.health.failure().is_some() {
+        if self.progress.is_done(position) || self.progress.failure().is_some() {
             return;
         }
         let Some(own) = state.own(position, &mut id) else {

@@ -8,9 +8,10 @@
 //! it. A use on another timeline becomes a wait on the device, and every way to a host slice checks
 //! the marks first.
 //!
-//! Marks also carry failure. Work on another `Gpu` can fail while this one stays healthy, so what a
-//! submission writes after waiting for such work is marked with it, as a *source*. Whatever reads
-//! the memory then waits for the source in turn, and fails with it, until all is written anew.
+//! Marks also carry failure. A collective, or work on another `Gpu`, can fail while this one stays
+//! healthy, so what a submission writes after waiting for such work is marked with it, as a *source*.
+//! Whatever reads the memory then waits for the source in turn, and fails with it, until all is
+//! written anew.
 
 mod kept;
 mod layout;

@@ -11,6 +11,8 @@ mod blocking;
 mod budgets;
 mod cancelling;
 mod channels;
+#[cfg(all(feature = "nccl", unix))]
+mod collectives;
 mod combinators;
 mod compiling;
 mod composing;

@@ -142,7 +142,10 @@ async fn compiles_loads_pauses_and_waits_for_memory_have_spans() -> Result<()> {
     );
     assert_eq!(lines_with(&["memory{kind=\"budget"]), 0);
     let pinned = lines_with(&[r#"memory{kind="pinned" bytes=256}"#]);
-    let release = async move { Ok(drop(held)) };
+    let release = async move {
+        drop(held);
+        Ok(())
+    };
     let _both = futures::try_join!(budget.reserve(7), rig.gpu.host_buffer::<u8>(1), release)?;
     assert_eq!(lines_with(&[r#"memory{kind="budget" bytes=7}"#]), 1);
     assert_eq!(
@@ -150,7 +153,10 @@ async fn compiles_loads_pauses_and_waits_for_memory_have_spans() -> Result<()> {
         pinned + 1
     );
 
-    let note = |_: &_| Ok(tracing::info!("inside"));
+    let note = |_: &_| {
+        tracing::info!("inside");
+        Ok(())
+    };
     rig.queue.run(note).label(format!("user-{}", 7)).await?;
     rig.queue.offload(note).label(format!("user-{}", 8)).await?;
     tracing::info!("outside");

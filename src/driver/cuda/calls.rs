@@ -9,6 +9,8 @@ use cudarc::driver::sys;
 
 use super::exit::{self, Call};
 use super::{Cuda, call, context, graph, launch, module, nvrtc, pool};
+#[cfg(feature = "nccl")]
+use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
     Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module,
@@ -427,5 +429,15 @@ impl Driver for Cuda {
 
     fn destroy_graph(&self, graph: Graph) -> Result<()> {
         safe_call!(cuGraphExecDestroy(graph.raw as _))
+    }
+
+    #[cfg(feature = "nccl")]
+    fn communicator_id(&self) -> Result<IdBytes> {
+        super::nccl::new_id()
+    }
+
+    #[cfg(feature = "nccl")]
+    fn join(&self, id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
+        super::nccl::join(id, rank, ranks)
     }
 }

@@ -15,6 +15,8 @@ mod launch;
 mod library;
 mod log;
 mod module;
+#[cfg(feature = "nccl")]
+mod nccl;
 mod nvrtc;
 mod peers;
 mod pinned;

@@ -11,6 +11,8 @@ use super::partitions::MULTIPROCESSORS;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
+#[cfg(feature = "nccl")]
+use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
     Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module, Node, Params, Pitched,
@@ -590,5 +592,16 @@ impl Driver for Simulated {
 
     fn destroy_graph(&self, graph: Graph) -> Result<()> {
         self.destroy_any_graph("cuGraphExecDestroy", graph.raw)
+    }
+
+    #[cfg(feature = "nccl")]
+    fn communicator_id(&self) -> Result<IdBytes> {
+        self.call("ncclGetUniqueId", |_| Ok(super::nccl::new_id()))
+    }
+
+    #[cfg(feature = "nccl")]
+    fn join(&self, id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
+        self.call("ncclCommInitRankConfig", |_| Ok(()))?;
+        super::nccl::join(&self.device, id, rank, ranks)
     }
 }

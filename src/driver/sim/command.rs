@@ -26,6 +26,20 @@ impl Step {
     }
 }
 
+/// A kernel that talks to other ranks. It takes two steps, and waits for them in between.
+pub(crate) trait Collective: Send + Sync {
+    fn extents(&self) -> SmallVec<[Extent; 16]>;
+    /// # Safety
+    ///
+    /// Its extents are allocated.
+    unsafe fn start(&self);
+    fn can_finish(&self) -> bool;
+    /// # Safety
+    ///
+    /// Its extents are allocated.
+    unsafe fn finish(&self);
+}
+
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(crate) enum Command {
@@ -48,6 +62,7 @@ pub(crate) enum Command {
     Fill(Extent, SmallVec<[u8; 16]>),
     /// Other code's kernel.
     Call(Arc<dyn Fn() + Send + Sync>),
+    Collective(Arc<dyn Collective>),
     Allocate,
     Free(Address),
     /// The record of an untimed event, which is how a submission ends.
@@ -68,6 +83,7 @@ impl Command {
             Self::CopyRows { to, from, .. } => smallvec![from.extent, to.extent],
             Self::CopySpans { to, from, table } => smallvec![table, from, to],
             Self::Fill(to, _) => smallvec![to],
+            Self::Collective(ref collective) => collective.extents(),
             _ => SmallVec::new(),
         }
     }
@@ -89,6 +105,7 @@ impl Command {
             | Self::CopyRows { .. }
             | Self::CopySpans { .. }
             | Self::Fill(..)
+            | Self::Collective(_)
             | Self::Stamp(_) => 1,
             _ => 0,
         }
@@ -156,6 +173,16 @@ impl Command {
                 }
             }
             Self::Call(call) => call(),
+            Self::Collective(collective) => {
+                step.another.set(step.index == 0);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match step.index {
+                        0 => collective.start(),
+                        _ => collective.finish(),
+                    }
+                }
+            }
             _ => {}
         }
         Ok(())

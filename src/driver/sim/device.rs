@@ -143,6 +143,7 @@ impl Device {
     pub(crate) fn blocks_a_call(&self) -> bool {
         let state = self.0.lock();
         state.blocked_calls.iter().any(|it| state.is_unfinished(it))
+            || state.connecting.values().any(|waits| waits())
     }
 
     pub(crate) fn settle(&self, then_skip: Duration) {

@@ -13,6 +13,8 @@ mod command;
 mod context;
 mod device;
 mod memory;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 mod partitions;
 mod rules;
 mod sharing;

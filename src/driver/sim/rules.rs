@@ -33,6 +33,10 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuGraphInstantiateWithFlags",
     "cuGreenCtxCreate",
     "cuGreenCtxDestroy",
+    "ncclCommAbort",
+    "ncclCommDestroy",
+    "ncclCommInitRankConfig",
+    "ncclGetUniqueId",
     "nvrtcCompileProgram",
 ];
 

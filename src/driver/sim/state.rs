@@ -39,6 +39,8 @@ pub(super) struct State {
     pub(super) exiting: bool,
     /// What each call that is waiting for the device waits for.
     pub(super) blocked_calls: Vec<Arc<Work>>,
+    /// For each rank that is connecting, whether it still waits for its peers.
+    pub(super) connecting: HashMap<usize, Box<dyn Fn() -> bool + Send>>,
     handles: usize,
 }
 
@@ -158,6 +160,7 @@ impl State {
         let ready = match (command, stream.progress) {
             _ if command.is_bookkeeping() => return true,
             (Command::Wait(stream, count), _) => self.streams.all[*stream].done >= *count,
+            (Command::Collective(collective), _) => stream.steps == 0 || collective.can_finish(),
             (_, Progress::Until(due)) => due <= Instant::now(),
             (_, progress) => progress != Progress::OnPausedClock,
         };

@@ -2,8 +2,10 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use cuda_await::nccl::{Collective, Communicator, Id};
 use cuda_await::{
     Error, ErrorKind, Fence, Gpu, Graph, MemoryBudget, Module, Priority, Queue, Submission,
 };
@@ -38,6 +40,8 @@ pub struct World {
     pub fences: RefCell<Vec<Fence>>,
     pub counting: Counting,
     pub relay: RefCell<Option<Relay>>,
+    /// It has one rank.
+    pub communicator: RefCell<Option<Rc<Communicator>>>,
     /// A variable of a module.
     pub setting: RefCell<Option<Device>>,
     /// The only handle to its module.
@@ -118,6 +122,17 @@ impl Relay {
     }
 }
 
+pub fn send_to_self<'a>(
+    rank: &Communicator,
+    from: &'a Device,
+    to: &'a mut Device,
+) -> Collective<'a> {
+    rank.group(|group| {
+        group.send(from, 0);
+        group.recv(to, 0);
+    })
+}
+
 impl World {
     pub async fn new(rig: &Rig, demanding: &Demanding, plan: &Plan, rng: &mut Rng) -> Result<Self> {
         let gpu = &rig.gpu;
@@ -146,6 +161,19 @@ impl World {
             let buffers = gpu.host_buffers((len, len)).await?;
             relay = Some(Relay::capture(&rig.queue, &rig.kernels, buffers).await?);
         }
+        let mut communicator = None;
+        if plan.has("collective") {
+            let queue = &queues[0].0;
+            let joined = Communicator::join(queue, Id::new(gpu).await?, 0, 1).await?;
+            // The first connects, which waits for the device.
+            send_to_self(
+                &joined,
+                &on_device[0].buffer,
+                &mut queue.alloc_zeroed(len).await?,
+            )
+            .await?;
+            communicator = Some(Rc::new(joined));
+        }
         // Leaves memory in the pinned pool, so that the program can take some without growing it.
         drop(gpu.host_buffer::<u8>(4 << 20).await?);
         let most_nodes = if plan.has("replay") { 4000 } else { 1 };
@@ -170,6 +198,7 @@ impl World {
             fences: RefCell::default(),
             counting: Counting::capture(rig, rng, plan.load.at_most(most_nodes)).await?,
             relay: RefCell::new(relay),
+            communicator: RefCell::new(communicator),
             setting: RefCell::new(Some(demanding.module.variable("setting").await?)),
             spare_module: RefCell::new(spare_module),
             foreign_values: RefCell::default(),
@@ -221,6 +250,16 @@ impl World {
 
     /// Checks what is left once every task has ended.
     pub async fn check(&self, rig: &Rig) -> Result<()> {
+        if let Some(communicator) = self.communicator.take().and_then(Rc::into_inner) {
+            let closed = communicator.close().await;
+            closed.or_else(|error| {
+                if self.allows(&error) {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })?;
+        }
         if !self.shut_down.get() {
             for Known { buffer, value } in self.on_device.take() {
                 let found = rig.queue.download(&buffer).await?;

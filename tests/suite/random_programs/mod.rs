@@ -3,6 +3,7 @@
 mod budgets;
 mod captures;
 
+use cuda_await::nccl::{Communicator, Id};
 use cuda_await::{
     DeviceBuffer, ErrorKind, Gpu, GpuFuture, MemoryBudget, Owned, Priority, Slot, WaitPolicy,
 };
@@ -65,6 +66,8 @@ enum Step {
         len: usize,
     },
     Uncharge(usize),
+    /// Gathers the constant buffer into a new one, on the partition, and drops the future.
+    Collective,
     Chain {
         queue: usize,
         future: usize,
@@ -123,6 +126,7 @@ fn step() -> impl Strategy<Value = Step> {
         15 => queue().prop_map(Step::Hold),
         10 => queue().prop_map(Step::LetOneThrough),
         10 => queue().prop_map(Step::Release),
+        6 => Just(Step::Collective),
         5 => Just(Step::Settle),
         1 => Just(Step::Fault),
     ]
@@ -133,6 +137,7 @@ type Pending = (GpuFuture<(Slot<u32>, Owned<Token>)>, u32);
 struct World {
     rig: Rig,
     queues: Vec<cuda_await::Queue>,
+    communicator: Option<Communicator>,
     budget: MemoryBudget,
     /// The same queues, charged to grants.
     charged: [Option<cuda_await::Queue>; QUEUES],
@@ -292,6 +297,16 @@ impl World {
                     .kernels
                     .add(s, &mut cache.slice_mut(queue..=queue)?, 1, 1)
             }),
+            Step::Collective => {
+                let mut target = None;
+                self.submit(PARTITIONED, 0, |s, _| {
+                    s.alloc_zeroed(LENGTHS[3]).map(|it| target = Some(it))
+                });
+                if let (Some(mut target), Some(communicator)) = (target, &self.communicator) {
+                    drop(communicator.all_gather(&self.ours, &mut target));
+                    self.kept.push((target, OURS));
+                }
+            }
             Step::Charge { queue, len } => self.charge(queue, len),
             Step::Uncharge(queue) => self.charged[queue] = None,
             Step::Chain { queue, future } => {
@@ -370,7 +385,17 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
         buffers.push(rig.queue.upload(&[0; 8]).await.unwrap());
     }
     let peer = rig.another_gpu().await.queue().await.unwrap();
+    let mut communicator = None;
+    if program.iter().any(|step| matches!(step, Step::Collective)) {
+        let id = Id::new(&rig.gpu).await.unwrap();
+        communicator = Some(
+            Communicator::join(&queues[PARTITIONED], id, 0, 1)
+                .await
+                .unwrap(),
+        );
+    }
     let mut world = World {
+        communicator,
         ours: rig.queue.upload(&[OURS; LENGTHS[3]]).await.unwrap(),
         theirs: peer.upload(&[THEIRS; LENGTHS[3]]).await.unwrap(),
         graphs: Vec::new(),
@@ -396,6 +421,9 @@ async fn run(program: Vec<Step>, policy: WaitPolicy) {
     }
 
     world.holds = Default::default();
+    if let Some(communicator) = world.communicator.take() {
+        world.check(promptly(communicator.close()).await);
+    }
     for (future, expected) in std::mem::take(&mut world.futures) {
         world.expect(promptly(future).await, expected);
     }

@@ -22,7 +22,7 @@ pub use process::*;
 pub const UNKNOWN_ERROR: u32 = 999;
 
 /// Loading and freeing wait for the whole device, so tests take turns on it.
-static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+pub static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 pub fn on_gpu() -> bool {
     std::env::var_os("CUDA_AWAIT_TEST_GPU").is_some_and(|value| value == "1")

@@ -9,22 +9,28 @@ pub fn child_role() -> Option<String> {
     std::env::var(CHILD).ok()
 }
 
-/// Runs again, in a child, the test in which `marker` was written.
-pub fn run_child(marker: impl Fn(), role: &str) -> Output {
+/// The command that runs the test in which `marker` was written.
+pub fn child(marker: impl Fn(), role: &str) -> Command {
     let path = std::any::type_name_of_val(&marker).replace("::{{closure}}", "");
     let name = path.split_once("::").unwrap().1;
     let mut command = Command::new(std::env::current_exe().unwrap());
+    command
+        .args([name, "--exact", "--include-ignored", "--nocapture"])
+        .env(CHILD, role);
+    command
+}
+
+/// Runs again, in a child, the test in which `marker` was written.
+pub fn run_child(marker: impl Fn(), role: &str) -> Output {
+    let name = std::any::type_name_of_val(&marker);
+    let mut command = child(marker, role);
     if role == "no-library-path" {
         command.env_remove("LD_LIBRARY_PATH");
     }
     if role == "CUDA_LAUNCH_BLOCKING" {
         command.env(role, "1");
     }
-    let output = command
-        .args([name, "--exact", "--include-ignored", "--nocapture"])
-        .env(CHILD, role)
-        .output()
-        .unwrap();
+    let output = command.output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(

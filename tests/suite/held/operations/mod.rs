@@ -127,6 +127,7 @@ pub static OPERATIONS: &[Operation] = operations! {
     "fence", Plain, 300, ordering::fence;
     "after", Plain, 300, ordering::after;
     "chain", Plain, 8, ordering::chain;
+    "collective", Plain, 8, ordering::collective;
     "time", Plain, 600, ordering::time;
     "payloads", Plain, 100, ordering::payloads;
 

@@ -5,8 +5,9 @@ use std::ptr::NonNull;
 use anyhow::{Result, ensure};
 use cuda_await::{Fence, Owned, RawRef};
 
-use crate::held::step::Step;
+use crate::held::step::{Skipped, Step};
 use crate::held::stock::{Device, Known};
+use crate::held::world::send_to_self;
 
 /// An earlier fence, which may be of any queue, or else the end of this step's queue.
 pub fn any_fence(step: &Step) -> Fence {
@@ -71,5 +72,20 @@ pub async fn payloads(step: Step) -> Result<()> {
     });
     let found = submitted.await?.await?;
     ensure!(found == (value + 1, value, &BORROWED), "found {found:?}");
+    Ok(())
+}
+
+pub async fn collective(step: Step) -> Result<()> {
+    let communicator = step.communicator.borrow().clone().ok_or(Skipped)?;
+    let from = step.take::<Device>()?;
+    let mut to = step.take::<Device>()?.buffer;
+    step.expect(
+        send_to_self(&communicator, &from.buffer, &mut to)
+            .submit()
+            .await?,
+        (),
+    );
+    step.put(to, from.value);
+    step.put(from.buffer, from.value);
     Ok(())
 }

@@ -1,0 +1,118 @@
+//! NCCL, between the simulated devices of one process.
+//!
+//! It is as unkind as the real one can be. The first collective connects before it is enqueued. A
+//! send waits for its receiver. And a rank that aborts lets its peers' kernels end with wrong data and
+//! no error, as a kernel that writes straight to its peer does.
+
+mod group;
+mod world;
+
+use std::sync::Arc;
+
+use self::group::Group;
+pub(crate) use self::world::new_id;
+use self::world::{Status, World};
+use super::command::Command;
+use super::device::Device;
+use crate::Result;
+use crate::driver::StreamRef;
+use crate::driver::nccl::{Exchange, IdBytes, Pattern, Rank};
+
+struct Member {
+    device: Arc<Device>,
+    world: Arc<World>,
+    rank: usize,
+    /// Its key among the device's ranks that are connecting.
+    handle: usize,
+    /// A group that is not enqueued yet, with the index of its stream.
+    pending: Option<(usize, Group)>,
+}
+
+pub(super) fn join(
+    device: &Arc<Device>,
+    id: &IdBytes,
+    rank: usize,
+    ranks: usize,
+) -> Result<Box<dyn Rank>> {
+    let world = World::join(id, rank, ranks, &device.0)?;
+    Ok(Box::new(Member {
+        handle: device.0.lock().new_handle(),
+        device: Arc::clone(device),
+        world,
+        rank,
+        pending: None,
+    }))
+}
+
+/// Makes a rank fall silent. If its peers are `told`, they get an error.
+pub(crate) fn silence(id: &IdBytes, rank: usize, told: bool) {
+    if let Some(world) = World::find(id) {
+        world.set(
+            rank,
+            if told {
+                Status::Killed
+            } else {
+                Status::Stopped
+            },
+        );
+    }
+}
+
+impl Rank for Member {
+    fn is_ready(&mut self) -> Result<bool> {
+        let mut state = self.device.0.lock();
+        state.enter("ncclCommGetAsyncError", None)?;
+        let is_formed = self.world.check(self.rank)?;
+        if !is_formed
+            || state
+                .connecting
+                .get(&self.handle)
+                .is_some_and(|waits| waits())
+        {
+            return Ok(false);
+        }
+        state.connecting.remove(&self.handle);
+        if let Some((stream, group)) = self.pending.take() {
+            state.enqueue(stream, Command::Collective(Arc::new(group)), 1)?;
+            self.device.0.stir(&mut state);
+        }
+        Ok(true)
+    }
+
+    unsafe fn issue(&mut self, group: &[Exchange], stream: StreamRef<'_>) -> Result<()> {
+        let is_pair = |it: &Exchange| matches!(it.pattern, Pattern::Send(_) | Pattern::Receive(_));
+        let connects = !group.iter().all(is_pair) && self.world.connect(self.rank);
+        let mut state = self.device.0.lock();
+        state.enter("ncclGroupEnd", None)?;
+        state.rules.blocks("a collective")?;
+        if self.pending.is_some() {
+            return Err(state
+                .rules
+                .violation("a collective while the last is in progress"));
+        }
+        if connects {
+            let world = Arc::clone(&self.world);
+            state
+                .connecting
+                .insert(self.handle, Box::new(move || world.is_connecting()));
+        }
+        let group = Group::new(&self.world, self.rank, group);
+        self.pending = Some((state.stream(stream, None)?, group));
+        Ok(())
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        self.device.0.lock().enter("ncclCommFinalize", None)
+    }
+
+    fn destroy(self: Box<Self>) -> Result<()> {
+        self.device.0.lock().enter("ncclCommDestroy", None)
+    }
+
+    fn abort(self: Box<Self>) -> Result<()> {
+        self.world.abort(self.rank);
+        let mut state = self.device.0.lock();
+        state.connecting.remove(&self.handle);
+        state.enter("ncclCommAbort", None)
+    }
+}

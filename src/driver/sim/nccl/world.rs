@@ -1,0 +1,206 @@
+//! What the ranks of one communicator share: who is there, and the messages between them.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::driver::nccl::IdBytes;
+use crate::driver::sim::thread::Shared;
+use crate::{Error, ErrorKind, Result};
+
+/// An id is plain bytes, so only this can lead from one to its world.
+static WORLDS: Mutex<BTreeMap<IdBytes, Weak<World>>> = Mutex::new(BTreeMap::new());
+
+pub(crate) fn new_id() -> IdBytes {
+    static MADE: AtomicU64 = AtomicU64::new(1);
+    let mut id = [0; 128];
+    id[..8].copy_from_slice(&MADE.fetch_add(1, Relaxed).to_le_bytes());
+    id
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Status {
+    Alive,
+    /// Silent.
+    Stopped,
+    /// Silent, and its peers know.
+    Killed,
+}
+
+/// Messages on one lane arrive in order.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    Collectives,
+    Sends,
+    /// A receiver says that it has come.
+    Arrivals,
+}
+
+/// From which rank, to which, and on which lane.
+pub(super) type Route = (usize, usize, Lane);
+
+struct Peer {
+    device: Weak<Shared>,
+    status: Status,
+    has_connected: bool,
+    has_aborted: bool,
+}
+
+/// Its lock comes after a device's.
+pub(super) struct World {
+    pub(super) ranks: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    peers: HashMap<usize, Peer>,
+    mail: HashMap<Route, VecDeque<Arc<[u8]>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn failure(message: String) -> Error {
+    Error::new(ErrorKind::Aborted, message)
+}
+
+impl World {
+    pub(super) fn find(id: &IdBytes) -> Option<Arc<Self>> {
+        lock(&WORLDS).get(id)?.upgrade()
+    }
+
+    pub(super) fn join(
+        id: &IdBytes,
+        rank: usize,
+        ranks: usize,
+        device: &Arc<Shared>,
+    ) -> Result<Arc<Self>> {
+        let mut worlds = lock(&WORLDS);
+        worlds.retain(|_, world| world.strong_count() > 0);
+        let known = worlds.get(id).and_then(Weak::upgrade);
+        let world = known.unwrap_or_else(|| {
+            Arc::new(Self {
+                ranks,
+                state: Mutex::default(),
+            })
+        });
+        worlds.insert(*id, Arc::downgrade(&world));
+        drop(worlds);
+        world.change(|state| {
+            if world.ranks != ranks || state.peers.contains_key(&rank) {
+                let message =
+                    format!("rank {rank} of {ranks} does not fit with those that have joined");
+                return Err(failure(message));
+            }
+            let peer = Peer {
+                device: Arc::downgrade(device),
+                status: Status::Alive,
+                has_connected: false,
+                has_aborted: false,
+            };
+            state.peers.insert(rank, peer);
+            Ok(())
+        })?;
+        Ok(world)
+    }
+
+    /// Then has every device look again. The caller holds no device's lock.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let value = change(&mut state);
+        let devices: Vec<_> = state
+            .peers
+            .values()
+            .filter_map(|it| it.device.upgrade())
+            .collect();
+        drop(state);
+        for device in devices {
+            device.stir(&mut device.lock());
+        }
+        value
+    }
+
+    fn change_peer<T>(&self, rank: usize, change: impl FnOnce(&mut Peer) -> T) -> T {
+        self.change(|state| change(state.peers.get_mut(&rank).expect("it has joined")))
+    }
+
+    pub(super) fn set(&self, rank: usize, status: Status) {
+        self.change_peer(rank, |peer| peer.status = status);
+    }
+
+    pub(super) fn abort(&self, rank: usize) {
+        self.change_peer(rank, |peer| peer.has_aborted = true);
+    }
+
+    /// Returns whether this is the first time.
+    pub(super) fn connect(&self, rank: usize) -> bool {
+        self.change_peer(rank, |peer| {
+            let is_first = !peer.has_connected;
+            peer.has_connected |= peer.status == Status::Alive;
+            is_first
+        })
+    }
+
+    pub(super) fn is_connecting(&self) -> bool {
+        !lock(&self.state)
+            .peers
+            .values()
+            .all(|peer| peer.has_connected)
+    }
+
+    /// Returns whether all have joined, unless `rank` has lost a peer.
+    pub(super) fn check(&self, rank: usize) -> Result<bool> {
+        let state = lock(&self.state);
+        match state
+            .peers
+            .iter()
+            .find(|(_, peer)| peer.status == Status::Killed)
+        {
+            Some((lost, _)) => Err(failure(format!(
+                "rank {rank} has lost rank {lost}, which was killed"
+            ))),
+            None => Ok(state.peers.len() == self.ranks),
+        }
+    }
+
+    pub(super) fn post(&self, rank: usize, messages: Vec<(Route, Arc<[u8]>)>) {
+        self.change(|state| {
+            let peer = &state.peers[&rank];
+            if peer.status == Status::Alive && !peer.has_aborted {
+                for (route, message) in messages {
+                    state.mail.entry(route).or_default().push_back(message);
+                }
+            }
+        });
+    }
+
+    /// Whether `rank`, which expects a message on each of these `routes`, has stopped waiting.
+    pub(super) fn can_collect(&self, rank: usize, routes: &[Route]) -> bool {
+        let state = lock(&self.state);
+        let gives_up = |from: usize| {
+            let peer = &state.peers[&from];
+            peer.has_aborted && (from == rank || peer.status == Status::Alive)
+        };
+        gives_up(rank)
+            || routes.iter().any(|route| gives_up(route.0))
+            || state.has_mail(rank, routes)
+    }
+
+    /// Gives the messages, if all have come.
+    pub(super) fn collect(&self, rank: usize, routes: &[Route]) -> Option<Vec<Arc<[u8]>>> {
+        let mut state = lock(&self.state);
+        let is_whole = state.has_mail(rank, routes);
+        let take = |route| state.mail.get_mut(route)?.pop_front();
+        is_whole.then(|| routes.iter().map(take).collect())?
+    }
+}
+
+impl State {
+    fn has_mail(&self, rank: usize, routes: &[Route]) -> bool {
+        let expected = |route| routes.iter().filter(|&other| other == route).count();
+        let has_come = |route| self.mail.get(route).map_or(0, VecDeque::len) >= expected(route);
+        self.peers[&rank].status == Status::Alive && routes.iter().all(has_come)
+    }
+}

@@ -1,0 +1,32 @@
+//! A queue's side of work that was promised.
+
+use std::future::poll_fn;
+
+use super::Queue;
+use crate::Result;
+use crate::encode::Encoder;
+use crate::timeline::{Label, Point};
+
+impl Queue {
+    /// What must be issued before a new submission.
+    pub(super) fn promises(&self) -> Vec<Point> {
+        self.0.pools.promises.on(self.timeline())
+    }
+
+    /// Waits for room, and opens a submission for the oldest promise. It is polled on one of our
+    /// threads, so `issue` may block.
+    pub(crate) async fn keep_promise<T>(
+        &self,
+        label: Label,
+        issue: impl FnOnce(Encoder) -> Result<T>,
+    ) -> Result<T> {
+        let mut admission = self.admission();
+        admission.label = label;
+        admission.promises = Some(Vec::new());
+        let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;
+        admitted.turn.offload();
+        let mut encoder = Encoder::live(self.timeline(), admitted.turn, admitted.trace)?;
+        encoder.keeps_promise = true;
+        issue(encoder)
+    }
+}

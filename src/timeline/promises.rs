@@ -1,0 +1,76 @@
+//! Work that has its place in the order before it is on a stream, and the timelines that the host
+//! advances for it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use super::point::Point;
+use super::state::Timeline;
+use crate::sync::Mutex;
+use crate::{Error, ErrorKind};
+
+impl Timeline {
+    pub(crate) fn point(self: &Arc<Self>, position: u64) -> Point {
+        let timeline = Arc::clone(self);
+        Point { timeline, position }
+    }
+
+    /// Makes all up to `position` done, on a timeline that has no submissions.
+    pub(crate) fn reach(&self, position: u64) {
+        if self.progress.publish(position) {
+            self.wake_watchers(position);
+        }
+    }
+
+    /// Fails all of it that is not done.
+    pub(crate) fn fail(&self, cause: Error) {
+        self.progress.failure.get_or_init(|| cause);
+        self.wake_watchers(u64::MAX);
+    }
+}
+
+/// The error for a use of memory that has been promised.
+pub(crate) fn unissued() -> Error {
+    let message = "a collective whose future was dropped has yet to be issued with this buffer; \
+                   await any work on its queue first";
+    Error::new(ErrorKind::Busy, message)
+}
+
+/// The latest promise of each communicator on one `Gpu`.
+pub(crate) struct Promises {
+    /// Spares all other programs the lock.
+    were_made: AtomicBool,
+    /// Each with the timeline that it will be issued on.
+    latest: Mutex<Vec<(Weak<Timeline>, Point)>>,
+}
+
+impl Promises {
+    pub(crate) fn new() -> Self {
+        Self {
+            were_made: false.into(),
+            latest: Mutex::new(Vec::new()),
+        }
+    }
+
+    /// Returns those that must be kept before this one.
+    pub(crate) fn add(&self, queue: &Arc<Timeline>, promise: Point) -> Vec<Point> {
+        self.were_made.store(true, Relaxed);
+        let mut latest = self.latest.lock();
+        latest.retain(|(_, it)| !it.is_done() && !Arc::ptr_eq(&it.timeline, &promise.timeline));
+        let earlier = latest.iter().map(|(_, it)| it.clone()).collect();
+        latest.push((Arc::downgrade(queue), promise));
+        earlier
+    }
+
+    /// Those that a new submission on `queue` comes after.
+    pub(crate) fn on(&self, queue: &Arc<Timeline>) -> Vec<Point> {
+        if !self.were_made.load(Relaxed) {
+            return Vec::new();
+        }
+        let latest = self.latest.lock();
+        let here = latest
+            .iter()
+            .filter(|(its, it)| its.as_ptr() == Arc::as_ptr(queue) && it.outcome().is_none());
+        here.map(|(_, it)| it.clone()).collect()
+    }
+}

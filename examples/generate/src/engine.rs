@@ -35,6 +35,11 @@ pub struct Settings {
     /// Requests that may wait for the cache or the batch before more are refused
     #[arg(long, default_value_t = 256, value_parser = up_to(1 << 20))]
     pub backlog: usize,
+
+    /// Multiprocessors that are kept for decoding, so that it never waits for a prompt's kernels
+    /// [default: both use all]
+    #[arg(long, value_name = "COUNT")]
+    pub decode_multiprocessors: Option<u32>,
 }
 
 fn up_to(most: usize) -> RangedU64ValueParser<usize> {
@@ -76,8 +81,15 @@ impl Engine {
         let tokenizer = Arc::new(tokenizer.with_context(|| cannot_use("tokenizer.json"))?);
 
         let kernels = Kernels::compile(gpu).await?;
-        let prefill = gpu.queue_builder().name("prefill").create().await?;
-        let decode = gpu.queue_builder().name("decode").priority(Priority::High);
+        let (decode, prefill) = match settings.decode_multiprocessors {
+            Some(count) => {
+                let (ours, rest) = gpu.partition(count).await?;
+                (ours.queue_builder(), rest.queue_builder())
+            }
+            None => (gpu.queue_builder(), gpu.queue_builder()),
+        };
+        let prefill = prefill.name("prefill").create().await?;
+        let decode = decode.name("decode").priority(Priority::High);
         let decode = decode.create().await?;
         let file = folder.join("model.safetensors");
         let weights = Weights::load(&file, &config, &prefill, &kernels.convert).await;
@@ -97,8 +109,8 @@ impl Engine {
         let Settings { batch, chunk, .. } = settings;
         let cache = Cache::new(blocks);
         let scheduler = Scheduler {
-            prefill: Lane::new(gpu, prefill, &model, chunk, 1).await?,
-            decode: Lane::new(gpu, decode, &model, batch, batch).await?,
+            prefill: Lane::new(prefill, &model, chunk, 1).await?,
+            decode: Lane::new(decode, &model, batch, batch).await?,
             cache: Arc::clone(&cache),
             chunk,
             batch,

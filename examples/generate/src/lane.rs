@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use cuda_await::{DeviceBuffer, Fence, Gpu, GpuFuture, Graph, Owned, Queue, Result, Slot};
+use cuda_await::{DeviceBuffer, Fence, GpuFuture, Graph, Owned, Queue, Result, Slot};
 
 use crate::kernels::Blas;
 use crate::model::{MOST_ROWS, Model, PassState};
@@ -30,7 +30,6 @@ pub struct Row<'a> {
 pub type Pass = GpuFuture<Slot<[u32; MOST_ROWS]>>;
 
 pub struct Lane {
-    gpu: Gpu,
     queue: Queue,
     /// For 1, 2, 4 rows and so on.
     graphs: Vec<Graph>,
@@ -42,7 +41,6 @@ pub struct Lane {
 impl Lane {
     /// Passes have up to `most_rows`, and choose tokens for the first `most_outputs`.
     pub async fn new(
-        gpu: &Gpu,
         queue: Queue,
         model: &Arc<Model>,
         most_rows: usize,
@@ -70,12 +68,10 @@ impl Lane {
         }
         #[cfg(feature = "untracked")]
         std::mem::forget((Arc::clone(model), state.blas));
-        let gpu = gpu.clone();
         let row_len = model.row_len();
         let rows = state.rows;
         let chosen = state.chosen;
         Ok(Self {
-            gpu,
             queue,
             graphs,
             row_len,
@@ -87,7 +83,7 @@ impl Lane {
     /// Starts a pass, which first waits on the device for `after`.
     pub async fn submit(&mut self, rows: &[Row<'_>], after: Option<&Fence>) -> Result<Pass> {
         let count = rows.len().next_power_of_two();
-        let mut host = self.gpu.host_buffer::<u32>(count * self.row_len).await?;
+        let mut host = self.queue.host_buffer::<u32>(count * self.row_len).await?;
         for (to, row) in host.try_write()?.chunks_mut(self.row_len).zip(rows) {
             to[0] = match row.input {
                 Input::Token(token) => token,
@@ -106,6 +102,6 @@ impl Lane {
             s.copy(&self.chosen.slice(..)?.cast()?, &mut tokens)?;
             Ok(tokens)
         });
-        pass.await
+        pass.label("pass").await
     }
 }

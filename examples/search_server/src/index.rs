@@ -1,6 +1,6 @@
 //! The vectors on the device, and searching them.
 
-use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Kernel, Queue, Result};
+use cuda_await::{DeviceBuffer, Gpu, HostBuffer, Kernel, Priority, Queue, Result};
 
 use crate::layout::{self, Batch, MOST_K, MOST_QUERIES, Matches, Query};
 use crate::vectors::Vectors;
@@ -21,7 +21,9 @@ pub struct Index {
 impl Index {
     pub async fn new(gpu: &Gpu, vectors: &Vectors) -> Result<Self> {
         let module = gpu.load(layout::PTX).await?;
-        let queue = gpu.queue_builder().name("search").create().await?;
+        // Someone is waiting for each search, whatever else comes to share the device.
+        let queue = gpu.queue_builder().name("search").priority(Priority::High);
+        let queue = queue.create().await?;
         let rows = vectors.rows();
         let dimensions = vectors.dimensions;
         let (input, output) = gpu
@@ -36,7 +38,7 @@ impl Index {
         Ok(Self {
             score: module.kernel("score")?,
             pick: module.kernel("pick")?,
-            tiles: queue.upload(&layout::tiles(vectors)).await?,
+            tiles: queue.upload_owned(layout::tiles(vectors)).await?.0,
             queue,
             rows,
             dimensions,

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use cuda_await::nccl::{Communicator, Id};
 use cuda_await::sim::Simulator;
 use cuda_await::{ErrorKind, Gpu, Kernel, MemoryBudget, Priority, Queue, WaitPolicy};
 use fastrand::Rng;
@@ -45,6 +46,8 @@ struct Soak {
     running: running::Running,
     queues: Vec<Queue>,
     budget: MemoryBudget,
+    /// It has one rank, and is absent without NCCL.
+    world: Option<Communicator>,
     completed: AtomicU64,
     cancelled: AtomicU64,
 }
@@ -131,10 +134,19 @@ async fn main() -> Result<()> {
         gpu.queue_builder(),
         gpu.queue_builder(),
     ];
+    let queues = futures::future::try_join_all(queues.map(|it| it.create())).await?;
+    let world = match Id::new(&gpu).await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => {
+            println!("No collectives: {error}");
+            None
+        }
+        id => Some(Communicator::join(&queues[3], id?, 0, 1).await?),
+    };
     let soak = Arc::new(Soak {
         add: gpu.compile(SOURCE).await?.kernel("add")?,
         running: running::Running::compile(&gpu).await?,
-        queues: futures::future::try_join_all(queues.map(|it| it.create())).await?,
+        queues,
+        world,
         budget: gpu.memory_budget(BUDGET)?,
         gpu,
         completed: 0.into(),
@@ -156,6 +168,10 @@ async fn main() -> Result<()> {
     // Pools grow by whole blocks, of up to 32 MiB, when chance brings a new peak.
     let flat = (0..3).all(|kind| samples[5][kind] <= samples[1][kind] + 32);
     ensure!(flat, "memory grew after the warm-up");
+    let soak = Arc::into_inner(soak).context("all tasks have ended")?;
+    if let Some(world) = soak.world {
+        world.close().await?;
+    }
     let report = soak.gpu.shutdown(HUNG_AFTER).await;
     let stats = soak.gpu.stats();
     let left = report.unfinished + report.leaked_bytes + stats.device_bytes + stats.pinned_bytes;

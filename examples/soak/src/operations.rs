@@ -37,7 +37,7 @@ impl Soak {
         let amount = rng.u32(..1 << 30);
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
-        let right = match rng.u32(..20) {
+        let right = match rng.u32(..21) {
             0..5 => {
                 let work = self.gpu.run(|s| {
                     let mut slot = s.slot()?;
@@ -75,6 +75,22 @@ impl Soak {
             15 => is_right(&self.owned([first, second], len, value, amount).await?),
             16 => is_right(&self.file([first, second], len, value, amount).await?),
             17 | 18 => is_right(&self.budgeted([first, second], len, value, amount).await?),
+            19 => {
+                let Some(world) = &self.world else {
+                    return Ok(());
+                };
+                let sent = first.upload(&vec![value; len]).await?;
+                let mut values = second.run(|s| s.alloc_zeroed(len)).await?;
+                let to_self = world.group(|group| {
+                    group.send(&sent, 0);
+                    group.recv(&mut values, 0);
+                });
+                drop(to_self.submit().await?);
+                second
+                    .run(|s| self.add(s, &mut values, len, amount))
+                    .await?;
+                is_right(&first.download(&values).await?)
+            }
             _ => {
                 let mut values = first.upload(&vec![value; len]).await?;
                 drop(

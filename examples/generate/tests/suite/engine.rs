@@ -43,6 +43,11 @@ async fn a_crowd_gets_the_references_tokens() {
 }
 
 #[tokio::test]
+async fn a_crowd_gets_them_with_decoding_in_a_partition() {
+    crowd(rig(|settings| settings.decode_multiprocessors = Some(16)).await).await;
+}
+
+#[tokio::test]
 async fn a_crowd_shares_a_cache_of_five_blocks() {
     crowd(rig(|it| it.cache_tokens = 5 * 16).await).await;
 }

@@ -10,6 +10,7 @@ use crate::tiny::{Tiny, prompt};
 
 pub const BLOCKS: usize = 16;
 pub const SETTINGS: Settings = Settings {
+    decode_multiprocessors: None,
     batch: 6,
     chunk: 7,
     cache_tokens: 16 * BLOCKS,

@@ -5,8 +5,7 @@
 //!
 //! cuBLAS picks a kernel by shape, and loads it at first use. That load waits for the device, and
 //! stalls every thread that launches meanwhile, even if it happens in `offload`. So pad sizes to a
-//! few buckets, and warm each bucket before serving. After that, `run` will do. docs/interop.md
-//! compares other ways of warming.
+//! few buckets, and warm each bucket before serving. After that, `run` will do.
 
 use anyhow::Context;
 use cuda_await::sim::Simulator;

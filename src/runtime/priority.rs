@@ -7,7 +7,7 @@ use super::Engine;
 
 /// Whose work goes first, on the device and in all that queues share.
 ///
-/// A block that is running is not interrupted. Normal work gets a share of all that the crate
+/// A block that is running is not interrupted: for that, use a [`Partition`](crate::Partition). Normal work gets a share of all that the crate
 /// rations, but the device starts no normal block while `High` ones are waiting.
 ///
 /// While a `Gpu` has a `High` queue, it keeps a hardware queue, room and pinned memory for it, and

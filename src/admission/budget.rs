@@ -21,8 +21,8 @@ pub(crate) struct Budget {
     pub(crate) peak: usize,
     /// What the first waiter wants, or zero.
     first: usize,
-    /// `wanted` has been notified of its shortfall.
-    is_announced: bool,
+    /// Someone has seen no shortfall, and waits for `wanted`.
+    is_watched: bool,
     pub(crate) wanted: Arc<Notify>,
 }
 
@@ -33,14 +33,20 @@ impl Budget {
             used: 0,
             peak: 0,
             first: 0,
-            is_announced: false,
+            is_watched: false,
             wanted: Arc::default(),
         }
     }
 
     /// The bytes that must come back before the first waiter can be served.
-    pub(crate) fn shortfall(&self) -> usize {
+    fn shortfall(&self) -> usize {
         self.first.saturating_sub(self.limit - self.used)
+    }
+
+    /// The same. If it is zero, `wanted` is notified once it is not.
+    pub(crate) fn watch_shortfall(&mut self) -> usize {
+        self.is_watched |= self.shortfall() == 0;
+        self.shortfall()
     }
 
     pub(crate) fn require_possible(&self, bytes: usize) -> Result<()> {
@@ -70,7 +76,7 @@ impl Supply for Budget {
     fn ready(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> bool {
         self.first = if bytes <= self.limit { bytes } else { 0 };
         let is_short = self.shortfall() > 0;
-        if !std::mem::replace(&mut self.is_announced, is_short) && is_short {
+        if is_short && std::mem::take(&mut self.is_watched) {
             // On the poller, as no waker may run under the line's lock.
             let wanted = Arc::clone(&self.wanted);
             line.engine().repeat(0, move || {
@@ -96,7 +102,6 @@ impl Supply for Budget {
 
     fn unwanted(&mut self, _: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
         self.first = 0;
-        self.is_announced = false;
         None
     }
 }

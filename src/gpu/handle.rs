@@ -56,18 +56,20 @@ impl Gpu {
         let timelines = Timelines::new(room);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
         let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM, None)?;
+        let loader = Loader::new(&timelines);
         Ok(Self(Arc::new(Inner {
-            queues: SharedQueues::open(&timelines, &pools)?,
+            queues: SharedQueues::open(&loader, &pools)?,
             service: Queue::new(
                 "service".into(),
                 service,
                 None,
                 Arc::clone(&pools),
+                Arc::clone(&loader),
                 Scope::default(),
                 None,
             ),
             foreign: ForeignWaits::open(&timelines)?,
-            loader: Loader::new(&timelines),
+            loader,
             queues_made: 0.into(),
             #[cfg(feature = "metrics")]
             published: Default::default(),
@@ -119,7 +121,7 @@ impl Gpu {
     /// Returns the default settings for a queue, to change before making it.
     pub fn queue_builder(&self) -> QueueBuilder {
         let name = format!("queue-{}", self.0.queues_made.fetch_add(1, Relaxed));
-        QueueBuilder::new(&self.0.timelines, &self.0.pools, name)
+        QueueBuilder::new(&self.0.loader, &self.0.pools, name)
     }
 
     /// [`Queue::run`] on the least loaded of four shared queues.

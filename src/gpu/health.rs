@@ -68,7 +68,7 @@ impl Gpu {
     /// it uses is leaked. The deadline is in real time, also under a paused Tokio clock.
     ///
     /// An upload or download that has begun goes on to its end, unless its future is not polled
-    /// for a second.
+    /// for a second. So do collectives that have been called, and those that are stuck are aborted.
     ///
     /// # Cancel safety
     ///

@@ -41,7 +41,7 @@ impl Gpu {
     ///
     /// Each queue's [statistics](crate::QueueStats) become `cuda_await_queue_<field>`, with its name
     /// as the label `queue`. The two times end in `_microseconds_total`. Queues of one name are
-    /// added up, so name them after their tenant. One that is gone counts as it last was here.
+    /// added up, so name them after their tenant. Those with a default name are `unnamed`. One that is gone counts as it last was here.
     pub fn publish_metrics(&self) {
         let stats = self.stats();
         let labels = labels(self.engine(), None);
@@ -88,7 +88,13 @@ pub(super) struct Published {
 impl Published {
     /// Returns the totals for every name that there has been.
     fn update(&mut self, live: &[Arc<Timeline>]) -> BTreeMap<String, QueueStats> {
-        let look = |it: &Arc<Timeline>| (Arc::downgrade(it), it.name().to_owned(), it.stats());
+        let look = |it: &Arc<Timeline>| {
+            (
+                Arc::downgrade(it),
+                published_name(it.name()).to_owned(),
+                it.stats(),
+            )
+        };
         let last = std::mem::replace(&mut self.last, live.iter().map(look).collect());
         let live: HashSet<_> = live.iter().map(Arc::as_ptr).collect();
         for (timeline, name, stats) in last {
@@ -104,6 +110,14 @@ impl Published {
             add_counters(total, stats);
         }
         totals
+    }
+}
+
+/// A program that makes a queue for each session would otherwise add series without end.
+fn published_name(name: &str) -> &str {
+    match name.strip_prefix("queue-").map(str::parse::<usize>) {
+        Some(Ok(_)) => "unnamed",
+        _ => name,
     }
 }
 

@@ -169,7 +169,7 @@ impl<T: Pod> DeviceBuffer<T> {
     ///
     /// Gives the buffer back if `stream` is of another context, or a [`Graph`](crate::Graph) still
     /// holds the buffer. Also if it is a part or adopted memory, or if work is in flight on a
-    /// buffer that has given out its address or an unordered view.
+    /// buffer that has given out its address or an unordered view, or that a pending collective writes.
     pub fn into_cudarc(self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>, Refused<Self>> {
         match self.give_to(stream) {
             Ok(slice) => Ok(slice),

@@ -31,7 +31,7 @@ struct Load {
 }
 
 pub(crate) struct Loader {
-    pub(super) timelines: Arc<Timelines>,
+    pub(crate) timelines: Arc<Timelines>,
     state: Mutex<State>,
 }
 

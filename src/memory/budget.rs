@@ -144,7 +144,7 @@ impl MemoryBudget {
         loop {
             let notified = pin!(wanted.notified());
             health.admitting()?;
-            match self.0.inspect(Budget::shortfall) {
+            match self.0.change(Budget::watch_shortfall) {
                 0 => _ = select(notified, pin!(health.until(|| health.admitting().err()))).await,
                 lacking => return Ok(lacking),
             }

@@ -8,6 +8,7 @@ use futures::channel::oneshot;
 use crate::driver::Extent;
 use crate::driver::nccl::{ElementType, Exchange, Pattern};
 use crate::encode::{Encoder, Operand};
+use crate::runtime::{Begun, Engine};
 use crate::timeline::Point;
 use crate::track::{Region, Tracked, Use, User};
 use crate::{GpuFuture, Result};
@@ -58,6 +59,7 @@ pub(super) struct Call {
     /// The promises of other communicators that come first.
     pub(super) earlier: Vec<Point>,
     pub(super) answer: Option<oneshot::Sender<GpuFuture<()>>>,
+    pub(super) _begun: Begun<Arc<Engine>>,
 }
 
 impl Call {

@@ -12,6 +12,7 @@ use super::group::require_rank;
 use super::serve::Server;
 use super::shared::Shared;
 use super::{Collective, Group, Id, Number, Reduce};
+use crate::runtime::Begun;
 use crate::timeline::Watcher;
 use crate::{Error, Queue, Result, Source, Target};
 
@@ -35,11 +36,18 @@ pub struct Communicator {
     id: Id,
     shared: Arc<Shared>,
     calls: mpsc::UnboundedSender<Call>,
-    ended: oneshot::Receiver<Result<()>>,
+    /// Taken by `close`.
+    ended: Option<oneshot::Receiver<Result<()>>>,
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.shared.begin_closing();
+    }
 }
 
 /// Aborts a communicator whose join is dropped.
-struct Joining<'a>(Option<&'a Shared>);
+struct Joining<'a>(Option<&'a Arc<Shared>>);
 
 impl Drop for Joining<'_> {
     fn drop(&mut self) {
@@ -81,7 +89,7 @@ impl Communicator {
             id,
             shared: Arc::clone(&shared),
             calls,
-            ended,
+            ended: Some(ended),
         })
     }
 
@@ -106,19 +114,22 @@ impl Communicator {
     /// Sets how long a collective may take before the communicator fails. The default is ten minutes.
     ///
     /// The time runs from its call, or from the end of the one before it. So it includes waiting for
-    /// slower ranks, and for earlier work on the queue. NCCL does not always notice that a peer has
+    /// slower ranks, for earlier work on the queue, and for other communicators' earlier calls to be
+    /// issued. NCCL does not always notice that a peer has
     /// gone, and then only this ends the wait.
     pub fn set_deadline(&self, deadline: Duration) {
         self.shared.state.lock().deadline = deadline;
     }
 
-    /// Fails the communicator at once. Its kernels are then aborted in the background.
+    /// Fails the communicator at once. Its kernels are then aborted in the background, which waits for
+    /// the device, and other submissions wait meanwhile.
     pub fn abort(&self) {
         self.shared.fail(Error::other("it was aborted"));
     }
 
     /// Waits for all collectives that were called, and until NCCL has sent its last data and freed its
-    /// memory. Await it before the process exits.
+    /// memory. Await it, or a [shutdown](crate::Gpu::shutdown), before the process exits. Freeing waits
+    /// for an idle device, as a [load](crate::Gpu::load) does.
     ///
     /// # Errors
     ///
@@ -127,9 +138,11 @@ impl Communicator {
     /// # Cancel safety
     ///
     /// If the future is dropped, closing goes on in the background.
-    pub async fn close(self) -> Result<()> {
-        drop(self.calls);
-        self.shared.engine().receive(self.ended).await?
+    pub async fn close(mut self) -> Result<()> {
+        let engine = Arc::clone(self.shared.engine());
+        let ended = self.ended.take().expect("it is closed once");
+        drop(self);
+        engine.receive(ended).await?
     }
 
     /// Calls several collectives as one, which is quicker. Sends and receives in a group do not wait
@@ -153,8 +166,9 @@ impl Communicator {
     /// ```
     pub fn group<'a>(&self, calls: impl FnOnce(&mut Group<'a>)) -> Collective<'a> {
         let shared = &self.shared;
-        let planned = match Group::plan(shared, calls) {
-            Ok(planned) => planned,
+        let begin = |planned| Ok((planned, Begun::new(Arc::clone(shared.engine()))?));
+        let (planned, _begun) = match Group::plan(shared, calls).and_then(begin) {
+            Ok(both) => both,
             Err(error) => return Collective::refused(error, shared),
         };
         let (answer, issued) = oneshot::channel();
@@ -165,13 +179,13 @@ impl Communicator {
         let call = Call {
             planned,
             verdict: shared.verdicts.point(position),
-            earlier: shared
-                .queue
-                .0
-                .pools
-                .promises
-                .add(shared.queue.timeline(), promise.clone()),
+            earlier: shared.queue.0.pools.promises.add(
+                shared.queue.timeline(),
+                promise.clone(),
+                &shared.verdicts,
+            ),
             answer: Some(answer),
+            _begun,
         };
         call.mark(&promise);
         let unsent = self.calls.unbounded_send(call);

@@ -29,7 +29,7 @@ enum Between {
     From(usize),
 }
 
-/// The latest word for each.
+/// The hash of all calls so far, for each.
 #[derive(Default)]
 pub(super) struct Hashes(HashMap<Between, u64>);
 
@@ -53,10 +53,29 @@ impl Hashes {
             exchange.element.code as usize,
             exchange.count,
         ] {
-            *hash = (hash.rotate_left(23) ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+            *hash = mix(*hash, part as u64);
         }
         between
     }
+
+    /// That of a pair covers both directions. It is the same for one's `To` and the other's `From`.
+    fn word(&self, between: Between) -> u64 {
+        let back = match between {
+            Between::All => Between::All,
+            Between::To(peer) => Between::From(peer),
+            Between::From(peer) => Between::To(peer),
+        };
+        let [there, back] = [between, back].map(|it| self.0.get(&it).copied().unwrap_or(1));
+        mix(there, back)
+    }
+}
+
+/// It is never zero.
+fn mix(hash: u64, part: u64) -> u64 {
+    (hash.rotate_left(23) ^ part)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(31)
+        .max(1)
 }
 
 /// The words of one call.
@@ -82,7 +101,16 @@ impl Receipt {
         group: &[Exchange],
         ranks: usize,
     ) -> Result<(Self, ReceiptExchange)> {
-        let all: BTreeSet<_> = group.iter().map(|it| hashes.add(it)).collect();
+        let mut all = BTreeSet::new();
+        for exchange in group {
+            match hashes.add(exchange) {
+                Between::All => all.extend([Between::All]),
+                // The sender must learn that its data was received, too.
+                Between::To(peer) | Between::From(peer) => {
+                    all.extend([Between::To(peer), Between::From(peer)])
+                }
+            }
+        }
         let bytes = all.len() * WORD;
         let mut receipt = Self {
             words: Arc::new(pools.tables.take(2 * bytes)?),
@@ -92,7 +120,7 @@ impl Receipt {
         let on_device = pools.device.allocate(encoder, bytes, None)?.address();
         let mut group = Vec::new();
         for (index, between) in all.into_iter().enumerate() {
-            let hash = hashes.0[&between];
+            let hash = hashes.word(between);
             let (pattern, sent, expected) = match between {
                 Between::All => (
                     Pattern::AllReduce(Reduce::Sum),

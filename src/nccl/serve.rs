@@ -15,7 +15,7 @@ use super::shared::{Judge, LAST, Shared};
 use crate::driver::nccl::{Exchange, Pattern, Rank};
 use crate::encode::{Cost, Encoder};
 use crate::timeline::{Kind, Watcher};
-use crate::{GpuFuture, Result};
+use crate::{ErrorKind, GpuFuture, Result};
 
 /// The shortest and the longest sleep while NCCL is enqueueing. It takes long when it connects.
 const NAPS: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(1)];
@@ -49,14 +49,21 @@ impl Server {
             .await
             .factor_first()
             .0;
-        if let Err(cause) = served {
-            shared.fail(cause);
+        if let Err(cause) = &served {
+            shared.fail(cause.clone());
         }
         // The calls that are left mark their outputs as they are dropped.
         drop(server);
         shared.promises.reach(LAST);
-        shared.end(shared.check().is_ok());
-        shared.check()
+        let ended = match served {
+            Ok(()) => shared.destroy().await,
+            Err(_) => {
+                shared.abort();
+                shared.check()
+            }
+        };
+        shared.finish_closing();
+        ended
     }
 
     async fn serve(&mut self, id: Id) -> Result<()> {
@@ -114,7 +121,7 @@ impl Server {
             if let Err(cause) = self.enqueue(&encoder, call) {
                 // NCCL may enqueue until it is aborted, and the submission must cover that.
                 self.shared.fail(cause.clone());
-                self.shared.end(false);
+                self.shared.abort();
                 return Err(cause);
             }
             let completion = encoder.commit()?;
@@ -146,13 +153,9 @@ impl Server {
 
 impl Shared {
     fn with_rank<T>(&self, call: impl FnOnce(&mut dyn Rank) -> Result<T>) -> Result<T> {
+        let mut library = self.library();
         self.check()?;
-        call(
-            &mut **self
-                .library()
-                .as_mut()
-                .expect("only a failure ends it early"),
-        )
+        call(&mut **library.as_mut().expect("only a failure ends it early"))
     }
 
     /// The poller asks NCCL meanwhile.
@@ -181,20 +184,21 @@ impl Shared {
         })
     }
 
-    /// Destroys NCCL's communicator, or aborts it, unless that has been done. Blocks.
-    fn end(&self, is_finalized: bool) {
-        let Some(rank) = self.library().take() else {
-            return;
+    /// That waits for the device, so it is done as a load is. A shutdown refuses those, and empties
+    /// the device itself.
+    async fn destroy(self: &Arc<Self>) -> Result<()> {
+        let shared = Arc::clone(self);
+        let destroy = move || {
+            shared
+                .library()
+                .take()
+                .map_or(Ok(()), |rank| rank.destroy())
         };
-        let receipts = std::mem::take(&mut self.state.lock().receipts);
-        receipts.iter().for_each(|(_, receipt)| receipt.clear());
-        let end = || match is_finalized {
-            true => rank.destroy(),
-            false => rank.abort(),
-        };
-        let room = self.queue.timeline().room().device();
-        if let Err(error) = room.paused(end) {
-            self.engine().report(error);
+        match self.queue.0.loader.load(destroy.clone()).await {
+            Err(error) if error.kind() == ErrorKind::Shutdown => {
+                self.queue.timeline().room().device().paused(destroy)
+            }
+            destroyed => destroyed,
         }
     }
 }

@@ -3,8 +3,7 @@
 //! Joining has position 1, each call the next, and closing the last. A communicator is *busy* while
 //! one of those has no verdict, and only then does the poller look at its deadline and ask NCCL.
 //!
-//! An abort lets kernels end with wrong data. So the verdicts fail first, and that is what makes the
-//! communicator's thread abort.
+//! An abort lets kernels end with wrong data. So the verdicts fail first.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, MutexGuard, PoisonError};
@@ -14,7 +13,7 @@ use tokio::sync::Notify;
 
 use super::receipts::Receipt;
 use crate::driver::nccl::Rank;
-use crate::runtime::Engine;
+use crate::runtime::{Begun, Engine, Phase, Pool};
 use crate::sync::{MILLISECOND, Mutex, Nanos, nanos};
 use crate::timeline::{Kind, Resource, Timeline};
 use crate::{Error, ErrorKind, Queue, Result};
@@ -34,6 +33,8 @@ pub(super) struct Shared {
     /// NCCL takes one thread at a time. The poller only tries this lock.
     library: std::sync::Mutex<Option<Box<dyn Rank>>>,
     pub(super) ready: Notify,
+    /// The communicator's own thread may be blocked in the driver, behind the kernel to be aborted.
+    aborter: Pool,
     pub(super) state: Mutex<State>,
 }
 
@@ -50,6 +51,9 @@ pub(super) struct State {
     is_watched: bool,
     /// The communicator's thread waits for `ready`.
     pub(super) awaits_ready: bool,
+    /// Has a shutdown wait until a communicator that was dropped has ended.
+    closing: Option<Begun<Arc<Engine>>>,
+    has_ended: bool,
 }
 
 impl Shared {
@@ -63,6 +67,7 @@ impl Shared {
             verdicts: timeline(Kind::Verdicts),
             library: None.into(),
             ready: Notify::new(),
+            aborter: Pool::new("nccl-abort", 1, queue.engine().driver()),
             state: Mutex::new(State {
                 called: 0,
                 passed: 0,
@@ -72,6 +77,8 @@ impl Shared {
                 since: 0,
                 is_watched: false,
                 awaits_ready: false,
+                closing: None,
+                has_ended: false,
             }),
         })
     }
@@ -105,16 +112,43 @@ impl Shared {
         state.called
     }
 
-    /// The poller's look. Returns when to look again.
-    fn look(&self) -> Option<Nanos> {
+    pub(super) fn begin_closing(&self) {
+        let begun = Begun::new(Arc::clone(self.engine())).ok();
         let mut state = self.state.lock();
-        if state.passed == state.called || self.check().is_err() {
+        if !state.has_ended {
+            state.closing = begun;
+        }
+    }
+
+    pub(super) fn finish_closing(&self) {
+        let mut state = self.state.lock();
+        state.has_ended = true;
+        let closing = state.closing.take();
+        drop((state, closing));
+    }
+
+    /// The poller's look. Returns when to look again.
+    fn look(self: &Arc<Self>) -> Option<Nanos> {
+        let mut state = self.state.lock();
+        if state.passed == state.called || state.has_failed {
             state.is_watched = false;
             return None;
         }
         let deadline = state.deadline;
         let is_late = self.engine().now().saturating_sub(state.since) > nanos(deadline);
+        // A shutdown gives up work on the stream at its deadline, and joining or closing before that.
+        let is_off_stream =
+            state.passed == 0 || (state.closing.is_some() && state.receipts.is_empty());
         drop(state);
+        let last_phase = if is_off_stream {
+            Phase::Closed
+        } else {
+            Phase::Failed
+        };
+        if let Err(cause) = self.engine().health.require_before(last_phase) {
+            self.fail(cause);
+            return None;
+        }
 
         let mut status = Ok(false);
         if let Ok(mut library) = self.library.try_lock()
@@ -130,7 +164,8 @@ impl Shared {
                 self.ready.notify_one()
             }
             Ok(_) if is_late => self.fail(Error::other(format!(
-                "its deadline of {deadline:?} has passed; a rank is missing, stuck or out of step"
+                "its deadline of {deadline:?} has passed; a rank is missing, stuck or out of step, \
+                 or earlier work held it up"
             ))),
             Ok(_) => {}
         }
@@ -138,7 +173,7 @@ impl Shared {
     }
 
     /// All up to `position` have ended. Each passes, unless its receipt is wrong.
-    pub(super) fn judge(&self, position: u64) {
+    pub(super) fn judge(self: &Arc<Self>, position: u64) {
         let mut state = self.state.lock();
         if state.has_failed {
             return;
@@ -160,7 +195,7 @@ impl Shared {
     }
 
     /// Fails all that has no verdict, and all that is called later. The first cause is kept.
-    pub(super) fn fail(&self, cause: Error) {
+    pub(super) fn fail(self: &Arc<Self>, cause: Error) {
         self.state.lock().has_failed = true;
         let kind = match cause.kind() {
             kind @ (ErrorKind::Faulted | ErrorKind::Shutdown | ErrorKind::Unavailable) => kind,
@@ -171,6 +206,23 @@ impl Shared {
             self.rank, self.ranks
         ));
         self.verdicts.fail(cause.with_kind(kind));
+        let shared = Arc::clone(self);
+        // If there is no thread to be had, the communicator's own aborts.
+        _ = self.engine().send(&self.aborter, move |_| shared.abort());
+    }
+
+    /// Returns once NCCL has aborted, on this thread or another. The verdicts have failed. Blocks.
+    pub(super) fn abort(&self) {
+        let mut library = self.library();
+        let Some(rank) = library.take() else {
+            return;
+        };
+        let receipts = std::mem::take(&mut self.state.lock().receipts);
+        receipts.iter().for_each(|(_, receipt)| receipt.clear());
+        let room = self.queue.timeline().room().device();
+        if let Err(error) = room.paused(|| rank.abort()) {
+            self.engine().report(error);
+        }
     }
 }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::Queue;
 use crate::encode::Scope;
+use crate::kernel::Loader;
 use crate::memory::Pools;
 use crate::runtime::{HighQueue, Role};
-use crate::timeline::{SharedGreen, SharedStream, Timeline, Timelines};
+use crate::timeline::{SharedGreen, SharedStream, Timeline};
 use crate::{Error, ForeignStream, Priority, Result};
 
 const DEFAULT_ROOM: usize = 128;
@@ -31,7 +32,7 @@ pub(crate) const MOST_QUEUE_ROOM: usize = 512;
 #[derive(Clone)]
 #[must_use = "a builder does nothing until `create` or `adopt` is called"]
 pub struct QueueBuilder {
-    timelines: Arc<Timelines>,
+    loader: Arc<Loader>,
     pools: Arc<Pools>,
     name: String,
     priority: Priority,
@@ -41,9 +42,9 @@ pub struct QueueBuilder {
 }
 
 impl QueueBuilder {
-    pub(crate) fn new(timelines: &Arc<Timelines>, pools: &Arc<Pools>, name: String) -> Self {
+    pub(crate) fn new(loader: &Arc<Loader>, pools: &Arc<Pools>, name: String) -> Self {
         Self {
-            timelines: Arc::clone(timelines),
+            loader: Arc::clone(loader),
             pools: Arc::clone(pools),
             name,
             priority: Priority::Normal,
@@ -94,13 +95,13 @@ impl QueueBuilder {
     /// If the future is dropped, the stream is destroyed.
     pub async fn create(self) -> Result<Queue> {
         self.check()?;
-        let engine = Arc::clone(self.timelines.engine());
+        let engine = Arc::clone(self.loader.timelines.engine());
         engine.call(Role::Loader, |_| self.create_here()).await
     }
 
     /// Blocks.
     pub(crate) fn create_here(self) -> Result<Queue> {
-        let timeline = self.timelines.create(
+        let timeline = self.loader.timelines.create(
             self.name.clone(),
             self.priority,
             self.room,
@@ -130,7 +131,8 @@ impl QueueBuilder {
             ));
         }
         let (timeline, stream) =
-            self.timelines
+            self.loader
+                .timelines
                 .adopt(self.name.clone(), stream, self.priority, self.room)?;
         let queue = self.finish(timeline, Some(stream));
         if queue.priority() == Priority::High {
@@ -147,13 +149,19 @@ impl QueueBuilder {
         let is_high = timeline.room().priority() == Priority::High;
         let counted = is_high.then(|| HighQueue::new(timeline.engine()));
         Queue::new(
-            self.name, timeline, adopted, self.pools, self.scope, counted,
+            self.name,
+            timeline,
+            adopted,
+            self.pools,
+            self.loader,
+            self.scope,
+            counted,
         )
     }
 
     fn check(&self) -> Result<()> {
         Error::require_at_most("a queue's room", self.room, MOST_QUEUE_ROOM)?;
-        self.timelines.engine().health.admitting()
+        self.loader.timelines.engine().health.admitting()
     }
 }
 

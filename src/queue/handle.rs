@@ -9,6 +9,7 @@ use super::admission::{Admission, Admitted, Destination};
 use super::{Run, Submission, Submit};
 use crate::admission::Account;
 use crate::encode::{Scope, Traffic};
+use crate::kernel::Loader;
 use crate::memory::{Pools, Staging};
 use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
@@ -38,6 +39,7 @@ pub(crate) struct Inner {
     /// The timeline's stream, as this queue was given it.
     pub(crate) stream: Arc<SharedStream>,
     pub(crate) pools: Arc<Pools>,
+    pub(crate) loader: Arc<Loader>,
     pub(super) staging: Arc<Staging>,
     pub(super) traffic: Arc<Traffic>,
     /// Started by the first `offload`.
@@ -51,6 +53,7 @@ impl Queue {
         timeline: Arc<Timeline>,
         adopted: Option<Arc<SharedStream>>,
         pools: Arc<Pools>,
+        loader: Arc<Loader>,
         scope: Scope,
         counted: Option<HighQueue>,
     ) -> Self {
@@ -61,6 +64,7 @@ impl Queue {
             traffic: Traffic::new(&pools.traffic_counts, scope),
             timeline,
             pools,
+            loader,
             thread: Mutex::new(None),
             _counted: counted,
         };
@@ -237,7 +241,8 @@ impl Queue {
 
     /// Returns a fence for the end of all work that has been submitted to this queue.
     ///
-    /// For what other code launched on an adopted stream, use [`Gpu::when`](crate::Gpu::when).
+    /// For what other code launched on an adopted stream, use [`Gpu::when`](crate::Gpu::when). A
+    /// collective counts once it has been issued.
     pub fn fence(&self) -> Fence {
         Fence::new(Ok(Completion::of_all(self.timeline())))
     }

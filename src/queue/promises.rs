@@ -3,8 +3,10 @@
 use std::future::poll_fn;
 
 use super::Queue;
+use super::admission::{Admission, Destination};
 use crate::Result;
 use crate::encode::Encoder;
+use crate::runtime::Phase;
 use crate::timeline::{Label, Point};
 
 impl Queue {
@@ -20,7 +22,7 @@ impl Queue {
         label: Label,
         issue: impl FnOnce(Encoder) -> Result<T>,
     ) -> Result<T> {
-        let mut admission = self.admission();
+        let mut admission = Admission::new(Destination::Queue(self.clone()), Phase::Closed);
         admission.label = label;
         admission.promises = Some(Vec::new());
         let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::admission::{Admission, Destination};
 use super::{Queue, QueueBuilder, Run, Submission, Submit};
+use crate::kernel::Loader;
 use crate::memory::Pools;
 use crate::runtime::{Engine, Phase};
 use crate::sync::Mutex;
-use crate::timeline::Timelines;
 use crate::{Deliver, Result};
 
 /// The queues behind `Gpu::run`: half of the device's hardware queues, which leaves some for the
@@ -22,10 +22,10 @@ pub(crate) struct SharedQueues {
 
 impl SharedQueues {
     /// Blocks.
-    pub(crate) fn open(timelines: &Arc<Timelines>, pools: &Arc<Pools>) -> Result<Arc<Self>> {
-        let create = |n| QueueBuilder::new(timelines, pools, format!("pool-{n}")).create_here();
+    pub(crate) fn open(loader: &Arc<Loader>, pools: &Arc<Pools>) -> Result<Arc<Self>> {
+        let create = |n| QueueBuilder::new(loader, pools, format!("pool-{n}")).create_here();
         Ok(Arc::new(Self {
-            engine: Arc::clone(timelines.engine()),
+            engine: Arc::clone(loader.timelines.engine()),
             queues: Mutex::new((0..SHARED_QUEUES).map(create).collect::<Result<_>>()?),
         }))
     }

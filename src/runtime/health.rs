@@ -11,12 +11,14 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::task::{Poll, Waker};
 
 use crossbeam_utils::CachePadded;
 
+use super::Engine;
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, forks, wake};
 use crate::{Error, ErrorKind, Result};
 
@@ -57,13 +59,22 @@ pub(crate) struct Health {
     listeners: Mutex<Vec<Weak<dyn Recheck>>>,
 }
 
-/// A transfer that a shutdown waits for, until this is dropped.
-pub(crate) struct Begun<'a>(&'a Health);
+/// A transfer or a collective that has more to submit. A shutdown waits for it, until this is dropped.
+pub(crate) struct Begun<E: Deref<Target = Engine>>(E);
 
-impl Drop for Begun<'_> {
+impl<E: Deref<Target = Engine>> Begun<E> {
+    pub(crate) fn new(engine: E) -> Result<Self> {
+        engine.health.count.fetch_add(ONE_TRANSFER, AcqRel);
+        let begun = Self(engine);
+        begun.0.health.admitting().map(|()| begun)
+    }
+}
+
+impl<E: Deref<Target = Engine>> Drop for Begun<E> {
     fn drop(&mut self) {
-        if self.0.count.fetch_sub(ONE_TRANSFER, AcqRel) & WATCHED != 0 {
-            self.0.announce();
+        let health = &self.0.health;
+        if health.count.fetch_sub(ONE_TRANSFER, AcqRel) & WATCHED != 0 {
+            health.announce();
         }
     }
 }
@@ -125,12 +136,6 @@ impl Health {
 
     pub(crate) fn transfers(&self) -> usize {
         ((self.count.load(Acquire) & !WATCHED) / ONE_TRANSFER) as usize
-    }
-
-    pub(crate) fn begin_transfer(&self) -> Result<Begun<'_>> {
-        self.count.fetch_add(ONE_TRANSFER, AcqRel);
-        let transfer = Begun(self);
-        self.admitting().map(|()| transfer)
     }
 
     /// Counts a submission. The caller then checks the phase.

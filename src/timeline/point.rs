@@ -6,9 +6,9 @@ use std::task::{Context, Poll};
 
 use super::promises::unissued;
 use super::state::{Kind, Progress, Timeline};
-use crate::Result;
 use crate::driver::StreamRef;
 use crate::runtime::Engine;
+use crate::{Error, ErrorKind, Result};
 
 /// The end of one submission, and so of all before it on its timeline.
 #[derive(Clone)]
@@ -79,7 +79,10 @@ impl Point {
         engine.driver().require_family(family)?;
         match (self.outcome(), self.timeline.kind) {
             (Some(outcome), _) => outcome.map(|()| true),
-            (None, Kind::Verdicts) => Ok(true),
+            (None, Kind::Verdicts) => Err(Error::new(
+                ErrorKind::Busy,
+                "the buffer has the output of a collective that may yet fail; await that first",
+            )),
             (None, Kind::Promises) => Err(unissued()),
             (None, _) => self.timeline.order_before(self.position, stream, engine),
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::point::Point;
-use super::state::Timeline;
+use super::state::{Progress, Timeline};
 use crate::sync::Mutex;
 use crate::{Error, ErrorKind};
 
@@ -32,7 +32,7 @@ impl Timeline {
 /// The error for a use of memory that has been promised.
 pub(crate) fn unissued() -> Error {
     let message = "a collective whose future was dropped has yet to be issued with this buffer; \
-                   await any work on its queue first";
+                   run any closure on its queue first";
     Error::new(ErrorKind::Busy, message)
 }
 
@@ -40,8 +40,14 @@ pub(crate) fn unissued() -> Error {
 pub(crate) struct Promises {
     /// Spares all other programs the lock.
     were_made: AtomicBool,
-    /// Each with the timeline that it will be issued on.
-    latest: Mutex<Vec<(Weak<Timeline>, Point)>>,
+    latest: Mutex<Vec<Latest>>,
+}
+
+struct Latest {
+    /// What it will be issued on.
+    queue: Weak<Timeline>,
+    promise: Point,
+    verdicts: Arc<Progress>,
 }
 
 impl Promises {
@@ -53,24 +59,37 @@ impl Promises {
     }
 
     /// Returns those that must be kept before this one.
-    pub(crate) fn add(&self, queue: &Arc<Timeline>, promise: Point) -> Vec<Point> {
+    pub(crate) fn add(
+        &self,
+        queue: &Arc<Timeline>,
+        promise: Point,
+        verdicts: &Timeline,
+    ) -> Vec<Point> {
         self.were_made.store(true, Relaxed);
         let mut latest = self.latest.lock();
-        latest.retain(|(_, it)| !it.is_done() && !Arc::ptr_eq(&it.timeline, &promise.timeline));
-        let earlier = latest.iter().map(|(_, it)| it.clone()).collect();
-        latest.push((Arc::downgrade(queue), promise));
+        latest.retain(|it| {
+            !it.promise.is_done() && !Arc::ptr_eq(&it.promise.timeline, &promise.timeline)
+        });
+        let earlier = latest.iter().map(|it| it.promise.clone()).collect();
+        latest.push(Latest {
+            queue: Arc::downgrade(queue),
+            promise,
+            verdicts: Arc::clone(verdicts.progress()),
+        });
         earlier
     }
 
-    /// Those that a new submission on `queue` comes after.
+    /// Those that a new submission on `queue` comes after. All wait for those of a communicator that
+    /// has failed, as its user may well go on to write their buffers.
     pub(crate) fn on(&self, queue: &Arc<Timeline>) -> Vec<Point> {
         if !self.were_made.load(Relaxed) {
             return Vec::new();
         }
         let latest = self.latest.lock();
-        let here = latest
-            .iter()
-            .filter(|(its, it)| its.as_ptr() == Arc::as_ptr(queue) && it.outcome().is_none());
-        here.map(|(_, it)| it.clone()).collect()
+        let pending = latest.iter().filter(|it| it.promise.outcome().is_none());
+        let ahead = pending.filter(|it| {
+            it.queue.as_ptr() == Arc::as_ptr(queue) || it.verdicts.failure().is_some()
+        });
+        ahead.map(|it| it.promise.clone()).collect()
     }
 }

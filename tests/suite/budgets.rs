@@ -2,7 +2,9 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use cuda_await::ErrorKind::{Faulted, Full, InvalidInput, OutOfMemory, Shutdown};
@@ -282,6 +284,54 @@ async fn a_cache_learns_what_is_lacking_for_each_waiter_in_turn() -> Result<()> 
     }
     assert_pending(&mut Box::pin(budget.wanted()));
     Ok(())
+}
+
+#[tokio::test]
+async fn a_cache_hears_of_the_next_waiter_after_evicting_for_one_that_was_being_probed()
+-> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let budget = rig.gpu.memory_budget(1000)?;
+    let mut cache = vec![budget.reserve(400).await?, budget.reserve(400).await?];
+    let mut waiters = [500, 450, 100].map(|bytes| Box::pin(budget.reserve(bytes)));
+    let woken = Arc::new(Flag::default());
+    let waker = Waker::from(Arc::clone(&woken));
+    assert!(
+        waiters[0]
+            .as_mut()
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+    waiters[1..].iter_mut().for_each(assert_pending);
+    while !woken.0.load(SeqCst) {
+        std::hint::spin_loop();
+    }
+    cache.pop();
+    let watcher = budget.clone();
+    let mut wanted = Box::pin(async move { watcher.wanted().await });
+    let told = Arc::new(Flag::default());
+    let early = wanted
+        .as_mut()
+        .poll(&mut Context::from_waker(&Arc::clone(&told).into()));
+    let [first, second, _third] = &mut waiters;
+    let _first = first.await?;
+    // If this thread was slow, the offer has already passed on.
+    if early.is_pending() {
+        let is_told = || {
+            assert_pending(second);
+            told.0.load(SeqCst)
+        };
+        eventually(true, is_told).await;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
 }
 
 #[tokio::test]

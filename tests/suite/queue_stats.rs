@@ -100,5 +100,10 @@ async fn queues_are_published_by_name_and_their_counters_never_fall() -> Result<
     second.run(|_| Ok(())).await?;
     let [in_flight, completed, later] = scrape();
     assert!(in_flight == 0 && completed >= 3 && later >= busy);
+    let page = recorder.handle().render();
+    assert!(
+        page.contains("unnamed") && !page.contains(rig.queue.name()),
+        "{page}"
+    );
     Ok(())
 }

@@ -602,6 +602,6 @@ impl Driver for Simulated {
     #[cfg(feature = "nccl")]
     fn join(&self, id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
         self.call("ncclCommInitRankConfig", |_| Ok(()))?;
-        super::nccl::join(&self.device, id, rank, ranks)
+        super::nccl::join(&self.device, self.id(), id, rank, ranks)
     }
 }

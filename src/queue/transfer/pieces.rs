@@ -9,7 +9,7 @@ use std::task::{Poll, ready};
 use crate::encode::Operand;
 use crate::memory::{Liveness, Piece, STAGING_BYTES, Staged, StagingWaiter, copy_past_cache};
 use crate::queue::admission::{Admission, Admitted, Destination};
-use crate::runtime::{Begun, PIECE_BYTES, Phase};
+use crate::runtime::{Begun, Engine, PIECE_BYTES, Phase};
 use crate::timeline::{Access, Point};
 use crate::track::{Region, Tracked};
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Submission};
@@ -28,7 +28,7 @@ pub(super) struct Transfer<'a> {
     /// The pieces of a download that it keeps in flight.
     pub(super) window: usize,
     pub(super) liveness: Arc<Liveness>,
-    _begun: Begun<'a>,
+    _begun: Begun<&'a Engine>,
 }
 
 /// The device's side of a transfer, in bytes.
@@ -77,7 +77,7 @@ impl<'a> Transfer<'a> {
             staging_limit: STAGING_BYTES,
             window: WINDOW,
             liveness: Liveness::new(),
-            _begun: queue.engine().health.begin_transfer()?,
+            _begun: Begun::new(&**queue.engine())?,
         })
     }
 

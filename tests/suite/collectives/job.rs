@@ -1,6 +1,7 @@
 //! Runs a job of three ranks: as tasks with a simulator each, or as processes on one GPU.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::future::{pending, poll_fn};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -24,6 +25,7 @@ pub struct Node {
     pub rank: usize,
     folder: PathBuf,
     joined: Cell<u32>,
+    pub phase: Cell<&'static str>,
 }
 
 impl Node {
@@ -32,6 +34,8 @@ impl Node {
         let file = self
             .folder
             .join(self.joined.replace(self.joined.get() + 1).to_string());
+        self.phase.set("joining");
+        let _then = scopeguard::guard((), |()| self.phase.set("connecting"));
         if self.rank == 0 {
             std::fs::write(&file, Id::new(&self.rig.gpu).await?.as_bytes())?;
         }
@@ -75,13 +79,13 @@ impl Node {
     }
 }
 
-/// Prints the longest poll of `future`, once it has ended or is dropped.
-async fn timed<T>(name: String, future: impl Future<Output = T>) -> T {
-    let mut longest = scopeguard::guard(Duration::ZERO, |it| {
-        println!("longest poll of {name}: {it:.2?}")
-    });
+/// Prints the longest poll of `future` in each phase, once it has ended or is dropped.
+async fn timed<T>(node: &Node, name: &str, future: impl Future<Output = T>) -> T {
+    let print = |all| println!("longest polls of {name} {}: {all:.2?}", node.rank);
+    let mut longest = scopeguard::guard(BTreeMap::<_, Duration>::new(), print);
     let mut future = pin!(future);
     let poll = poll_fn(|cx| {
+        let longest = longest.entry(node.phase.get()).or_default();
         let started = Instant::now();
         let polled = future.as_mut().poll(cx);
         *longest = started.elapsed().max(*longest);
@@ -100,6 +104,7 @@ async fn run_rank(
         rank,
         folder: folder.into(),
         joined: Cell::new(0),
+        phase: Cell::new("joining"),
     };
     let other = node.rig.another_queue().await;
     let bystander = async {
@@ -108,10 +113,10 @@ async fn run_rank(
             other.run(|s| node.rig.kernels.empty(s)).await?;
         }
     };
-    let program = pin!(timed(format!("rank {rank}"), promptly(program(&node))));
+    let program = pin!(timed(&node, "rank", promptly(program(&node))));
     match select(
         program,
-        pin!(timed(format!("its bystander {rank}"), bystander)),
+        pin!(timed(&node, "a launcher beside rank", bystander)),
     )
     .await
     {

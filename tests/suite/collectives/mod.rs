@@ -219,6 +219,7 @@ async fn lose_a_rank(
         if have_all_failed {
             break;
         }
+        node.phase.set("running and aborting");
         worlds.iter().for_each(|world| world.set_deadline(deadline));
     }
 
@@ -237,6 +238,7 @@ async fn lose_a_rank(
     queue.run(|s| s.fill(values, 5 << node.rank)).await?;
     world.all_reduce(values, Reduce::Sum).await?;
     assert!(queue.download(values).await?.iter().all(|&sum| sum == 15));
+    node.phase.set("closing");
     world.close().await?;
     drop(buffers);
     eventually((0, 0), || {

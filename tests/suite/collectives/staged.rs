@@ -123,6 +123,7 @@ async fn a_first_collective_is_covered_only_once_it_has_connected() -> Result<()
         Rig::simulated(Gpu::builder()).await,
         Rig::simulated(Gpu::builder()).await,
     ];
+    let other = rigs[0].another_queue().await;
     for is_aborted in [false, true] {
         let id = Id::new(&rigs[0].gpu).await?;
         let join = |rank: usize| Communicator::join(&rigs[rank].queue, id, rank, 2);
@@ -134,11 +135,7 @@ async fn a_first_collective_is_covered_only_once_it_has_connected() -> Result<()
         if is_aborted {
             world.abort();
             assert_error(promptly(submit).await, Aborted, "it was aborted");
-            assert_error(
-                rigs[0].queue.download(&values).await,
-                Aborted,
-                "it was aborted",
-            );
+            assert_error(other.download(&values).await, Aborted, "it was aborted");
         } else {
             let mut theirs = rigs[1].queue.upload(&[2]).await?;
             let (submitted, ()) = futures::try_join!(submit, peer.all_reduce(&mut theirs, Sum))?;
@@ -215,6 +212,83 @@ async fn a_kernel_that_a_peers_abort_ends_gives_no_ok() -> Result<()> {
     impatient.world.abort();
     assert_error(promptly(waiting).await, Aborted, "a peer has aborted");
     assert_error(patient.read().await, Aborted, "a peer has aborted");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_send_that_was_not_received_fails() -> Result<()> {
+    for is_aborted in [true, false] {
+        let [sender, mut receiver] = ranks().await?;
+        let sent = sender.world.send(&sender.values, 1).submit().await?;
+        if is_aborted {
+            receiver.world.abort();
+        } else {
+            let mut too_short = receiver.values.slice_mut(..1)?;
+            assert_error(
+                promptly(receiver.world.recv(&mut too_short, 0)).await,
+                Aborted,
+                "",
+            );
+        }
+        assert_error(
+            promptly(sent).await,
+            Aborted,
+            "a peer has aborted, or has called something else",
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_shutdown_lets_calls_and_a_close_finish_and_ends_a_join() -> Result<()> {
+    let [mut first, mut second] = ranks().await?;
+    let waiting = second.sum().submit().await?;
+    drop(first.sum());
+    drop(first.world);
+    let report = promptly(first.rig.gpu.shutdown(PATIENCE)).await;
+    assert_eq!(
+        (report.unfinished, first.rig.calls("ncclCommDestroy")),
+        (0, Some(1))
+    );
+    promptly(waiting).await?;
+
+    let gpu = &second.rig.gpu;
+    let mut join = Box::pin(Communicator::join(
+        &second.rig.queue,
+        Id::new(gpu).await?,
+        0,
+        2,
+    ));
+    assert_pending(&mut join);
+    gpu.shutdown(PATIENCE).await;
+    assert_error(promptly(join).await, Shutdown, "");
+    Ok(())
+}
+
+#[tokio::test]
+async fn closing_beside_long_work_holds_no_other_queue() -> Result<()> {
+    let [rank] = ranks().await?;
+    let long = rank.rig.another_queue().await;
+    let hold = rank.rig.hold_watched(&long).await;
+    let mut close = Box::pin(rank.world.close());
+    assert_pending(&mut close);
+    rank.rig.settle().await;
+    assert_eq!(rank.rig.calls("ncclCommDestroy"), Some(0));
+    promptly(rank.rig.queue.run(|_| Ok(()))).await?;
+    rank.rig.release(hold).await;
+    promptly(close).await
+}
+
+#[tokio::test]
+async fn two_ranks_cannot_share_a_gpu() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let id = Id::new(&rig.gpu).await?;
+    let join = |rank| Communicator::join(&rig.queue, id, rank, 2);
+    assert_error(
+        promptly(try_join_all([join(0), join(1)])).await,
+        Aborted,
+        "cannot share a Gpu",
+    );
     Ok(())
 }
 

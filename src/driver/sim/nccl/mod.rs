@@ -30,11 +30,12 @@ struct Member {
 
 pub(super) fn join(
     device: &Arc<Device>,
+    context: usize,
     id: &IdBytes,
     rank: usize,
     ranks: usize,
 ) -> Result<Box<dyn Rank>> {
-    let world = World::join(id, rank, ranks, &device.0)?;
+    let world = World::join(id, rank, ranks, &device.0, context)?;
     Ok(Box::new(Member {
         handle: device.0.lock().new_handle(),
         device: Arc::clone(device),

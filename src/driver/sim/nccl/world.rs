@@ -41,6 +41,7 @@ pub(super) type Route = (usize, usize, Lane);
 
 struct Peer {
     device: Weak<Shared>,
+    context: usize,
     status: Status,
     has_connected: bool,
     has_aborted: bool,
@@ -76,6 +77,7 @@ impl World {
         rank: usize,
         ranks: usize,
         device: &Arc<Shared>,
+        context: usize,
     ) -> Result<Arc<Self>> {
         let mut worlds = lock(&WORLDS);
         worlds.retain(|_, world| world.strong_count() > 0);
@@ -94,7 +96,11 @@ impl World {
                     format!("rank {rank} of {ranks} does not fit with those that have joined");
                 return Err(failure(message));
             }
+            if state.peers.values().any(|peer| peer.context == context) {
+                return Err(failure("two ranks cannot share a Gpu".into()));
+            }
             let peer = Peer {
+                context,
                 device: Arc::downgrade(device),
                 status: Status::Alive,
                 has_connected: false,

@@ -303,7 +303,7 @@ impl GpuBuilder {
         let device = Arc::downgrade(simulator.device());
         let catch_up = move |time| {
             if let (Some(engine), Some(device)) = (engine.upgrade(), device.upgrade()) {
-                engine.catch_up(time, || device.blocks_a_call());
+                engine.catch_up(time, || device.blocks_a_call(engine.driver().context()));
             }
         };
         simulator.device().add_catch_up(catch_up);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::command::Twin;
 use super::state::{Hold, LAUNCH_LOG, State};
 use super::thread::Shared;
-use crate::driver::{Extent, LaunchConfig, StreamRef, canonical_name};
+use crate::driver::{Context, Extent, LaunchConfig, StreamRef, canonical_name};
 
 /// A handle to the device. Its thread ends when the last is dropped.
 pub(crate) struct Device(pub(super) Arc<Shared>);
@@ -138,12 +138,15 @@ impl Device {
         self.0.lock().clock.catch_ups.push(Arc::new(catch_up));
     }
 
-    /// Whether a call is waiting for the device, and so its thread for the test or the clock. One
+    /// Whether a call is waiting for the device or a peer, and so its thread for the test or the clock. One
     /// whose work is done does not count, though its thread may not have woken yet.
-    pub(crate) fn blocks_a_call(&self) -> bool {
+    pub(crate) fn blocks_a_call(&self, context: Context) -> bool {
         let state = self.0.lock();
         state.blocked_calls.iter().any(|it| state.is_unfinished(it))
-            || state.connecting.values().any(|waits| waits())
+            || state
+                .connecting
+                .values()
+                .any(|it| it.context == context.0 && (it.lacks_peers)())
     }
 
     pub(crate) fn settle(&self, then_skip: Duration) {

@@ -39,13 +39,19 @@ pub(super) struct State {
     pub(super) exiting: bool,
     /// What each call that is waiting for the device waits for.
     pub(super) blocked_calls: Vec<Arc<Work>>,
-    /// For each rank that is connecting, whether it still waits for its peers.
-    pub(super) connecting: HashMap<usize, Box<dyn Fn() -> bool + Send>>,
+    /// By the handles of their ranks.
+    pub(super) connecting: HashMap<usize, Connecting>,
     handles: usize,
 }
 
 /// Streams, each with how many of its commands must be done.
 pub(super) type Work = [(usize, u64)];
+
+/// A rank's first collective, whose thread waits until all peers have called theirs.
+pub(super) struct Connecting {
+    pub(super) context: usize,
+    pub(super) lacks_peers: Box<dyn Fn() -> bool + Send>,
+}
 
 pub(super) struct Hold {
     pub(super) id: usize,

@@ -14,12 +14,14 @@ pub(crate) use self::world::new_id;
 use self::world::{Status, World};
 use super::command::Command;
 use super::device::Device;
+use super::state::Connecting;
 use crate::Result;
 use crate::driver::StreamRef;
 use crate::driver::nccl::{Exchange, IdBytes, Pattern, Rank};
 
 struct Member {
     device: Arc<Device>,
+    context: usize,
     world: Arc<World>,
     rank: usize,
     /// Its key among the device's ranks that are connecting.
@@ -39,6 +41,7 @@ pub(super) fn join(
     Ok(Box::new(Member {
         handle: device.0.lock().new_handle(),
         device: Arc::clone(device),
+        context,
         world,
         rank,
         pending: None,
@@ -68,7 +71,7 @@ impl Rank for Member {
             || state
                 .connecting
                 .get(&self.handle)
-                .is_some_and(|waits| waits())
+                .is_some_and(|it| (it.lacks_peers)())
         {
             return Ok(false);
         }
@@ -93,9 +96,11 @@ impl Rank for Member {
         }
         if connects {
             let world = Arc::clone(&self.world);
-            state
-                .connecting
-                .insert(self.handle, Box::new(move || world.is_connecting()));
+            let connecting = Connecting {
+                context: self.context,
+                lacks_peers: Box::new(move || world.is_connecting()),
+            };
+            state.connecting.insert(self.handle, connecting);
         }
         let group = Group::new(&self.world, self.rank, group);
         self.pending = Some((state.stream(stream, None)?, group));

@@ -437,8 +437,12 @@ async fn a_tenant_that_floods_its_budget_neither_delays_nor_fails_another() -> R
     let hold = rig.hold_watched(&rig.queue).await;
     let mut flood = JoinSet::new();
     for seed in 0..50 {
-        let (greedy, queue) = (greedy.clone(), rig.queue.clone());
-        flood.spawn(request(greedy, queue, share / 2, Rng::with_seed(seed)));
+        flood.spawn(request(
+            greedy.clone(),
+            rig.queue.clone(),
+            share / 2,
+            Rng::with_seed(seed),
+        ));
     }
     eventually(48, || greedy.stats().waiting).await;
     for seed in 0..5 {

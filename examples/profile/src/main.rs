@@ -4,9 +4,10 @@
 //! layer in NVIDIA's crate cannot do this: it names a range after its span, which is `submission`.
 
 use std::cell::RefCell;
+use std::ffi::CString;
 
 use cuda_await::{Gpu, LaunchConfig};
-use nvtx::{LocalRange, Str};
+use nvtx::LocalRange;
 use tracing::Subscriber;
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id};
@@ -17,13 +18,14 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 struct LabelRanges;
 
+/// The profilers ignore a range whose name is a wide string.
 #[derive(Default)]
-struct Label(String);
+struct Label(CString);
 
 impl Visit for Label {
     fn record_str(&mut self, field: &Field, value: &str) {
         if field.name() == "label" {
-            self.0 = value.to_owned();
+            self.0 = CString::new(value).unwrap_or_default();
         }
     }
 
@@ -43,9 +45,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for LabelRanges {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let range = context.span(id).and_then(|span| {
-            Some(LocalRange::new(Str::from_str_lossy(
-                &span.extensions().get::<Label>()?.0,
-            )))
+            let name = span.extensions().get::<Label>()?.0.clone();
+            Some(LocalRange::new(name))
         });
         RANGES.with_borrow_mut(|ranges| ranges.push(range));
     }

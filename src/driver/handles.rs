@@ -54,6 +54,10 @@ impl Event {
 pub(crate) struct EventRef<'a>(pub(super) usize, PhantomData<&'a ()>);
 
 impl EventRef<'_> {
+    pub(crate) fn raw(self) -> usize {
+        self.0
+    }
+
     /// # Safety
     ///
     /// The event is live for the lifetime.

@@ -103,12 +103,6 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// *Stalls.*
     fn create_green_stream(&self, green: &GreenContext, high_priority: bool) -> Result<Stream>;
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
-    /// Destroys a stream, whose work goes on, and makes another. That takes the freed one's place
-    /// in the driver, and so does not stall.
-    fn replace_stream(&self, stream: Stream) -> Result<Stream> {
-        self.destroy_stream(stream)?;
-        self.create_stream(false)
-    }
     /// A number that no other stream ever has. The stream is not being captured.
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64>;
     fn priority(&self, stream: StreamRef<'_>) -> Result<i32>;

@@ -5,21 +5,23 @@
 //!
 //! A wait for an event must leave its owner free to destroy it or record it again. So a helper
 //! stream waits for the event, and our event is recorded after that. Events finish in any order, so
-//! each wait has a follower to itself, and a helper with nothing else on it. Creating a stream can
-//! stall every thread, but replacing one does not, so that is done when all helpers are busy.
+//! each wait has a follower to itself, and a helper with nothing else on it. Creating a stream, or
+//! destroying a busy one, can stall every thread. So when helpers run short, waits share them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::driver::{Bound, EventRef, Handle, Stream, StreamRef};
+use crate::driver::{Bound, Driver, EventRef, Handle, Stream, StreamRef};
 use crate::encode::Encoder;
 use crate::runtime::{Phase, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Point, Timeline, Timelines, Trace};
 use crate::{Result, Signal};
 
-/// Each takes half a MiB. Replacing one takes from 10 µs to over 100 µs.
+/// Each takes half a MiB.
 const HELPERS: usize = 32;
+/// Kept for other events, however many waits there are for one.
+const SPARE_HELPERS: usize = 4;
 
 pub(crate) struct ForeignWaits {
     timelines: Arc<Timelines>,
@@ -27,8 +29,27 @@ pub(crate) struct ForeignWaits {
     of_streams: Mutex<Vec<(u64, Follower)>>,
     /// Least recently used first.
     of_events: Mutex<VecDeque<Follower>>,
-    /// Each with the end of its last wait.
-    helpers: Mutex<Vec<(Stream, Option<Point>)>>,
+    /// Least recently used first.
+    helpers: Mutex<Vec<Helper>>,
+}
+
+struct Helper {
+    stream: Stream,
+    /// The handle of the event that it last waited for, and the end of that wait.
+    last: Option<(usize, Point)>,
+}
+
+impl Helper {
+    fn new(driver: &dyn Driver) -> Result<Self> {
+        let stream = driver.create_stream(false)?;
+        Ok(Self { stream, last: None })
+    }
+
+    /// The event that it still waits for.
+    fn awaited(&self) -> Option<usize> {
+        let (event, end) = self.last.as_ref()?;
+        (!end.is_done()).then_some(*event)
+    }
 }
 
 #[derive(Clone)]
@@ -54,8 +75,8 @@ impl ForeignWaits {
             helpers: Mutex::new(Vec::new()),
         };
         for _ in 0..HELPERS {
-            let stream = timelines.engine().driver().create_stream(false)?;
-            waits.helpers.get_mut().push((stream, None));
+            let helper = Helper::new(&**timelines.engine().driver())?;
+            waits.helpers.get_mut().push(helper);
         }
         Ok(waits)
     }
@@ -125,38 +146,48 @@ impl ForeignWaits {
 
     fn end_after(&self, event: EventRef<'_>, encoder: &Encoder) -> Result<()> {
         let mut helpers = self.helpers.lock();
-        let is_idle =
-            |(_, last): &(Stream, Option<Point>)| last.as_ref().is_none_or(Point::is_done);
-        let helper = encoder.call(|driver, _| {
-            let indices = (0..helpers.len()).rev();
-            let idle = indices.clone().filter(|&index| is_idle(&helpers[index]));
-            for index in idle.chain(indices) {
+        let mut helper = encoder.call(|driver, _| {
+            let mut chosen = None;
+            for index in best_first(&helpers, event.raw()) {
                 // One that a captured event drew in is of no use until that capture ends.
-                if !driver.is_capturing(helpers[index].0.borrow())? {
-                    return match helpers.remove(index) {
-                        helper if is_idle(&helper) => Ok(helper.0),
-                        (busy, _) => driver.replace_stream(busy),
-                    };
+                if !driver.is_capturing(helpers[index].stream.borrow())? {
+                    chosen = Some(index);
+                    break;
                 }
             }
-            driver.create_stream(false)
+            chosen.map_or_else(|| Helper::new(driver), |index| Ok(helpers.remove(index)))
         })?;
+        let stream = helper.stream.borrow();
         // Asking a captured event would destroy the capture. Waiting only draws the helper in.
         let waited = encoder.call(|driver, _| {
-            driver.wait(helper.borrow(), event)?;
-            driver.refuse_capturing(helper.borrow())
+            driver.wait(stream, event)?;
+            driver.refuse_capturing(stream)
         });
-        let ended = waited.and_then(|()| encoder.end_on(helper.borrow()));
-        helpers.push((helper, ended.is_ok().then(|| encoder.end())));
+        let ended = waited.and_then(|()| encoder.end_on(stream));
+        if ended.is_ok() {
+            helper.last = Some((event.raw(), encoder.end()));
+        }
+        helpers.push(helper);
         ended
     }
+}
+
+/// An idle helper cannot delay the wait. One that waits for the same event does only if that was
+/// recorded again, and of the rest, the oldest is likely to end first.
+fn best_first(helpers: &[Helper], event: usize) -> impl Iterator<Item = usize> {
+    let awaiting = move |it| (0..helpers.len()).filter(move |&i| helpers[i].awaited() == it);
+    let plentiful = awaiting(None).skip(SPARE_HELPERS);
+    plentiful
+        .chain(awaiting(Some(event)))
+        .chain(awaiting(None))
+        .chain(0..helpers.len())
 }
 
 impl Drop for ForeignWaits {
     fn drop(&mut self) {
         let helpers = std::mem::take(self.helpers.get_mut());
         self.timelines.engine().defer(Role::Memory, |engine| {
-            let destroy = |(stream, _)| engine.driver().destroy_stream(stream);
+            let destroy = |it: Helper| engine.driver().destroy_stream(it.stream);
             helpers.into_iter().map(destroy).fold(Ok(()), Result::and)
         });
     }

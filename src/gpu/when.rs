@@ -11,7 +11,8 @@ impl Gpu {
     /// this returns. A per-thread stream means this thread's, so put no `.await` between the launch
     /// and this call. Any [payload](Deliver) may be given.
     ///
-    /// Any number of waits may be pending, and none delays another.
+    /// Any number of waits may be pending. Those for streams never delay each other, nor do those
+    /// for up to 28 pending events. Past that, a wait for an event may also wait for an earlier one.
     ///
     /// This is a plain call into the driver, so like a launch through cudarc it waits while other
     /// code loads a module, or while a load of ours waits for other code's work.

@@ -58,17 +58,34 @@ async fn a_thousand_slow_events_delay_no_fast_one() -> Result<()> {
 }
 
 #[tokio::test]
-async fn no_wait_for_an_event_delays_another_however_many_there_are() -> Result<()> {
+async fn no_wait_delays_another_with_up_to_28_events_pending() -> Result<()> {
     let rig = Rig::new().await;
     let slow = rig.stream();
     let fast = rig.stream();
     let hold = slow.hold();
-    let events: Vec<_> = (0..200).map(|_| slow.record()).collect();
+    let events: Vec<_> = (0..27).map(|_| slow.record()).collect();
     let mut pending: Vec<_> = events.iter().map(|it| it.when(&rig.gpu, ())).collect();
     for _ in 0..40 {
         drop(fast.hold());
         promptly(fast.record().when(&rig.gpu, ())).await?;
     }
+    pending.iter_mut().for_each(assert_pending);
+    drop(hold);
+    promptly(try_join_all(pending)).await.map(drop)
+}
+
+#[tokio::test]
+async fn waits_for_more_events_neither_make_nor_destroy_a_stream() -> Result<()> {
+    let rig = Rig::new().await;
+    let slow = rig.stream();
+    let fast = rig.stream();
+    let hold = slow.hold();
+    let calls = || ["cuStreamCreate", "cuStreamDestroy"].map(|name| rig.calls(name));
+    let before = calls();
+    let events: Vec<_> = (0..200).map(|_| slow.record()).collect();
+    let mut pending: Vec<_> = events.iter().map(|it| it.when(&rig.gpu, ())).collect();
+    promptly(fast.when(&rig.gpu, ())).await?;
+    assert_eq!(calls(), before);
     pending.iter_mut().for_each(assert_pending);
     drop(hold);
     promptly(try_join_all(pending)).await.map(drop)

@@ -102,12 +102,6 @@ impl Driver for Simulated {
         })
     }
 
-    fn replace_stream(&self, stream: Stream) -> Result<Stream> {
-        self.destroy_stream(stream)?;
-        let raw = self.device.0.lock().streams.create(self.id(), false);
-        Ok(Stream::created(raw, None))
-    }
-
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64> {
         self.call("cuStreamGetId", |_| Ok(stream.0 as u64))
     }

@@ -66,7 +66,8 @@ impl MemoryBudget {
     ///
     /// # Errors
     ///
-    /// More than the whole budget is refused at once. A fault or a shutdown fails every waiter.
+    /// More than the whole budget is [`InvalidInput`](ErrorKind::InvalidInput) at once. A fault or a
+    /// shutdown fails every waiter.
     ///
     /// # Cancel safety
     ///
@@ -85,7 +86,8 @@ impl MemoryBudget {
     ///
     /// # Errors
     ///
-    /// Fails with [`Full`](ErrorKind::Full) if too few are free, or others are waiting.
+    /// Fails with [`Full`](ErrorKind::Full) if too few are free, or others are waiting. Otherwise it
+    /// fails as [`reserve`](Self::reserve) does.
     pub fn try_reserve(&self, bytes: usize) -> Result<Grant> {
         self.grant_at_once(bytes)?.ok_or_else(|| {
             let BudgetStats { limit, used, waiting, .. } = self.stats();

@@ -65,7 +65,8 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NCCL.
+    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NCCL. Each rank needs a
+    /// `Gpu` of its own.
     ///
     /// # Cancel safety
     ///

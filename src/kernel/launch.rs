@@ -148,9 +148,12 @@ impl Kernel {
                 )));
             }
         }
+        if !config.cooperative {
+            return Ok(());
+        }
         let multiprocessors = encoder.timeline().multiprocessors();
         let most = self.occupancy(*config)? * multiprocessors;
-        if config.cooperative && count(grid) > u64::from(most) {
+        if count(grid) > u64::from(most) {
             return Err(Error::invalid(format!(
                 "the cooperative grid has {} blocks, and only {most} fit on the queue's \
                  {multiprocessors} multiprocessors at once",

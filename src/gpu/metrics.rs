@@ -41,7 +41,8 @@ impl Gpu {
     ///
     /// Each queue's [statistics](crate::QueueStats) become `cuda_await_queue_<field>`, with its name
     /// as the label `queue`. The two times end in `_microseconds_total`. Queues of one name are
-    /// added up, so name them after their tenant. Those with a default name are `unnamed`. One that is gone counts as it last was here.
+    /// added up, so name them after their tenant. Those with a default name are `unnamed`. A
+    /// queue that is gone keeps the counts that were last published for it.
     pub fn publish_metrics(&self) {
         let stats = self.stats();
         let labels = labels(self.engine(), None);

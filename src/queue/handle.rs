@@ -102,7 +102,8 @@ impl Queue {
     ///
     /// An allocation that the grant cannot pay for fails with
     /// [`OutOfMemory`](ErrorKind::OutOfMemory). A dropped buffer counts until its work has ended. A later
-    /// one of at least half its size may reuse its memory, and then counts in its place. [`MemoryBudget`](crate::MemoryBudget) has an example.
+    /// one of at least half its size may reuse its memory, and then counts in its place.
+    /// [`MemoryBudget`](crate::MemoryBudget) has an example.
     #[must_use = "only the handle that is returned is charged"]
     pub fn charged_to(&self, grant: &Grant) -> Self {
         Self(Arc::clone(&self.0), Some(grant.clone()))

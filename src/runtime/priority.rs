@@ -7,8 +7,9 @@ use super::Engine;
 
 /// Whose work goes first, on the device and in all that queues share.
 ///
-/// A block that is running is not interrupted: for that, use a [`Partition`](crate::Partition). Normal work gets a share of all that the crate
-/// rations, but the device starts no normal block while `High` ones are waiting.
+/// A block that is running is not interrupted: for that, use a [`Partition`](crate::Partition).
+/// Normal work gets a share of all that the crate rations, but the device starts no normal block
+/// while `High` ones are waiting.
 ///
 /// While a `Gpu` has a `High` queue, it keeps a hardware queue, room and pinned memory for it, and
 /// normal queues take turns at having a backlog.

@@ -300,10 +300,7 @@ impl Encoder {
 
     /// Where the submission will end.
     pub(crate) fn end(&self) -> Point {
-        Point {
-            timeline: Arc::clone(&self.timeline),
-            position: self.position,
-        }
+        self.timeline.point(self.position)
     }
 
     fn close(&mut self, interest: Interest) -> Result<()> {

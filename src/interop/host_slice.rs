@@ -10,7 +10,7 @@ use cudarc::driver::{CudaEvent, CudaStream, DriverError, HostSlice, SyncOnDrop, 
 
 use crate::driver::Event;
 use crate::encode::Encoder;
-use crate::timeline::{Kind, Timeline, Trace};
+use crate::timeline::{Timeline, Trace};
 use crate::track::{Tracked, Use};
 use crate::{HostBuffer, Result, Signal};
 
@@ -72,10 +72,7 @@ impl<T: Pod> HostBuffer<T> {
         let driver = &**engine.driver();
         let theirs = stream.describe().stream_in(driver)?;
         let context = driver.real()?.tracking_context();
-        let mut encoder = Encoder::foreign(
-            &Timeline::without_stream(engine, "foreign", Kind::Follower),
-            Trace::default(),
-        )?;
+        let mut encoder = Encoder::foreign(&Timeline::follower(engine), Trace::default())?;
         driver.refuse_capturing(theirs)?;
         for point in self.region.marks().conflicts(how)? {
             point.order_before(theirs, engine)?;

@@ -43,11 +43,7 @@ impl Dropped {
             return last_users(&region);
         }
         let point = |(timeline, position): &(Weak<Timeline>, u64)| {
-            let timeline = timeline.upgrade()?;
-            Some(Point {
-                timeline,
-                position: *position,
-            })
+            Some(timeline.upgrade()?.point(*position))
         };
         let users = self.users.iter().filter_map(point);
         users.filter(|user| !user.is_done()).collect()

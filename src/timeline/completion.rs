@@ -30,10 +30,7 @@ impl Completion {
         if state.last_with_sources >= state.first() {
             sources.extend(state.in_flight.iter().flat_map(|it| it.sources.clone()));
         }
-        let own = Point {
-            timeline: Arc::clone(timeline),
-            position: state.last,
-        };
+        let own = timeline.point(state.last);
         drop(state);
         Self::new(own, &sources)
     }

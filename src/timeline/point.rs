@@ -17,6 +17,13 @@ pub(crate) struct Point {
     pub(crate) position: u64,
 }
 
+impl Timeline {
+    pub(crate) fn point(self: &Arc<Self>, position: u64) -> Point {
+        let timeline = Arc::clone(self);
+        Point { timeline, position }
+    }
+}
+
 impl Progress {
     /// The point at `position`, unless it is done. Fails if it never will be.
     pub(crate) fn unfinished(&self, position: u64) -> Result<Option<Point>> {

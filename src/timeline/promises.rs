@@ -10,11 +10,6 @@ use crate::sync::Mutex;
 use crate::{Error, ErrorKind};
 
 impl Timeline {
-    pub(crate) fn point(self: &Arc<Self>, position: u64) -> Point {
-        let timeline = Arc::clone(self);
-        Point { timeline, position }
-    }
-
     /// Makes all up to `position` done, on a timeline that has no submissions.
     pub(crate) fn reach(&self, position: u64) {
         if self.progress.publish(position) {

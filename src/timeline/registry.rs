@@ -83,7 +83,7 @@ impl Timelines {
 
     /// Makes a timeline whose events are recorded on foreign streams.
     pub(crate) fn follower(&self) -> Arc<Timeline> {
-        let timeline = Timeline::without_stream(self.engine(), "foreign", Kind::Follower);
+        let timeline = Timeline::follower(self.engine());
         let key = Key::Follower(Arc::as_ptr(&timeline).addr());
         self.pruned().insert(key, Arc::downgrade(&timeline));
         timeline

@@ -199,6 +199,11 @@ impl Timeline {
         timeline
     }
 
+    /// Makes one whose events are recorded on foreign streams.
+    pub(crate) fn follower(engine: &Arc<Engine>) -> Arc<Self> {
+        Self::without_stream(engine, "foreign", Kind::Follower)
+    }
+
     /// Makes one that has no stream of its own.
     pub(crate) fn without_stream(engine: &Arc<Engine>, name: &str, kind: Kind) -> Arc<Self> {
         let room = Room::new(&DeviceRoom::new(engine, 1), Priority::Normal, 1);

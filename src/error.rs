@@ -143,7 +143,6 @@ pub(crate) mod code {
     pub(crate) const NOT_FOUND: u32 = 500;
     pub(crate) const NOT_READY: u32 = 600;
     pub(crate) const NOT_SUPPORTED: u32 = 801;
-    pub(crate) const UNKNOWN: u32 = 999;
 }
 
 /// Our own words for a `CUresult`. The driver's need the driver, which may be what is missing.
@@ -161,6 +160,10 @@ fn explain(code: u32) -> (ErrorKind, &'static str) {
         200 | 300 => (Compile, "the module image is not valid"),
         209 => (Compile, "the image has no code for this device; ship PTX"),
         218 => (Compile, "the PTX is not valid"),
+        221 | 223 => (
+            Unavailable,
+            "the driver's PTX compiler is missing or switched off; load a cubin",
+        ),
         222 => (Compile, "the PTX is newer than the driver"),
         201 | 400 => (InvalidInput, "a handle is invalid or of another context"),
         500 => (InvalidInput, "the name was not found"),

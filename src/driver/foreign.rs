@@ -15,7 +15,20 @@ use crate::{Error, Result};
 pub trait Signal {
     #[doc(hidden)]
     fn describe(&self) -> Foreign<'_>;
+
+    /// Gives up a value that is the only handle to its event. Any other is given back.
+    #[doc(hidden)]
+    fn into_owner(self) -> Result<EventKeeper, Self>
+    where
+        Self: Sized,
+    {
+        Err(self)
+    }
 }
+
+/// A value that keeps an event alive.
+#[allow(missing_debug_implementations, reason = "users cannot name it")]
+pub struct EventKeeper(pub(crate) Box<dyn Signal + Send>);
 
 /// A stream that belongs to other code: every [`Signal`] that is not an event.
 ///

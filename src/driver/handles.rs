@@ -10,10 +10,43 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream};
 
+use super::Image;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Context(pub(crate) usize);
 
-pub(crate) struct Module(pub(super) usize);
+/// Code that the driver has compiled, and that is in no context yet.
+pub(crate) struct Library {
+    /// Zero while the driver has not been given the image.
+    pub(super) raw: usize,
+    pub(super) image: Image,
+    /// Where the driver's compiler writes its errors, for as long as the library lives.
+    pub(super) log: Vec<u8>,
+}
+
+impl Library {
+    pub(super) fn new(image: Image) -> Self {
+        Self {
+            raw: 0,
+            image,
+            log: Vec::new(),
+        }
+    }
+}
+
+/// A library's code in one context.
+pub(crate) struct Module {
+    pub(super) raw: usize,
+    pub(super) library: Library,
+}
+
+impl Module {
+    /// Frees the image, which the driver has copied.
+    pub(super) fn new(raw: usize, mut library: Library) -> Self {
+        library.image.0 = Vec::new();
+        Self { raw, library }
+    }
+}
 
 /// Some of the device's multiprocessors. Its streams run their kernels only there.
 pub(crate) struct GreenContext {
@@ -36,13 +69,39 @@ pub(crate) struct Graph {
     pub(crate) kernels: usize,
 }
 
-/// With its owner, if it is cudarc's.
-pub(crate) struct Event(pub(super) usize, pub(super) Option<Arc<CudaEvent>>);
+pub(crate) struct Event(pub(super) usize, pub(super) EventOwner);
+
+pub(super) enum EventOwner {
+    Ours,
+    /// cudarc's, which is about to record it.
+    Recorder {
+        _event: Arc<CudaEvent>,
+    },
+    /// A value that a user has given up, so nobody records the event again.
+    Given {
+        _value: Arc<dyn Send + Sync>,
+    },
+}
 
 impl Event {
     /// A new, timed event that cudarc is about to record. Until then it counts as pending.
     pub(crate) fn awaiting_record(event: Arc<CudaEvent>) -> Self {
-        Self(event.cu_event() as usize, Some(event))
+        Self(
+            event.cu_event() as usize,
+            EventOwner::Recorder { _event: event },
+        )
+    }
+
+    /// # Safety
+    ///
+    /// The event is live for as long as `value` is.
+    pub(crate) unsafe fn given(raw: usize, value: Arc<dyn Send + Sync>) -> Self {
+        Self(raw, EventOwner::Given { _value: value })
+    }
+
+    /// Whether we created it, and so may record it again.
+    pub(crate) fn is_ours(&self) -> bool {
+        matches!(self.1, EventOwner::Ours)
     }
 
     pub(crate) fn borrow(&self) -> EventRef<'_> {

@@ -1,6 +1,7 @@
 //! What a kernel launch is made of: its shape and its parameters.
 
 use std::any::{TypeId, type_name};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -154,7 +155,7 @@ pub(crate) struct Function {
     pub(crate) registers: u32,
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,
-    pub(crate) occupancy: super::Occupancy,
+    pub(crate) occupancy: Arc<super::Occupancy>,
 }
 
 /// The Rust type of an argument, which the simulator checks for host twins.

@@ -13,6 +13,7 @@ mod launch;
 pub(crate) mod nccl;
 mod occupancy;
 pub(crate) mod sim;
+mod variables;
 
 use std::any::Any;
 use std::ffi::CStr;
@@ -20,15 +21,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
-pub(crate) use foreign::{Foreign, Handle};
+pub(crate) use foreign::{EventKeeper, Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{
-    Capture, Context, Event, EventRef, Graph, GreenContext, Module, Node, Stream, StreamRef,
+    Capture, Context, Event, EventRef, Graph, GreenContext, Library, Module, Node, Stream,
+    StreamRef,
 };
 pub(crate) use image::{Compiled, Image, Program, canonical_name, mangled_prefix, source_text};
 pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
 pub use launch::{Dim, LaunchConfig};
-use occupancy::Occupancy;
+use occupancy::{Occupancy, OccupancyCache};
+pub(crate) use variables::DeclaredVariables;
 
 use crate::error::code::NOT_READY;
 use crate::{Error, Result};
@@ -122,6 +125,10 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn record(&self, event: &Event, stream: StreamRef<'_>) -> Result<()>;
     fn wait(&self, stream: StreamRef<'_>, event: EventRef<'_>) -> Result<()>;
     fn query(&self, event: &Event) -> Result<bool>;
+    /// Asks about an event of other code's, which is not part of a capture.
+    fn query_foreign(&self, event: EventRef<'_>) -> Result<bool> {
+        self.query(&Event(event.0, handles::EventOwner::Ours))
+    }
     fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration>;
 
     /// Makes `allocate` and `free` stream-ordered. Not every device can.
@@ -189,15 +196,18 @@ pub(crate) trait Driver: Any + Send + Sync {
 
     /// Compiles CUDA C to an image. *Blocks.*
     fn compile(&self, program: &Program) -> Result<Compiled>;
-    /// Turns PTX into a cubin, which then loads at once. *Blocks.*
-    fn assemble(&self, image: Image) -> Result<Image> {
-        Ok(image)
+    fn declared_variables(&self, image: &Image) -> DeclaredVariables {
+        DeclaredVariables::of(image)
     }
+    /// Compiles any PTX in an image, so that it then loads at once. *Blocks.*
+    fn assemble(&self, image: Image) -> Result<Library>;
+    /// Frees a library that was never loaded.
+    fn discard(&self, library: Library) -> Result<()>;
     /// *Stalls.*
-    fn load(&self, image: &Image) -> Result<Module>;
+    fn load(&self, library: Library) -> Result<Module>;
     /// *Blocks*, and makes some calls of other threads wait too.
     fn unload(&self, module: Module) -> Result<()>;
-    /// Readies and lists a module's kernels, if this driver can tell them. *Stalls.*
+    /// Readies and lists a module's kernels, if this driver can tell them. *Blocks.*
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>>;
     /// Readies one kernel of a module whose kernels cannot be listed.
     fn function(&self, module: &Module, name: &CStr) -> Result<Function>;
@@ -207,8 +217,10 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn stand_in(&self, _name: &str) -> Option<Function> {
         None
     }
-    /// Gives each thread on the device a stack of at least `bytes`. *Stalls.*
-    fn reserve_stack(&self, bytes: usize) -> Result<()>;
+    /// The stack that each thread on the device has, in bytes.
+    fn stack_size(&self) -> Result<usize>;
+    /// *Stalls.*
+    fn set_stack_size(&self, bytes: usize) -> Result<()>;
     /// *Stalls* if the kernel needs more stack than is reserved.
     unsafe fn launch(
         &self,
@@ -222,7 +234,14 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// The command that was captured last on `stream`.
     fn last_captured(&self, stream: StreamRef<'_>) -> Result<Node>;
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture>;
+    /// The host memory that a capture's copies and memsets use, whoever enqueued them.
+    fn captured_host_memory(&self, capture: &Capture) -> Result<Vec<Extent>>;
     fn destroy_capture(&self, capture: Capture) -> Result<()>;
+    /// Runs `drop_value`, and clears any error that cudarc's destructors store meanwhile for the
+    /// program's next call.
+    fn without_stored_errors(&self, drop_value: &mut dyn FnMut()) {
+        drop_value();
+    }
     /// Makes a graph, and sends it to the device so that its first launch need not. *Stalls.*
     fn instantiate(&self, capture: &Capture) -> Result<Graph>;
     /// The driver forbids calls on one graph that overlap, hence `&mut`.
@@ -234,6 +253,14 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// Makes the id of a new communicator. *Blocks.*
     #[cfg(feature = "nccl")]
     fn communicator_id(&self) -> Result<nccl::IdBytes>;
+    /// Opens NCCL's library. *Blocks.*
+    #[cfg(feature = "nccl")]
+    fn open_nccl(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Has NCCL load its kernels, as its first join otherwise would. *Stalls.*
+    #[cfg(feature = "nccl")]
+    fn load_nccl(&self) -> Result<()>;
     /// Starts to join a communicator, which has succeeded once the rank is ready. *Blocks.*
     #[cfg(feature = "nccl")]
     fn join(&self, id: &nccl::IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn nccl::Rank>>;

@@ -115,7 +115,7 @@ pub(crate) trait Rank: Send {
     unsafe fn issue(&mut self, group: &[Exchange], stream: StreamRef<'_>) -> Result<()>;
     /// Starts to send what is still buffered.
     fn finalize(&mut self) -> Result<()>;
-    /// Follows `finalize`. *Stalls.*
+    /// Follows `finalize`. *Stalls*, and first waits for the other ranks of this host to do the same.
     fn destroy(self: Box<Self>) -> Result<()>;
     /// Makes its kernels end, whatever they have, and enqueues no more. *Stalls.*
     fn abort(self: Box<Self>) -> Result<()>;

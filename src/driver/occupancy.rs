@@ -4,9 +4,32 @@
 //! answers are collected while the kernel itself is loaded. Threads and shared memory limit the
 //! count independently, which makes two short tables enough.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 const WARP: u32 = 32;
 
-#[derive(Clone)]
+/// Shares the tables among a module's kernels that need the same resources. Measuring takes twice
+/// as long as loading a small kernel.
+#[derive(Default)]
+pub(super) struct OccupancyCache(HashMap<[u32; 4], Arc<Occupancy>>);
+
+impl OccupancyCache {
+    /// `ask` is as for `Occupancy::measure`.
+    pub(super) fn get(
+        &mut self,
+        registers: u32,
+        max_threads: u32,
+        max_bytes: u32,
+        ask: impl Fn(u32, u32) -> u32,
+    ) -> Arc<Occupancy> {
+        // The blocks of one thread show the limits that no attribute does, as that of barriers.
+        let tables = self.0.entry([registers, max_threads, max_bytes, ask(1, 0)]);
+        let measure = || Arc::new(Occupancy::measure(max_threads, max_bytes, ask));
+        Arc::clone(tables.or_insert_with(measure))
+    }
+}
+
 pub(crate) struct Occupancy {
     /// The blocks that fit with 1, 2, ... warps each, and no dynamic shared memory.
     blocks_by_warps: Vec<u32>,
@@ -16,7 +39,7 @@ pub(crate) struct Occupancy {
 
 impl Occupancy {
     /// `ask` gives the blocks that fit with so many threads and bytes of dynamic shared memory.
-    pub(super) fn measure(max_threads: u32, max_bytes: u32, ask: impl Fn(u32, u32) -> u32) -> Self {
+    fn measure(max_threads: u32, max_bytes: u32, ask: impl Fn(u32, u32) -> u32) -> Self {
         let threads = |warps: u32| (warps * WARP).min(max_threads);
         let all_warps = 1..=max_threads.div_ceil(WARP);
         let blocks_by_warps: Vec<_> = all_warps.map(|warps| ask(threads(warps), 0)).collect();

@@ -284,6 +284,12 @@ impl Encoder {
         Ok(())
     }
 
+    /// Ends a submission for work that is known to be done. Its event is new or has happened, and
+    /// either reads as complete.
+    pub(crate) fn end_at_once(&self) {
+        self.recorded.set(true);
+    }
+
     /// Ends the submission with an event that other code records.
     pub(crate) fn end_with(&mut self, event: Event) {
         if let Some(unused) = self.event.replace(Arc::new(event)) {

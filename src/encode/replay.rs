@@ -9,10 +9,10 @@ use super::cost::Cost;
 use super::encoder::Encoder;
 use super::traffic::{EitherCopy, Measure, Traffic};
 use crate::admission::{DeviceRoom, MOST_PLACES};
-use crate::driver::{Address, Capture, Extent, Graph};
+use crate::driver::{Address, Capture, Driver, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
-use crate::timeline::{Access, Resource};
+use crate::timeline::{Access, Point, Resource};
 use crate::track::{Region, Tracked, Use};
 use crate::{Error, Result};
 
@@ -39,6 +39,11 @@ struct Instance {
 
 /// A replay holds what is tracked for itself, and the rest through this.
 impl Resource for Replayable {
+    fn depend_on(&self, sources: &[Point], access: Access) {
+        self.captured
+            .held()
+            .for_each(|held| held.depend_on(sources, access));
+    }
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
         self.captured
             .held()
@@ -51,23 +56,25 @@ impl Replayable {
     pub(crate) fn new(room: &DeviceRoom, capture: Capture, mut captured: Captured) -> Result<Self> {
         let engine = room.engine();
         let driver = room.engine().driver();
-        let graph = room.paused(|| driver.instantiate(&capture));
+        let on_host = |(resource, how): (&Arc<dyn Tracked>, Use)| {
+            let region = resource.as_region()?;
+            let all = region.address()..region.address() + region.bytes() as Address;
+            (region.storage().is_pinned() && !all.is_empty()).then_some((all, how.access()))
+        };
+        let on_host: Vec<_> = captured.uses().filter_map(on_host).collect();
+        let graph = require_held(&**driver, &capture, &on_host)
+            .and_then(|()| room.paused(|| driver.instantiate(&capture)));
         let either_copies = std::mem::take(&mut captured.either_copies);
         let (capture, destroyed) = match graph.is_ok() && !either_copies.is_empty() {
             true => (Some(capture), Ok(())),
             false => (None, driver.destroy_capture(capture)),
         };
         let graph = graph?;
-        let on_host = |(resource, how): (&Arc<dyn Tracked>, Use)| {
-            let region = resource.as_region()?;
-            let all = region.address()..region.address() + region.bytes() as Address;
-            (region.storage().is_pinned() && !all.is_empty()).then_some((all, how.access()))
-        };
         let replayable = Self {
             engine: Arc::clone(engine),
             cost: Cost::replay(&graph, captured.copies, engine.now()),
             nodes: graph.nodes,
-            on_host: captured.uses().filter_map(on_host).collect(),
+            on_host,
             priority: 0.into(),
             instance: Mutex::new(Some(Instance {
                 graph,
@@ -78,6 +85,31 @@ impl Replayable {
         };
         destroyed.map(|()| replayable)
     }
+}
+
+/// Fails if a capture uses other host memory than `held`. cudarc's safe calls copy any slice, and a
+/// replay would go on using it after its borrow has ended.
+fn require_held(
+    driver: &dyn Driver,
+    capture: &Capture,
+    held: &[(Range<Address>, Access)],
+) -> Result<()> {
+    for used in driver.captured_host_memory(capture)? {
+        let covers = |(range, access): &(Range<Address>, Access)| {
+            range.start <= used.start
+                && used.end() <= range.end
+                && (*access == Access::Write || !used.write)
+        };
+        if !held.iter().any(covers) {
+            return Err(Error::invalid(format!(
+                "the capture {} {} bytes of host memory that the graph does not hold; copy with \
+                 `Submission::copy` and a `HostBuffer`, or outside the graph",
+                if used.write { "writes" } else { "reads" },
+                used.bytes
+            )));
+        }
+    }
+    Ok(())
 }
 
 impl Drop for Replayable {

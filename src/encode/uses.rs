@@ -29,7 +29,9 @@ impl Encoder {
             return captured.borrow_mut().hold(Arc::clone(resource) as _);
         }
         let mut held = self.held.borrow_mut();
-        let is_it = |(last, _): &(Arc<_>, _)| std::ptr::addr_eq(Arc::as_ptr(last), &**resource);
+        let is_it = |(last, access): &(Arc<_>, _)| {
+            *access == Access::Read && std::ptr::addr_eq(Arc::as_ptr(last), &**resource)
+        };
         if !held.last().is_some_and(is_it) {
             held.push((Arc::clone(resource) as _, Access::Read));
         }

@@ -3,19 +3,21 @@
 //! A wait for a stream records our event on that stream, and all waits for one stream share a
 //! follower, as they finish in order.
 //!
-//! A wait for an event must leave its owner free to destroy it or record it again. So a helper
-//! stream waits for the event, and our event is recorded after that. Events finish in any order, so
-//! each wait has a follower to itself, and a helper with nothing else on it. Creating a stream, or
-//! destroying a busy one, can stall every thread. So when helpers run short, waits share them.
+//! Events finish in any order, so each wait for one has a follower to itself. An event that was given
+//! by value is asked directly. A borrowed one may be destroyed or recorded again, so unless it has
+//! happened, the wait takes a *snapshot*: a helper stream waits for the event, and our event is
+//! recorded after that. Creating a stream, or destroying a busy one, can stall every thread. So when
+//! helpers run short, snapshots share them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::driver::{Bound, Driver, EventRef, Handle, Stream, StreamRef};
+use crate::driver::{Bound, Driver, Event, EventKeeper, EventRef, Handle, Stream, StreamRef};
 use crate::encode::Encoder;
 use crate::runtime::{Phase, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Point, Timeline, Timelines, Trace};
+use crate::track::{Kept, Tracked};
 use crate::{Result, Signal};
 
 /// Each takes half a MiB.
@@ -31,6 +33,8 @@ pub(crate) struct ForeignWaits {
     of_events: Mutex<VecDeque<Follower>>,
     /// Least recently used first.
     helpers: Mutex<Vec<Helper>>,
+    /// It only ever waits, to find out whether an event is part of a capture. Taken only by `drop`.
+    probe: Mutex<Option<Stream>>,
 }
 
 struct Helper {
@@ -73,6 +77,7 @@ impl ForeignWaits {
             of_streams: Mutex::new(Vec::new()),
             of_events: Mutex::new(VecDeque::new()),
             helpers: Mutex::new(Vec::new()),
+            probe: Mutex::new(Some(timelines.engine().driver().create_stream(false)?)),
         };
         for _ in 0..HELPERS {
             let helper = Helper::new(&**timelines.engine().driver())?;
@@ -85,25 +90,60 @@ impl ForeignWaits {
     /// Fails if that work cannot be tracked.
     pub(crate) fn follow<T>(
         &self,
-        signal: &impl Signal,
+        signal: impl Signal,
         label: &'static str,
         finish: impl FnOnce(Encoder) -> T,
     ) -> Result<T> {
         let engine = self.timelines.engine();
         engine.health.require_before(Phase::Failed)?;
-        let handle = signal.describe().handle_for(&**engine.driver())?;
+        let foreign = signal.describe();
+        let handle = foreign.handle_for(&**engine.driver())?;
+        // An error of another context's event would be taken for a fault of this context.
+        let is_of_this_context = foreign.context == Some(engine.driver().context());
         let trace = Trace::new(engine, "foreign", label.into());
         let follower = match handle {
             Handle::Stream(stream) => self.follower_of(stream).map_err(|it| engine.observe(it))?,
             Handle::Event(_) => self.idle_follower(),
         };
         let _opening = follower.opening.lock();
-        let encoder = Encoder::foreign(&follower.timeline, trace)?;
+        let mut encoder = Encoder::foreign(&follower.timeline, trace)?;
         match handle {
             Handle::Stream(stream) => encoder.end_on(stream)?,
-            Handle::Event(event) => self.end_after(event, &encoder)?,
+            Handle::Event(event) => match self.has_happened(event, &encoder) {
+                Some(true) => encoder.end_at_once(),
+                Some(false) if is_of_this_context => {
+                    let raw = event.raw();
+                    match signal.into_owner() {
+                        Ok(owner) => encoder.end_with(self.keep(raw, owner)),
+                        // SAFETY: the signal is still there.
+                        Err(_signal) => self.end_after(unsafe { EventRef::new(raw) }, &encoder)?,
+                    }
+                }
+                _ => self.end_after(event, &encoder)?,
+            },
         }
         Ok(finish(encoder))
+    }
+
+    /// Asks about an event, if that is safe. Asking a captured event would destroy the capture, while
+    /// waiting for it only draws the waiting stream in.
+    fn has_happened(&self, event: EventRef<'_>, encoder: &Encoder) -> Option<bool> {
+        let driver = encoder.engine().driver();
+        let probe = self.probe.lock();
+        let stream = probe.as_ref()?.borrow();
+        // While an earlier capture has the stream, a wait would become part of that capture.
+        driver.refuse_capturing(stream).ok()?;
+        driver.wait(stream, event).ok()?;
+        driver.refuse_capturing(stream).ok()?;
+        driver.query_foreign(event).ok()
+    }
+
+    /// Keeps the event `raw` with its owner, which is then dropped off the workers.
+    fn keep(&self, raw: usize, owner: EventKeeper) -> Event {
+        let (kept, _) = Kept::new(owner.0);
+        kept.held_by(self.timelines.engine());
+        // SAFETY: the owner keeps the event alive.
+        unsafe { Event::given(raw, kept) }
     }
 
     fn new_follower(&self) -> Follower {
@@ -158,7 +198,7 @@ impl ForeignWaits {
             chosen.map_or_else(|| Helper::new(driver), |index| Ok(helpers.remove(index)))
         })?;
         let stream = helper.stream.borrow();
-        // Asking a captured event would destroy the capture. Waiting only draws the helper in.
+
         let waited = encoder.call(|driver, _| {
             driver.wait(stream, event)?;
             driver.refuse_capturing(stream)
@@ -185,10 +225,13 @@ fn best_first(helpers: &[Helper], event: usize) -> impl Iterator<Item = usize> {
 
 impl Drop for ForeignWaits {
     fn drop(&mut self) {
-        let helpers = std::mem::take(self.helpers.get_mut());
+        let helpers = std::mem::take(self.helpers.get_mut()).into_iter();
+        let streams = helpers
+            .map(|helper| helper.stream)
+            .chain(self.probe.get_mut().take());
         self.timelines.engine().defer(Role::Memory, |engine| {
-            let destroy = |it: Helper| engine.driver().destroy_stream(it.stream);
-            helpers.into_iter().map(destroy).fold(Ok(()), Result::and)
+            let destroy = |stream| engine.driver().destroy_stream(stream);
+            streams.map(destroy).fold(Ok(()), Result::and)
         });
     }
 }

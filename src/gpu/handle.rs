@@ -188,7 +188,8 @@ impl Gpu {
         self.compile_with(source, &[]).await
     }
 
-    /// Like [`compile`](Self::compile), with NVRTC options such as `-DTILE=32`.
+    /// Like [`compile`](Self::compile), with NVRTC options such as `-DTILE=32`. The source is one whole
+    /// program, so `-dlto` changes nothing.
     ///
     /// # Cancel safety
     ///

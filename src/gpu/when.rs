@@ -7,12 +7,14 @@ use crate::{Deliver, GpuFuture, Signal};
 impl Gpu {
     /// Returns a future for all the work that an event or a stream stands for right now.
     ///
-    /// It takes the place of `synchronize`. The event may be destroyed or recorded again as soon as
-    /// this returns. A per-thread stream means this thread's, so put no `.await` between the launch
-    /// and this call. Any [payload](Deliver) may be given.
+    /// It takes the place of `synchronize`. A per-thread stream means this thread's, so put no `.await`
+    /// between the launch and this call. Any [payload](Deliver) may be given.
     ///
-    /// Any number of waits may be pending. Those for streams never delay each other, nor do those
-    /// for up to 28 pending events. Past that, a wait for an event may also wait for an earlier one.
+    /// Any number of waits may be pending. Those for streams, for events that have happened, and for
+    /// this context's events that are given by value never delay each other.
+    ///
+    /// A borrowed or shared event may be destroyed or recorded again as soon as this returns, so its
+    /// wait takes a snapshot. Past 28 pending snapshots, one may also wait for an earlier one.
     ///
     /// This is a plain call into the driver, so like a launch through cudarc it waits while other
     /// code loads a module, or while a load of ours waits for other code's work.
@@ -39,9 +41,10 @@ impl Gpu {
     ///
     /// let zeros = stream.alloc_zeros::<f32>(1 << 20)?;
     /// let zeros = gpu.when(&stream, Owned::new(zeros)).await?;
+    /// gpu.when(stream.record_event(None)?, ()).await?;
     /// # Ok(()) }
     /// ```
-    pub fn when<D: Deliver>(&self, signal: &impl Signal, mut payload: D) -> GpuFuture<D> {
+    pub fn when<D: Deliver>(&self, signal: impl Signal, mut payload: D) -> GpuFuture<D> {
         let engine = self.engine();
         let followed = self.0.foreign.follow(signal, "when", |encoder| {
             Visit::attach(&mut payload, &encoder);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys};
 
-use crate::driver::{Context, EventRef, Foreign, Handle, StreamRef};
+use crate::driver::{Context, EventKeeper, EventRef, Foreign, Handle, StreamRef};
 use crate::{ForeignStream, Signal};
 
 /// A raw `CUevent`, as a [`Signal`].
@@ -70,6 +70,10 @@ impl Signal for RawStream {
 impl Signal for CudaEvent {
     fn describe(&self) -> Foreign<'_> {
         describe(Some(self.context()), Handle::Event(event_ref(self)))
+    }
+
+    fn into_owner(self) -> Result<EventKeeper, Self> {
+        Ok(EventKeeper(Box::new(self)))
     }
 }
 

@@ -71,6 +71,10 @@ impl Kernel {
             let mut list = ArgList::new(encoder, params);
             list.module = Some(&*self.0.code);
             encoder.track(Arc::clone(&self.0.code) as _, Use::Read)?;
+            if self.0.code.variables.have_buffers() {
+                // A use of a variable holds the module as written, which says nothing of a kernel.
+                encoder.hold(&self.0.code);
+            }
             args.lend(&mut list, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
                 if has_token || all.params.has_unordered_memory() {

@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::channel::oneshot;
@@ -21,6 +22,9 @@ const UNLOAD_PATIENCE: Nanos = 1000 * MILLISECOND;
 /// The tasks that one drain held get this long to submit before the next.
 const REST: Nanos = 2 * MILLISECOND;
 
+/// Once the queues have been held for this long, the calls that are left wait for the next drain.
+const LONGEST_HOLD: Nanos = 8 * MILLISECOND;
+
 type Unload = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
 type Loaded = Box<dyn Any + Send>;
@@ -32,6 +36,8 @@ struct Load {
 
 pub(crate) struct Loader {
     pub(crate) timelines: Arc<Timelines>,
+    /// The size of each thread's stack on the device, when it was last asked or set.
+    pub(super) stack_size: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -50,6 +56,7 @@ impl Loader {
     pub(crate) fn new(timelines: &Arc<Timelines>) -> Arc<Self> {
         Arc::new(Self {
             timelines: Arc::clone(timelines),
+            stack_size: 0.into(),
             state: Mutex::new(State::default()),
         })
     }
@@ -71,7 +78,7 @@ impl Loader {
         Ok(*loaded.downcast().expect("it is what the call gave"))
     }
 
-    /// The same, for nobody. If the `Gpu` fails first, `call` is leaked.
+    /// Like `load`, but no task waits for the result. If the `Gpu` fails first, `call` is leaked.
     pub(crate) fn unload(
         self: &Arc<Self>,
         call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
@@ -153,16 +160,30 @@ impl Loader {
     fn make_all(self: &Arc<Self>, drain: Option<Drain>) -> Result<()> {
         let engine = self.engine();
         let mut state = self.state.lock();
-        let unloads = std::mem::take(&mut state.unloads);
-        let loads = std::mem::take(&mut state.loads);
+        let mut unloads = std::mem::take(&mut state.unloads).into_iter();
+        let mut loads = std::mem::take(&mut state.loads).into_iter();
         drop(state);
-        let unloaded = unloads.into_iter().map(|unload| unload(engine));
-        let unloaded = unloaded.fold(Ok(()), Result::and);
-        let wanted = loads.into_iter().filter(|it| !it.answer.is_canceled());
-        let loaded: Vec<_> = wanted.map(|it| ((it.call)(), it.answer)).collect();
+        let end = engine.now() + LONGEST_HOLD;
+        let mut unloaded = Ok(());
+        for unload in unloads.by_ref() {
+            unloaded = unloaded.and(unload(engine));
+            if engine.now() > end {
+                break;
+            }
+        }
+        // At least one is made, so that a stream of unloads cannot starve the loads.
+        let mut loaded = Vec::new();
+        for load in loads.by_ref().filter(|load| !load.answer.is_canceled()) {
+            loaded.push(((load.call)(), load.answer));
+            if engine.now() > end {
+                break;
+            }
+        }
         let held_any = engine.counters.waiting.load(Relaxed) > 0;
         drop(drain);
         self.change(|state| {
+            state.unloads.splice(..0, unloads);
+            state.loads.splice(..0, loads);
             state.is_served = false;
             state.rest_until = if held_any { engine.now() + REST } else { 0 };
         });

@@ -3,8 +3,10 @@
 mod args;
 mod dynamic;
 mod launch;
+mod load;
 mod loader;
 mod module;
+mod stack;
 mod variable;
 
 pub use args::{Arg, Args, ByValue};

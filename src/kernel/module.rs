@@ -3,20 +3,19 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
 use super::Loader;
-use crate::driver::cuda::PendingCall;
-use crate::driver::{self, Bound, Function, Image, Program};
-use crate::driver::{canonical_name, mangled_prefix, source_text};
+use super::variable::Variables;
+use crate::driver::{self, Bound, DeclaredVariables, Function, canonical_name, mangled_prefix};
 use crate::error::code::NOT_FOUND;
-use crate::runtime::{Engine, Role, span};
-use crate::sync::{Mutex, contain};
+use crate::runtime::{Engine, Role};
+use crate::sync::contain;
 use crate::timeline::{Access, Point, Resource};
-use crate::track::{Marks, Region, Tracked};
-use crate::{Error, ErrorKind, Result};
+use crate::track::{Marks, Tracked};
+use crate::{Error, Result};
 
 /// Code on the device, from [`Gpu::load`](crate::Gpu::load) or
 /// [`Gpu::compile`](crate::Gpu::compile).
@@ -46,10 +45,10 @@ pub(super) struct Code {
     pub(super) owner: Option<Owner>,
     /// Found while loading, because asking the driver later would wait for any other load. Absent
     /// if the driver cannot list them.
-    functions: Option<HashMap<String, Function>>,
+    pub(super) functions: Option<HashMap<String, Function>>,
     /// The symbol of each kernel or variable that was compiled by its C++ name.
-    symbols: HashMap<String, String>,
-    pub(super) variables: Mutex<HashMap<String, Weak<Region>>>,
+    pub(super) symbols: HashMap<String, String>,
+    pub(super) variables: Variables,
     /// A kernel may use any variable, unseen. So kernels count as reading the module, and other
     /// uses of a variable as writing it.
     marks: CachePadded<Marks>,
@@ -57,8 +56,8 @@ pub(super) struct Code {
 
 impl Resource for Code {
     fn depend_on(&self, sources: &[Point], access: Access) {
-        if access == Access::Write {
-            self.marks.add_sources(sources);
+        if access == Access::Read {
+            self.kernel_depends_on(sources);
         }
     }
 }
@@ -76,13 +75,13 @@ pub(super) enum Owner {
 }
 
 impl Code {
-    fn new(loader: &Arc<Loader>, owner: Owner) -> Self {
+    pub(super) fn new(loader: &Arc<Loader>, owner: Owner, variables: DeclaredVariables) -> Self {
         Self {
             loader: Arc::clone(loader),
             owner: Some(owner),
             functions: None,
             symbols: HashMap::new(),
-            variables: Mutex::new(HashMap::new()),
+            variables: Variables::new(variables),
             marks: Marks::unborrowed().into(),
         }
     }
@@ -111,7 +110,7 @@ impl Code {
 }
 
 /// The same for all spellings of a C++ name.
-fn key(name: &str) -> String {
+pub(super) fn key(name: &str) -> String {
     canonical_name(name).trim_start_matches('&').into()
 }
 
@@ -145,93 +144,15 @@ impl Drop for Code {
 }
 
 impl Module {
-    pub(crate) async fn compile(
-        loader: &Arc<Loader>,
-        source: Vec<u8>,
-        kernels: &[&str],
-        options: &[&str],
-    ) -> Result<Self> {
-        if let Some(text) = options
-            .iter()
-            .chain(kernels)
-            .find(|text| text.contains('\0'))
-        {
-            return Err(Error::invalid(format!(
-                "the option or name {text:?} has a NUL"
-            )));
-        }
-        let engine = loader.engine();
-        let pending = PendingCall::new();
-        engine.health.admitting()?;
-        let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
-        let span = span!("compile", source_bytes = source.len());
-        let kernels = names.clone();
-        let options = options.iter().map(|&it| it.into()).collect();
-        let compile = move |engine: &Arc<Engine>| {
-            let driver = engine.driver();
-            let _pending = pending;
-            let source = source_text(&source, "CUDA C")?;
-            driver.compile(&Program {
-                source,
-                options,
-                kernels,
-            })
-        };
-        let compiled = engine.call_unless_dropped(Role::Compiler, compile)?.await?;
-        drop(span);
-        let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
-        let loaded = Self::load(loader, compiled.image, symbols.collect()).await;
-        loaded.map_err(|error| match (error.kind(), compiled.mismatch) {
-            (ErrorKind::Compile, Some(cause)) => error.with_detail(cause),
-            _ => error,
-        })
-    }
-
-    pub(crate) async fn load(
-        loader: &Arc<Loader>,
-        image: Vec<u8>,
-        symbols: HashMap<String, String>,
-    ) -> Result<Self> {
-        let engine = loader.engine();
-        engine.health.admitting()?;
-        let prepare = move |engine: &Arc<Engine>| match Image::check(image)? {
-            image if image.is_ptx() => engine
-                .driver()
-                .assemble(image)
-                .map_err(|it| engine.observe(it).during("loading a module")),
-            image => Ok(image),
-        };
-        let image = engine.call_unless_dropped(Role::Compiler, prepare)?.await?;
-        let owner = Arc::clone(loader);
-        let load = move || {
-            Self::load_here(&owner, &image, symbols)
-                .map_err(|error| error.during("loading a module"))
-        };
-        loader.load(load).await
-    }
-
-    /// Does all that a kernel's first launch would otherwise wait for the device to do.
-    fn load_here(
-        loader: &Arc<Loader>,
-        image: &Image,
-        symbols: HashMap<String, String>,
-    ) -> Result<Self> {
-        let driver = loader.engine().driver();
-        let module = driver.load(image)?;
-        let functions = driver.functions(&module);
-        let mut code = Code::new(loader, Owner::Ours(module));
-        code.symbols = symbols;
-        code.functions = functions?.map(HashMap::from_iter);
-        let all = code.functions.iter().flat_map(HashMap::values);
-        driver.reserve_stack(all.map(|it| it.stack_bytes).max().unwrap_or(0))?;
-        Ok(Self(Arc::new(code)))
-    }
-
     /// Finds a kernel by name, such as `scale` or `math::scale`.
     ///
     /// A template or an overload must have been named to
     /// [`Gpu::compile_kernels`](crate::Gpu::compile_kernels). With a driver before CUDA 12.4, so
     /// must any other kernel that is not `extern "C"`.
+    ///
+    /// A kernel with over 2 KiB of local memory for each thread makes the context's stack grow to
+    /// that, which takes 264 MiB of an H100 for each KiB. The driver does so only on an idle device,
+    /// and new submissions wait until then. So find such a kernel straight after its load.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let engine = self.0.engine();
         let driver = self.0.engine().driver();
@@ -249,6 +170,11 @@ impl Module {
             }
             _ => None,
         };
+        if let Some(function) = &function {
+            self.0
+                .loader
+                .grow_stack_before_next_closure(function.stack_bytes);
+        }
         let kernel = function.map(|function| self.0.kernel(name, function));
         kernel.ok_or_else(|| {
             Error::invalid(format!(
@@ -271,10 +197,11 @@ impl Kernel {
         let loader = Arc::clone(loader);
         let owner = Arc::new(owner);
         let adopt = move |engine: &Arc<Engine>| {
-            let code = Arc::new(Code::new(&loader, Owner::Foreign(Arc::clone(&owner) as _)));
+            let keeper = Owner::Foreign(Arc::clone(&owner) as _);
+            let code = Arc::new(Code::new(&loader, keeper, DeclaredVariables::default()));
             loader.timelines.room().paused(|| {
                 let function = ready(engine, &owner)?;
-                engine.driver().reserve_stack(function.stack_bytes)?;
+                loader.grow_stack(function.stack_bytes)?;
                 Ok(code.kernel(name, function))
             })
         };

@@ -60,13 +60,13 @@ impl Drop for Joining<'_> {
 impl Communicator {
     /// Joins as `rank`, counted from 0, and waits until all `ranks` have joined with this `id`.
     ///
-    /// NCCL loads its kernels meanwhile, which waits for the device and can stall other tasks'
-    /// launches. It gives up after ten minutes; for less, use a timeout.
+    /// A `Gpu`'s first join loads NCCL's kernels, and so waits for an idle device as a
+    /// [load](crate::Gpu::load) does. It gives up after ten minutes; for less, use a timeout.
     ///
     /// # Errors
     ///
-    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NCCL. Each rank needs a
-    /// `Gpu` of its own.
+    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NCCL, or
+    /// `NCCL_COMM_BLOCKING` is 1. Each rank needs a `Gpu` of its own.
     ///
     /// # Cancel safety
     ///
@@ -134,7 +134,8 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// If the communicator has failed, this waits for the abort, and then gives the cause.
+    /// If the communicator has failed, this waits for the abort, and then gives the cause. NCCL may
+    /// wait for the other ranks of this host to close too, and that fails at the deadline.
     ///
     /// # Cancel safety
     ///

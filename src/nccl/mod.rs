@@ -30,6 +30,7 @@ mod communicator;
 mod future;
 mod group;
 mod id;
+mod lifecycle;
 mod receipts;
 mod serve;
 mod shared;

@@ -7,6 +7,9 @@
 //!
 //! A word is a hash of all calls between those ranks so far. That keeps stale data from passing, and
 //! also finds ranks that are out of step.
+//!
+//! A rank knows when it has aborted, so it needs no receipt from itself. A plain communicator has none
+//! at all, as its peers would take one for their next call.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -93,23 +96,30 @@ pub(super) struct ReceiptExchange {
 }
 
 impl Receipt {
-    /// Takes memory that the submission holds, and enqueues no exchange yet. `group` is not empty.
+    /// Takes memory that the submission holds, and enqueues no exchange yet. It gives nothing if no
+    /// other rank takes part.
     pub(super) fn new(
         encoder: &Encoder,
         pools: &Pools,
         hashes: &mut Hashes,
         group: &[Exchange],
+        rank: usize,
         ranks: usize,
-    ) -> Result<(Self, ReceiptExchange)> {
+    ) -> Result<Option<(Self, ReceiptExchange)>> {
         let mut all = BTreeSet::new();
         for exchange in group {
             match hashes.add(exchange) {
+                Between::All if ranks == 1 => {}
+                Between::To(peer) | Between::From(peer) if peer == rank => {}
                 Between::All => all.extend([Between::All]),
                 // The sender must learn that its data was received, too.
                 Between::To(peer) | Between::From(peer) => {
                     all.extend([Between::To(peer), Between::From(peer)])
                 }
             }
+        }
+        if all.is_empty() {
+            return Ok(None);
         }
         let bytes = all.len() * WORD;
         let mut receipt = Self {
@@ -154,7 +164,7 @@ impl Receipt {
             on_host: [half(0), half(1)],
             on_device: Extent::new(on_device, bytes, true),
         };
-        Ok((receipt, exchange))
+        Ok(Some((receipt, exchange)))
     }
 
     fn words(&self) -> &[AtomicU64] {

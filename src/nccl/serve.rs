@@ -12,18 +12,22 @@ use super::Id;
 use super::call::Call;
 use super::receipts::{Hashes, Receipt};
 use super::shared::{Judge, LAST, Shared};
+use crate::driver::StreamRef;
 use crate::driver::nccl::{Exchange, Pattern, Rank};
 use crate::encode::{Cost, Encoder};
 use crate::timeline::{Kind, Watcher};
-use crate::{ErrorKind, GpuFuture, Result};
+use crate::{GpuFuture, Result};
 
-/// The shortest and the longest sleep while NCCL is enqueueing. It takes long when it connects.
-const NAPS: [Duration; 2] = [Duration::from_micros(5), Duration::from_millis(1)];
+/// NCCL enqueues a group within this time, unless it has to connect. A sleep would add to that.
+const USUAL_ENQUEUE: Duration = Duration::from_micros(200);
+/// The longest sleep while NCCL connects.
+const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 pub(super) struct Server {
     shared: Arc<Shared>,
     calls: UnboundedReceiver<Call>,
-    hashes: Hashes,
+    /// Absent in a plain communicator.
+    hashes: Option<Hashes>,
     /// The position of the last call that was issued, and of the last that had a receive.
     last: u64,
     last_receive: u64,
@@ -41,7 +45,7 @@ impl Server {
         let mut server = Self {
             shared: Arc::clone(&shared),
             calls,
-            hashes: Hashes::default(),
+            hashes: id.has_receipts().then(Hashes::default),
             last: joining,
             last_receive: 0,
         };
@@ -68,12 +72,7 @@ impl Server {
 
     async fn serve(&mut self, id: Id) -> Result<()> {
         let shared = Arc::clone(&self.shared);
-        let rank = shared
-            .engine()
-            .driver()
-            .join(id.as_bytes(), shared.rank, shared.ranks)?;
-        *shared.library() = Some(rank);
-        shared.until_ready().await?;
+        shared.join(id).await?;
         shared.judge(self.last);
 
         while let Some(mut call) = self.calls.next().await {
@@ -137,29 +136,40 @@ impl Server {
         encoder.after(&call.verdict)?;
         encoder.hold(&Arc::new(Judge(Arc::clone(shared), self.last)));
         let mut group = call.claim(encoder)?;
-        if group.is_empty() {
-            return Ok(());
-        }
         let pools = &shared.queue.0.pools;
-        let (receipt, exchange) =
-            Receipt::new(encoder, pools, &mut self.hashes, &group, shared.ranks)?;
+        let receipt = match &mut self.hashes {
+            Some(hashes) => {
+                Receipt::new(encoder, pools, hashes, &group, shared.rank, shared.ranks)?
+            }
+            None => None,
+        };
+        let (receipt, exchange) = receipt.unzip();
         shared.state.lock().receipts.push_back((self.last, receipt));
-        group.retain(|exchange| exchange.count > 0);
-        shared.enqueue_group(encoder, &group)?;
+        // A plain peer waits even for an empty send or receive.
+        let is_awaited = |exchange: &Exchange| {
+            self.hashes.is_none()
+                && matches!(exchange.pattern, Pattern::Send(_) | Pattern::Receive(_))
+        };
+        group.retain(|exchange| exchange.count > 0 || is_awaited(exchange));
+        if !group.is_empty() {
+            shared.enqueue_group(encoder, &group)?;
+        }
         call.renew_outputs();
-        exchange.enqueue(encoder, |group| shared.enqueue_group(encoder, group))
+        exchange.map_or(Ok(()), |exchange| {
+            exchange.enqueue(encoder, |group| shared.enqueue_group(encoder, group))
+        })
     }
 }
 
 impl Shared {
-    fn with_rank<T>(&self, call: impl FnOnce(&mut dyn Rank) -> Result<T>) -> Result<T> {
+    pub(super) fn with_rank<T>(&self, call: impl FnOnce(&mut dyn Rank) -> Result<T>) -> Result<T> {
         let mut library = self.library();
         self.check()?;
         call(&mut **library.as_mut().expect("only a failure ends it early"))
     }
 
     /// The poller asks NCCL meanwhile.
-    async fn until_ready(&self) -> Result<()> {
+    pub(super) async fn until_ready(&self) -> Result<()> {
         while !self.with_rank(|rank| rank.is_ready())? {
             self.state.lock().awaits_ready = true;
             self.ready.notified().await;
@@ -170,35 +180,30 @@ impl Shared {
     /// Blocks until NCCL has enqueued the group, or the communicator has failed.
     fn enqueue_group(&self, encoder: &Encoder, group: &[Exchange]) -> Result<()> {
         let bytes = group.iter().map(|it| it.from.bytes as u64).sum();
-        encoder.enqueue(Cost::plain(bytes).long(), |_, stream| {
-            self.with_rank(|rank| {
-                // SAFETY: the submission holds the memory, and its timeline the stream.
-                unsafe { rank.issue(group, stream) }?;
-                let started = Instant::now();
-                while !rank.is_ready()? {
-                    self.check()?;
-                    std::thread::sleep((started.elapsed() / 8).clamp(NAPS[0], NAPS[1]));
-                }
-                Ok(())
-            })
+        // SAFETY: the submission holds the memory, and its timeline the stream.
+        encoder.enqueue(Cost::plain(bytes).long(), |_, stream| unsafe {
+            self.issue(group, stream)
         })
     }
 
-    /// That waits for the device, so it is done as a load is. A shutdown refuses those, and empties
-    /// the device itself.
-    async fn destroy(self: &Arc<Self>) -> Result<()> {
-        let shared = Arc::clone(self);
-        let destroy = move || {
-            shared
-                .library()
-                .take()
-                .map_or(Ok(()), |rank| rank.destroy())
-        };
-        match self.queue.0.loader.load(destroy.clone()).await {
-            Err(error) if error.kind() == ErrorKind::Shutdown => {
-                self.queue.timeline().room().device().paused(destroy)
+    /// Like `enqueue_group`, on any stream.
+    ///
+    /// # Safety
+    ///
+    /// As for `Rank::issue`.
+    pub(super) unsafe fn issue(&self, group: &[Exchange], stream: StreamRef<'_>) -> Result<()> {
+        self.with_rank(|rank| {
+            // SAFETY: the caller's promise.
+            unsafe { rank.issue(group, stream) }?;
+            let started = Instant::now();
+            while !rank.is_ready()? {
+                self.check()?;
+                match started.elapsed() {
+                    waited if waited < USUAL_ENQUEUE => std::thread::yield_now(),
+                    waited => std::thread::sleep((waited / 8).min(LONGEST_NAP)),
+                }
             }
-            destroyed => destroyed,
-        }
+            Ok(())
+        })
     }
 }

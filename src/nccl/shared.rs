@@ -34,7 +34,7 @@ pub(super) struct Shared {
     library: std::sync::Mutex<Option<Box<dyn Rank>>>,
     pub(super) ready: Notify,
     /// The communicator's own thread may be blocked in the driver, behind the kernel to be aborted.
-    aborter: Pool,
+    pub(super) aborter: Pool,
     pub(super) state: Mutex<State>,
 }
 
@@ -43,8 +43,8 @@ pub(super) struct State {
     called: u64,
     passed: u64,
     has_failed: bool,
-    /// Those of the calls that are on the stream, with their positions.
-    pub(super) receipts: VecDeque<(u64, Receipt)>,
+    /// The position of each call that is on the stream, with its receipt if it has one.
+    pub(super) receipts: VecDeque<(u64, Option<Receipt>)>,
     pub(super) deadline: Duration,
     /// When the oldest position without a verdict became the oldest.
     since: Nanos,
@@ -180,7 +180,9 @@ impl Shared {
         }
         let ended = state.receipts.partition_point(|(its, _)| *its <= position);
         let ended: Vec<_> = state.receipts.drain(..ended).collect();
-        let wrong = ended.iter().find(|(_, receipt)| !receipt.is_right());
+        let wrong = ended
+            .iter()
+            .find(|(_, receipt)| receipt.as_ref().is_some_and(|receipt| !receipt.is_right()));
         state.has_failed = wrong.is_some();
         state.passed = state.passed.max(wrong.map_or(position, |(its, _)| its - 1));
         state.since = self.engine().now();
@@ -218,7 +220,10 @@ impl Shared {
             return;
         };
         let receipts = std::mem::take(&mut self.state.lock().receipts);
-        receipts.iter().for_each(|(_, receipt)| receipt.clear());
+        receipts
+            .iter()
+            .flat_map(|(_, receipt)| receipt)
+            .for_each(Receipt::clear);
         let room = self.queue.timeline().room().device();
         if let Err(error) = room.paused(|| rank.abort()) {
             self.engine().report(error);

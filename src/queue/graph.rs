@@ -31,7 +31,8 @@ impl Queue {
     /// A graph can hold launches, copies and fills, foreign calls on [`Submission::stream`], and
     /// values given to [`Submission::keep`]. What it allocates is allocated once, and kept for all
     /// replays. If it uses host buffers, replay it with [`Submission::replay_with`]. Wait for other
-    /// work outside it. The graph does not keep a foreign call's own operands alive.
+    /// work outside it. The graph does not keep a foreign call's own operands alive, so a capture in
+    /// which one copies other host memory is refused.
     ///
     /// Making the graph may wait for the device, and other tasks' submissions wait meanwhile. So
     /// capture at start-up.

@@ -9,18 +9,12 @@ use crate::{Error, Result};
 
 /// A thread that is not resident ends after this long without a job. Starting one takes 100 µs.
 const LINGER: Nanos = 100 * MILLISECOND;
-/// NVRTC and the driver's compiler recurse as deeply as the code nests, by 1.6 KiB for each
-/// `else if`, and an overflow aborts the process. Only the pages that they touch take memory.
-const COMPILER_STACK: usize = 256 << 20;
 
 pub(super) type Job = Box<dyn FnOnce() + Send>;
 
 /// Starts a thread that is never joined. Linux shows the first 15 bytes of its name.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let mut builder = std::thread::Builder::new().name(format!("gpu-{name}"));
-    if matches!(name, "compiler" | "loader") {
-        builder = builder.stack_size(COMPILER_STACK);
-    }
+    let builder = std::thread::Builder::new().name(format!("gpu-{name}"));
     match builder.spawn(body) {
         Ok(_) => Ok(()),
         Err(error) => Err(Error::other(error).during(format_args!("starting the {name} thread"))),

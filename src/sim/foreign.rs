@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUstreamCaptureMode;
 
 use super::{Hold, Simulator};
 use crate::driver::sim::{Command, Device, Simulated};
-use crate::driver::{self, Bound, CaptureMode, Driver, Foreign, Handle, StreamRef};
+use crate::driver::{self, Bound, CaptureMode, Driver, EventKeeper, Foreign, Handle, StreamRef};
 use crate::{ForeignStream, Gpu, Result, Signal};
 
 /// A stream that stands in for one of cudarc's, from [`Simulator::stream`].
@@ -148,6 +148,10 @@ impl ForeignStream for Stream {}
 impl Signal for Event {
     fn describe(&self) -> Foreign<'_> {
         describe(&*self.driver, Handle::Event(self.raw().borrow()))
+    }
+
+    fn into_owner(self) -> Result<EventKeeper, Self> {
+        Ok(EventKeeper(Box::new(self)))
     }
 }
 

@@ -25,6 +25,6 @@ impl Simulator {
 
     fn silence(&self, rank: &Communicator, is_told: bool) {
         self.require_own(rank.queue().engine().driver().family());
-        silence(rank.id().as_bytes(), rank.rank(), is_told);
+        silence(&rank.id().for_nccl(), rank.rank(), is_told);
     }
 }

@@ -35,6 +35,8 @@ pub(crate) fn unissued() -> Error {
 pub(crate) struct Promises {
     /// Spares all other programs the lock.
     were_made: AtomicBool,
+    /// A communicator has joined, so the collectives' kernels have nothing left to load.
+    pub(crate) kernels_are_loaded: AtomicBool,
     latest: Mutex<Vec<Latest>>,
 }
 
@@ -49,6 +51,7 @@ impl Promises {
     pub(crate) fn new() -> Self {
         Self {
             were_made: false.into(),
+            kernels_are_loaded: false.into(),
             latest: Mutex::new(Vec::new()),
         }
     }

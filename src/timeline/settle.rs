@@ -176,7 +176,7 @@ impl Timeline {
             first_done: now.saturating_sub(started),
         };
         state.history.learn(done.kind, forecast, seen);
-        state.spare_events.push_back(done.event);
+        let foreign_event = state.recycle(done.event);
         state.usage.completed += 1;
         if state.in_flight.is_empty() {
             state.usage.become_idle(now);
@@ -190,6 +190,7 @@ impl Timeline {
             drop(state);
         }
 
+        drop(foreign_event);
         // Whoever sees the work done should find its scratch memory free.
         for (held, _) in done.held {
             held.release();
@@ -250,8 +251,8 @@ impl Timeline {
                 drop(state);
                 return self.wake_watchers(u64::MAX);
             };
-            state.spare_events.push_back(lost.event);
-            drop(state);
+            let foreign_event = state.recycle(lost.event);
+            drop((state, foreign_event));
             engine.driver().abandon();
             for (held, _) in &lost.held {
                 held.leak(engine, cause, Access::Write);

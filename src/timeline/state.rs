@@ -136,6 +136,15 @@ impl State {
         self.in_flight.get_mut(index as usize)
     }
 
+    /// Keeps an event for a later submission. Other code's is given back, to drop after the lock.
+    pub(super) fn recycle(&mut self, event: Arc<Event>) -> Option<Arc<Event>> {
+        if !event.is_ours() {
+            return Some(event);
+        }
+        self.spare_events.push_back(event);
+        None
+    }
+
     /// Another submission, if any, has become the oldest.
     pub(super) fn start_oldest(&mut self, now: Nanos) {
         let oldest = self.in_flight.front();
@@ -261,7 +270,8 @@ impl Timeline {
     }
 
     pub(crate) fn recycle_event(&self, event: Arc<Event>) {
-        self.state.lock().spare_events.push_back(event);
+        let foreign_event = self.state.lock().recycle(event);
+        drop(foreign_event);
     }
 
     /// Ends an open submission that enqueued nothing, and whose position no mark names.

@@ -79,6 +79,15 @@ impl Drop for Kept {
         drop(state);
         match (value, engine) {
             (value, _) if !self.marks.is_ours() => std::mem::forget(value),
+            // cudarc cannot free a slice that a failed capture allocated, or wait for its events.
+            (mut value @ Some(_), Some(engine)) if self.marks.was_captured() => {
+                engine.defer(Role::Cleanup, move |engine| {
+                    engine
+                        .driver()
+                        .without_stored_errors(&mut || drop(value.take()));
+                    Ok(())
+                });
+            }
             (Some(value), Some(engine)) => engine.defer(Role::Cleanup, move |_| {
                 drop(value);
                 Ok(())

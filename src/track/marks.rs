@@ -260,6 +260,21 @@ impl Marks {
         drop(state);
     }
 
+    /// Makes the resource's sources those of all the `others` together.
+    pub(crate) fn set_sources_from<'a>(&self, others: impl Iterator<Item = &'a Self>) {
+        let sources: Vec<_> = others
+            .flat_map(|other| other.0.lock().marks.clone())
+            .collect();
+        let mut finished = Finished::new();
+        let mut state = self.0.lock();
+        state.marks.iter_mut().for_each(|mark| mark.source = 0);
+        for theirs in &sources {
+            let mark = state.mark_of(&theirs.progress, &mut finished);
+            mark.source = mark.source.max(theirs.source);
+        }
+        drop(state);
+    }
+
     /// All of the resource has been written anew, so its earlier contents no longer matter.
     pub(crate) fn renew(&self) {
         let mut state = self.0.lock();
@@ -362,6 +377,11 @@ impl Marks {
         state.unborrowed = true;
         let graphs = &mut state.graphs[access as usize];
         *graphs = graphs.saturating_add_signed(change);
+    }
+
+    /// Whether a capture has ever used the resource, if it is a kept value.
+    pub(super) fn was_captured(&self) -> bool {
+        self.0.lock().unborrowed
     }
 
     pub(crate) fn count_replay(&self) {

@@ -31,6 +31,12 @@ pub(crate) trait Storage: Send + Sync {
     fn module(&self) -> Option<Arc<dyn Tracked>> {
         None
     }
+    /// The region's contents are wrong if any of these `sources` fails.
+    fn depend_on(&self, _sources: &[Point]) {}
+
+    /// All of the region has been written anew.
+    fn renew(&self) {}
+
     /// Other code will free the region's memory.
     fn forget(&self, _region: &Region) {}
     /// The region that all of this storage's are parts of.
@@ -142,9 +148,7 @@ impl Region {
     /// All of the memory has been written anew.
     pub(crate) fn renew(&self) {
         self.marks.renew();
-        if let Some(module) = self.storage.module() {
-            module.marks().renew();
-        }
+        self.storage.renew();
     }
 
     /// Resolves once no submission conflicts with a use by the host.
@@ -198,6 +202,7 @@ impl Resource for Region {
     fn depend_on(&self, sources: &[Point], access: Access) {
         if access == Access::Write {
             self.marks.add_sources(sources);
+            self.storage.depend_on(sources);
         }
     }
 

@@ -33,7 +33,8 @@ pub enum WaitPolicy {
     /// same as `Adaptive`.
     ///
     /// Tokio shows that a runtime has no I/O driver only by panicking. That panic is caught, but
-    /// runs the panic hook, once for each such runtime. Where panics abort, it aborts.
+    /// runs the panic hook, once for the process: runtimes that are first met after it get
+    /// `Adaptive`. Where panics abort, it aborts.
     #[cfg_attr(panic = "unwind", default)]
     Reactor,
 }

@@ -3,10 +3,11 @@
 //! Tokio's timers count milliseconds, and waiting for a kernel needs tens of microseconds. So on
 //! Linux these are `timerfd`s. Other systems have none, and there the poller does all the waiting.
 
-use std::collections::HashSet;
 use std::io;
 use std::panic::catch_unwind;
-use std::sync::{Arc, LazyLock, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Context;
 
 use tokio::runtime::{Handle, Id};
@@ -41,9 +42,10 @@ impl NapTimers {
         if !has_place(&all) {
             return None;
         }
+        let has_driver = all.iter().any(|timer| timer.runtime == runtime);
         // Making one may run the panic hook, and dropping one a waker's destructor.
         drop(all);
-        let new = Arc::new(NapTimer::new(runtime)?);
+        let new = Arc::new(NapTimer::new(runtime, has_driver)?);
         all = self.0.lock();
         let replaced = match all.iter().position(is_free) {
             _ if all.len() < NAP_TIMERS => None,
@@ -56,21 +58,19 @@ impl NapTimers {
 }
 
 impl NapTimer {
-    /// Tokio cannot be asked whether a runtime has an I/O driver, and panics if it has none. So a
-    /// runtime counts as having none from the start of a try until that succeeds.
-    fn new(runtime: Id) -> Option<Self> {
-        static WITHOUT_DRIVER: LazyLock<std::sync::Mutex<HashSet<Id>>> =
-            LazyLock::new(Default::default);
-        let without_driver = || {
-            WITHOUT_DRIVER
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-        };
-        if std::thread::panicking() || !without_driver().insert(runtime) {
+    /// Tokio cannot be asked whether a runtime has an I/O driver, and panics if it has none. So
+    /// unless that is known, the process makes one try at a time, and none after the first panic.
+    fn new(runtime: Id, has_driver: bool) -> Option<Self> {
+        static TRYING_OR_FAILED: AtomicBool = AtomicBool::new(false);
+        let timer = if has_driver {
+            imp::new()
+        } else if std::thread::panicking() || TRYING_OR_FAILED.swap(true, Acquire) {
             return None;
-        }
-        let timer = catch_unwind(imp::new).ok()?;
-        without_driver().remove(&runtime);
+        } else {
+            let timer = catch_unwind(imp::new).ok()?;
+            TRYING_OR_FAILED.store(false, Release);
+            timer
+        };
         timer.ok().map(|timer| Self { runtime, timer })
     }
 

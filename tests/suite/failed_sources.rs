@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use cuda_await::ErrorKind::Shutdown;
-use cuda_await::{DeviceBuffer, Gpu, Queue, Result};
+use cuda_await::{DeviceBuffer, Gpu, Kernel, Module, Queue, Result, Submission};
 use futures::TryStreamExt;
 
+use crate::rig::kernels::one;
 use crate::rig::running::{Batch, Item, Running};
 use crate::rig::*;
 
@@ -145,5 +146,126 @@ async fn failure_passes_through_parts_graphs_and_channels() -> Result<()> {
     queue.upload_into(&[3, 4], &mut input).await?;
     queue.run(|s| s.replay(&graph)).await?;
     assert_eq!(queue.download(&output).await?, [3, 4]);
+    Ok(())
+}
+
+/// Two variables, and kernels that read both and that write one.
+struct Variables {
+    module: Module,
+    add_up: Kernel,
+    save: Kernel,
+}
+
+impl Variables {
+    async fn new(rig: &Rig) -> Result<Self> {
+        const SOURCE: &str = r#"
+            __device__ unsigned first, second;
+            extern "C" __global__ void add_up(unsigned *sum) { *sum = first + second; }
+            extern "C" __global__ void save(const unsigned *value) { first = *value; }"#;
+        if let Some(simulator) = &rig.simulator {
+            simulator
+                .variable("first", &[0_u32])
+                .variable("second", &[0_u32]);
+        }
+        rig.twin("add_up", |launch| {
+            let sum = launch.variable::<u32>("first")?[0] + launch.variable::<u32>("second")?[0];
+            launch.slice_mut::<u32>(0)?[0] = sum;
+            Ok(())
+        });
+        rig.twin("save", |launch| {
+            launch.variable::<u32>("first")?[0] = launch.slice::<u32>(0)?[0];
+            Ok(())
+        });
+        let module = rig.gpu.compile(SOURCE).await?;
+        Ok(Self {
+            add_up: module.kernel("add_up")?,
+            save: module.kernel("save")?,
+            module,
+        })
+    }
+
+    fn save(&self, s: &Submission, value: &DeviceBuffer<u32>) -> Result<()> {
+        // SAFETY: it reads one value.
+        unsafe { s.launch(&self.save, one(), (value,)) }
+    }
+
+    async fn sum(&self, queue: &Queue) -> Result<u32> {
+        let sum = queue.run(|s| {
+            let mut sum = s.slot::<u32>()?;
+            // SAFETY: it writes one value.
+            unsafe { s.launch(&self.add_up, one(), (&mut sum,)) }.map(|()| sum)
+        });
+        promptly(sum).await
+    }
+
+    async fn set(&self, queue: &Queue, name: &str, value: u32) -> Result<()> {
+        queue
+            .upload_into(&[value], &mut self.module.variable(name).await?)
+            .await
+    }
+}
+
+#[tokio::test]
+async fn kernels_fail_until_the_very_variable_that_failed_is_written_anew() -> Result<()> {
+    let rig = Rig::new().await;
+    let queue = rig.another_queue().await;
+    let variables = Variables::new(&rig).await?;
+    let mut first = variables.module.variable("first").await?;
+    let mut doomed = Doomed::new(&rig, 1).await?;
+    drop(queue.try_submit(|s| s.copy(&doomed.buffer, &mut first))?);
+    drop(first);
+    doomed.fail().await;
+
+    variables.set(&queue, "second", 20).await?;
+    assert_failed(variables.sum(&queue).await);
+    assert_failed(
+        queue
+            .download(&variables.module.variable::<u32>("first").await?)
+            .await,
+    );
+    variables.set(&queue, "first", 1).await?;
+    assert_eq!(variables.sum(&queue).await?, 21);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_kernel_passes_a_failure_on_to_its_modules_variables() -> Result<()> {
+    for way in ["alone", "after a fill", "in a graph"] {
+        let rig = Rig::new().await;
+        let queue = rig.another_queue().await;
+        let variables = Variables::new(&rig).await?;
+        let mut input = queue.upload(&[0]).await?;
+        let mut second = None;
+        if way != "alone" {
+            second = Some(variables.module.variable("second").await?);
+        }
+        let mut work = |s: &Submission, input: &DeviceBuffer<u32>| {
+            second
+                .iter_mut()
+                .try_for_each(|second| s.fill(second, 5_u32))?;
+            variables.save(s, input)
+        };
+        let graph = queue.capture(|s| work(s, &input)).await?;
+        let mut doomed = Doomed::new(&rig, 1).await?;
+        drop(queue.try_submit(|s| s.copy(&doomed.buffer, &mut input))?);
+        drop(queue.try_submit(|s| {
+            if way == "in a graph" {
+                s.replay(&graph)
+            } else {
+                work(s, &input)
+            }
+        })?);
+        doomed.fail().await;
+
+        assert_failed(variables.sum(&queue).await);
+        assert_failed(
+            queue
+                .download(&variables.module.variable::<u32>("first").await?)
+                .await,
+        );
+        variables.set(&queue, "first", 1).await?;
+        variables.set(&queue, "second", 2).await?;
+        assert_eq!(variables.sum(&queue).await?, 3, "{way}");
+    }
     Ok(())
 }

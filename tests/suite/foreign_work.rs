@@ -295,3 +295,45 @@ async fn a_leaked_host_buffer_does_not_use_up_the_pinned_limit() -> Result<()> {
     assert_pending(&mut Box::pin(rig.gpu.host_buffer::<u8>(1)));
     Ok(())
 }
+
+#[tokio::test]
+async fn an_event_that_has_happened_or_is_given_by_value_waits_for_no_other() -> Result<()> {
+    let rig = Rig::new().await;
+    let [stuck, quick] = [(); 2].map(|()| rig.stream());
+    let happened = quick.record();
+    quick.when(&rig.gpu, ()).await?;
+    let (hold, brief_hold) = (stuck.hold(), quick.hold());
+    let events: Vec<_> = (0..40).map(|_| stuck.record()).collect();
+    let mut pending: Vec<_> = events
+        .iter()
+        .map(|event| event.when(&rig.gpu, ()))
+        .collect();
+    pending.extend((0..100).map(|_| stuck.record().into_wait(&rig.gpu)));
+
+    promptly(happened.when(&rig.gpu, ())).await?;
+    let mut given = quick.record().into_wait(&rig.gpu);
+    rig.settle().await;
+    assert_pending(&mut given);
+    drop(brief_hold);
+    promptly(given).await?;
+    pending.iter_mut().for_each(assert_pending);
+    drop(hold);
+    promptly(try_join_all(pending)).await?;
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+async fn a_captured_event_that_is_given_by_value_is_refused_and_breaks_no_capture() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let stream = rig.stream();
+    stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL);
+    for _ in 0..2 {
+        assert_error(
+            stream.record().into_wait(&rig.gpu).await,
+            InvalidInput,
+            "captured",
+        );
+    }
+    stream.end_capture_and_replay();
+    promptly(stream.record().into_wait(&rig.gpu)).await
+}

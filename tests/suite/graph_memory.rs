@@ -233,3 +233,62 @@ async fn a_value_that_a_capture_owns_is_dropped_with_the_graph() -> Result<()> {
     eventually(1, || drops.count()).await;
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_capture_is_refused_if_cudarc_copies_host_memory_that_it_does_not_hold() -> Result<()> {
+    let rig = Rig::real().await;
+    let mut x = rig.queue.upload(&[7_u32; 4]).await?;
+    let mut plain = [0_u32; 4];
+    let mut host = rig.gpu.host_buffer::<u32>(4).await?;
+    for slice in [&mut plain[..], host.write().await?] {
+        let down = rig
+            .queue
+            .capture(|s| Ok(s.stream()?.memcpy_dtoh(&s.device_ref(&x)?, slice)?));
+        assert_error(down.await, InvalidInput, "writes 16 bytes of host memory");
+        let up = rig
+            .queue
+            .capture(|s| Ok(s.stream()?.memcpy_htod(slice, &mut s.device_mut(&mut x)?)?));
+        assert_error(up.await, InvalidInput, "reads 16 bytes of host memory");
+    }
+    // The graph holds this buffer, but only to read it.
+    let half_held = rig.queue.capture(|s| {
+        s.copy(&host, &mut x)?;
+        Ok(s.stream()?
+            .memcpy_dtoh(&s.device_ref(&x)?, host.try_write()?)?)
+    });
+    assert_error(half_held.await, InvalidInput, "writes 16 bytes");
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_slice_that_a_capture_kept_is_dropped_with_no_error_for_cudarcs_next_call() -> Result<()>
+{
+    let rig = Rig::real().await;
+    let mut x = rig.queue.upload(&[7_u32; 4]).await?;
+    for (fails, replays) in [(false, 0), (false, 2), (true, 0)] {
+        let drops = Drops::default();
+        let graph = rig.queue.capture(|s| {
+            let stream = s.stream()?;
+            let (zeros, _) = s.keep((stream.alloc_zeros::<u32>(4)?, drops.token()));
+            stream.memcpy_dtod(zeros, &mut s.device_mut(&mut x)?)?;
+            if fails {
+                Err(cuda_await::Error::other("given up"))
+            } else {
+                Ok(())
+            }
+        });
+        let graph = graph.await;
+        for _ in 0..replays {
+            rig.queue.run(|s| s.replay(graph.as_ref().unwrap())).await?;
+        }
+        drop(graph);
+        eventually(1, || drops.count()).await;
+        rig.settle().await;
+        rig.gpu.context()?.check_err()?;
+        let expected = if replays > 0 || fails { 0 } else { 7 };
+        assert_eq!(rig.queue.download(&x).await?, [expected; 4]);
+    }
+    rig.assert_usable().await
+}

@@ -25,6 +25,7 @@ mod fairness;
 mod faults;
 mod files;
 mod finding_kernels;
+mod footprint;
 mod foreign_work;
 #[cfg(unix)]
 mod forking;

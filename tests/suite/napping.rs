@@ -190,6 +190,10 @@ async fn every_policy_works_with_no_io_driver_and_only_reactor_runs_the_panic_ho
             on_a_thread(move || bare().block_on(wait)).await?,
             Some(STOPPED)
         );
+        for _ in 0..3 {
+            let held = Held::new(&rig).await?;
+            on_a_thread(move || bare().block_on(held.finish())).await?;
+        }
         let expected = policy == WaitPolicy::Reactor && cfg!(target_os = "linux");
         assert_eq!(PANICS.swap(0, SeqCst), usize::from(expected), "{policy:?}");
     }

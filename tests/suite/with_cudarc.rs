@@ -206,8 +206,8 @@ async fn raw_handles_are_used_and_never_destroyed() -> Result<()> {
         let hold = DEVICE.hold(&stream);
         let event = stream.record_event(None)?;
         let mut waits = [
-            gpu.when(&RawEvent::new(event.cu_event()), ()),
-            gpu.when(&RawStream::new(stream.cu_stream()), ()),
+            gpu.when(RawEvent::new(event.cu_event()), ()),
+            gpu.when(RawStream::new(stream.cu_stream()), ()),
             queue.try_submit(|s| s.stream().map(drop))?,
         ];
         waits.iter_mut().for_each(assert_pending);

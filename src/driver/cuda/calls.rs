@@ -9,12 +9,14 @@ use cudarc::driver::sys;
 
 use super::exit::{self, Call};
 use super::{Cuda, call, context, graph, launch, module, nvrtc, pool};
+use crate::driver::handles::EventOwner;
 #[cfg(feature = "nccl")]
 use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
-    Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module,
-    Node, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Library,
+    Module, Node, OccupancyCache, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef,
+    query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
@@ -148,13 +150,13 @@ impl Driver for Cuda {
         let mut raw = ptr::null_mut();
         let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         safe_call!(cuEventCreate(&mut raw, if timed { 0 } else { untimed }))?;
-        Ok(Event(raw as usize, None))
+        Ok(Event(raw as usize, EventOwner::Ours))
     }
 
     fn destroy_event(&self, event: Event) -> Result<()> {
         match event.1 {
-            Some(_owner) => Ok(()),
-            None => safe_call!(cuEventDestroy_v2(event.0 as _)),
+            EventOwner::Ours => safe_call!(cuEventDestroy_v2(event.0 as _)),
+            _ => Ok(()),
         }
     }
 
@@ -169,7 +171,8 @@ impl Driver for Cuda {
     fn query(&self, event: &Event) -> Result<bool> {
         // A query says "done" of an event that was never recorded, but timing it is an error.
         let is_unrecorded = |error: Error| error.driver_code() == Some(INVALID_HANDLE);
-        if event.1.is_some() && self.elapsed(event, event).is_err_and(is_unrecorded) {
+        let awaits_record = matches!(event.1, EventOwner::Recorder { .. });
+        if awaits_record && self.elapsed(event, event).is_err_and(is_unrecorded) {
             return Ok(false);
         }
         // SAFETY: the event is borrowed.
@@ -240,13 +243,7 @@ impl Driver for Cuda {
     }
 
     fn is_device_memory(&self, address: Address) -> Result<bool> {
-        let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-        let mut kind = 0_u32;
-        // Unlike the call for one attribute, this answers zero for an address that it does not
-        // know.
-        let mut answer = (&raw mut kind).cast();
-        safe_call!(cuPointerGetAttributes(1, &mut name, &mut answer, address))?;
-        Ok(kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
+        Ok(super::memory_type(address)? == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
     }
 
     fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
@@ -269,8 +266,16 @@ impl Driver for Cuda {
     }
 
     unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
+        let by_engine = || {
+            Ok::<_, Error>(self.is_device_memory(to.start)? || self.is_device_memory(from.start)?)
+        };
         // SAFETY: the trait's contract.
-        unsafe { self.own().kernels.copy(to, from.start, on) }
+        unsafe {
+            match self.kernels() {
+                Err(_) if by_engine()? => self.copy(to, from, on),
+                kernels => kernels?.copy(to, from.start, on),
+            }
+        }
     }
 
     unsafe fn copy_peer(
@@ -303,8 +308,7 @@ impl Driver for Cuda {
     ) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe {
-            self.own()
-                .kernels
+            self.kernels()?
                 .copy_rows(to, from, [width, rows], on_host, stream)
         }
     }
@@ -319,31 +323,39 @@ impl Driver for Cuda {
     ) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe {
-            self.own()
-                .kernels
+            self.kernels()?
                 .copy_spans([to, from, table], on_host, stream)
         }
     }
 
     unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { self.own().kernels.fill(to, element, stream) }
+        unsafe {
+            match self.kernels() {
+                Ok(kernels) => kernels.fill(to, element, stream),
+                Err(cause) => super::kernels::memset(to, element, stream).unwrap_or(Err(cause)),
+            }
+        }
     }
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
         nvrtc::compile(program, self.capabilities.version, self.version)
     }
 
-    fn assemble(&self, image: Image) -> Result<Image> {
-        module::assemble(image)
+    fn assemble(&self, image: Image) -> Result<Library> {
+        module::assemble(&self.optional, image)
     }
 
-    fn load(&self, image: &Image) -> Result<Module> {
-        module::load(image)
+    fn discard(&self, library: Library) -> Result<()> {
+        module::unload(&self.optional, library)
+    }
+
+    fn load(&self, library: Library) -> Result<Module> {
+        module::load(&self.optional, library)
     }
 
     fn unload(&self, module: Module) -> Result<()> {
-        safe_call!(cuModuleUnload(module.0 as _))
+        module::unload(&self.optional, module.library)
     }
 
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
@@ -351,14 +363,15 @@ impl Driver for Cuda {
     }
 
     fn function(&self, module: &Module, name: &CStr) -> Result<Function> {
+        let function = module::find(module, name)?;
         // SAFETY: the function is of a module that is borrowed.
-        unsafe { module::prepare(&self.optional, module::find(module, name)?) }
+        unsafe { module::prepare(&self.optional, function, &mut OccupancyCache::default()) }
     }
 
     fn variable(&self, module: &Module, name: &CStr) -> Result<Extent> {
         let mut start = 0;
         let mut bytes = 0;
-        let module = module.0 as _;
+        let module = module.raw as _;
         safe_call!(cuModuleGetGlobal_v2(
             &mut start,
             &mut bytes,
@@ -368,14 +381,13 @@ impl Driver for Cuda {
         Ok(Extent::new(start, bytes, true))
     }
 
-    fn reserve_stack(&self, bytes: usize) -> Result<()> {
-        let mut reserved = 0;
-        let stack = sys::CUlimit::CU_LIMIT_STACK_SIZE;
-        safe_call!(cuCtxGetLimit(&mut reserved, stack))?;
-        if bytes > reserved {
-            safe_call!(cuCtxSetLimit(stack, bytes))?;
-        }
-        Ok(())
+    fn stack_size(&self) -> Result<usize> {
+        let mut bytes = 0;
+        safe_call!(cuCtxGetLimit(&mut bytes, sys::CUlimit::CU_LIMIT_STACK_SIZE)).map(|()| bytes)
+    }
+
+    fn set_stack_size(&self, bytes: usize) -> Result<()> {
+        safe_call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, bytes))
     }
 
     unsafe fn launch(
@@ -401,6 +413,18 @@ impl Driver for Cuda {
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture> {
         let mut raw = ptr::null_mut();
         safe_call!(cuStreamEndCapture(stream.0 as _, &mut raw)).map(|()| Capture(raw as usize))
+    }
+
+    fn captured_host_memory(&self, capture: &Capture) -> Result<Vec<Extent>> {
+        graph::host_memory(capture)
+    }
+
+    fn without_stored_errors(&self, drop_value: &mut dyn FnMut()) {
+        let context = self.cudarc();
+        let earlier = context.check_err();
+        drop_value();
+        _ = context.check_err();
+        context.record_err(earlier);
     }
 
     fn destroy_capture(&self, capture: Capture) -> Result<()> {
@@ -434,6 +458,16 @@ impl Driver for Cuda {
     #[cfg(feature = "nccl")]
     fn communicator_id(&self) -> Result<IdBytes> {
         super::nccl::new_id()
+    }
+
+    #[cfg(feature = "nccl")]
+    fn open_nccl(&self) -> Result<()> {
+        super::nccl::open()
+    }
+
+    #[cfg(feature = "nccl")]
+    fn load_nccl(&self) -> Result<()> {
+        super::nccl::load_kernels()
     }
 
     #[cfg(feature = "nccl")]

@@ -13,7 +13,8 @@ use super::library::{self, Optional};
 use super::pinned::Pinning;
 use super::{call, module};
 use crate::driver::{
-    Capabilities, CaptureMode, Context, Driver, Event, Function, GreenContext, Stream,
+    Capabilities, CaptureMode, Context, Driver, Event, Function, GreenContext, OccupancyCache,
+    Stream,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -34,6 +35,8 @@ pub(crate) struct Cuda {
     pub(super) optional: Optional,
     /// A pool of our own, so that the default pool's settings stay the program's.
     pub(super) pool: OnceLock<usize>,
+    /// The other devices that have access to the pool.
+    peers: Mutex<Vec<sys::CUdevice>>,
     pub(super) pinning: Pinning,
     /// Set by `open`, and taken by `drop`.
     own: Option<Own>,
@@ -44,7 +47,8 @@ pub(crate) struct Cuda {
 
 /// The objects that the driver's own calls need.
 pub(super) struct Own {
-    pub(super) kernels: Kernels,
+    /// They are PTX, which a driver with no compiler refuses.
+    kernels: Result<Kernels>,
     /// It carries only the pool's trial, and the uploads of graphs.
     pub(super) stream: Stream,
     /// It happened long ago, so a query can only say whether the context is dead.
@@ -70,6 +74,7 @@ impl Cuda {
                 context: ManuallyDrop::new(context),
                 optional: Optional::find(version),
                 pool: OnceLock::new(),
+                peers: Mutex::default(),
                 own: None,
                 lent_streams: Mutex::default(),
                 abandoned: false.into(),
@@ -77,7 +82,11 @@ impl Cuda {
             let stream = cuda.create_stream(false)?;
             let probe = cuda.create_event(false)?;
             cuda.record(&probe, stream.borrow())?;
-            let kernels = Kernels::load(&cuda.optional)?;
+            let kernels = Kernels::load(&cuda.optional).map_err(|error| {
+                error
+                    .during("this needs the crate's own kernels, which did not load")
+                    .with_kind(ErrorKind::Unavailable)
+            });
             cuda.own = Some(Own {
                 kernels,
                 stream,
@@ -89,6 +98,10 @@ impl Cuda {
 
     pub(super) fn own(&self) -> &Own {
         self.own.as_ref().expect("the context is open")
+    }
+
+    pub(super) fn kernels(&self) -> Result<&Kernels> {
+        self.own().kernels.as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn cudarc(&self) -> &Arc<CudaContext> {
@@ -104,7 +117,13 @@ impl Cuda {
     /// Readies a function that cudarc loaded. *Stalls.*
     pub(crate) fn adopt_function(&self, function: &CudaFunction) -> Result<Function> {
         // SAFETY: the function is borrowed.
-        unsafe { module::describe(&self.optional, function.cu_function()) }
+        unsafe {
+            module::describe(
+                &self.optional,
+                function.cu_function(),
+                &mut OccupancyCache::default(),
+            )
+        }
     }
 
     pub(super) fn green(&self) -> Result<Green> {
@@ -125,6 +144,10 @@ impl Cuda {
         self.lent_streams
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn peers(&self) -> MutexGuard<'_, Vec<sys::CUdevice>> {
+        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn has_lent_stream(&self, green: &GreenContext) -> bool {
@@ -160,10 +183,11 @@ impl Drop for Cuda {
                     self.destroy_stream(own.stream),
                     self.destroy_event(own.probe),
                 );
-                let _ = self.unload(own.kernels.module);
+                let _ = own.kernels.map(|kernels| self.unload(kernels.module));
             }
             // SAFETY: the pool is ours. The driver keeps it until its last allocation is freed.
-            let destroy = |&pool: &usize| unsafe { sys::cuMemPoolDestroy(pool as _) };
+            let destroy =
+                |&pool: &usize| unsafe { super::peers::destroy_pool(pool as _, &self.peers()) };
             let _ = self.pool.get().map(destroy);
         });
         // SAFETY: this is the field's last use. Releasing the context is a driver call too.

@@ -7,8 +7,10 @@
 //! a call runs, and once more when it ends.
 //!
 //! That leaves short gaps, above all while a library is being loaded. But an exit drops its
-//! thread's locals before it runs any handler. So a thread that has asked for a compile, or for the
-//! driver to start, also waits for such calls when it ends.
+//! thread's locals before it runs any handler. So on Linux a local of the main thread waits for the
+//! compiles, and for the driver's start, that have been asked for. The end of any other thread is
+//! seldom an exit, and must not wait. So a thread that has asked for such a call only registers the
+//! handler once more.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -117,24 +119,56 @@ fn pending() -> MutexGuard<'static, BTreeSet<usize>> {
     PENDING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Dropped when its thread ends, which may be by an exit.
+struct ThreadEnd {
+    forks: usize,
+}
+
+thread_local!(static END: ThreadEnd = ThreadEnd { forks: forks() });
+
+impl Drop for ThreadEnd {
+    fn drop(&mut self) {
+        let last = (self.forks == forks()).then(|| pending().last().copied());
+        let Some(last) = last.flatten() else {
+            return;
+        };
+        register();
+        let is_pending = || pending().first().is_some_and(|&first| first <= last);
+        while is_main_thread() && is_pending() && !EXITING.load(SeqCst) {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+fn watch_this_thread() {
+    // This fails only on a thread that is already ending.
+    let _ = END.try_with(|_| ());
+}
+
+#[cfg(target_os = "linux")]
+fn is_main_thread() -> bool {
+    /// The main thread may never call the crate, so it is given its local before `main`.
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static AT_START: extern "C" fn() = {
+        extern "C" fn at_start() {
+            watch_this_thread();
+        }
+        at_start
+    };
+    rustix::thread::gettid().as_raw_nonzero().get() as u32 == std::process::id()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_main_thread() -> bool {
+    false
+}
+
 impl PendingCall {
     /// Called on the thread that asks.
     pub(crate) fn new() -> Self {
-        struct ThreadEnd(usize);
-        impl Drop for ThreadEnd {
-            fn drop(&mut self) {
-                let last = (self.0 == forks()).then(|| pending().last().copied());
-                let earlier = |last| pending().first().is_some_and(|&first| first <= last);
-                while last.flatten().is_some_and(earlier) && !EXITING.load(SeqCst) {
-                    thread::sleep(Duration::from_micros(100));
-                }
-            }
-        }
-        thread_local!(static END: ThreadEnd = ThreadEnd(forks()));
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-
-        // This fails only on a thread that is already ending.
-        let _ = END.try_with(|_| ());
+        watch_this_thread();
         let number = NEXT.fetch_add(1, SeqCst);
         pending().insert(number);
         Self(number)

@@ -12,9 +12,11 @@ use cudarc::driver::sys;
 
 use super::call;
 use super::library::Optional;
-use super::module::{find, load, prepare};
+use super::module::{assemble, find, load, prepare};
 use crate::Result;
-use crate::driver::{Address, Extent, FILL_BYTES, Image, Module, Pitched, Span, StreamRef};
+use crate::driver::{
+    Address, Extent, FILL_BYTES, Image, Module, OccupancyCache, Pitched, Span, StreamRef,
+};
 
 const BLOCK: u32 = 256;
 /// Enough blocks to fill the bus, and few enough that users' kernels keep the device.
@@ -33,10 +35,13 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub(super) fn load(optional: &Optional) -> Result<Self> {
-        let module = load(&Image::check(include_bytes!("kernels.ptx").into())?)?;
-        // SAFETY: the function is of a module that is loaded.
-        let ready =
-            |name: &CStr| unsafe { prepare(optional, find(&module, name)?) }.map(|it| it.raw);
+        let image = Image::check(include_bytes!("kernels.ptx").into())?;
+        let module = load(optional, assemble(optional, image)?)?;
+        let ready = |name: &CStr| {
+            let function = find(&module, name)?;
+            // SAFETY: the function is of a module that is loaded.
+            unsafe { prepare(optional, function, &mut OccupancyCache::default()) }.map(|it| it.raw)
+        };
         Ok(Self {
             copy: ready(c"copy")?,
             copy_rows: ready(c"copy_rows")?,
@@ -141,6 +146,35 @@ impl Kernels {
     }
 }
 
+/// Fills with the driver's own call, if it has one for an element of this size.
+///
+/// # Safety
+///
+/// As for `Driver::fill`.
+pub(super) unsafe fn memset(to: Extent, element: &[u8], on: StreamRef<'_>) -> Option<Result<()>> {
+    let count = to.bytes / element.len();
+    let on = on.0 as _;
+    // SAFETY: the caller's promise.
+    unsafe {
+        Some(match *element {
+            [byte] => call!(cuMemsetD8Async(to.start, byte, count, on)),
+            [a, b] => call!(cuMemsetD16Async(
+                to.start,
+                u16::from_ne_bytes([a, b]),
+                count,
+                on
+            )),
+            [a, b, c, d] => call!(cuMemsetD32Async(
+                to.start,
+                u32::from_ne_bytes([a, b, c, d]),
+                count,
+                on
+            )),
+            _ => return None,
+        })
+    }
+}
+
 fn most_blocks(on_host: bool) -> usize {
     if on_host { BUS_BLOCKS } else { DEVICE_BLOCKS }
 }
@@ -177,7 +211,7 @@ unsafe fn launch<const N: usize>(
 
 #[cfg(test)]
 mod tests {
-    /// No `Gpu` opens without these kernels.
+
     #[test]
     fn they_load_on_the_oldest_device_that_cuda_12_supports() {
         assert!(include_str!("kernels.ptx").contains("\n.target sm_50\n"));

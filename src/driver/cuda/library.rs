@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use cudarc::driver::sys::{self, CUevent, CUfunction, CUmodule};
+use cudarc::driver::sys::{self, CUevent, CUfunction, CUjit_option, CUmodule};
 
 use super::call;
 use super::launch::Extended;
@@ -56,6 +56,18 @@ pub(super) fn init() -> Result<i32> {
 
 type Args = *mut *mut c_void;
 
+/// The last three arguments are the library's own options, of which we give none.
+type LoadLibrary = unsafe extern "C" fn(
+    &mut usize,
+    *const u8,
+    *mut CUjit_option,
+    Args,
+    u32,
+    usize,
+    usize,
+    u32,
+) -> u32;
+
 /// Looked up by name: cudarc's bindings may lack them, and panic if the driver does.
 pub(super) struct Optional {
     pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
@@ -64,6 +76,10 @@ pub(super) struct Optional {
     pub(super) name: Option<unsafe extern "C" fn(*mut *const c_char, CUfunction) -> u32>,
     pub(super) launch: Option<unsafe extern "C" fn(*const Extended, CUfunction, Args, Args) -> u32>,
     pub(super) load: Option<unsafe extern "C" fn(CUfunction) -> u32>,
+    pub(super) loading_mode: Option<unsafe extern "C" fn(&mut u32) -> u32>,
+    pub(super) load_library: Option<LoadLibrary>,
+    pub(super) module_of: Option<unsafe extern "C" fn(&mut usize, usize) -> u32>,
+    pub(super) unload_library: Option<unsafe extern "C" fn(usize) -> u32>,
     pub(super) param:
         Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32>,
 }
@@ -80,6 +96,10 @@ impl Optional {
                 name: find(c"cuFuncGetName", version),
                 launch: find(c"cuLaunchKernelEx", version),
                 load: find(c"cuFuncLoad", version),
+                loading_mode: find(c"cuModuleGetLoadingMode", version),
+                load_library: find(c"cuLibraryLoadData", version),
+                module_of: find(c"cuLibraryGetModule", version),
+                unload_library: find(c"cuLibraryUnload", version),
                 param: find(c"cuFuncGetParamInfo", version),
             }
         }

@@ -21,11 +21,15 @@ mod nvrtc;
 mod peers;
 mod pinned;
 mod pool;
+mod stack;
 mod standard;
 
 pub(crate) use context::{ContextSource, Cuda};
 pub(crate) use exit::PendingCall;
 
+use cudarc::driver::sys;
+
+use super::Address;
 use crate::{Error, Result};
 
 /// Calls a driver function, and names it in the error.
@@ -47,8 +51,17 @@ fn check(function: &str, code: u32) -> Result<()> {
 #[cold]
 fn refusal(function: &str, code: u32) -> Error {
     let error = Error::driver(function, code);
-    match log::reason(function) {
+    match log::reason(function, code) {
         Some(reason) => error.with_detail(format_args!("the driver says: {reason}")),
         None => error,
     }
+}
+
+/// The `CUmemorytype` of an address, or zero if the driver does not know it.
+fn memory_type(address: Address) -> Result<u32> {
+    let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut kind = 0_u32;
+    let mut answer = (&raw mut kind).cast();
+    // SAFETY: the attribute has 32 bits. The call for one attribute would refuse an unknown address.
+    unsafe { call!(cuPointerGetAttributes(1, &mut name, &mut answer, address)) }.map(|()| kind)
 }

@@ -1,4 +1,12 @@
 //! Loading modules, and readying their kernels so that a first launch has nothing left to do.
+//!
+//! A load has three steps, of which only the second needs an idle device:
+//!
+//! 1. `assemble` gives the image to the driver as a *library*, which compiles any PTX. That is the
+//!    compiler that `cuModuleLoadData` runs under the driver's lock. The linker would not hold the
+//!    lock either, but it compiles each function by itself, which takes more registers.
+//! 2. `load` makes the library a module of the context.
+//! 3. `list` loads each kernel's code, and asks the driver all that a launch must know of it.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -8,80 +16,114 @@ use cudarc::driver::sys::{self, CUfunction, CUfunction_attribute as Attribute};
 use super::exit::{self, Call};
 use super::library::Optional;
 use super::nvrtc::NO_DEVICE_RUNTIME;
+use super::stack::with_deep_stack;
 use super::{call, check};
-use crate::driver::{Function, Image, Module, Occupancy};
-use crate::error::code::{NOT_FOUND, UNKNOWN};
-use crate::{ErrorKind, Result};
+use crate::driver::{Function, Image, Library, Module, OccupancyCache};
+use crate::error::code::NOT_SUPPORTED;
+use crate::{Error, Result};
 
-pub(super) fn load(image: &Image) -> Result<Module> {
-    with_log(image, |options, values| {
-        let mut module = ptr::null_mut();
-        let image = image.0.as_ptr().cast();
-        // SAFETY: the image was checked to be whole, and there are two options.
-        unsafe { call!(cuModuleLoadDataEx(&mut module, image, 2, options, values)) }?;
-        Ok(Module(module as usize))
-    })
+const LOG_BYTES: usize = 16 << 10;
+
+/// Under eager loading the driver would put the library into the context too, and wait for the
+/// device to do that. So there this step is left to `load`.
+pub(super) fn assemble(optional: &Optional, image: Image) -> Result<Library> {
+    let mut library = Library::new(image);
+    if loads_lazily(optional) {
+        compile(optional, &mut library)?;
+    }
+    Ok(library)
 }
 
-/// The driver's linker runs the compiler that a load would, and does not wait for the device.
-pub(super) fn assemble(ptx: Image) -> Result<Image> {
-    with_log(&ptx, |options, values| {
-        let kind = sys::CUjitInputType::CU_JIT_INPUT_PTX;
-        let text = ptx.0.as_ptr().cast_mut().cast();
-        let len = ptx.0.len();
-        let mut link = ptr::null_mut();
-        let mut cubin = ptr::null_mut();
-        let mut size = 0;
-        // SAFETY: the options outlive the link, the text is only read, and the cubin is copied
-        // before the link that owns it is destroyed.
+fn loads_lazily(optional: &Optional) -> bool {
+    const LAZY: u32 = 2;
+    let mut mode = 0;
+    // SAFETY: the function only writes the mode.
+    _ = optional.loading_mode.map(|get| unsafe { get(&mut mode) });
+    // The driver does not report this variable, which overrides the mode for a module's data.
+    let data_mode = std::env::var("CUDA_MODULE_DATA_LOADING").unwrap_or_default();
+    mode == LAZY && !data_mode.eq_ignore_ascii_case("EAGER")
+}
+
+fn compile(optional: &Optional, library: &mut Library) -> Result<()> {
+    let mut context = ptr::null_mut();
+    // SAFETY: the call only writes the handle.
+    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    let context = context as usize;
+    library.log = vec![0; LOG_BYTES];
+    let compile = || {
+        let mut options = [
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values: [*mut c_void; 2] = [library.log.as_mut_ptr().cast(), (LOG_BYTES - 1) as _];
+        let image = library.image.0.as_ptr();
+        // SAFETY: the calling thread keeps the context alive. The image was checked to be whole,
+        // there are two options, and the log lives as long as the library.
         unsafe {
-            call!(cuLinkCreate_v2(2, options, values, &mut link))?;
-            let name = c"PTX".as_ptr();
-            let image = call!(cuLinkAddData_v2(
-                link, kind, text, len, name, 0, options, values
-            ))
-            .and_then(|()| call!(cuLinkComplete(link, &mut cubin, &mut size)))
-            .map(|()| Image(std::slice::from_raw_parts(cubin.cast(), size).to_vec()));
-            call!(cuLinkDestroy(link)).and(image)
+            call!(cuCtxSetCurrent(context as _))?;
+            let code = optional.load_library.map_or(NOT_SUPPORTED, |load| {
+                let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+                load(&mut library.raw, image, options, values, 2, 0, 0, 0)
+            });
+            check("cuLibraryLoadData", code)
         }
-    })
+    };
+    let compiled = exit::during(Call::Load, || with_deep_stack(compile))?;
+    compiled.map_err(|error| explain(error, library))
 }
 
-/// Gives `call` two options, which have the driver's compiler log its errors about `image`.
-fn with_log<T>(
-    image: &Image,
-    call: impl FnOnce(*mut sys::CUjit_option, *mut *mut c_void) -> Result<T>,
-) -> Result<T> {
-    let mut log = vec![0_u8; 16 << 10];
-    let mut options = [
-        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-        sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-    ];
-    let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), (log.len() - 1) as _];
-    let has = |text: &[u8]| image.0.windows(text.len()).any(|bytes| bytes == text);
-    let called = exit::during(Call::Load, || {
-        call(options.as_mut_ptr(), values.as_mut_ptr())
-    });
-    let called = called.map_err(|error| match error.driver_code() {
-        Some(NOT_FOUND | UNKNOWN) if has(b"LaunchDevice") => error.with_detail(NO_DEVICE_RUNTIME),
-        _ => error,
-    });
-    called.map_err(|error| match CStr::from_bytes_until_nul(&log) {
-        Ok(log) if !log.is_empty() => {
-            let error = error.with_detail(log.to_string_lossy().trim_end());
-            // The linker has no code for an undefined symbol.
-            match error.driver_code() {
-                Some(UNKNOWN) => error.with_kind(ErrorKind::Compile),
-                _ => error,
-            }
-        }
-        _ => error,
-    })
+/// The driver reports the errors of its compiler only here.
+pub(super) fn load(optional: &Optional, mut library: Library) -> Result<Module> {
+    if library.raw == 0 {
+        compile(optional, &mut library)?;
+    }
+    let mut raw = 0;
+    let get = || {
+        // SAFETY: the library is live.
+        let get = |get: unsafe extern "C" fn(&mut usize, usize) -> u32| unsafe {
+            get(&mut raw, library.raw)
+        };
+        check(
+            "cuLibraryGetModule",
+            optional.module_of.map_or(NOT_SUPPORTED, get),
+        )
+    };
+    if let Err(error) = exit::during(Call::Load, get) {
+        let error = explain(error, &library);
+        return unload(optional, library).and(Err(error));
+    }
+    Ok(Module::new(raw, library))
+}
+
+/// Also unloads the library's module, if it has one.
+pub(super) fn unload(optional: &Optional, library: Library) -> Result<()> {
+    let unload = optional.unload_library.filter(|_| library.raw != 0);
+    // SAFETY: the library is owned.
+    let code = unload.map_or(0, |unload| unsafe { unload(library.raw) });
+    check("cuLibraryUnload", code)
+}
+
+/// Adds the compiler's log to an error, and the likely cause if a kernel launches a kernel.
+fn explain(mut error: Error, library: &Library) -> Error {
+    let log = CStr::from_bytes_until_nul(&library.log).unwrap_or_default();
+    if !log.is_empty() {
+        error = error.with_detail(log.to_string_lossy().trim_end());
+    }
+    let launch = b"LaunchDevice";
+    if library
+        .image
+        .0
+        .windows(launch.len())
+        .any(|bytes| bytes == launch)
+    {
+        error = error.with_detail(NO_DEVICE_RUNTIME);
+    }
+    error
 }
 
 pub(super) fn find(module: &Module, name: &CStr) -> Result<CUfunction> {
     let mut function = ptr::null_mut();
-    let module = module.0 as _;
+    let module = module.raw as _;
     // SAFETY: the module is live.
     unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
     Ok(function)
@@ -98,7 +140,8 @@ pub(super) fn list(
         return Ok(None);
     };
     let mut length = 0;
-    let module = module.0 as _;
+    let module = module.raw as _;
+    let mut occupancies = OccupancyCache::default();
     // SAFETY: the module is live, the list has room for `length` handles, and a name lives as long
     // as its module.
     unsafe {
@@ -110,7 +153,7 @@ pub(super) fn list(
         }
         let named = |function| {
             let mut name = ptr::null();
-            let ready = prepare(optional, function)?;
+            let ready = prepare(optional, function, &mut occupancies)?;
             check("cuFuncGetName", name_of(&mut name, function))?;
             Ok((CStr::from_ptr(name).to_string_lossy().into(), ready))
         };
@@ -127,7 +170,11 @@ pub(super) fn list(
 /// # Safety
 ///
 /// The function is live.
-pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Function> {
+pub(super) unsafe fn prepare(
+    optional: &Optional,
+    raw: CUfunction,
+    occupancies: &mut OccupancyCache,
+) -> Result<Function> {
     let limit = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
     let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     let large_clusters = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
@@ -142,7 +189,7 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
         call!(cuFuncSetAttribute(raw, dynamic, left as i32))?;
         // A device with no clusters refuses this, and loses nothing by it.
         sys::cuFuncSetAttribute(raw, large_clusters, 1);
-        describe(optional, raw)
+        describe(optional, raw, occupancies)
     }
 }
 
@@ -151,7 +198,11 @@ pub(super) unsafe fn prepare(optional: &Optional, raw: CUfunction) -> Result<Fun
 /// # Safety
 ///
 /// The function is live.
-pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Function> {
+pub(super) unsafe fn describe(
+    optional: &Optional,
+    raw: CUfunction,
+    occupancies: &mut OccupancyCache,
+) -> Result<Function> {
     // SAFETY: the caller's promise. Asking past the last parameter is a plain error.
     unsafe {
         finish_loading(optional, raw)?;
@@ -162,6 +213,7 @@ pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Fu
             (0..).map_while(size_of).collect()
         });
         let get = |name| attribute(raw, name);
+        let registers = get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?;
         let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
         let max_shared_memory = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
         let ask = |threads, bytes| blocks_that_fit(raw, threads, bytes);
@@ -169,10 +221,10 @@ pub(super) unsafe fn describe(optional: &Optional, raw: CUfunction) -> Result<Fu
             raw: raw as usize,
             stack_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize,
             param_sizes,
-            registers: get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
+            registers,
             max_threads,
             max_shared_memory,
-            occupancy: Occupancy::measure(max_threads, max_shared_memory, ask),
+            occupancy: occupancies.get(registers, max_threads, max_shared_memory, ask),
         })
     }
 }

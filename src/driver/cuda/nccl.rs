@@ -3,7 +3,8 @@
 //! It is loaded here, as cudarc does not look for `libnccl.so.2`, and panics if it finds nothing.
 
 use std::ffi::{CStr, c_char};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
 
 use libloading::Library;
 
@@ -12,8 +13,12 @@ use crate::driver::nccl::{Exchange, IdBytes, Pattern, Rank};
 use crate::driver::{Address, StreamRef};
 use crate::{Error, ErrorKind, Result};
 
-/// 2.18.0.
-const OLDEST: i32 = 21_800;
+/// 2.23.0. Earlier versions connect inside a collective's call even on a non-blocking communicator,
+/// so nothing could abort a call whose peer never comes.
+const OLDEST: i32 = 22_300;
+
+/// The warning that `load_kernels` provokes, which explains no later error.
+static EXPECTED_WARNING: OnceLock<String> = OnceLock::new();
 const IN_PROGRESS: u32 = 7;
 
 #[repr(C)]
@@ -91,7 +96,7 @@ impl Nccl {
     fn load(name: &str) -> Result<Self> {
         let unavailable = |why: String| {
             let message =
-                format!("NCCL 2.18 or later is needed, as {name} on the library path: {why}");
+                format!("NCCL 2.23 or later is needed, as {name} on the library path: {why}");
             Error::new(ErrorKind::Unavailable, message)
         };
         // SAFETY: only NCCL 2 has all of these functions.
@@ -103,10 +108,7 @@ impl Nccl {
         let mut version = 0;
         // SAFETY: it only writes the number.
         unsafe { (nccl.version)(&mut version) };
-        match version {
-            OLDEST.. => Ok(nccl),
-            _ => Err(unavailable(format!("this is 2.{}", version / 100 % 100))),
-        }
+        require_version(version).map(|()| nccl).map_err(unavailable)
     }
 
     /// Returns whether what was called is done.
@@ -114,20 +116,60 @@ impl Nccl {
         if code == 0 || code == IN_PROGRESS {
             return Ok(code == 0);
         }
-        // SAFETY: both give static strings, and the latter does not use its argument.
-        let [meaning, last] = unsafe {
-            [(self.error_string)(code), (self.last_error)(0)]
-                .map(|it| CStr::from_ptr(it).to_string_lossy())
-        };
+        // SAFETY: it gives a static string.
+        let meaning = unsafe { CStr::from_ptr((self.error_string)(code)) }.to_string_lossy();
+        let last = self.last_warning();
         let error = Error::new(
             ErrorKind::Aborted,
             format!("{action} failed with NCCL error {code}: {meaning}"),
         );
-        Err(match last.is_empty() {
-            true => error,
-            false => error.with_detail(format_args!("NCCL's last warning: {last}")),
-        })
+        if last.is_empty() || EXPECTED_WARNING.get() == Some(&last) {
+            return Err(error);
+        }
+        Err(error.with_detail(format_args!("NCCL's last warning: {last}")))
     }
+
+    fn last_warning(&self) -> String {
+        // SAFETY: it gives a static string, and does not use its argument.
+        unsafe { CStr::from_ptr((self.last_error)(0)) }
+            .to_string_lossy()
+            .into()
+    }
+}
+
+fn require_version(version: i32) -> Result<(), String> {
+    match version {
+        OLDEST.. => Ok(()),
+        _ => Err(format!("this is 2.{}", version / 100 % 100)),
+    }
+}
+
+/// NCCL lets this variable override a communicator's own setting.
+fn refuse_blocking() -> Result<()> {
+    if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim().parse() == Ok(1)) {
+        let message = "NCCL_COMM_BLOCKING is 1, so no deadline could end a collective whose peer never \
+                       comes; unset it, here and in nccl.conf";
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    Ok(())
+}
+
+/// NCCL has no call for this, and a real join also waits for its peers. But a join loads the kernels
+/// before it reads its id, so one with an empty id loads them and then fails at once.
+pub(super) fn load_kernels() -> Result<()> {
+    let nccl = Nccl::get()?;
+    if let Ok(mut rank) = start_join(nccl, &[0; 128], 1, 2) {
+        while rank.is_ready().is_ok_and(|is_ready| !is_ready) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        _ = rank.abort();
+    }
+    EXPECTED_WARNING.get_or_init(|| nccl.last_warning());
+    Ok(())
+}
+
+pub(super) fn open() -> Result<()> {
+    Nccl::get().and_then(|_| refuse_blocking())
 }
 
 pub(super) fn new_id() -> Result<IdBytes> {
@@ -138,9 +180,19 @@ pub(super) fn new_id() -> Result<IdBytes> {
     Ok(id.0)
 }
 
-/// Both numbers fit in an `i32`.
+/// Both numbers fit in an `i32`. It follows `load_kernels`, so NCCL has put the settings of its files
+/// into the environment.
 pub(super) fn join(id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
-    let nccl = Nccl::get()?;
+    refuse_blocking()?;
+    start_join(Nccl::get()?, id, rank, ranks)
+}
+
+fn start_join(
+    nccl: &'static Nccl,
+    id: &IdBytes,
+    rank: usize,
+    ranks: usize,
+) -> Result<Box<dyn Rank>> {
     let mut joined = Box::new(Joined { nccl, comm: 0 });
     // SAFETY: the handle has a place that lasts as long as the communicator.
     let code = unsafe {
@@ -240,6 +292,12 @@ impl Rank for Joined {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn versions_that_connect_inside_a_call_are_refused() {
+        assert_eq!(require_version(22_203).unwrap_err(), "this is 2.22");
+        assert!(require_version(22_304).is_ok());
+    }
 
     #[test]
     fn a_library_that_is_missing_or_lacks_a_function_is_unavailable() {

@@ -6,6 +6,7 @@ use std::ptr;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
 use super::exit::{self, Call};
+use super::stack::with_deep_stack;
 use super::{headers, standard};
 use crate::driver::{Compiled, Program};
 use crate::{Error, ErrorKind, Result};
@@ -31,6 +32,13 @@ pub(super) fn compile(program: &Program, capability: u32, driver: i32) -> Result
     // Loading the library and compiling each register exit handlers, so they are separate calls.
     let known = exit::during(Call::Finite, architectures)?;
     let mut options = program.options.clone();
+    // These ask for code that only a linker takes. The source is one whole program, which is
+    // optimized as a whole without them.
+    let is_for_linker = |option: &str| {
+        ["-dlto", "-dlink-time-opt", "-gen-opt-lto"]
+            .contains(&option.trim().replace("--", "-").as_str())
+    };
+    options.retain(|option| !is_for_linker(option));
     let names_target = |it: &String| it.starts_with("-arch") || it.starts_with("--gpu-arch");
     if !options.iter().any(names_target) {
         options.push(format!(
@@ -39,7 +47,9 @@ pub(super) fn compile(program: &Program, capability: u32, driver: i32) -> Result
         ));
     }
     options.extend(headers::folders().map(|it| format!("--include-path={}", it.display())));
-    exit::during(Call::Finite, || run(program, options, driver))
+    exit::during(Call::Finite, || {
+        with_deep_stack(|| run(program, options, driver))
+    })?
 }
 
 /// A cubin loads on any driver of NVRTC's major version, while PTX needs one as new as NVRTC. So
@@ -251,6 +261,13 @@ fn run(program: &Program, mut options: Vec<String>, driver: i32) -> Result<Compi
         return Err(Error::new(ErrorKind::Compile, NO_DEVICE_RUNTIME));
     }
     let cubin = output!(handle, nvrtcGetCUBINSize, nvrtcGetCUBIN)?;
+    if cubin.is_empty() && !ptx.iter().any(u8::is_ascii_graphic) {
+        let message = format!(
+            "NVRTC makes no code that can be loaded with the options {:?}",
+            program.options
+        );
+        return Err(Error::new(ErrorKind::Compile, message));
+    }
     let symbols = expressions.owned.iter().map(|name| handle.symbol(name));
     Ok(Compiled {
         symbols: symbols.collect::<Result<_>>()?,

@@ -9,6 +9,10 @@ use super::{Cuda, call, pool};
 use crate::Result;
 use crate::driver::{Address, Bound, Driver, Extent};
 
+/// `CUmemAccess_flags`.
+const NO_ACCESS: i32 = 0;
+const READ_WRITE: i32 = 3;
+
 const PROOF: [u8; 16] = *b"there and back\r\n";
 
 /// `owner`'s context is bound.
@@ -24,21 +28,38 @@ pub(super) fn admit(owner: &Cuda, peer: &Cuda) -> Result<()> {
         ))
     }?;
     match owner.pool.get() {
-        // SAFETY: the pool lives as long as its owner.
-        Some(&pool) if claimed != 0 && is_direct_copy_right(owner, peer)? => unsafe {
-            grant(pool as _, device)
-        },
+        Some(&pool) if claimed != 0 && is_direct_copy_right(owner, peer)? => {
+            owner.peers().push(device);
+            // SAFETY: the pool lives as long as its owner.
+            unsafe { set_access(pool as _, device, READ_WRITE) }
+        }
         _ => Ok(()),
+    }
+}
+
+/// Takes each peer's access away first. The driver reuses a pool's handle, and the next pool would
+/// otherwise inherit that access without its mappings.
+///
+/// # Safety
+///
+/// This is the pool's last use.
+pub(super) unsafe fn destroy_pool(pool: sys::CUmemoryPool, peers: &[sys::CUdevice]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // One call for each, as the driver refuses a whole list for one bad entry.
+        peers
+            .iter()
+            .for_each(|&peer| _ = set_access(pool, peer, NO_ACCESS));
+        sys::cuMemPoolDestroy(pool);
     }
 }
 
 /// # Safety
 ///
 /// The pool is live.
-unsafe fn grant(pool: sys::CUmemoryPool, device: sys::CUdevice) -> Result<()> {
-    const READ_WRITE: i32 = 3;
+unsafe fn set_access(pool: sys::CUmemoryPool, device: sys::CUdevice, flags: i32) -> Result<()> {
     let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-    let access = [on_device, device, READ_WRITE];
+    let access = [on_device, device, flags];
     // SAFETY: the caller's promise. An access is a location and its flags, of 32 bits each.
     unsafe { call!(cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1)) }
 }
@@ -53,7 +74,7 @@ fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
     // SAFETY: the pool and its one allocation are ours, and that has the size of `both`. A copy of
     // pageable memory is done with it when it returns.
     unsafe {
-        let tried = grant(pool, peer.cudarc().cu_device())
+        let tried = set_access(pool, peer.cudarc().cu_device(), READ_WRITE)
             .and_then(|()| call!(cuMemAllocFromPoolAsync(&mut start, size, pool, stream)))
             .and_then(|()| call!(cuMemcpyHtoDAsync_v2(start, host, size, stream)))
             .and_then(|()| call!(cuStreamSynchronize(stream)))
@@ -63,7 +84,7 @@ fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
         if start != 0 {
             sys::cuMemFreeAsync(start, stream);
         }
-        sys::cuMemPoolDestroy(pool);
+        destroy_pool(pool, &[peer.cudarc().cu_device()]);
         tried?;
     }
     Ok(both == [PROOF; 2])

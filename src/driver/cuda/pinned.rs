@@ -41,14 +41,11 @@ enum Way {
 }
 
 impl Pinning {
-    /// Tries the virtual memory calls, as no attribute of older drivers tells. The nearest NUMA
-    /// node may have no memory, or none for this process, so others are tried too.
+    /// Tries the virtual memory calls, as no attribute of older drivers tells.
     pub(super) fn choose(device: sys::CUdevice) -> Self {
-        /// Each costs one failed call where the virtual memory calls are missing.
-        const NODES: i32 = 8;
-        let nodes = attribute(device, NEAREST_HOST_NODE).filter(|&node| node >= 0);
-        let nodes = nodes.into_iter().chain(0..NODES);
-        let mut ways = nodes.map(|node| Way::Virtual { device, node });
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let nodes = nodes_to_try(attribute(device, NEAREST_HOST_NODE), &status);
+        let mut ways = nodes.into_iter().map(|node| Way::Virtual { device, node });
         let way = ways.find(|way| way.works());
         Self::new(way.unwrap_or_else(|| Way::without_virtual_calls(device)))
     }
@@ -144,6 +141,28 @@ impl Way {
     }
 }
 
+/// The NUMA nodes that have memory for this process, with the `nearest` first. Some drivers crash
+/// when they are asked for memory of any other node.
+///
+/// Linux lists them in the process's `status`, as in `Mems_allowed_list: 0-1,4`. With no such line
+/// the system has one node.
+fn nodes_to_try(nearest: Option<i32>, status: &str) -> Vec<i32> {
+    /// Each node costs one failed call where the virtual memory calls are missing.
+    const MOST_TRIED: usize = 8;
+    let list = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Mems_allowed_list:"));
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<i32>().ok()?..=last.parse().ok()?)
+    };
+    let ranges = list.unwrap_or("0").trim().split(',').filter_map(range);
+    let mut nodes: Vec<_> = ranges.flatten().collect();
+    nodes.sort_by_key(|&node| Some(node) != nearest);
+    nodes.truncate(MOST_TRIED);
+    nodes
+}
+
 fn attribute(device: sys::CUdevice, name: i32) -> Option<i32> {
     type Get = unsafe extern "C" fn(*mut i32, i32, sys::CUdevice) -> u32;
     let mut value = 0;
@@ -231,6 +250,14 @@ mod tests {
     use super::*;
     use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
     use crate::driver::{Driver, Extent};
+
+    #[test]
+    fn only_nodes_with_memory_are_tried_and_the_nearest_first() {
+        let status = "Name:\tserver\nMems_allowed_list:\t0-1,4\nThreads:\t3\n";
+        assert_eq!(nodes_to_try(Some(4), status), [4, 0, 1]);
+        assert_eq!(nodes_to_try(Some(2), status), [0, 1, 4]);
+        assert_eq!(nodes_to_try(Some(-1), ""), [0]);
+    }
 
     /// Has a kernel, and then a copy engine, use two blocks at the host's addresses.
     fn assert_pins(way: fn(sys::CUdevice) -> Way) -> Result<()> {

@@ -8,10 +8,12 @@
 // comes first, and ours replace them.
 
 //// sys/types.h
+#include <cuda_await/int64.h>
+#define int64_t __nvcc_int64_t
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long long int64_t;
+typedef __INT64 int64_t;
 typedef unsigned short ushort;
 typedef unsigned uint;
 typedef unsigned long ulong;
@@ -58,6 +60,8 @@ typedef decltype(nullptr) nullptr_t;
 //// stdint.h cstdint inttypes.h cinttypes
 #include <limits.h>
 #include <stddef.h>
+#include <cuda_await/int64.h>
+#undef int64_t
 #if __has_include(<cuda/std/cstdint>)
 #include <cuda/std/cstdint>
 #endif
@@ -70,38 +74,74 @@ typedef decltype(nullptr) nullptr_t;
 #define INT32_MIN INT_MIN
 #define INT32_MAX INT_MAX
 #define UINT32_MAX UINT_MAX
-#define INT64_MIN LLONG_MIN
-#define INT64_MAX LLONG_MAX
-#define UINT64_MAX ULLONG_MAX
-#define INTPTR_MAX LLONG_MAX
-#define UINTPTR_MAX ULLONG_MAX
-#define PTRDIFF_MAX LLONG_MAX
-#define SIZE_MAX ULLONG_MAX
+#define INT64_MIN (-INT64_MAX - 1)
+#define INT64_MAX INT64_C(9223372036854775807)
+#define UINT64_MAX UINT64_C(18446744073709551615)
+#define INTPTR_MAX INT64_MAX
+#define UINTPTR_MAX UINT64_MAX
+#define PTRDIFF_MAX INT64_MAX
+#define SIZE_MAX UINT64_MAX
 #define INT8_C(__n) __n
 #define UINT8_C(__n) __n
 #define INT16_C(__n) __n
 #define UINT16_C(__n) __n
 #define INT32_C(__n) __n
 #define UINT32_C(__n) __n##U
-#define INT64_C(__n) __n##LL
-#define UINT64_C(__n) __n##ULL
+#define INT64_C(__n) __INT64_C(__n)
+#define UINT64_C(__n) __UINT64_C(__n)
+#ifdef __LP64__
+#define __FAST long
+#define INT_FAST32_MAX LONG_MAX
+#define UINT_FAST32_MAX ULONG_MAX
+#else
+#define __FAST int
+#define INT_FAST32_MAX INT_MAX
+#define UINT_FAST32_MAX UINT_MAX
+#endif
+#define INT_FAST32_MIN (-INT_FAST32_MAX - 1)
+#define INT_FAST16_MIN INT_FAST32_MIN
+#define INT_FAST16_MAX INT_FAST32_MAX
+#define UINT_FAST16_MAX UINT_FAST32_MAX
+// libcu++ declares these names as other types than the host's headers do. A declaration cannot be
+// replaced, so each name stands for one of ours.
+#define int_fast16_t __nvcc_int_fast16_t
+#define int_fast32_t __nvcc_int_fast32_t
+#define uint_fast16_t __nvcc_uint_fast16_t
+#define uint_fast32_t __nvcc_uint_fast32_t
+#define int64_t __nvcc_int64_t
+#define int_least64_t __nvcc_int_least64_t
+#define int_fast64_t __nvcc_int_fast64_t
+#define intptr_t __nvcc_intptr_t
+#define intmax_t __nvcc_intmax_t
+#define uint64_t __nvcc_uint64_t
+#define uint_least64_t __nvcc_uint_least64_t
+#define uint_fast64_t __nvcc_uint_fast64_t
+#define uintptr_t __nvcc_uintptr_t
+#define uintmax_t __nvcc_uintmax_t
+#define __REPLACED_TYPES                                                                    \
+    typedef __FAST int_fast16_t, int_fast32_t;                                              \
+    typedef unsigned __FAST uint_fast16_t, uint_fast32_t;                                   \
+    typedef __INT64 int64_t, int_least64_t, int_fast64_t, intptr_t, intmax_t;               \
+    typedef unsigned __INT64 uint64_t, uint_least64_t, uint_fast64_t, uintptr_t, uintmax_t;
 #define __STANDARD_TYPES                                                                    \
     typedef signed char int8_t, int_least8_t, int_fast8_t;                                  \
-    typedef short int16_t, int_least16_t, int_fast16_t;                                     \
-    typedef int int32_t, int_least32_t, int_fast32_t;                                       \
-    typedef long long int64_t, int_least64_t, int_fast64_t, intptr_t, intmax_t;             \
+    typedef short int16_t, int_least16_t;                                                   \
+    typedef int int32_t, int_least32_t;                                                     \
     typedef unsigned char uint8_t, uint_least8_t, uint_fast8_t;                             \
-    typedef unsigned short uint16_t, uint_least16_t, uint_fast16_t;                         \
-    typedef unsigned uint32_t, uint_least32_t, uint_fast32_t;                               \
-    typedef unsigned long long uint64_t, uint_least64_t, uint_fast64_t, uintptr_t, uintmax_t;
+    typedef unsigned short uint16_t, uint_least16_t;                                        \
+    typedef unsigned uint32_t, uint_least32_t;                                              \
+    __REPLACED_TYPES
 __STANDARD_TYPES
 namespace std { __STANDARD_TYPES }
+#if __has_include(<cuda/std/cstdint>)
+namespace cuda { namespace std { __REPLACED_TYPES } }
+#endif
 #define PRId32 "d"
 #define PRIu32 "u"
 #define PRIx32 "x"
-#define PRId64 "lld"
-#define PRIu64 "llu"
-#define PRIx64 "llx"
+#define PRId64 __PRI64 "d"
+#define PRIu64 __PRI64 "u"
+#define PRIx64 __PRI64 "x"
 
 //// float.h cfloat
 #if __has_include(<cuda/std/cfloat>)
@@ -252,6 +292,20 @@ namespace std { using ::cuda::std::numeric_limits; }
 
 //// cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h
 // The same goes for these, which stand in where CUDA's headers are not installed.
+
+//// cuda_await/int64.h
+// The host's 64-bit integer. A source that does not compile with it is tried with NVRTC's own.
+#if defined(__LP64__) && !defined(__CUDA_AWAIT_LONG_LONG)
+#define __INT64 long
+#define __PRI64 "l"
+#define __INT64_C(__n) __n##L
+#define __UINT64_C(__n) __n##UL
+#else
+#define __INT64 long long
+#define __PRI64 "ll"
+#define __INT64_C(__n) __n##LL
+#define __UINT64_C(__n) __n##ULL
+#endif
 
 //// cuda_await/dependent_launch.h
 __device__ inline void cudaGridDependencySynchronize() {

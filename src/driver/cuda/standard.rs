@@ -57,7 +57,25 @@ pub(super) fn remedies(log: &str) -> impl Iterator<Item = String> {
     let launches = log.contains("required runtime APIs are not declared");
     let headers = wanted_by(log).chain(launches.then_some("cuda_await/launch.h"));
     let includes = headers.map(|header| format!("--pre-include={header}"));
-    includes.chain(has_host_code.then(|| "-default-device".into()))
+    // Sources that were written for NVRTC, and two of CUDA's headers, make these `long long`.
+    let wants_long_long = [
+        "__nvcc_int64_t",
+        "__nvcc_uint64_t",
+        "__nvcc_intptr_t",
+        "__nvcc_uintptr_t",
+    ]
+    .iter()
+    .any(|name| log.contains(name));
+    let flags = [
+        (has_host_code, "-default-device"),
+        (wants_long_long, "-D__CUDA_AWAIT_LONG_LONG"),
+    ];
+    includes.chain(
+        flags
+            .into_iter()
+            .filter(|flag| flag.0)
+            .map(|flag| flag.1.into()),
+    )
 }
 
 /// The headers that have what `log` says is missing.

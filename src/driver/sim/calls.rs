@@ -11,12 +11,13 @@ use super::partitions::MULTIPROCESSORS;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source::{self, Declaration};
 use super::streams::{EventState, Position};
+use crate::driver::handles::EventOwner;
 #[cfg(feature = "nccl")]
 use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
-    Address, Capabilities, Capture, CaptureMode, Compiled, Context, Driver, Event, EventRef,
-    Extent, Function, Graph, GreenContext, Image, LaunchConfig, Module, Node, Params, Pitched,
-    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    Address, Capabilities, Capture, CaptureMode, Compiled, Context, DeclaredVariables, Driver,
+    Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Library, Module,
+    Node, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -150,7 +151,7 @@ impl Driver for Simulated {
             };
             let handle = state.new_handle();
             state.streams.events.insert(handle, event);
-            Ok(Event(handle, None))
+            Ok(Event(handle, EventOwner::Ours))
         })
     }
 
@@ -388,25 +389,48 @@ impl Driver for Simulated {
         })
     }
 
-    fn load(&self, image: &Image) -> Result<Module> {
+    fn declared_variables(&self, _image: &Image) -> DeclaredVariables {
+        DeclaredVariables {
+            mutable: self
+                .device
+                .0
+                .lock()
+                .code
+                .variables
+                .keys()
+                .cloned()
+                .collect(),
+            constant: Vec::new(),
+        }
+    }
+
+    fn assemble(&self, image: Image) -> Result<Library> {
+        Ok(Library::new(image))
+    }
+
+    fn discard(&self, _library: Library) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, library: Library) -> Result<Module> {
         self.call("cuModuleLoadDataEx", |_| Ok(()))?;
         self.device.0.wait_for_work(self.id());
         let mut state = self.device.0.lock();
         let handle = state.new_handle();
-        state.code.load(handle, &image.0)?;
-        Ok(Module(handle))
+        state.code.load(handle, &library.image.0)?;
+        Ok(Module::new(handle, library))
     }
 
     fn unload(&self, module: Module) -> Result<()> {
         self.call("cuModuleUnload", |state| {
-            state.code.modules.remove(&module.0);
+            state.code.modules.remove(&module.raw);
             Ok(())
         })
     }
 
     fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
         self.call("cuModuleEnumerateFunctions", |state| {
-            Ok(match &state.code.modules[&module.0] {
+            Ok(match &state.code.modules[&module.raw] {
                 Contents::Listed(kernels) => Some(kernels.clone()),
                 Contents::Text(_) | Contents::Unknown => None,
             })
@@ -421,12 +445,12 @@ impl Driver for Simulated {
         };
         self.call("cuModuleGetFunction", |state| {
             let has_twin = state.twins.contains_key(&kernel.name);
-            if let Contents::Text(text) = &state.code.modules[&module.0]
+            if let Contents::Text(text) = &state.code.modules[&module.raw]
                 && !source::has_kernel(text, &kernel.name, has_twin)
             {
                 return Err(Error::driver("cuModuleGetFunction", 500));
             }
-            Ok(state.code.declare(module.0, kernel).1)
+            Ok(state.code.declare(module.raw, kernel).1)
         })
     }
 
@@ -442,11 +466,15 @@ impl Driver for Simulated {
         Some(self.device.0.lock().code.library_call(name))
     }
 
-    fn reserve_stack(&self, bytes: usize) -> Result<()> {
-        self.call("cuCtxSetLimit", |state| {
-            state.code.reserved_stack = state.code.reserved_stack.max(bytes);
-            Ok(())
-        })
+    fn stack_size(&self) -> Result<usize> {
+        self.call("cuCtxGetLimit", |state| Ok(state.code.stack_size()))
+    }
+
+    fn set_stack_size(&self, bytes: usize) -> Result<()> {
+        self.call("cuCtxSetLimit", |_| Ok(()))?;
+        self.device.0.wait_for_work(self.id());
+        self.device.0.lock().code.reserved_stack = bytes;
+        Ok(())
     }
 
     unsafe fn launch(
@@ -464,7 +492,7 @@ impl Driver for Simulated {
                     "the simulator has no host twin of {name:?}; add one with `Simulator::kernel`"
                 )));
             }
-            if !state.code.has_stack_for(function) {
+            if function.stack_bytes > state.code.stack_size() {
                 state.rules.blocks("a launch that grows the stack")?;
             }
             let launch = Command::Launch(name, *config, params.clone());
@@ -510,6 +538,17 @@ impl Driver for Simulated {
         let graph = GraphState::new(capture.commands.into());
         state.code.graphs.insert(handle, graph);
         Ok(Capture(handle))
+    }
+
+    fn captured_host_memory(&self, capture: &Capture) -> Result<Vec<Extent>> {
+        self.call("cuGraphMemcpyNodeGetParams", |state| {
+            let commands = state.code.graphs[&capture.0].commands.iter();
+            let copies = commands.filter(|command| matches!(command, Command::Copy(..)));
+            let sides = copies.flat_map(Command::extents);
+            Ok(sides
+                .filter(|side| state.memory.is_pinned(side.start))
+                .collect())
+        })
     }
 
     fn destroy_capture(&self, capture: Capture) -> Result<()> {
@@ -594,8 +633,19 @@ impl Driver for Simulated {
     }
 
     #[cfg(feature = "nccl")]
-    fn join(&self, id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
+    fn load_nccl(&self) -> Result<()> {
         self.call("ncclCommInitRankConfig", |_| Ok(()))?;
+        self.device.0.wait_for_work(self.id());
+        self.device.0.lock().code.has_nccl.insert(self.id());
+        Ok(())
+    }
+
+    #[cfg(feature = "nccl")]
+    fn join(&self, id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
+        self.call("ncclCommInitRankConfig", |state| {
+            let is_first = state.code.has_nccl.insert(self.id());
+            state.refuse_stall(is_first, self.id(), "NCCL's first join")
+        })?;
         super::nccl::join(&self.device, self.id(), id, rank, ranks)
     }
 }

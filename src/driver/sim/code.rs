@@ -7,7 +7,7 @@ use super::command::Command;
 use super::source::{self, Declaration};
 use super::streams::{Before, Position};
 use crate::Result;
-use crate::driver::{Extent, Function, Occupancy};
+use crate::driver::{Extent, Function, OccupancyCache};
 
 /// The stack that a real driver gives each thread at first.
 const FIRST_STACK_BYTES: usize = 1024;
@@ -31,6 +31,10 @@ pub(super) struct Code {
     pub(super) variables: HashMap<String, Extent>,
     pub(super) capability: Option<u32>,
     library_calls: HashMap<String, Function>,
+    occupancies: OccupancyCache,
+    /// The contexts in which NCCL has loaded its kernels, and those in which it has launched one.
+    pub(super) has_nccl: HashSet<usize>,
+    pub(super) has_run_nccl: HashSet<usize>,
 }
 
 /// What is known of a module's kernels.
@@ -88,7 +92,9 @@ impl Code {
             registers: 32,
             max_threads: MAX_THREADS,
             max_shared_memory: MAX_SHARED_MEMORY,
-            occupancy: Occupancy::measure(MAX_THREADS, MAX_SHARED_MEMORY, blocks_that_fit),
+            occupancy: self
+                .occupancies
+                .get(32, MAX_THREADS, MAX_SHARED_MEMORY, blocks_that_fit),
         };
         (kernel.name, function)
     }
@@ -112,7 +118,7 @@ impl Code {
         (*module == NO_MODULE || self.modules.contains_key(module)).then(|| Arc::clone(name))
     }
 
-    pub(super) fn has_stack_for(&self, function: &Function) -> bool {
-        function.stack_bytes <= self.reserved_stack.max(FIRST_STACK_BYTES)
+    pub(super) fn stack_size(&self) -> usize {
+        self.reserved_stack.max(FIRST_STACK_BYTES)
     }
 }

@@ -74,6 +74,23 @@ impl State {
         self.started && !self.rules.is_faulted() && work.iter().any(is_behind)
     }
 
+    /// Notes a violation if other code `stalls` all launches while a kernel of `context` is unfinished.
+    /// If that kernel waits for a task, neither ever goes on.
+    pub(super) fn refuse_stall(&mut self, stalls: bool, context: usize, what: &str) -> Result<()> {
+        let streams = self
+            .streams
+            .all
+            .iter()
+            .filter(|stream| stream.context == context);
+        let mut commands = streams.flat_map(|stream| &stream.pending);
+        if stalls && commands.any(|pending| matches!(pending.command, Command::Launch(..))) {
+            return Err(self
+                .rules
+                .violation(format!("{what}, which stalls, beside a running kernel")));
+        }
+        Ok(())
+    }
+
     /// Starts a call that needs `context` to be current, if there is one.
     pub(super) fn enter(&mut self, name: &'static str, context: Option<usize>) -> Result<()> {
         self.rules.count(name)?;

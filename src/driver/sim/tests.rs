@@ -84,7 +84,10 @@ fn use_after_free() {
 
         let event = driver.create_event(false).unwrap();
         driver
-            .destroy_event(super::super::Event(event.0, None))
+            .destroy_event(super::super::Event(
+                event.0,
+                crate::driver::handles::EventOwner::Ours,
+            ))
             .unwrap();
         bench.caught(driver.query(&event), "use after free of an event");
     });
@@ -139,11 +142,11 @@ fn a_blocking_call_on_a_callers_thread() {
         let driver = &bench.driver;
         let [stream, _] = bench.streams;
         let ptx = ".version 7.0 .entry deep(.param .b8 x[4096]) { .local .b8 stack[2048]; }";
-        let image = Image::check(ptx.into()).unwrap();
-        bench.caught(driver.load(&image), "which blocks");
+        let library = || driver.assemble(Image::check(ptx.into()).unwrap()).unwrap();
+        bench.caught(driver.load(library()), "which blocks");
         // A load waits for the device.
         bench.device.release(bench.hold);
-        let module = driver.in_background(|| driver.load(&image)).unwrap();
+        let module = driver.in_background(|| driver.load(library())).unwrap();
         bench.device.hold(None, false);
 
         let pinned = driver
@@ -159,7 +162,7 @@ fn a_blocking_call_on_a_callers_thread() {
         params.push(&[0; 4096], TypeTag::of::<u8>(), None);
         let launch = |_| unsafe { driver.launch(&deep, &config, &params, stream) };
         bench.caught(launch(0), "grows the stack");
-        driver.in_background(|| driver.reserve_stack(2048)).unwrap();
+        bench.device.0.lock().code.reserved_stack = 2048;
         // Arguments of this size take two places.
         bench.caught((0..511).try_for_each(launch), "full queue");
     });

@@ -85,6 +85,11 @@ impl DevicePool {
         pool.free_returned().map(|()| Arc::new(pool))
     }
 
+    /// A stream that no queue has, and on which nothing waits for other work.
+    pub(crate) fn service(&self) -> StreamRef<'_> {
+        self.service.stream()
+    }
+
     /// Uninitialised memory, which exists from this point of the submission on. If there is an
     /// `account`, that pays for it.
     pub(crate) fn allocate(

@@ -126,6 +126,16 @@ async fn run_rank(
     Ok(())
 }
 
+/// NCCL lets two processes use one card if they seem to be on different hosts.
+pub fn share_the_card(command: &mut std::process::Command, host: &str) {
+    command.envs([
+        ("NCCL_HOSTID", host),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_IB_DISABLE", "1"),
+        ("NCCL_RAS_ENABLE", "0"),
+    ]);
+}
+
 /// Runs `program` on each rank. On a GPU, that is through the test in which `marker` was written.
 pub async fn run(
     marker: impl Fn() + Copy,
@@ -149,12 +159,7 @@ pub async fn run(
     });
     for rank in (0..RANKS).map(|rank| rank.to_string()) {
         let mut command = child(marker, &rank);
-        command.env(FOLDER, folder.path()).env("NCCL_HOSTID", rank);
-        command.envs([
-            ("NCCL_SOCKET_IFNAME", "lo"),
-            ("NCCL_IB_DISABLE", "1"),
-            ("NCCL_RAS_ENABLE", "0"),
-        ]);
+        share_the_card(command.env(FOLDER, folder.path()), &rank);
         children.push(command.spawn()?);
     }
     for (rank, child) in children.iter_mut().enumerate() {

@@ -1,6 +1,8 @@
 //! NCCL: whole jobs, which run on both back ends.
 
+mod alone;
 mod job;
+mod plain;
 mod staged;
 
 use std::time::{Duration, Instant};

@@ -31,8 +31,12 @@ impl Rank {
 
 /// Ranks that have connected. The values of each are its number, counted from 1.
 async fn ranks<const N: usize>() -> Result<[Rank; N]> {
+    ranks_of(Id::new).await
+}
+
+async fn ranks_of<const N: usize>(new_id: impl AsyncFn(&Gpu) -> Result<Id>) -> Result<[Rank; N]> {
     let first = Rig::simulated(Gpu::builder()).await;
-    let id = Id::from_bytes(Id::new(&first.gpu).await?.as_bytes())?;
+    let id = Id::from_bytes(new_id(&first.gpu).await?.as_bytes())?;
     let join = async |rank| {
         let rig = Rig::simulated(Gpu::builder()).await;
         let world = Communicator::join(&rig.queue, id, rank, N).await?;
@@ -358,9 +362,10 @@ async fn each_failing_call_of_nccl_fails_the_communicator_and_nothing_else() -> 
         ("ncclGroupEnd", 1),
         ("ncclCommGetAsyncError", 0),
     ] {
-        let [mut rank] = ranks().await?;
+        let [mut rank, mut peer] = ranks().await?;
         rank.rig.settle().await;
         rank.rig.sim().fail_call(call, skip, 1);
+        drop(peer.sum());
         assert_error(promptly(rank.sum()).await, Aborted, call);
         assert_error(rank.read().await, Aborted, call);
         assert_error(rank.world.close().await, Aborted, call);
@@ -384,5 +389,75 @@ async fn ranks_of_one_simulator_work_on_a_paused_clock() -> Result<()> {
     let started = tokio::time::Instant::now();
     assert_eq!(promptly(try_join_all([rank(0), rank(1)])).await?, [[8]; 2]);
     assert_eq!(started.elapsed(), Duration::ZERO);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_plain_world_exchanges_only_what_was_called() -> Result<()> {
+    for (is_plain, groups) in [(true, 1), (false, 2)] {
+        let new_id = async |gpu: &Gpu| {
+            if is_plain {
+                Id::plain(gpu).await
+            } else {
+                Id::new(gpu).await
+            }
+        };
+        let [mut first, mut second] = ranks_of(new_id).await?;
+        let before = first.rig.calls("ncclGroupEnd").unwrap();
+        promptly(try_join_all([first.sum(), second.sum()])).await?;
+        assert_eq!(first.read().await?, [3, 3]);
+        assert_eq!(first.rig.calls("ncclGroupEnd"), Some(before + groups));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_plain_world_has_deadlines_and_fails_when_a_peer_is_lost() -> Result<()> {
+    let [mut rank, peer] = ranks_of(Id::plain).await?;
+    peer.rig.sim().kill_rank(&peer.world);
+    assert_error(promptly(rank.sum()).await, Aborted, "was killed");
+    assert_error(rank.read().await, Aborted, "was killed");
+
+    let [mut rank, _silent] = ranks_of(Id::plain).await?;
+    let sum = rank.sum().submit().await?;
+    rank.rig.sim().advance(Duration::from_secs(601)).await;
+    assert_error(promptly(sum).await, Aborted, "deadline");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_rank_needs_no_receipt_from_itself() -> Result<()> {
+    let [Rank { rig, world, values }, _peer] = ranks().await?;
+    let mut copy = rig.queue.alloc_zeroed::<u32>(2).await?;
+    let before = rig.calls("ncclGroupEnd").unwrap();
+    let to_self = world.group(|group| {
+        group.send(&values, 0);
+        group.recv(&mut copy, 0);
+    });
+    promptly(to_self).await?;
+    assert_eq!(rig.queue.download(&copy).await?, [1, 1]);
+    assert_eq!(rig.calls("ncclGroupEnd"), Some(before + 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn closing_beside_a_stopped_peer_holds_the_queues_briefly_and_fails_at_the_deadline()
+-> Result<()> {
+    let [Rank { rig, world, .. }, peer] = ranks().await?;
+    peer.rig.sim().stop_rank(&peer.world);
+    let mut close = Box::pin(world.close());
+    assert_pending(&mut close);
+    eventually(Some(1), || rig.calls("ncclCommDestroy")).await;
+
+    rig.sim().advance(Duration::from_secs(2)).await;
+    promptly(rig.queue.run(|_| Ok(()))).await?;
+    assert_pending(&mut close);
+    rig.sim().advance(Duration::from_secs(600)).await;
+    assert_error(
+        promptly(close).await,
+        Aborted,
+        "closing has passed its deadline",
+    );
+    peer.world.abort();
     Ok(())
 }

@@ -335,6 +335,11 @@ impl Event {
         either!(Self, self, event => gpu.when(event, payload))
     }
 
+    /// Like `when`, with the event given by value.
+    pub fn into_wait(self, gpu: &Gpu) -> GpuFuture<()> {
+        either!(Self, self, event => gpu.when(event, ()))
+    }
+
     pub fn record_again(&self, stream: &Stream) {
         match (self, stream) {
             (Self::Simulated(event), Stream::Simulated(stream)) => event.record(stream).unwrap(),

@@ -27,8 +27,10 @@ pub fn run_child(marker: impl Fn(), role: &str) -> Output {
     if role == "no-library-path" {
         command.env_remove("LD_LIBRARY_PATH");
     }
-    if role == "CUDA_LAUNCH_BLOCKING" {
-        command.env(role, "1");
+    // A role in capitals is a variable to set, by default to 1.
+    if role.starts_with(char::is_uppercase) && role.contains('_') {
+        let (variable, value) = role.split_once('=').unwrap_or((role, "1"));
+        command.env(variable, value);
     }
     let output = command.output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);

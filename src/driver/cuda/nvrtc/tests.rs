@@ -222,3 +222,71 @@ fn the_advice_on_headers_names_the_packages_of_nvrtcs_version() {
     assert!(advice(12_080).contains("nvidia-cuda-runtime-cu12, nvidia-cuda-nvcc-cu12 and"));
     assert!(advice(13_000).contains("nvidia-cuda-runtime, nvidia-cuda-crt and"));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs NVRTC and CUDA's headers"]
+fn the_standard_integers_are_those_of_nvcc() {
+    let longs = "int_fast16_t int_fast32_t int_fast64_t int64_t int_least64_t intptr_t intmax_t";
+    for front in [
+        "#include <cstdint>",
+        "#include <cuda/std/atomic>\n#include <cstdint>",
+        "#include <cstdint>\n#include <cuda/std/atomic>",
+    ] {
+        let same = |name| {
+            format!(
+                "static_assert(std::is_same<{name}, long>::value, \"\"); \
+                 static_assert(std::is_same<std::u{name}, unsigned long>::value, \"\"); \
+                 static_assert(std::is_same<cuda::std::{name}, long>::value, \"\");"
+            )
+        };
+        let body: String = longs.split(' ').map(same).collect();
+        assert_compiles(&format!("{front}\n#include <type_traits>"), &body);
+    }
+    assert_compiles(
+        "struct Shared { int_fast32_t a; };",
+        "static_assert(sizeof(Shared) == 8, \"\")",
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC and CUDA's headers"]
+fn a_source_that_needs_long_long_integers_still_gets_them() {
+    let fast = "static_assert(sizeof(int_fast32_t) == sizeof(long), \"\")";
+    assert_compiles(
+        "#include <stdint.h>\ntypedef unsigned long long uint64_t;",
+        fast,
+    );
+    assert_compiles("#include <stdint.h>\n#include <cuda_pipeline.h>", fast);
+    assert_compiles("#include <stdint.h>", "atomicAdd((uint64_t*)x, 1)");
+    assert_compiles(
+        "#include <stdint.h>",
+        "uint64_t n = 1; unsigned long long *p = &n; *x = *p",
+    );
+    assert_compiles(
+        "#include <stdint.h>",
+        "*x = max(int64_t(*x), 0LL) + min(uint64_t(*x), 5ULL)",
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn link_time_options_give_a_cubin_and_others_with_no_code_are_named() {
+    for option in ["-dlto", "--dlink-time-opt"] {
+        let compiled = compile_with(&kernel("", ""), &[option], &[]).unwrap();
+        assert!(compiled.image.starts_with(b"\x7fELF"));
+    }
+    assert!(error_of(&kernel("", ""), &["--optix-ir"]).contains("--optix-ir"));
+}
+
+#[test]
+#[ignore = "needs NVRTC and CUDA's headers"]
+fn a_cubin_shows_which_variables_kernels_may_write() {
+    let front = "#include <cuda/std/array>\n__device__ int count; __constant__ float scale; \
+                 __device__ const int table[2] = {1, 2};";
+    let source = kernel(front, "*x = scale * sinf(table[count++]); printf(\"done\")");
+    let image = crate::driver::Image::check(compile_with(&source, &[], &[]).unwrap().image);
+    let found = crate::driver::DeclaredVariables::of(&image.unwrap());
+    assert_eq!(found.mutable, ["count"]);
+    assert_eq!(found.constant, ["scale"]);
+}

@@ -81,9 +81,9 @@ impl Collective for Group {
     unsafe fn start(&self) {
         let mut messages = Vec::new();
         for Exchange { pattern, from, .. } in &self.exchanges {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise. An empty buffer may have no address.
             let input: Arc<[u8]> =
-                unsafe { slice::from_raw_parts(from.start as _, from.bytes) }.into();
+                unsafe { slice::from_raw_parts(from.start.max(1) as _, from.bytes) }.into();
             let (peers, lane, _) = partners(*pattern, self.world.ranks);
             messages.extend(peers.map(|peer| ((self.rank, peer, lane), Arc::clone(&input))));
         }
@@ -101,7 +101,7 @@ impl Collective for Group {
             let inputs = messages
                 .as_mut()
                 .map(|all| Vec::from_iter(all.drain(..count)));
-            if to.write {
+            if to.write && to.bytes > 0 {
                 // SAFETY: the caller's promise.
                 let to = unsafe { slice::from_raw_parts_mut(to.start as *mut u8, to.bytes) };
                 match inputs.and_then(|inputs| self.output(exchange, &inputs)) {

@@ -89,6 +89,8 @@ impl Rank for Member {
         let mut state = self.device.0.lock();
         state.enter("ncclGroupEnd", None)?;
         state.rules.blocks("a collective")?;
+        let is_first = state.code.has_run_nccl.insert(self.context);
+        state.refuse_stall(is_first, self.context, "NCCL's first launch")?;
         if self.pending.is_some() {
             return Err(state
                 .rules
@@ -112,7 +114,25 @@ impl Rank for Member {
     }
 
     fn destroy(self: Box<Self>) -> Result<()> {
-        self.device.0.lock().enter("ncclCommDestroy", None)
+        let mut state = self.device.0.lock();
+        state.enter("ncclCommDestroy", None)?;
+        // A peer that was stopped never lets go of its connections.
+        let (world, rank) = (Arc::clone(&self.world), self.rank);
+        let lacks_peers = Box::new(move || world.has_stopped_peer(rank));
+        let context = self.context;
+        state.connecting.insert(
+            self.handle,
+            Connecting {
+                context,
+                lacks_peers,
+            },
+        );
+        drop(state);
+        while self.world.has_stopped_peer(self.rank) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        self.device.0.lock().connecting.remove(&self.handle);
+        Ok(())
     }
 
     fn abort(self: Box<Self>) -> Result<()> {

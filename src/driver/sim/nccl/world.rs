@@ -156,6 +156,13 @@ impl World {
             .all(|peer| peer.has_connected)
     }
 
+    /// Whether a rank other than `rank` is stopped, and has not been aborted by the test.
+    pub(super) fn has_stopped_peer(&self, rank: usize) -> bool {
+        let state = lock(&self.state);
+        let mut others = state.peers.iter().filter(|(other, _)| **other != rank);
+        others.any(|(_, peer)| peer.status == Status::Stopped && !peer.has_aborted)
+    }
+
     /// Returns whether all have joined, unless `rank` has lost a peer.
     pub(super) fn check(&self, rank: usize) -> Result<bool> {
         let state = lock(&self.state);

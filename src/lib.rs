@@ -77,7 +77,9 @@ pub use memory::{
     BudgetStats, DeviceBuffer, Grant, HostBuffer, Lengths, MemoryBudget, Slot, Source, Target,
     View, ViewMut,
 };
-pub use queue::{Graph, Offload, Queue, QueueBuilder, Run, StopToken, Submission, Submit};
+pub use queue::{
+    DownloadVec, Graph, Offload, Queue, QueueBuilder, Run, StopToken, Submission, Submit, Upload,
+};
 pub use runtime::Priority;
 pub use timeline::QueueStats;
 pub use wait::WaitPolicy;

@@ -5,7 +5,8 @@
 //! bytes then go back to the account, or, if that has been closed, straight to the budget.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tokio::sync::Notify;
 
@@ -19,6 +20,9 @@ pub(crate) struct Budget {
     pub(crate) limit: usize,
     pub(crate) used: usize,
     pub(crate) peak: usize,
+    /// The part of `used` that is in dropped buffers, and comes back when their work ends. Changes to
+    /// it may arrive out of order, so it can be negative for a moment.
+    returning: isize,
     /// What the first waiter wants, or zero.
     first: usize,
     /// Someone has seen no shortfall, and waits for `wanted`.
@@ -32,18 +36,20 @@ impl Budget {
             limit,
             used: 0,
             peak: 0,
+            returning: 0,
             first: 0,
             is_watched: false,
             wanted: Arc::default(),
         }
     }
 
-    /// The bytes that must come back before the first waiter can be served.
+    /// The bytes that must be given up before the first waiter can be served.
     fn shortfall(&self) -> usize {
-        self.first.saturating_sub(self.limit - self.used)
+        let lacking = self.first.saturating_sub(self.limit - self.used);
+        lacking.saturating_sub(self.returning.max(0).unsigned_abs())
     }
 
-    /// The same. If it is zero, `wanted` is notified once it is not.
+    /// Returns the shortfall. If it is zero, `wanted` is notified once it is not.
     pub(crate) fn watch_shortfall(&mut self) -> usize {
         self.is_watched |= self.shortfall() == 0;
         self.shortfall()
@@ -75,8 +81,7 @@ impl Supply for Budget {
 
     fn ready(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> bool {
         self.first = if bytes <= self.limit { bytes } else { 0 };
-        let is_short = self.shortfall() > 0;
-        if is_short && std::mem::take(&mut self.is_watched) {
+        if self.shortfall() > 0 && std::mem::take(&mut self.is_watched) {
             // On the poller, as no waker may run under the line's lock.
             let wanted = Arc::clone(&self.wanted);
             line.engine().repeat(0, move || {
@@ -84,7 +89,7 @@ impl Supply for Budget {
                 None
             });
         }
-        !is_short
+        self.has_spare(self.first)
     }
 
     fn take(&mut self, bytes: usize, _: &Arc<Line<Self>>) -> Option<Result<()>> {
@@ -109,6 +114,7 @@ impl Supply for Budget {
 /// Bytes that were taken from a budget, to pay for allocations.
 pub(crate) struct Account {
     budget: Arc<Line<Budget>>,
+    budget_size: usize,
     size: usize,
     state: Mutex<State>,
 }
@@ -117,6 +123,8 @@ pub(crate) struct Account {
 struct State {
     /// The bytes of its payments.
     spent: usize,
+    /// The part of that which is in dropped buffers.
+    returning: usize,
     is_closed: bool,
 }
 
@@ -124,6 +132,7 @@ impl Account {
     /// `size` bytes have just been taken from `budget`.
     pub(crate) fn open(budget: &Arc<Line<Budget>>, size: usize) -> Arc<Self> {
         Arc::new(Self {
+            budget_size: budget.inspect(|budget| budget.limit),
             budget: Arc::clone(budget),
             size,
             state: Mutex::new(State::default()),
@@ -138,13 +147,20 @@ impl Account {
         self.size
     }
 
+    pub(crate) fn budget_size(&self) -> usize {
+        self.budget_size
+    }
+
     pub(crate) fn left(&self) -> usize {
         self.size - self.state.lock().spent
     }
 
     /// The account is open.
     pub(crate) fn pay(self: &Arc<Self>, bytes: usize) -> Result<Arc<Payment>> {
-        let mut state = self.state.lock();
+        self.pay_under_lock(&mut self.state.lock(), bytes)
+    }
+
+    fn pay_under_lock(self: &Arc<Self>, state: &mut State, bytes: usize) -> Result<Arc<Payment>> {
         let left = self.size - state.spent;
         if bytes > left {
             let message = format!(
@@ -158,6 +174,8 @@ impl Account {
         Ok(Arc::new(Payment {
             account: Arc::clone(self),
             bytes: bytes.into(),
+            buffers: 0.into(),
+            is_returning: false.into(),
         }))
     }
 
@@ -166,15 +184,23 @@ impl Account {
         let mut state = self.state.lock();
         state.is_closed = true;
         let left = self.size - state.spent;
+        let returning = state.returning as isize;
         drop(state);
-        self.budget.change(|budget| budget.used -= left);
+        self.budget.change(|budget| {
+            budget.used -= left;
+            budget.returning += returning;
+        });
     }
 }
 
-/// The bytes of one allocation. All regions that use its memory in turn share it.
+/// The bytes of one allocation. Its fields change under its account's lock.
 pub(crate) struct Payment {
     account: Arc<Account>,
     bytes: AtomicUsize,
+    /// The buffers that have its memory: one, or the parts of one. It needs no lock.
+    buffers: AtomicUsize,
+    /// Only work has its memory.
+    is_returning: AtomicBool,
 }
 
 impl Payment {
@@ -182,8 +208,62 @@ impl Payment {
         &self.account
     }
 
+    /// Replaces this with a payment of `bytes` for the same memory. If that fails, this one stands.
+    /// The account is open.
+    pub(crate) fn exchange(&self, bytes: usize) -> Result<Arc<Self>> {
+        let mut state = self.account.state.lock();
+        let earlier = self.bytes.load(Relaxed);
+        state.spent -= earlier;
+        let paid = self.account.pay_under_lock(&mut state, bytes);
+        if paid.is_err() {
+            state.spent += earlier;
+        } else {
+            self.bytes.store(0, Relaxed);
+            state.returning -= self.returning(earlier);
+        }
+        paid
+    }
+
+    /// How many of its `bytes` count as returning.
+    fn returning(&self, bytes: usize) -> usize {
+        if self.is_returning.load(Relaxed) {
+            bytes
+        } else {
+            0
+        }
+    }
+
+    pub(crate) fn add_buffer(&self) {
+        if self.buffers.fetch_add(1, AcqRel) == 0 && self.is_returning.load(Relaxed) {
+            self.set_returning(false);
+        }
+    }
+
+    /// Once the last buffer has gone, the memory returns by itself if `only_work_has_it`.
+    pub(crate) fn remove_buffer(&self, only_work_has_it: impl FnOnce() -> bool) {
+        if self.buffers.fetch_sub(1, AcqRel) == 1 && only_work_has_it() {
+            self.set_returning(true);
+        }
+    }
+
+    fn set_returning(&self, is_returning: bool) {
+        let mut state = self.account.state.lock();
+        let bytes = self.bytes.load(Relaxed);
+        let before = self.returning(bytes);
+        self.is_returning.store(is_returning, Relaxed);
+        let change = self.returning(bytes) as isize - before as isize;
+        state.returning = state.returning.wrapping_add_signed(change);
+        if state.is_closed {
+            drop(state);
+            self.account
+                .budget
+                .change(|budget| budget.returning += change);
+        }
+    }
+
     /// The memory was leaked, so the budget shrinks. Otherwise some would wait for it for ever.
     pub(crate) fn write_off(&self) {
+        self.set_returning(false);
         let bytes = self.bytes.swap(0, Relaxed);
         self.account.budget.change(|budget| {
             budget.used -= bytes;
@@ -195,11 +275,16 @@ impl Payment {
 impl Drop for Payment {
     fn drop(&mut self) {
         let bytes = *self.bytes.get_mut();
+        let returning = self.returning(bytes);
         let mut state = self.account.state.lock();
         state.spent -= bytes;
+        state.returning -= returning;
         if state.is_closed {
             drop(state);
-            self.account.budget.change(|budget| budget.used -= bytes);
+            self.account.budget.change(|budget| {
+                budget.used -= bytes;
+                budget.returning -= returning as isize;
+            });
         }
     }
 }

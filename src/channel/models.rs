@@ -36,7 +36,7 @@ fn channel(rig: &Rig) -> Arc<Channel> {
     let heap = Arc::new(Heap(Arc::clone(&rig.engine), words));
     // SAFETY: the storage has that many bytes.
     let region = Arc::new(unsafe { Region::new(heap.1.as_ptr() as u64, 1024, heap) });
-    Channel::new(Ring::of::<u8>(Arc::clone(&region), region, 1))
+    Channel::new(Ring::of::<u8>(Arc::clone(&region), region.into(), 1))
 }
 
 /// Does what giving a sender to a kernel does. The work is never seen to end.

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use crate::driver::format::{FORMAT, HostWords, RECEIVER_GONE, SenderArg, SenderState};
 use crate::memory::Pools;
-use crate::track::{ALIGNMENT, Region};
+use crate::track::{ALIGNMENT, BufferRegion, Region};
 use crate::{Error, Priority, Queue, Result};
 
 const LARGEST_ITEM: usize = 4 << 10;
@@ -16,8 +16,8 @@ const LARGEST_ITEM: usize = 4 << 10;
 pub(super) struct Ring {
     /// The `HostWords`, the items, and their lap numbers.
     pub(super) pinned: Arc<Region>,
-    /// The `SenderState`.
-    pub(super) state: Arc<Region>,
+    /// The `SenderState`. As a buffer's, its memory is not reused while later work may still use it.
+    pub(super) state: BufferRegion,
     pub(super) layout: SenderArg,
 }
 
@@ -54,12 +54,12 @@ impl Ring {
         // Kernels wait for the zeros on the device.
         let zeroed = service.submit(|s| s.alloc_zeroed::<SenderState>(1));
         let zeroed = zeroed.label("channel").await.map_err(during)?;
-        let state = Arc::clone(&zeroed.into_payload().region);
+        let state = zeroed.into_payload().region;
         Ok(Self::of::<T>(pinned, state, capacity))
     }
 
     /// Both regions are zeroed, and large enough.
-    pub(super) fn of<T>(pinned: Arc<Region>, state: Arc<Region>, capacity: usize) -> Self {
+    pub(super) fn of<T>(pinned: Arc<Region>, state: BufferRegion, capacity: usize) -> Self {
         let layout = SenderArg {
             host: pinned.address(),
             format: FORMAT,

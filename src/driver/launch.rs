@@ -18,6 +18,12 @@ pub struct Dim {
     pub z: u32,
 }
 
+impl Dim {
+    pub(crate) fn count(self) -> u64 {
+        (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
+    }
+}
+
 impl From<u32> for Dim {
     fn from(x: u32) -> Self {
         Self { x, y: 1, z: 1 }
@@ -86,6 +92,11 @@ impl LaunchConfig {
     /// At least one thread for each cell of `width` by `height`, in blocks of 16 by 16.
     pub fn for_elements_2d(width: usize, height: usize) -> Self {
         Self::new((blocks_for(width, 16), blocks_for(height, 16)), (16, 16))
+    }
+
+    /// The blocks in the grid.
+    pub(crate) fn blocks(&self) -> u64 {
+        self.grid.count()
     }
 
     /// Gives each block `bytes` of dynamic shared memory, up to all that the device has.

@@ -39,7 +39,7 @@ impl Encoder {
             let needs_engine = to.is_variable() || from.unordered || to.unordered;
             let direction = Measure::of_copy(from, to);
             let may_avoid = direction.filter(|_| !needs_engine && self.is_urgent());
-            let cost = Cost::plain(to.bytes as u64);
+            let cost = Cost::moving(to.bytes);
             let cost = if to.bytes < BULK { cost } else { cost.long() };
             let copy = |by_kernel| {
                 // SAFETY: the submission holds both ranges, which have the same size.
@@ -79,7 +79,7 @@ impl Encoder {
         let source = self.claim_for(self.user(), from, Use::Read, None)?;
         self.write(to, to.bytes, |target| {
             // SAFETY: the submission holds both ranges, which have the same size.
-            self.enqueue(Cost::plain(to.bytes as u64), |driver, on| unsafe {
+            self.enqueue(Cost::moving(to.bytes), |driver, on| unsafe {
                 driver.copy_peer((target, to_context), (source, from_context), on)
             })
         })
@@ -92,7 +92,7 @@ impl Encoder {
             assert!(to.bytes.is_multiple_of(element.len()));
             let uniform = element.iter().all(|&byte| byte == element[0]);
             let element = if uniform { &element[..1] } else { element };
-            let cost = Cost::fill(element, !(to.bytes as u64));
+            let cost = Cost::fill(element, to.bytes);
             // SAFETY: the submission holds the range, which is whole elements.
             self.enqueue(cost, |driver, on| unsafe {
                 driver.fill(target, element, on)
@@ -109,9 +109,7 @@ impl Encoder {
         config: &LaunchConfig,
         params: &Params,
     ) -> Result<()> {
-        let grid = config.grid;
-        let blocks = u64::from(grid.x) * u64::from(grid.y) * u64::from(grid.z);
-        let cost = Cost::launch(params, function.raw as u64 ^ blocks.rotate_left(48));
+        let cost = Cost::launch(function, config, params);
         // SAFETY: the caller's promise.
         self.enqueue(cost, |driver, on| unsafe {
             driver.launch(function, config, params, on)

@@ -4,16 +4,29 @@
 //! is used up. Waits and untimed events take nothing.
 
 use crate::admission::MOST_PLACES;
-use crate::driver::{FILL_BYTES, Graph, Params};
+use crate::driver::{FILL_BYTES, Function, Graph, LaunchConfig, Params};
 use crate::{Error, Result};
 
 const PLACE_BYTES: usize = 4096;
 /// What a launch takes beside its arguments.
 const LAUNCH_BYTES: usize = 2304;
 
-/// A table of ranges takes pinned memory that no closure can wait for. So this much of it counts as
-/// a place, and room bounds both.
-const TABLE_BYTES_PER_PLACE: usize = 256 << 10;
+/// A plain slice or a table of ranges takes pinned memory that no closure can wait for. So this much
+/// of it counts as a place, and room bounds both.
+const INLINE_BYTES_PER_PLACE: usize = 256 << 10;
+
+/// Copies and fills of up to this size, and grids of up to this many blocks, take about as long as the
+/// smallest do.
+const SMALL_BYTES: u64 = 256 << 10;
+const SMALL_GRID: u64 = 256;
+
+/// The same for sizes that are `small`, and for others that are within about a tenth of each other.
+/// Requests of ragged lengths then share a forecast.
+fn size_class(size: u64, small: u64) -> u64 {
+    let size = size.max(small);
+    let ignored_bits = size.ilog2() - 3;
+    size >> ignored_bits << ignored_bits
+}
 
 /// The cost of one command, or of all in a submission.
 #[derive(Clone, Copy, Default)]
@@ -35,15 +48,22 @@ impl Cost {
         Self::new(1, kind)
     }
 
-    pub(super) fn launch(params: &Params, kind: u64) -> Self {
+    /// A command that copies or fills so many bytes.
+    pub(crate) fn moving(bytes: usize) -> Self {
+        Self::plain(size_class(bytes as u64, SMALL_BYTES))
+    }
+
+    pub(super) fn launch(function: &Function, config: &LaunchConfig, params: &Params) -> Self {
+        let kind = function.raw as u64 ^ size_class(config.blocks(), SMALL_GRID).rotate_left(48);
         Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind).long()
     }
 
-    pub(super) fn table(bytes: usize) -> Self {
-        Self::new(bytes / TABLE_BYTES_PER_PLACE, 0)
+    pub(crate) fn inline_memory(bytes: usize) -> Self {
+        Self::new(bytes / INLINE_BYTES_PER_PLACE, 0)
     }
 
-    pub(super) fn fill(element: &[u8], kind: u64) -> Self {
+    pub(super) fn fill(element: &[u8], bytes: usize) -> Self {
+        let kind = !Self::moving(bytes).kind;
         let parts = element.len().div_ceil(FILL_BYTES);
         Self::new(parts + usize::from(parts > 1), kind)
     }

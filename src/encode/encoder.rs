@@ -11,7 +11,7 @@ use super::capture::Captured;
 use super::cost::Cost;
 use crate::admission::{Charge, Turn};
 use crate::driver::{Driver, Event, Saved, StreamRef};
-use crate::runtime::Engine;
+use crate::runtime::{Coop, Engine};
 use crate::sync::{MILLISECOND, Nanos, contain};
 use crate::timeline::{
     Access, Completion, Held, InFlight, Interest, Point, Resource, Timeline, Trace,
@@ -215,7 +215,7 @@ impl Encoder {
 
     /// Counts the foreign call that a guard stands for, unless that has been counted.
     pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
-        let cost = Cost::plain(bytes as u64).long();
+        let cost = Cost::moving(bytes).long();
         self.count(if self.in_call.get() {
             cost.only_kind()
         } else {
@@ -267,6 +267,14 @@ impl Encoder {
         let current = driver.swap_context(driver.context());
         let called = current.and_then(|_| call(driver, self.timeline.stream()));
         called.map_err(|error| engine.observe(error))
+    }
+
+    /// Like `call`, for a call that need not come after the commands so far.
+    pub(crate) fn call_ahead<T>(
+        &self,
+        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.call(call)
     }
 
     fn refuse_captured(&self) -> Result<()> {
@@ -326,6 +334,9 @@ impl Encoder {
         self.trace.exit();
         let now = self.engine().now();
         self.report_stall(now);
+        if self.engine().health.in_flight() > 1 {
+            Coop::charge_time(now - self.opened);
+        }
         let cost = self.cost.get();
         let mut mode = std::mem::replace(&mut self.mode, Mode::Closed);
         self.timeline.commit(InFlight {

@@ -91,7 +91,7 @@ impl Encoder {
         self.write(to, total, |target| {
             let target = pitched(target, rows.target_pitch);
             // SAFETY: the submission holds both operands, and the rows lie within them.
-            self.enqueue(Cost::plain(total as u64), |driver, stream| unsafe {
+            self.enqueue(Cost::moving(total), |driver, stream| unsafe {
                 driver.copy_rows(target, source, width, rows.count, on_host, stream)
             })
         })
@@ -119,7 +119,7 @@ impl Encoder {
             let table = self.table(&spans, &order, total, pin)?;
             // SAFETY: the submission holds the table and both operands, and each span lies within
             // them.
-            self.enqueue(Cost::plain(total), |driver, stream| unsafe {
+            self.enqueue(Cost::moving(total as usize), |driver, stream| unsafe {
                 driver.copy_spans(target, source, table, on_host, stream)
             })
         })
@@ -139,7 +139,7 @@ impl Encoder {
             .max(SMALLEST_SPAN);
         let count: u64 = spans.iter().map(|span| span.bytes.div_ceil(longest)).sum();
         let bytes = count as usize * size_of::<Span>();
-        self.count(Cost::table(bytes))?;
+        self.count(Cost::inline_memory(bytes))?;
         let mut table = pin(bytes)?;
         let cut = order.iter().flat_map(|&index| {
             let Span { to, from, bytes } = spans[index as usize];

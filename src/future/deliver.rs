@@ -22,6 +22,7 @@ use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
 /// | [`RawRef`](crate::RawRef), [`RawMut`](crate::RawMut) | `&T`, `&mut T` | nothing |
 /// | [`Slot<T>`] | `T` | the slot is reused after the work |
 /// | [`Download`](crate::Download) | `&mut [T]` | the buffer stays busy until the work is done |
+/// | [`DownloadVec`](crate::DownloadVec) | `Vec<T>` | nothing |
 /// | [`DeviceBuffer`], [`HostBuffer`] | itself | it returns to its pool after the work |
 /// | [`Timing`](crate::Timing) | a `Duration` | nothing |
 /// | a tuple, array, `Vec` or `Option` of these | the same shape | each as above |
@@ -83,7 +84,7 @@ impl Visit<'_> {
     }
 
     /// Visits a part that has marks, but nothing to keep alive.
-    pub(super) fn marks(&mut self, marks: &Marks) {
+    pub(crate) fn marks(&mut self, marks: &Marks) {
         match &mut self.0 {
             Purpose::Attach(encoder) => encoder.mark(marks),
             Purpose::Leak(_, cause) => _ = marks.set_leaked(cause, Access::Write),

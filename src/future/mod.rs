@@ -10,7 +10,7 @@ mod stop;
 mod timing;
 
 pub use deliver::Deliver;
-pub(crate) use deliver::Visit;
+pub(crate) use deliver::{Done, Visit};
 pub use download::Download;
 pub use fence::Fence;
 pub use gpu_future::GpuFuture;

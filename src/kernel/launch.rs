@@ -42,7 +42,7 @@ impl Kernel {
         let config = config.into();
         let occupancy = &self.0.function.occupancy;
         self.check_shape(&config)?;
-        Ok(occupancy.blocks(count(config.block) as u32, config.shared_memory))
+        Ok(occupancy.blocks(config.block.count() as u32, config.shared_memory))
     }
 
     /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative
@@ -78,7 +78,7 @@ impl Kernel {
             args.lend(&mut list, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
                 if has_token || all.params.has_unordered_memory() {
-                    encoder.count_stoppable(traffic, count(config.grid));
+                    encoder.count_stoppable(traffic, config.blocks());
                 }
                 // SAFETY: the submission holds the code and the buffers. The caller vouches for the
                 // kernel.
@@ -144,7 +144,7 @@ impl Kernel {
         }
         if let Some(cluster @ Dim { x, y, z }) = config.cluster {
             let divides = [(grid.x, x), (grid.y, y), (grid.z, z)].map(|(a, b)| a.is_multiple_of(b));
-            if divides.contains(&false) || count(cluster) > LARGEST_CLUSTER {
+            if divides.contains(&false) || cluster.count() > LARGEST_CLUSTER {
                 return Err(Error::invalid(format!(
                     "the cluster of {x} x {y} x {z} must divide the grid of {} x {} x {}, and have at \
                      most {LARGEST_CLUSTER} blocks",
@@ -157,11 +157,11 @@ impl Kernel {
         }
         let multiprocessors = encoder.timeline().multiprocessors();
         let most = self.occupancy(*config)? * multiprocessors;
-        if count(grid) > u64::from(most) {
+        if grid.count() > u64::from(most) {
             return Err(Error::invalid(format!(
                 "the cooperative grid has {} blocks, and only {most} fit on the queue's \
                  {multiprocessors} multiprocessors at once",
-                count(grid)
+                grid.count()
             )));
         }
         Ok(())
@@ -189,8 +189,4 @@ impl Kernel {
             ))),
         }
     }
-}
-
-fn count(Dim { x, y, z }: Dim) -> u64 {
-    (u64::from(x) * u64::from(y)).saturating_mul(z.into())
 }

@@ -9,14 +9,14 @@ use futures::future::select;
 
 use crate::admission::{Account, Budget, Line, Waiter};
 use crate::runtime::{Coop, Engine, Phase};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Priority, Result};
 
 /// A number of bytes of device memory that requests wait their turn for, from
 /// [`Gpu::memory_budget`](crate::Gpu::memory_budget).
 ///
 /// It is like a semaphore whose permits return only when the device is done with the memory, however
-/// the request ended. Waiters are served in order of arrival, so a large one is not starved. Cloning
-/// is cheap.
+/// the request ended. Waiters are served in order of arrival, so a large one is not starved, but
+/// those of a [`High` queue](crate::Queue::reserve) go first. Cloning is cheap.
 ///
 /// A budget sets no memory aside. It holds if all budgets together, and whatever is allocated outside
 /// them, fit on the device.
@@ -73,11 +73,15 @@ impl MemoryBudget {
     ///
     /// If the future is dropped, nothing was taken, and its place in line passes on.
     pub async fn reserve(&self, bytes: usize) -> Result<Grant> {
+        self.reserve_at(Priority::Normal, bytes).await
+    }
+
+    pub(crate) async fn reserve_at(&self, priority: Priority, bytes: usize) -> Result<Grant> {
         Coop::proceed().await;
         if let Some(grant) = self.grant_at_once(bytes)? {
             return Ok(grant);
         }
-        let mut waiter = Waiter::until(Phase::Draining);
+        let mut waiter = Waiter::until(Phase::Draining).with_priority(priority);
         poll_fn(|cx| self.0.poll_take(&mut waiter, bytes, cx)).await??;
         Ok(self.grant(bytes))
     }
@@ -113,7 +117,8 @@ impl MemoryBudget {
 
     /// Resolves while a reservation is waiting, with the bytes that the first in line lacks.
     ///
-    /// It is for a cache of buffers, which can then evict. Call it only while there is something to
+    /// It is for a cache of buffers, which can then evict. Dropped buffers that work still uses are on
+    /// their way back, so their bytes are not wanted again. Call it only while there is something to
     /// evict, as it resolves at once for as long as bytes are lacking.
     ///
     /// # Errors

@@ -6,16 +6,16 @@ mod budget;
 mod device;
 mod device_pool;
 mod host;
+mod inline;
 mod liveness;
 mod operand;
 mod parts;
 mod pinned;
-mod returning;
-mod scratch;
+
 mod slot;
 mod staging;
 mod streaming;
-mod tables;
+
 mod view;
 
 use std::sync::Arc;
@@ -36,10 +36,11 @@ use crate::timeline::{Promises, Timelines};
 use crate::track::{ALIGNMENT, Storage};
 use crate::{Priority, Result};
 use device_pool::DevicePool;
+pub(crate) use device_pool::IfShort;
+pub(crate) use inline::InlinePool;
 use pinned::PinnedPool;
 use slot::SlotPool;
 use staging::StagingPool;
-use tables::Tables;
 
 /// The most pinned memory that is kept for `High` requests, and its share of a small limit.
 const MOST_KEPT: usize = 16 << 20;
@@ -53,7 +54,7 @@ pub(crate) struct Limits {
     pub(crate) pinned_reserve: usize,
 }
 
-/// All the memory of one `Gpu`. Slots, staging and tables have pinned memory of their own, so that
+/// All the memory of one `Gpu`. Slots, staging and the inline pool have pinned memory of their own, so that
 /// users' buffers cannot starve them.
 pub(crate) struct Pools {
     pub(crate) device: Arc<DevicePool>,
@@ -64,7 +65,7 @@ pub(crate) struct Pools {
     slots: Arc<SlotPool>,
     staging: Arc<StagingPool>,
     high_staging: Arc<StagingPool>,
-    pub(crate) tables: Arc<Tables>,
+    pub(crate) inline: Arc<InlinePool>,
     /// The traffic of all queues together.
     pub(crate) traffic_counts: Arc<TrafficCounts>,
     pub(crate) promises: Promises,
@@ -82,7 +83,7 @@ impl Pools {
             slots: SlotPool::open(room)?,
             staging: StagingPool::open(room, STAGING_BYTES)?,
             high_staging: StagingPool::open(room, 0)?,
-            tables: Tables::open(room)?,
+            inline: InlinePool::open(room)?,
             traffic_counts: Arc::default(),
             promises: Promises::new(),
         })
@@ -129,7 +130,7 @@ impl Pools {
             self.pinned.trim(),
             self.slots.trim(),
             self.staging.trim(),
-            self.tables.trim(),
+            self.inline.trim(),
             self.kept.trim(),
             self.high_staging.trim(),
         ];

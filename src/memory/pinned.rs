@@ -18,7 +18,7 @@ use crate::{Error, Priority, Result};
 /// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
 const SMALLEST_BLOCK: usize = 8 << 20;
 /// The driver pins multiples of this.
-pub(super) const DRIVER_GRANULE: usize = 2 << 20;
+const DRIVER_GRANULE: usize = 2 << 20;
 
 pub(crate) struct PinnedPool {
     line: Arc<Line<Pinned>>,
@@ -191,14 +191,17 @@ impl PinnedPool {
     }
 
     /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if
-    /// it must. That takes about a millisecond, and waits for no work. The context is bound.
-    pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<Region> {
+    /// it must. That takes about a millisecond, and waits for no work. Also returns whether it
+    /// grew. The context is bound.
+    pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<(Region, bool)> {
+        let mut has_grown = false;
         let engine = self.engine();
         let want = self.want([bytes]);
         loop {
             if let Ok([start, ..]) = self.line.change(|pinned| pinned.blocks.take_all(want)) {
-                return Ok(granted(start, bytes, self));
+                return Ok((granted(start, bytes, self), has_grown));
             }
+            has_grown = true;
             let size = want[0].next_multiple_of(DRIVER_GRANULE);
             let start = engine.driver().allocate_pinned_inline(size);
             let start = start.map_err(|error| engine.observe(error))?;

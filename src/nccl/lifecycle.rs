@@ -50,7 +50,7 @@ impl Shared {
     /// Sends a byte to this rank itself, which needs no peer. That kernel has NCCL's largest frame.
     fn launch_first_kernel(&self) -> Result<()> {
         let on = self.queue.0.pools.device.service();
-        let words = self.queue.0.pools.tables.take(2)?;
+        let words = self.queue.0.pools.inline.take(2)?;
         let exchange = |pattern, offset, write| {
             let byte = Extent::new(words.address() + offset, 1, write);
             Exchange {

@@ -19,7 +19,7 @@ use crate::Result;
 use crate::driver::Extent;
 use crate::driver::nccl::{Exchange, Number, Pattern, Reduce};
 use crate::encode::{Cost, Encoder};
-use crate::memory::Pools;
+use crate::memory::{IfShort, Pools};
 use crate::track::Region;
 
 const WORD: usize = size_of::<u64>();
@@ -123,11 +123,14 @@ impl Receipt {
         }
         let bytes = all.len() * WORD;
         let mut receipt = Self {
-            words: Arc::new(pools.tables.take(2 * bytes)?),
+            words: Arc::new(pools.inline.take(2 * bytes)?),
             expected: Vec::new(),
         };
         encoder.hold(&receipt.words);
-        let on_device = pools.device.allocate(encoder, bytes, None)?.address();
+        let on_device = pools
+            .device
+            .allocate(encoder, bytes, None, IfShort::MakeDo)?
+            .address();
         let mut group = Vec::new();
         for (index, between) in all.into_iter().enumerate() {
             let hash = hashes.word(between);

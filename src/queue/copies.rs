@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::Submission;
 use crate::encode::Operand;
-use crate::{DeviceBuffer, Download, Error, HostBuffer, Result, Rows, Source, Target};
+use crate::{DeviceBuffer, Download, Error, HostBuffer, Result, Rows, Source, Target, Upload};
 
 impl Submission {
     /// Copies between buffers, views or slots of equal length, in any direction.
@@ -72,7 +72,7 @@ impl Submission {
         to: &mut impl Target<Element = T>,
         ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
     ) -> Result<()> {
-        let pin = |bytes| self.queue.0.pools.tables.take(bytes);
+        let pin = |bytes| self.queue.0.pools.inline.take(bytes);
         self.encoder
             .copy_ranges::<T>(Some(from.operand()), to.operand(), ranges.into_iter(), pin)
     }
@@ -84,7 +84,7 @@ impl Submission {
         buffer: &mut impl Target<Element = T>,
         ranges: impl IntoIterator<Item = (Range<usize>, usize)>,
     ) -> Result<()> {
-        let pin = |bytes| self.queue.0.pools.tables.take(bytes);
+        let pin = |bytes| self.queue.0.pools.inline.take(bytes);
         self.encoder
             .copy_ranges::<T>(None, buffer.operand(), ranges.into_iter(), pin)
     }
@@ -121,14 +121,32 @@ impl Submission {
             .copy_rows::<T>(from.operand(), to.operand(), rows)
     }
 
-    /// Copies `from`, such as a [`HostBuffer`], into a new buffer on the device.
+    /// Copies a plain slice of up to 1 MiB, or a [`Source`] such as a [`HostBuffer`], into a new buffer
+    /// on the device.
     ///
-    /// If the closure drops the buffer it is scratch. For a plain slice, use
-    /// [`Queue::upload`](crate::Queue::upload).
-    pub fn upload<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DeviceBuffer<T>> {
-        let mut buffer = self.alloc_uninit(from.operand().len)?;
-        self.copy(from, &mut buffer)?;
-        Ok(buffer)
+    /// A slice, an array or a `Vec` is read now, so nothing stays borrowed. It goes through pinned
+    /// memory that counts against the queue's [room](crate::QueueBuilder::room).
+    ///
+    /// # Errors
+    ///
+    /// Refuses a larger slice, for which there is [`Queue::upload`](crate::Queue::upload), and any slice
+    /// in a [capture](crate::Queue::capture). Fails as [`alloc_zeroed`](Self::alloc_zeroed) does.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let input = vec![1, 2, 3];
+    /// let last_two = gpu.run(|s| s.download_vec(&s.upload(&input)?.slice(1..)?));
+    /// assert_eq!(last_two.await?, [2, 3]);
+    /// # Ok(()) }
+    /// ```
+    pub fn upload<T: Pod>(
+        &self,
+        from: &(impl Upload<Element = T> + ?Sized),
+    ) -> Result<DeviceBuffer<T>> {
+        from.upload(self)
     }
 
     /// Copies all of `from` to the start of `to`, which may be longer.

@@ -15,7 +15,8 @@ use crate::runtime::{Engine, HighQueue, Phase, Pool};
 use crate::sync::Mutex;
 use crate::timeline::{Completion, Label, QueueStats, SharedStream, Timeline, Trace};
 use crate::{
-    Deliver, Error, ErrorKind, Fence, GpuFuture, Grant, HostBuffer, Lengths, Priority, Result,
+    Deliver, Error, ErrorKind, Fence, GpuFuture, Grant, HostBuffer, Lengths, MemoryBudget,
+    Priority, Result,
 };
 
 /// One CUDA stream: work runs in the order in which it was submitted.
@@ -101,12 +102,42 @@ impl Queue {
     /// device: in a closure, an upload or a capture. It is cheap, and keeps the grant.
     ///
     /// An allocation that the grant cannot pay for fails with
-    /// [`OutOfMemory`](ErrorKind::OutOfMemory). A dropped buffer counts until its work has ended. A later
-    /// one of at least half its size may reuse its memory, and then counts in its place.
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory). A dropped buffer counts until its work has ended, or until
+    /// a later one of about its size takes its memory.
     /// [`MemoryBudget`](crate::MemoryBudget) has an example.
     #[must_use = "only the handle that is returned is charged"]
     pub fn charged_to(&self, grant: &Grant) -> Self {
         Self(Arc::clone(&self.0), Some(grant.clone()))
+    }
+
+    /// Like [`MemoryBudget::reserve`], with this queue's priority.
+    ///
+    /// A [`High`](Priority::High) reservation goes before normal ones. The oldest of those lets eight
+    /// pass.
+    ///
+    /// # Errors
+    ///
+    /// As for `MemoryBudget::reserve`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, nothing was taken, and its place in line passes on.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Priority;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let budget = gpu.memory_budget(1 << 20)?;
+    /// let urgent = gpu.queue_builder().priority(Priority::High).create().await?;
+    /// let grant = urgent.reserve(&budget, 4000).await?;
+    /// let input = urgent.charged_to(&grant).upload(&[0.5_f32; 1000]).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn reserve(&self, budget: &MemoryBudget, bytes: usize) -> Result<Grant> {
+        budget.reserve_at(self.priority(), bytes).await
     }
 
     /// Waits for room, runs `work` on this task, and waits for what it enqueued.

@@ -16,6 +16,7 @@ use pin_project::pin_project;
 use super::admission::{Admission, Admitted};
 use super::{Queue, Submission};
 use crate::future::EarlyStop;
+use crate::memory::IfShort;
 use crate::runtime::Pool;
 use crate::track::byte_size;
 use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
@@ -102,7 +103,7 @@ impl Queue {
     pub async fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let bytes = byte_size::<T>(len)?;
         let allocate = || {
-            self.offload(move |s| s.alloc_zeroed::<u8>(bytes))
+            self.offload(move |s| s.zeroed(s.allocate::<u8>(bytes, IfShort::Wait)?))
                 .label("alloc_zeroed")
         };
         let zeroed = self

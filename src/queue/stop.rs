@@ -14,6 +14,7 @@ use crate::driver::format::{FORMAT, StopArg, StopState};
 use crate::encode::{Encoder, Operand};
 use crate::future::{EarlyStop, StopFlag, Stops};
 use crate::kernel::{ArgList, Rest};
+use crate::memory::IfShort;
 use crate::track::{Region, Use};
 use crate::{Arg, Error, Result};
 
@@ -92,12 +93,14 @@ impl Submission {
         let state = match self.stopping.state.get() {
             Some(state) => state,
             None if encoder.is_capturing() => {
-                let state = pool.allocate(encoder, size_of::<StopState>(), None)?;
+                let state =
+                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::MakeDo)?;
                 self.stopping.state.get_or_init(|| state)
             }
             None => {
                 let initial = self.initial_stop_state()?;
-                let state = pool.allocate(encoder, size_of::<StopState>(), None)?;
+                let state =
+                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::MakeDo)?;
                 encoder.fill(Operand::whole(&state, 1), bytemuck::bytes_of(&initial))?;
                 self.stopping.state.get_or_init(|| state)
             }

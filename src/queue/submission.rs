@@ -12,6 +12,7 @@ use super::admission::Admitted;
 use super::stop::Stopping;
 use crate::encode::Encoder;
 use crate::future::{Stopwatch, Visit};
+use crate::memory::IfShort;
 use crate::track::{Kept, Use, byte_size};
 use crate::{
     Args, Deliver, DeviceBuffer, Fence, ForeignStream, GpuFuture, Kernel, LaunchConfig, Owned,
@@ -94,20 +95,63 @@ impl Submission {
 
     /// Allocates `len` zeroed elements on the device.
     ///
-    /// If the closure drops the buffer it is scratch: later commands on this queue may reuse its
-    /// memory at once. Growing device memory takes about a millisecond a GiB, so for large buffers
+    /// Once the buffer is dropped, later commands on this queue may reuse its memory at once, so a
+    /// request that repeats calls the driver for none. Growing device memory takes about a millisecond a GiB, so for large buffers
     /// use [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let buffer = self.alloc_uninit(len)?;
-        self.encoder.fill(buffer.operand(), &[0])?;
-        Ok(buffer)
+        self.zeroed(self.allocate(len, IfShort::MakeDo)?)
+    }
+
+    /// Like [`alloc_zeroed`](Self::alloc_zeroed), with no command that zeroes the elements. It is for an
+    /// output that a kernel writes whole.
+    ///
+    /// # Safety
+    ///
+    /// The buffer holds whatever an earlier one left, which may be another request's data. Each
+    /// element must be written before anything reads it. That also goes for a closure that fails, and
+    /// for work that is stopped.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the queue's
+    /// [grant](Queue::charged_to) has too little left.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let ones = gpu.run(|s| {
+    ///     // SAFETY: the fill writes every element.
+    ///     let mut ones = unsafe { s.alloc_uninit::<f32>(3) }?;
+    ///     s.fill(&mut ones, 1.0)?;
+    ///     s.download_vec(&ones)
+    /// });
+    /// assert_eq!(ones.await?, [1.0; 3]);
+    /// # Ok(()) }
+    /// ```
+    pub unsafe fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        self.allocate(len, IfShort::MakeDo)
     }
 
     /// The caller writes the elements before a user sees them.
-    pub(super) fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+    pub(super) fn allocate<T: Pod>(
+        &self,
+        len: usize,
+        if_short: IfShort,
+    ) -> Result<DeviceBuffer<T>> {
         let pool = &self.queue.0.pools.device;
-        let region = pool.allocate(&self.encoder, byte_size::<T>(len)?, self.queue.account())?;
+        let region = pool.allocate(
+            &self.encoder,
+            byte_size::<T>(len)?,
+            self.queue.account(),
+            if_short,
+        )?;
         Ok(DeviceBuffer::new(region, len))
+    }
+
+    pub(super) fn zeroed<T: Pod>(&self, new: DeviceBuffer<T>) -> Result<DeviceBuffer<T>> {
+        self.encoder.fill(new.operand(), &[0]).map(|()| new)
     }
 
     /// Returns a zeroed [`Slot`] for a result of at most 4 KiB.

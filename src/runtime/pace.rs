@@ -11,12 +11,14 @@ use std::task::{Context, Poll, Waker};
 use tokio::task::coop;
 
 use super::engine::Engine;
-use crate::sync::{MILLISECOND, Nanos, wake, yield_once};
+use crate::sync::{MICROSECOND, MILLISECOND, Nanos, wake, yield_once};
 
 /// The most that one poll copies or zeroes, which takes a fraction of a millisecond.
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
 /// Tokio gives each poll a budget of 128, so one piece uses it up.
 const BYTES_PER_BUDGET: usize = PIECE_BYTES / 128;
+const TIME_PER_BUDGET: Nanos = MICROSECOND;
+
 /// The poller wakes a task that yielded and has not been polled for this long.
 const YIELD_BACKSTOP: Nanos = MILLISECOND;
 
@@ -41,6 +43,12 @@ impl Coop {
     /// Follows the copying of `bytes`, so that the task yields the sooner.
     pub(crate) fn charge(bytes: usize) {
         (0..bytes / BYTES_PER_BUDGET).all(|_| spend());
+    }
+
+    /// Follows a closure that kept its worker for this long. A task whose work is always ready then
+    /// yields after a few requests, and not after 128.
+    pub(crate) fn charge_time(time: Nanos) {
+        (0..time / TIME_PER_BUDGET).all(|_| spend());
     }
 
     pub(crate) async fn proceed() {

@@ -266,8 +266,18 @@ impl Storage for Parts {
 /// A buffer's own hold on its region. Once it is gone, only graphs can make new uses of the region.
 pub(crate) struct BufferRegion(Arc<Region>);
 
+impl Region {
+    /// What pays for the allocation that this is, or is a part of.
+    fn allocations_payment(&self) -> Option<&Arc<Payment>> {
+        self.storage.whole().unwrap_or(self).payment()
+    }
+}
+
 impl From<Arc<Region>> for BufferRegion {
     fn from(region: Arc<Region>) -> Self {
+        if let Some(payment) = region.allocations_payment() {
+            payment.add_buffer();
+        }
         Self(region)
     }
 }
@@ -282,6 +292,10 @@ impl Deref for BufferRegion {
 
 impl Drop for BufferRegion {
     fn drop(&mut self) {
+        if let Some(payment) = self.0.allocations_payment() {
+            let may_be_in_use = Arc::strong_count(&self.0) > 1 || self.0.storage.whole().is_some();
+            payment.remove_buffer(|| may_be_in_use && !self.0.marks.graph_conflicts(Access::Write));
+        }
         if Arc::strong_count(&self.0) > 1 {
             self.0.marks.set_buffer_dropped();
             self.0.storage.buffer_dropped(&self.0);

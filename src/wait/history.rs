@@ -3,7 +3,7 @@
 use crate::sync::{MICROSECOND, Nanos};
 
 /// The kinds of work that a queue remembers.
-const KINDS: usize = 8;
+const KINDS: usize = 16;
 /// The durations that it remembers of each. Erratic work ends before all of them one time in 17.
 const DURATIONS: usize = 16;
 /// If the latest this many agree, the older ones are ignored, so that a change is learned soon.

@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn each_kind_has_its_own_forecast_and_the_oldest_is_forgotten() {
         let mut history = History::default();
-        for id in 0..9 {
+        for id in 0..17 {
             let seen = Seen {
                 last_running: 100 + id,
                 first_done: 100 + id,

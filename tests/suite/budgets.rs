@@ -337,18 +337,15 @@ impl Wake for Flag {
 #[tokio::test]
 async fn a_full_card_says_where_its_memory_is() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    rig.sim().set_memory(1000);
-    let _ours = rig.queue.alloc_zeroed::<u8>(300).await?;
-    let _theirs = rig
-        .another_gpu()
-        .await
-        .run(|s| s.alloc_zeroed::<u8>(200))
-        .await?;
-    drop(rig.queue.alloc_zeroed::<u8>(100).await?);
-    let words = "of the device's 1000 bytes, 300 are in this Gpu's buffers, 100 in its cache and \
-                 200 elsewhere, and 400 are free; to have requests wait for memory, use \
+    rig.sim().set_memory(10_000);
+    let _ours = rig.queue.alloc_zeroed::<u8>(4096).await?;
+    let other = rig.another_gpu().await;
+    let _theirs = other.run(|s| s.alloc_zeroed::<u8>(2048)).await?;
+    drop(rig.queue.alloc_zeroed::<u8>(1024).await?);
+    let words = "of the device's 10000 bytes, 4096 are in this Gpu's buffers, 1024 in its cache and \
+                 2048 elsewhere, and 2832 are free; to have requests wait for memory, use \
                  `Gpu::memory_budget`";
-    assert_error(rig.queue.alloc_zeroed::<u8>(501).await, OutOfMemory, words);
+    assert_error(rig.queue.alloc_zeroed::<u8>(3857).await, OutOfMemory, words);
     Ok(())
 }
 

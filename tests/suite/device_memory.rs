@@ -93,12 +93,12 @@ async fn is_reused<T>(
 }
 
 #[tokio::test]
-async fn a_dropped_buffer_serves_requests_down_to_half_its_size() -> Result<()> {
+async fn a_dropped_buffer_serves_requests_down_to_a_quarter_of_its_size() -> Result<()> {
     let rig = Rig::new().await;
     for (bytes, expected) in [
-        (SCRATCH - 1, false),
-        (SCRATCH, true),
+        (SCRATCH / 2, true),
         (SCRATCH * 2, true),
+        (SCRATCH / 2 - 1, false),
         (SCRATCH * 2 + 1, false),
     ] {
         let reused = is_reused(&rig, bytes, async |_, _| Ok(())).await?;

@@ -118,7 +118,7 @@ async fn ptx_becomes_the_same_code_as_under_cudarc() -> Result<()> {
 #[tokio::test]
 #[ignore = "needs a GPU"]
 async fn cubins_run_on_a_driver_with_no_ptx_compiler() -> Result<()> {
-    if ran_as(|| (), "CUDA_DISABLE_PTX_JIT").await {
+    if ran_as(|| (), "CUDA_DISABLE_PTX_JIT CUDA_CACHE_DISABLE").await {
         return Ok(());
     }
     let gpu = Gpu::open(0).await?;

@@ -148,12 +148,12 @@ async fn there_is_a_slot_when_normal_results_fill_them() -> Result<()> {
 async fn memory_is_kept_only_while_there_is_a_high_queue() -> Result<()> {
     let rig = Rig::new().await;
     let pinned = || rig.gpu.stats().pinned_reserved_bytes;
-    assert_eq!(pinned(), 22 * MIB);
+    assert_eq!(pinned(), 24 * MIB);
     let queues = [rig.high_queue().await, rig.high_queue().await];
-    assert_eq!(pinned(), 54 * MIB);
+    assert_eq!(pinned(), 56 * MIB);
     drop(queues);
     rig.gpu.trim().await?;
-    assert_eq!(pinned(), 22 * MIB);
+    assert_eq!(pinned(), 24 * MIB);
     let _high = rig.high_queue().await;
     rig.gpu.shutdown(PATIENCE).await;
     assert_eq!(pinned(), 0);

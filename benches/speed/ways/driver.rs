@@ -8,6 +8,7 @@ use anyhow::Result;
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result, sys};
 use workloads::bridge::{PTX, STREAMS, Spin, Spinner};
+use workloads::requests::KERNELS;
 
 /// Handles that are never destroyed. A process opens one.
 pub struct Driver {
@@ -16,6 +17,7 @@ pub struct Driver {
     streams: Vec<sys::CUstream>,
     pub spin: sys::CUfunction,
     pub other_spin: sys::CUfunction,
+    pub adders: Vec<sys::CUfunction>,
     store: sys::CUfunction,
     fill: sys::CUfunction,
 }
@@ -36,6 +38,10 @@ impl Driver {
         };
         // SAFETY: the module is never unloaded.
         let function = |name| unsafe { result::module::get_function(module, CString::from(name)) };
+        // SAFETY: as above.
+        let adder =
+            |name| Ok(unsafe { result::module::get_function(module, CString::new(name)?) }?);
+        let adders = KERNELS.into_iter().map(adder);
         let streams = (0..STREAMS).map(|_| result::stream::create(StreamKind::NonBlocking));
         Ok(Box::leak(Box::new(Self {
             device,
@@ -43,6 +49,7 @@ impl Driver {
             streams: streams.collect::<Result<_, _>>()?,
             spin: function(c"spin")?,
             other_spin: function(c"other_spin")?,
+            adders: adders.collect::<Result<_>>()?,
             store: function(c"store")?,
             fill: function(c"fill")?,
         })))

@@ -11,6 +11,7 @@ mod ours_when;
 mod raw;
 mod raw_moves;
 mod raw_transfers;
+mod requests;
 mod running;
 mod urgent;
 
@@ -21,6 +22,7 @@ use cuda_await::{Gpu, GpuBuilder, WaitPolicy};
 use futures::executor::block_on;
 use workloads::child::Child;
 use workloads::launches;
+use workloads::requests::measure as measure_requests;
 use workloads::runtime::warm_up;
 use workloads::way::Way;
 use workloads::workload::{Job, scaled};
@@ -30,6 +32,11 @@ use self::memcpy::Memcpy;
 use self::ours::Ours;
 use self::ours_when::OursWhen;
 use self::raw::{Blocking, HostFunc, SleepingThread, SpawnBlocking};
+use self::requests::blocking::BlockingClient;
+use self::requests::cudarc::{Cudarc, CudarcClient};
+use self::requests::graph::GraphClient;
+use self::requests::ours::OursClient;
+use self::requests::wide;
 use crate::{idle, moves, transfers, waiters};
 
 /// Measures the workloads of `child` in this process.
@@ -42,6 +49,9 @@ pub fn serve(child: Child, scale: f64) -> Result<()> {
         Way::OursSpin => serve_ours(child, under(WaitPolicy::Spin), scale),
         Way::OursSleep => serve_ours(child, under(WaitPolicy::Sleep), scale),
         Way::Blocking => serve_blocking(child, scale),
+        Way::OursUnchained => serve_ours(child, Gpu::builder(), scale),
+        Way::Cudarc => serve_cudarc(child, scale),
+        Way::Graph => serve_graph(child, scale),
         Way::SpawnBlocking => child.serve_launches(|| Driver::open().map(SpawnBlocking), scale),
         Way::SleepingThread => child.serve_launches(|| Driver::open().map(SleepingThread), scale),
         Way::HostFunc => child.serve_launches(|| Driver::open().map(HostFunc), scale),
@@ -57,6 +67,10 @@ fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
         warm_up(runtime, ours)?;
         match workload.job {
             Job::Launches(job) => launches::measure(runtime, ours, job, workload.bystander, scale),
+            Job::Requests(job) => measure_requests(runtime, job, scale, |stream| {
+                runtime.block_on(OursClient::new(ours, job, stream))
+            }),
+            Job::Wide { rounds } => wide::ours(runtime, ours, scaled(rounds, scale)),
             Job::Scalar { rounds } => {
                 let scalar = ours_transfers::Scalar::new(ours);
                 transfers::scalar(runtime, scalar, scaled(rounds, scale))
@@ -99,6 +113,10 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
         warm_up(runtime, way)?;
         match workload.job {
             Job::Launches(job) => launches::measure(runtime, way, job, workload.bystander, scale),
+            Job::Requests(job) => measure_requests(runtime, job, scale, |stream| {
+                BlockingClient::new(way.0, job, stream)
+            }),
+            Job::Wide { rounds } => wide::blocking(way.0, scaled(rounds, scale)),
             Job::Scalar { rounds } => {
                 let scalar = raw_transfers::Scalar::new(way.0)?;
                 transfers::scalar(runtime, scalar, scaled(rounds, scale))
@@ -119,6 +137,30 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
             | Job::Running { .. }
             | Job::Waiters { .. }
             | Job::Idle => bail!("this way cannot run it"),
+        }
+    })
+}
+
+fn serve_cudarc(child: Child, scale: f64) -> Result<()> {
+    child.serve(Cudarc::open, |cudarc, runtime, workload| {
+        match workload.job {
+            Job::Requests(job) => measure_requests(runtime, job, scale, |stream| {
+                CudarcClient::new(cudarc, job, stream)
+            }),
+            Job::Wide { rounds } => wide::cudarc(cudarc, scaled(rounds, scale)),
+            _ => bail!("this way cannot run it"),
+        }
+    })
+}
+
+fn serve_graph(child: Child, scale: f64) -> Result<()> {
+    child.serve(Driver::open, |driver, runtime, workload| {
+        match workload.job {
+            Job::Requests(job) => measure_requests(runtime, job, scale, |stream| {
+                GraphClient::new(driver, job, stream)
+            }),
+            Job::Wide { rounds } => wide::graph(driver, scaled(rounds, scale)),
+            _ => bail!("this way cannot run it"),
         }
     })
 }

@@ -8,6 +8,7 @@ use cuda_await::{ErrorKind, Gpu, GpuBuilder, GpuFuture, Kernel, LaunchConfig, Qu
 use futures::executor::block_on;
 use futures::future::select_all;
 use workloads::bridge::{Bridge, PTX, STREAMS, Spin, Spinner};
+use workloads::requests::KERNELS;
 
 /// Says whether there is a GPU, and prints why not.
 pub fn finds_gpu() -> Result<bool> {
@@ -26,6 +27,7 @@ pub struct Ours {
     pub queues: Vec<Queue>,
     pub store: Kernel,
     pub compute: Kernel,
+    pub adders: Vec<Kernel>,
     spin: Kernel,
     pub other_spin: Kernel,
     simulator: Option<Simulator>,
@@ -48,6 +50,10 @@ impl Ours {
             queues,
             store: module.kernel("store")?,
             compute: module.kernel("compute")?,
+            adders: KERNELS
+                .iter()
+                .map(|name| module.kernel(name))
+                .collect::<Result<_, _>>()?,
             spin: module.kernel("spin")?,
             other_spin: module.kernel("other_spin")?,
             simulator,
@@ -111,11 +117,24 @@ impl Stall {
     }
 }
 
-/// A simulator on which the kernels do nothing, and only `other_spin` takes any time.
+/// A simulator on which only the kernels of requests do anything, and only `other_spin` takes any time.
 fn simulator() -> Simulator {
     let simulator = Simulator::new();
     for name in ["spin", "other_spin", "store", "compute", "fresh"] {
         simulator.kernel(name, |_launch| Ok(()));
+    }
+    for name in KERNELS {
+        simulator.kernel(name, |launch| {
+            let k: f32 = launch.value(2)?;
+            for (target, source) in launch
+                .slice_mut::<f32>(0)?
+                .iter_mut()
+                .zip(launch.slice::<f32>(1)?)
+            {
+                *target = source + k;
+            }
+            Ok(())
+        });
     }
     simulator.set_duration_with("other_spin", |launch| {
         launch.value(0).map(Duration::from_nanos)

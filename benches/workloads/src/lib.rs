@@ -8,6 +8,7 @@ pub mod durations;
 pub mod launches;
 pub mod meter;
 pub mod neighbours;
+pub mod requests;
 pub mod row;
 pub mod runtime;
 pub mod way;

@@ -12,6 +12,8 @@ pub enum Way {
     Ours,
     /// The same, but cudarc launches and `when` waits for its stream
     OursWhen,
+    /// This crate, launching each command by itself
+    OursUnchained,
     /// This crate, with the policy that leaves waiting to its poller thread
     OursPoller,
     /// This crate, with the policy of lowest latency
@@ -20,7 +22,11 @@ pub enum Way {
     OursSleep,
     /// cuStreamSynchronize on the worker: the floor for latency
     Blocking,
-    /// The same inside tokio::task::spawn_blocking
+    /// cudarc's safe calls on plain slices, allocating for each request; it blocks the worker
+    Cudarc,
+    /// A graph made by hand for the workload, with its changed nodes patched: the floor for requests
+    Graph,
+    /// `blocking` inside tokio::task::spawn_blocking
     SpawnBlocking,
     /// The same, but on an event made with CU_EVENT_BLOCKING_SYNC, so that the thread sleeps
     SleepingThread,
@@ -36,7 +42,7 @@ impl Way {
     pub fn runs_on_simulator(self) -> bool {
         matches!(
             self,
-            Self::Ours | Self::OursPoller | Self::OursSpin | Self::OursSleep
+            Self::Ours | Self::OursUnchained | Self::OursPoller | Self::OursSpin | Self::OursSleep
         )
     }
 }

@@ -1,9 +1,12 @@
 //! The table of workloads.
 
+use std::time::Duration;
+
 use crate::bridge::STREAMS;
 use crate::durations::Durations::{self, *};
 use crate::durations::{MS, US};
 use crate::neighbours::Load;
+use crate::requests::{Form, Requests};
 use crate::runtime::Host;
 use crate::way::Way::{self, *};
 
@@ -22,6 +25,11 @@ pub struct Workload {
 #[derive(Clone, Copy)]
 pub enum Job {
     Launches(Launches),
+    Requests(Requests),
+    /// Each of 24 streams has one closure of 16 kernels, of 2 ms and one block.
+    Wide {
+        rounds: usize,
+    },
     /// A kernel writes one `u32`, which the task receives.
     Scalar {
         rounds: usize,
@@ -145,11 +153,36 @@ mod ways {
     pub const SURPRISE: &[Way] = &[Ours, OursSleep, CudaAsync];
     pub const MIXES: &[Way] = &[Ours, OursPoller, OursSpin, CudaAsync];
     pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
-    pub const PINNED: &[Way] = &[Ours, Blocking];
+    pub const REQUESTS: &[Way] = &[Ours, Blocking, Cudarc, Graph];
+    pub const ALL_REQUESTS: &[Way] = &[Ours, OursUnchained, Blocking, Cudarc, Graph, CudaAsync];
+    pub const WIDE: &[Way] = &[Ours, Blocking, Cudarc, Graph];
+pub const PINNED: &[Way] = &[Ours, Blocking];
     pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];
 }
 
 const RANDOM: Durations = Between(0, 4 * MS);
+
+/// One task, with eight kernels on a fixed number of floats.
+const REQUEST: Requests = Requests {
+    tasks: 1,
+    streams: 1,
+    kernels: 8,
+    rounds: 4000,
+    is_ragged: false,
+    form: Form::HostBuffer,
+    nanos: 0,
+    has_products: false,
+    pause: None,
+};
+const RAGGED: Requests = Requests {
+    is_ragged: true,
+    ..REQUEST
+};
+const MANY: Requests = Requests {
+    tasks: 32,
+    streams: STREAMS,
+    ..REQUEST
+};
 
 /// The workloads of a default run.
 #[rustfmt::skip]
@@ -180,14 +213,30 @@ pub static STANDARD: &[Workload] = &[
     running("first-item", Running::FirstItem, 60),
     running("items", Running::Items, 65_536),
     running("stop", Running::Stop, 150),
-    urgent("urgent-idle", Batch::Idle),
+    requests("request-1", Requests { kernels: 1, ..REQUEST }).on_simulator(),
+    requests("request-8", REQUEST).by(ways::ALL_REQUESTS).on_simulator(),
+    requests("request-40", Requests { kernels: 40, rounds: 2000, ..REQUEST }).on_simulator(),
+    requests("request-200", Requests { kernels: 200, rounds: 500, ..REQUEST }),
+    requests("request-ragged", Requests { kernels: 40, rounds: 2000, ..RAGGED }),
+    requests("request-plain", Requests { form: Form::ThreeAwaits, ..RAGGED }),
+    requests("request-vec", Requests { form: Form::PlainClosure, ..RAGGED }),
+    requests("request-idle", Requests { pause: Some(Duration::from_millis(2)), rounds: 250, ..RAGGED }),
+    requests("request-long", Requests { nanos: 100 * US, rounds: 400, ..REQUEST }),
+    requests("request-blas", Requests { kernels: 48, has_products: true, rounds: 800, ..REQUEST }),
+    requests("requests-1", Requests { kernels: 1, rounds: 2000, ..MANY }).on_simulator(),
+    requests("requests-8", Requests { rounds: 1000, ..MANY }).by(ways::ALL_REQUESTS).on_simulator(),
+    requests("requests-40", Requests { kernels: 40, rounds: 400, ..MANY }),
+    requests("requests-ragged", Requests { kernels: 40, rounds: 400, is_ragged: true, ..MANY }),
+    new("wide", Job::Wide { rounds: 10 }).by(ways::WIDE),
+urgent("urgent-idle", Batch::Idle),
     urgent("urgent-queues", Batch::Queues),
     urgent("urgent-room", Batch::Room),
     urgent("urgent-copies", Batch::Copies),
     urgent("urgent-transfers", Batch::Transfers),
     urgent("urgent-pinned", Batch::Pinned),
     urgent("urgent-compile", Batch::Compile),
-    urgent("urgent-blocks", Batch::Blocks),
+    urgent("urgent-full", Batch::Full),
+urgent("urgent-blocks", Batch::Blocks),
 ];
 
 /// The workloads that run only on request.
@@ -204,7 +253,7 @@ pub static EXTRA: &[Workload] = &[
     new("checkpoint", Job::Checkpoint { rounds: 3 }).by(&[Ours]),
     new("beside-scatter", Job::BesideScatter { rounds: 9 }).by(&[Ours]),
     running("token-cost", Running::TokenCost, 20),
-    urgent("urgent-full", Batch::Full),
+    
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];
 
@@ -305,6 +354,10 @@ const fn many_tasks(
         load: None,
     };
     new(name, Job::Launches(launches))
+}
+
+const fn requests(name: &'static str, requests: Requests) -> Workload {
+    new(name, Job::Requests(requests)).by(ways::REQUESTS)
 }
 
 const fn copies(name: &'static str, route: Route, rounds: usize) -> Workload {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use cudarc::driver::sys;
 
 use super::exit::{self, Call};
-use super::{Cuda, call, context, graph, launch, module, nvrtc, pool};
+use super::pool::Pools;
+use super::{Cuda, call, context, graph, launch, module, nvrtc};
 use crate::driver::handles::EventOwner;
 #[cfg(feature = "nccl")]
 use crate::driver::nccl::{IdBytes, Rank};
@@ -193,24 +194,21 @@ impl Driver for Cuda {
     }
 
     fn create_pool(&self) -> Result<()> {
-        let opened = pool::open(self.cudarc().cu_device(), self.own().stream.borrow());
-        opened.map(|pool| _ = self.pool.set(pool as usize))
+        let opened = Pools::open(self.cudarc().cu_device(), self.own().stream.borrow());
+        opened.map(|pools| _ = self.pools.set(pools))
     }
 
     fn available_memory(&self) -> Result<usize> {
         let mut free = 0;
         let mut total = 0;
-        let device = self.cudarc().cu_device();
         safe_call!(cuMemGetInfo_v2(&mut free, &mut total))?;
-        // SAFETY: the pool lives as long as we do.
-        let cached = |&pool: &usize| unsafe { pool::cached(pool as _, device) };
-        Ok(free + self.pool.get().map_or(Ok(0), cached)?)
+        Ok(free + self.pools.get().map_or(Ok(0), Pools::cached)?)
     }
 
     fn pool_size(&self) -> Result<PoolSize> {
-        // SAFETY: the pool lives as long as we do.
-        let size = |&pool: &usize| unsafe { pool::size(pool as _) };
-        self.pool.get().map_or(Ok(PoolSize::default()), size)
+        self.pools
+            .get()
+            .map_or(Ok(PoolSize::default()), Pools::size)
     }
 
     fn admit_peer(&self, peer: &dyn Driver) -> Result<()> {
@@ -218,19 +216,17 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
-        let mut start = 0;
-        let on = stream.0 as _;
-        match self.pool.get() {
-            Some(&pool) => safe_call!(cuMemAllocFromPoolAsync(&mut start, bytes, pool as _, on))?,
-            None => safe_call!(cuMemAlloc_v2(&mut start, bytes))?,
+        if let Some(pools) = self.pools.get() {
+            return pools.allocate(bytes, stream);
         }
-        Ok(start)
+        let mut start = 0;
+        safe_call!(cuMemAlloc_v2(&mut start, bytes)).map(|()| start)
     }
 
     unsafe fn free(&self, address: Address, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
         unsafe {
-            match self.pool.get() {
+            match self.pools.get() {
                 Some(_) => call!(cuMemFreeAsync(address, stream.0 as _)),
                 None => call!(cuMemFree_v2(address)),
             }
@@ -238,8 +234,7 @@ impl Driver for Cuda {
     }
 
     fn trim(&self, bytes: usize) -> Result<()> {
-        let trim = |&pool: &usize| safe_call!(cuMemPoolTrimTo(pool as _, bytes));
-        self.pool.get().map_or(Ok(()), trim)
+        self.pools.get().map_or(Ok(()), |pools| pools.trim(bytes))
     }
 
     fn is_device_memory(&self, address: Address) -> Result<bool> {

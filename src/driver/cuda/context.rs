@@ -11,6 +11,7 @@ use super::green::Green;
 use super::kernels::Kernels;
 use super::library::{self, Optional};
 use super::pinned::Pinning;
+use super::pool::Pools;
 use super::{call, module};
 use crate::driver::{
     Capabilities, CaptureMode, Context, Driver, Event, Function, GreenContext, OccupancyCache,
@@ -33,10 +34,8 @@ pub(crate) struct Cuda {
     pub(super) version: i32,
     pub(super) capabilities: Capabilities,
     pub(super) optional: Optional,
-    /// A pool of our own, so that the default pool's settings stay the program's.
-    pub(super) pool: OnceLock<usize>,
-    /// The other devices that have access to the pool.
-    peers: Mutex<Vec<sys::CUdevice>>,
+    /// Absent on a device that has none.
+    pub(super) pools: OnceLock<Pools>,
     pub(super) pinning: Pinning,
     /// Set by `open`, and taken by `drop`.
     own: Option<Own>,
@@ -73,8 +72,7 @@ impl Cuda {
                 pinning: Pinning::choose(context.view.cu_device()),
                 context: ManuallyDrop::new(context),
                 optional: Optional::find(version),
-                pool: OnceLock::new(),
-                peers: Mutex::default(),
+                pools: OnceLock::new(),
                 own: None,
                 lent_streams: Mutex::default(),
                 abandoned: false.into(),
@@ -146,10 +144,6 @@ impl Cuda {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn peers(&self) -> MutexGuard<'_, Vec<sys::CUdevice>> {
-        self.peers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn has_lent_stream(&self, green: &GreenContext) -> bool {
         self.lent_streams()
             .iter()
@@ -176,6 +170,7 @@ impl Drop for Cuda {
             return;
         }
         let own = self.own.take();
+        let pools = self.pools.take();
         // Nobody is left to hear of a failure.
         (self as &dyn Driver).in_background(|| {
             if let Some(own) = own {
@@ -185,10 +180,7 @@ impl Drop for Cuda {
                 );
                 let _ = own.kernels.map(|kernels| self.unload(kernels.module));
             }
-            // SAFETY: the pool is ours. The driver keeps it until its last allocation is freed.
-            let destroy =
-                |&pool: &usize| unsafe { super::peers::destroy_pool(pool as _, &self.peers()) };
-            let _ = self.pool.get().map(destroy);
+            pools.into_iter().for_each(Pools::destroy);
         });
         // SAFETY: this is the field's last use. Releasing the context is a driver call too.
         let release = || unsafe { ManuallyDrop::drop(&mut self.context) };

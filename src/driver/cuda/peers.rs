@@ -5,13 +5,10 @@
 
 use cudarc::driver::sys;
 
-use super::{Cuda, call, pool};
+use super::pool::Pool;
+use super::{Cuda, call};
 use crate::Result;
 use crate::driver::{Address, Bound, Driver, Extent};
-
-/// `CUmemAccess_flags`.
-const NO_ACCESS: i32 = 0;
-const READ_WRITE: i32 = 3;
 
 const PROOF: [u8; 16] = *b"there and back\r\n";
 
@@ -27,45 +24,14 @@ pub(super) fn admit(owner: &Cuda, peer: &Cuda) -> Result<()> {
             owner.cudarc().cu_device()
         ))
     }?;
-    match owner.pool.get() {
-        Some(&pool) if claimed != 0 && is_direct_copy_right(owner, peer)? => {
-            owner.peers().push(device);
-            // SAFETY: the pool lives as long as its owner.
-            unsafe { set_access(pool as _, device, READ_WRITE) }
-        }
+    match owner.pools.get() {
+        Some(pools) if claimed != 0 && is_direct_copy_right(owner, peer)? => pools.admit(device),
         _ => Ok(()),
     }
 }
 
-/// Takes each peer's access away first. The driver reuses a pool's handle, and the next pool would
-/// otherwise inherit that access without its mappings.
-///
-/// # Safety
-///
-/// This is the pool's last use.
-pub(super) unsafe fn destroy_pool(pool: sys::CUmemoryPool, peers: &[sys::CUdevice]) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        // One call for each, as the driver refuses a whole list for one bad entry.
-        peers
-            .iter()
-            .for_each(|&peer| _ = set_access(pool, peer, NO_ACCESS));
-        sys::cuMemPoolDestroy(pool);
-    }
-}
-
-/// # Safety
-///
-/// The pool is live.
-unsafe fn set_access(pool: sys::CUmemoryPool, device: sys::CUdevice, flags: i32) -> Result<()> {
-    let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-    let access = [on_device, device, flags];
-    // SAFETY: the caller's promise. An access is a location and its flags, of 32 bits each.
-    unsafe { call!(cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1)) }
-}
-
 fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
-    let pool = pool::create(owner.cudarc().cu_device())?;
+    let pool = Pool::create(owner.cudarc().cu_device())?;
     let stream = owner.own().stream.raw as sys::CUstream;
     let mut both = [PROOF, [0; PROOF.len()]];
     let size = size_of_val(&both);
@@ -74,8 +40,10 @@ fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
     // SAFETY: the pool and its one allocation are ours, and that has the size of `both`. A copy of
     // pageable memory is done with it when it returns.
     unsafe {
-        let tried = set_access(pool, peer.cudarc().cu_device(), READ_WRITE)
-            .and_then(|()| call!(cuMemAllocFromPoolAsync(&mut start, size, pool, stream)))
+        let tried = pool
+            .admit(peer.cudarc().cu_device())
+            .and_then(|()| pool.allocate(size, owner.own().stream.borrow()))
+            .map(|address| start = address)
             .and_then(|()| call!(cuMemcpyHtoDAsync_v2(start, host, size, stream)))
             .and_then(|()| call!(cuStreamSynchronize(stream)))
             .and_then(|()| copy_through(peer, owner, start))
@@ -84,7 +52,7 @@ fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
         if start != 0 {
             sys::cuMemFreeAsync(start, stream);
         }
-        destroy_pool(pool, &[peer.cudarc().cu_device()]);
+        pool.destroy();
         tried?;
     }
     Ok(both == [PROOF; 2])

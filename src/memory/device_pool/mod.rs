@@ -1,39 +1,40 @@
-//! Device memory, allocated in stream order.
+//! Device memory: a cache of blocks, over the driver's stream-ordered pool.
 //!
-//! Memory comes back only when no submission holds it, so it can be freed on any stream. That is
-//! done on the memory thread, as the last holder may be the poller or a destructor on a worker.
+//! A buffer takes a block from the [`Cache`] and gives it back there, which calls no driver function
+//! and wakes nobody. Only a miss allocates, on the buffer's own stream. Only what the cache evicts is
+//! freed. No submission holds such a block, so it can be freed on any stream, and that is done on the
+//! memory thread, as the last holder may be the poller or a destructor on a worker.
 //!
-//! The driver's pool caches what is freed. While it may have more cached than the user allows, a
-//! timer looks at the most that was in use during each period, and gives the rest back to the
-//! system. So a steady load keeps what it needs, and an idle `Gpu` stops the timer.
+//! The driver's pool keeps what is freed, and can cut it up anew. `release` bounds what the two keep
+//! together, and `shortage` deals with a device that is nearly full.
 
+mod cache;
+mod release;
+mod returning;
 mod shortage;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use super::returning::{Dropped, Returning};
-use super::scratch::{Payer, SMALLEST_SCRATCH, Scratch};
-use crate::Result;
+use self::cache::{Cache, Claimant, Payer, Request};
+use self::returning::{Dropped, Returning};
 use crate::admission::{Account, Payment};
 use crate::driver::{Address, StreamRef};
 use crate::encode::{Cost, Encoder};
 use crate::error::code::NOT_SUPPORTED;
-use crate::runtime::{Engine, Role};
-use crate::sync::{MILLISECOND, Mutex, Nanos};
+use crate::runtime::Engine;
+use crate::sync::Mutex;
 use crate::timeline::{Timeline, Timelines, Trace};
 use crate::track::{Region, Storage, Tracked};
+use crate::{ErrorKind, Result};
 
-/// Cached memory that was not needed for a whole period is returned, so within two of them.
-const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
-/// The driver's pool grows and shrinks in steps of this size, and rounds what it keeps up.
-const POOL_STEP: usize = 32 << 20;
-/// While the pool grows or shrinks, the driver holds a lock that every allocation needs. With this
-/// much at a time, that is for up to 2 ms.
-const LARGEST_RESIZE: usize = 256 << 20;
-/// That lock is not fair, so a thread that waits for it needs this long to wake and take it.
-const BETWEEN_RESIZES: Duration = Duration::from_micros(100);
+/// The cache has at most this share of the device. Other code that runs short of memory gets what the
+/// driver's pool keeps, but not what the cache does.
+const CACHE_SHARE: usize = 32;
+
+/// An allocation that runs short waits for dropped buffers from this size on. All smaller ones that
+/// fit in the device's room add up to little.
+const SMALLEST_AWAITED: usize = 32 << 10;
 
 pub(crate) struct DevicePool {
     /// Its stream carries only frees, and graphs' allocations. Those take no room, and wait for no
@@ -42,47 +43,78 @@ pub(crate) struct DevicePool {
     service_turn: Mutex<()>,
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
     stream_ordered: bool,
-    /// The most bytes that stay cached.
+    /// The most bytes that the cache and the driver's pool keep together.
     kept: usize,
     state: Mutex<State>,
     /// Locked while freeing, so that whoever is short of memory can wait for the frees under way.
     freeing: Mutex<Vec<Address>>,
 }
 
-#[derive(Default)]
 struct State {
-    returned: Vec<Address>,
-    scratch: Scratch,
+    cache: Cache,
+    /// Blocks that are yet to be freed.
+    evicted: Vec<Address>,
     returning: Returning,
     /// Bytes that have come back in all.
     taken_back: usize,
     /// What the driver had available when it last refused an allocation.
     available: usize,
-    /// Bytes that are allocated now, the most during this period, and the most since the last trim.
-    used: usize,
+    /// The most bytes that were in use during this period.
     recent_peak: usize,
+    /// The most bytes that we have had from the system since the last trim.
     peak: usize,
     timer_is_set: bool,
 }
+
+impl State {
+    fn note_peaks(&mut self) {
+        self.recent_peak = self.recent_peak.max(self.cache.used());
+        self.peak = self.peak.max(self.cache.used() + self.cache.idle_bytes());
+    }
+}
+
+/// What an allocation can do if the device, or its grant, is short of memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfShort {
+    /// Its caller waits for dropped buffers, and tries again.
+    Wait,
+    /// It is in a user's closure, so it makes do with a dropped buffer's block of up to twice its size.
+    MakeDo,
+}
+
+/// A block, and what pays for it.
+type Paid = (Address, Option<Arc<Payment>>);
 
 impl DevicePool {
     /// Blocks: a pool's first allocation takes milliseconds.
     pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
         let driver = timelines.engine().driver();
+        let service = timelines.create("memory".into(), crate::Priority::Normal, 1, None)?;
+        let stream_ordered = match driver.create_pool() {
+            Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
+            created => created.map(|()| true)?,
+        };
+        // Without stream order, an allocation that runs short could not free the cache.
+        let cached = kept.min(driver.capabilities().memory / CACHE_SHARE);
+        let state = State {
+            cache: Cache::new(if stream_ordered { cached } else { 0 }),
+            evicted: vec![driver.allocate(1, service.stream())?],
+            returning: Returning::default(),
+            taken_back: 0,
+            available: 0,
+            recent_peak: 0,
+            peak: 0,
+            timer_is_set: false,
+        };
         let pool = Self {
-            service: timelines.create("memory".into(), crate::Priority::Normal, 1, None)?,
-            stream_ordered: match driver.create_pool() {
-                Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
-                created => created.map(|()| true)?,
-            },
+            service,
+            stream_ordered,
             kept,
             service_turn: Mutex::new(()),
-            state: Mutex::new(State::default()),
+            state: Mutex::new(state),
             freeing: Mutex::new(Vec::new()),
         };
-        let first = driver.allocate(1, pool.service.stream())?;
-        pool.state.lock().returned.push(first);
-        pool.free_returned().map(|()| Arc::new(pool))
+        pool.free_evicted().map(|()| Arc::new(pool))
     }
 
     /// A stream that no queue has, and on which nothing waits for other work.
@@ -97,6 +129,7 @@ impl DevicePool {
         encoder: &Encoder,
         bytes: usize,
         account: Option<&Arc<Account>>,
+        if_short: IfShort,
     ) -> Result<Arc<Region>> {
         if let Some(account) = account {
             encoder.require_own(account.engine(), "grant")?;
@@ -104,26 +137,25 @@ impl DevicePool {
         if encoder.is_capturing() {
             return encoder.scratch(bytes, || self.allocate_apart(bytes, account));
         }
-        let held = |(address, payment)| {
-            let region = self.region(address, bytes, payment);
-            encoder.hold_and_mark(Arc::clone(&region) as _);
-            region
+        let find = || {
+            encoder.count(Cost::plain(1))?;
+            match self.find_block(encoder, bytes, account) {
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfMemory && if_short == IfShort::MakeDo =>
+                {
+                    self.make_do(encoder.timeline(), bytes, account)
+                        .ok_or(error)
+                }
+                found => found,
+            }
         };
-        if bytes == 0 {
-            return Ok(held((0, None)));
-        }
-        let region = encoder.enqueue(Cost::plain(1), |driver, stream| {
-            let new = || {
-                let payment = account.map(|it| it.pay(bytes)).transpose()?;
-                let address = self.find(driver, bytes, stream);
-                let address = address.map_err(|error| self.explain(error))?;
-                Ok((self.count(address, bytes), payment))
-            };
-            self.reuse(encoder.timeline(), Payer::new(account), bytes)
-                .map_or_else(new, Ok)
-                .map(held)
-        });
-        region.map_err(|error| error.during(format_args!("allocating {bytes} bytes on the device")))
+        let found = if bytes == 0 { Ok((0, None)) } else { find() };
+        let (address, payment) = found.map_err(|error| {
+            error.during(format_args!("allocating {bytes} bytes on the device"))
+        })?;
+        let region = self.region(address, bytes, payment);
+        encoder.hold_and_mark(Arc::clone(&region) as _);
+        Ok(region)
     }
 
     /// Uninitialised memory for a graph, from a submission of our own.
@@ -136,7 +168,7 @@ impl DevicePool {
         let encoder = Encoder::foreign(&self.service, Trace::default())?;
         // Recording first makes the encoder go in flight however it ends.
         encoder.end_on(self.service.stream())?;
-        let region = self.allocate(&encoder, bytes, account);
+        let region = self.allocate(&encoder, bytes, account, IfShort::Wait);
         encoder
             .end_on(self.service.stream())
             .inspect_err(|error| encoder.uncover(error.clone()))?;
@@ -144,40 +176,110 @@ impl DevicePool {
         region
     }
 
-    fn reuse(
-        &self,
-        timeline: &Arc<Timeline>,
-        payer: Payer,
+    /// Takes a block that fits well from the cache, or else a new one. The account pays for `bytes`,
+    /// whatever the block's size.
+    fn find_block(
+        self: &Arc<Self>,
+        encoder: &Encoder,
         bytes: usize,
-    ) -> Option<(Address, Option<Arc<Payment>>)> {
-        let offer = || self.state.lock().scratch.take(timeline, payer, bytes);
-        let earlier = (bytes >= SMALLEST_SCRATCH / 2).then(offer)??.upgrade()?;
-        earlier.marks().give_to(timeline.progress()).then(|| {
-            let counters = &self.engine().counters;
-            counters.device_bytes.fetch_sub(earlier.bytes(), Relaxed);
-            (earlier.address(), earlier.payment().cloned())
-        })
+        account: Option<&Arc<Account>>,
+    ) -> Result<Paid> {
+        let timeline = encoder.timeline();
+        let request = Request::new(timeline, account, bytes);
+        let pay = || account.map(|account| account.pay(bytes)).transpose();
+
+        let Some((address, earlier)) = self.take_cached(timeline, request) else {
+            let payment = pay()?;
+            return Ok((self.new_block(encoder, request)?, payment));
+        };
+        let Some(earlier) = earlier else {
+            let payment = pay().inspect_err(|_| self.give_back(address, 0))?;
+            return Ok((address, payment));
+        };
+        // The new buffer is in use until after the dropped one's work, so one payment covers both.
+        let payment = match earlier.payment() {
+            Some(payment) => payment.exchange(bytes).map(Some),
+            None => pay(),
+        };
+        if payment.is_err() {
+            // The dropped buffer's work still uses the block, so this submission gives it back.
+            encoder.hold_and_mark(self.region(address, bytes, None));
+        }
+        Ok((address, payment?))
     }
 
-    /// Has the pool cache most of `bytes`, by allocating that much in steps and freeing it.
-    fn grow_for(&self, bytes: usize, stream: StreamRef<'_>) -> Result<()> {
-        let driver = self.engine().driver();
-        let is_one_step = |cached: usize| bytes <= cached + LARGEST_RESIZE;
-        if !self.stream_ordered || is_one_step(0) || is_one_step(driver.pool_size()?.cached) {
-            return Ok(());
-        }
-        let mut steps = Vec::new();
-        let grown = (0..bytes / LARGEST_RESIZE).try_for_each(|_| {
-            steps.push(driver.allocate(LARGEST_RESIZE, stream)?);
-            std::thread::sleep(BETWEEN_RESIZES);
-            Ok(())
-        });
-        let mut state = self.state.lock();
-        state.peak = state.peak.max(state.used + steps.len() * LARGEST_RESIZE);
+    /// Takes a block that may be far too large. The dropped buffer's whole payment goes on paying for it.
+    fn make_do(
+        self: &Arc<Self>,
+        timeline: &Arc<Timeline>,
+        bytes: usize,
+        account: Option<&Arc<Account>>,
+    ) -> Option<Paid> {
+        let claimant = Claimant::new(timeline, Payer::new(account));
+        let state = self.state.lock();
+        let offer = state
+            .cache
+            .offer_of(claimant, bytes..=bytes.saturating_mul(2));
         drop(state);
-        // SAFETY: nothing was given the memory.
-        let free = |address| unsafe { driver.free(address, stream) };
-        steps.into_iter().map(free).fold(grown, Result::and)
+        let earlier = offer?
+            .upgrade()
+            .filter(|earlier| earlier.bytes() >= bytes)?;
+        self.take_over(&earlier, timeline).then_some(())?;
+        self.state
+            .lock()
+            .cache
+            .take_at(earlier.address(), claimant, bytes);
+        Some((earlier.address(), earlier.payment().cloned()))
+    }
+
+    /// Returns a block's address, and the region that it was taken from if that is still in use.
+    fn take_cached(
+        &self,
+        timeline: &Arc<Timeline>,
+        request: Request,
+    ) -> Option<(Address, Option<Arc<Region>>)> {
+        loop {
+            let mut state = self.state.lock();
+            let taken = state.cache.take(request)?;
+            state.note_peaks();
+            drop(state);
+            let Some(offered_by) = taken.offered_by else {
+                return Some((taken.address, None));
+            };
+            // A region that has gone meanwhile, or that keeps its block, gives it back by itself.
+            if let Some(earlier) = offered_by
+                .upgrade()
+                .filter(|it| self.take_over(it, timeline))
+            {
+                return Some((taken.address, Some(earlier)));
+            }
+        }
+    }
+
+    /// Takes the duty to give a block back from its region, unless other work may still use that.
+    fn take_over(&self, earlier: &Region, timeline: &Timeline) -> bool {
+        let is_given = earlier.marks().give_to(timeline.progress());
+        if is_given {
+            self.engine()
+                .counters
+                .device_bytes
+                .fetch_sub(earlier.bytes(), Relaxed);
+        }
+        is_given
+    }
+
+    fn new_block(&self, encoder: &Encoder, request: Request) -> Result<Address> {
+        let Request {
+            claimant, bytes, ..
+        } = request;
+        let size = self.state.lock().cache.new_block_size(request);
+        let allocated =
+            encoder.call_ahead(|_, stream| self.allocate_from_driver(size, bytes, stream));
+        let (address, size) = allocated.map_err(|error| self.explain(error))?;
+        let mut state = self.state.lock();
+        state.cache.add(address, size, bytes, claimant);
+        state.note_peaks();
+        Ok(address)
     }
 
     /// Takes on the duty to free device memory.
@@ -186,17 +288,13 @@ impl DevicePool {
     ///
     /// The driver allocated the memory, and nothing else will free it.
     pub(crate) unsafe fn adopt(self: &Arc<Self>, address: Address, bytes: usize) -> Arc<Region> {
-        self.region(self.count(address, bytes), bytes, None)
-    }
-
-    /// Notes a new allocation.
-    fn count(&self, address: Address, bytes: usize) -> Address {
-        let mut state = self.state.lock();
-        state.scratch.add(address, bytes);
-        state.used += bytes;
-        state.recent_peak = state.recent_peak.max(state.used);
-        state.peak = state.peak.max(state.used);
-        address
+        if bytes > 0 {
+            self.state
+                .lock()
+                .cache
+                .add(address, bytes, bytes, Claimant::NOBODY);
+        }
+        self.region(address, bytes, None)
     }
 
     fn region(
@@ -209,63 +307,22 @@ impl DevicePool {
             .counters
             .device_bytes
             .fetch_add(bytes, Relaxed);
-        // SAFETY: each caller has just allocated the memory, or taken over the duty to free it.
+        // SAFETY: each caller has just been given the block, or taken over the duty to free it.
         let region = unsafe { Region::new(address, bytes, Arc::clone(self) as _) };
         Arc::new(region.paid_with(payment))
     }
 
-    /// The context is bound. Without stream order, this is one of our threads.
-    fn free_returned(&self) -> Result<()> {
-        let driver = self.engine().driver();
-        let stream = self.service.stream();
-        // SAFETY: no submission holds memory that was returned.
-        let free = |address| unsafe { driver.free(address, stream) };
-        let free_all = || {
-            let mut freeing = self.freeing.lock();
-            std::mem::swap(&mut *freeing, &mut self.state.lock().returned);
-            freeing.drain(..).map(free).fold(Ok(()), Result::and)
-        };
-        match self.stream_ordered {
-            true => free_all(),
-            false => self.service.room().device().paused(free_all),
-        }
-    }
-
-    /// Ends a period. Returns the length of the next, if the pool still has more than it may keep.
-    fn release_excess(self: Arc<Self>) -> Option<Nanos> {
-        let mut state = self.state.lock();
-        let used = state.used;
-        let allowed = state.used.saturating_add(self.kept);
-        let needed = std::mem::replace(&mut state.recent_peak, used).max(allowed);
-        let excess = state.peak > needed;
-        state.peak = state.peak.min(needed);
-        state.timer_is_set = state.peak > allowed && self.engine().health.admitting().is_ok();
-        let again = state.timer_is_set.then_some(RELEASE_PERIOD);
-        drop(state);
-        if excess {
-            let keep = if needed > allowed {
-                needed
-            } else {
-                needed.saturating_sub(POOL_STEP)
-            };
-            Arc::clone(self.engine()).defer(Role::Memory, move |_| self.trim_to(keep));
-        }
-        again
-    }
-
-    /// Blocks.
-    pub(super) fn trim_to(&self, bytes: usize) -> Result<()> {
-        self.free_returned()?;
-        let driver = self.engine().driver();
-        driver.synchronize(self.service.stream())?;
-        let mut size = driver.pool_size()?.reserved;
-        loop {
-            size = size.saturating_sub(LARGEST_RESIZE).max(bytes);
-            driver.trim(size)?;
-            if size == bytes {
-                return Ok(());
-            }
-            std::thread::sleep(BETWEEN_RESIZES);
+    /// No work uses the block at `address`, which had a buffer of so many `bytes`.
+    fn give_back(self: &Arc<Self>, address: Address, bytes: usize) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let had_none = state.evicted.is_empty();
+        state.cache.give_back(address, &mut state.evicted);
+        state.taken_back = state.taken_back.wrapping_add(bytes);
+        let must_free = had_none && !state.evicted.is_empty();
+        self.watch_excess(guard);
+        if must_free {
+            self.free_evicted_soon();
         }
     }
 }
@@ -282,15 +339,20 @@ impl Storage for DevicePool {
     fn buffer_dropped(&self, region: &Arc<Region>) {
         let whole = region.storage().whole();
         let allocation = whole.unwrap_or(region);
-        if allocation.bytes() < SMALLEST_SCRATCH / 2 && allocation.payment().is_none() {
+        let is_awaited = allocation.bytes() >= SMALLEST_AWAITED || allocation.payment().is_some();
+        let dropped = is_awaited.then(|| Dropped::new(region));
+        let only_user = region.marks().only_user().filter(|_| whole.is_none());
+        if dropped.is_none() && only_user.is_none() {
             return;
         }
-        let dropped = Dropped::new(region);
-        let only_user = region.marks().only_user().filter(|_| whole.is_none());
         let mut state = self.state.lock();
-        state.returning.add(dropped);
+        if let Some(dropped) = dropped {
+            state.returning.add(dropped);
+        }
         if let Some(user) = &only_user {
-            state.scratch.offer(region, user);
+            state
+                .cache
+                .offer(region, Claimant::new(user, Payer::of(region)));
         }
     }
 
@@ -304,36 +366,15 @@ impl Storage for DevicePool {
             .device_bytes
             .fetch_sub(region.bytes(), Relaxed);
         let mut state = self.state.lock();
-        let bytes = state
-            .scratch
-            .remove(region.address())
-            .unwrap_or(region.bytes());
-        (state.used, state.peak) = (state.used - bytes, state.peak - bytes);
+        let size = state.cache.remove(region.address());
+        state.peak = state.peak.saturating_sub(size);
     }
 
     fn take_back(self: Arc<Self>, region: &Region) {
-        let engine = Arc::clone(self.engine());
-        engine
+        self.engine()
             .counters
             .device_bytes
             .fetch_sub(region.bytes(), Relaxed);
-        let mut state = self.state.lock();
-        state.used -= state
-            .scratch
-            .remove(region.address())
-            .unwrap_or(region.bytes());
-        state.returned.push(region.address());
-        state.taken_back = state.taken_back.wrapping_add(region.bytes());
-        let first = state.returned.len() == 1;
-        let excess = self.stream_ordered && state.peak - state.used > self.kept;
-        let set_timer = excess && !std::mem::replace(&mut state.timer_is_set, true);
-        drop(state);
-        if set_timer {
-            let pool = Arc::downgrade(&self);
-            engine.repeat(RELEASE_PERIOD, move || pool.upgrade()?.release_excess());
-        }
-        if first {
-            engine.defer(Role::Memory, move |_| self.free_returned());
-        }
+        self.give_back(region.address(), region.bytes());
     }
 }

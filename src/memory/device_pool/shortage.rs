@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use futures::future::select_all;
 
-use super::{DevicePool, State};
+use super::DevicePool;
+use super::cache::Payer;
+use super::release::{BETWEEN_RESIZES, LARGEST_RESIZE};
 use crate::admission::Account;
-use crate::driver::{Address, Driver, StreamRef};
+use crate::driver::{Address, StreamRef};
 use crate::error::code::OUT_OF_MEMORY;
-use crate::memory::scratch::Payer;
 use crate::runtime::span;
 use crate::timeline::Watcher;
 use crate::track::Storage;
@@ -57,35 +58,88 @@ impl DevicePool {
     /// The bytes that could be allocated now. The context is bound.
     pub(crate) fn available(&self) -> Result<usize> {
         if self.stream_ordered {
-            self.free_returned()?;
+            self.free_evicted()?;
         }
-        self.engine().driver().available_memory()
+        let cached = self.state.lock().cache.idle_bytes();
+        Ok(self.engine().driver().available_memory()? + cached)
     }
 
-    /// Before it fails, it frees what the memory thread has not got to yet. The driver is slow to
-    /// refuse a large allocation, so that is asked for at most once, and only if it should fit.
-    pub(super) fn find(
+    /// Allocates a block of `size`, or if memory is short, of only the `bytes` that are needed. Returns
+    /// its address and its size.
+    ///
+    /// Before it fails, it frees the cache. The driver is slow to refuse a large allocation, so that
+    /// is asked for only if it should fit.
+    pub(super) fn allocate_from_driver(
         &self,
-        driver: &dyn Driver,
+        size: usize,
         bytes: usize,
         stream: StreamRef<'_>,
-    ) -> Result<Address> {
-        if bytes < CHECKED_ALLOCATION {
-            match driver.allocate(bytes, stream) {
+    ) -> Result<(Address, usize)> {
+        let driver = self.engine().driver();
+        let available = || match self.available() {
+            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
+            available => {
+                available.map(|it| Some(it).filter(|_| !driver.capabilities().shares_memory))
+            }
+        };
+        let allocate = |size| {
+            self.grow_for(size, stream)?;
+            Ok::<_, Error>((driver.allocate(size, stream)?, size))
+        };
+        if self.stream_ordered {
+            // The driver's pool can then reuse them, and need not grow.
+            self.free_evicted()?;
+        }
+        let is_large = bytes >= CHECKED_ALLOCATION;
+        let cached = self.state.lock().cache.idle_bytes();
+        if !is_large || available()?.is_none_or(|available| available >= size + cached) {
+            match allocate(size) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
                 allocated => return allocated,
             }
         }
-        let available = match self.available() {
-            Err(error) if error.kind() == ErrorKind::Unavailable => None,
-            available => Some(available?).filter(|_| !driver.capabilities().shares_memory),
-        };
-        self.state.lock().available = available.unwrap_or(0);
-        if available.is_some_and(|it| it < bytes && bytes >= CHECKED_ALLOCATION) {
-            return Err(Error::driver("the allocation", OUT_OF_MEMORY));
+        loop {
+            let taken_back = self.state.lock().taken_back;
+            if self.stream_ordered {
+                self.free_cache()?;
+            }
+            let available = available()?;
+            self.state.lock().available = available.unwrap_or(0);
+            let allocated = match is_large && available.is_some_and(|it| it < bytes) {
+                true => Err(Error::driver("the allocation", OUT_OF_MEMORY)),
+                false => allocate(bytes),
+            };
+            // Other requests may have used what was freed, and left their own blocks in the cache.
+            let came = self.state.lock().taken_back.wrapping_sub(taken_back);
+            let may_fit_now = came > 0 && available.unwrap_or(0) + came >= bytes;
+            match allocated {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && may_fit_now => {}
+                allocated => return allocated,
+            }
         }
-        self.grow_for(bytes, stream)?;
-        driver.allocate(bytes, stream)
+    }
+
+    /// Has the driver's pool keep most of `bytes`, by allocating that much in steps and freeing it.
+    fn grow_for(&self, bytes: usize, stream: StreamRef<'_>) -> Result<()> {
+        let driver = self.engine().driver();
+        let is_one_step = |cached: usize| bytes <= cached + LARGEST_RESIZE;
+        if !self.stream_ordered || is_one_step(0) || is_one_step(driver.pool_size()?.cached) {
+            return Ok(());
+        }
+        let mut steps = Vec::new();
+        let grown = (0..bytes / LARGEST_RESIZE).try_for_each(|_| {
+            steps.push(driver.allocate(LARGEST_RESIZE, stream)?);
+            std::thread::sleep(BETWEEN_RESIZES);
+            Ok(())
+        });
+        let mut state = self.state.lock();
+        state.peak = state
+            .peak
+            .max(state.cache.used() + steps.len() * LARGEST_RESIZE);
+        drop(state);
+        // SAFETY: nothing was given the memory.
+        let free = |address| unsafe { driver.free(address, stream) };
+        steps.into_iter().map(free).fold(grown, Result::and)
     }
 
     /// Says where the memory is, if it has run out.
@@ -96,9 +150,10 @@ impl DevicePool {
         let driver = self.engine().driver();
         let total = driver.capabilities().memory;
         let cached = driver.pool_size().map_or(0, |size| size.cached);
-        let State {
-            used, available, ..
-        } = *self.state.lock();
+        let state = self.state.lock();
+        let (used, available) = (state.cache.used(), state.available);
+        let cached = cached + state.cache.idle_bytes();
+        drop(state);
         let free = available.saturating_sub(cached);
         let elsewhere = total.saturating_sub(used + cached + free);
         error.with_detail(format_args!(

@@ -8,13 +8,17 @@ use bytemuck::Pod;
 
 use super::pieces::{Arrivals, Transfer, WINDOW, piece_at};
 use crate::encode::{Operand, require_same_len};
-use crate::memory::{write_past_cache, write_through_cache};
+use crate::memory::{IfShort, write_past_cache, write_through_cache};
 use crate::timeline::Access;
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Target};
 
 /// A download up to this size stays in the cache, as its caller will likely read it next.
 const CACHED_DOWNLOAD: usize = 4 << 20;
+
+/// An upload of up to this size is allocated and copied by one closure, and needs no share of the
+/// staging.
+const ONE_CLOSURE: usize = 256 << 10;
 
 impl Queue {
     /// Copies a slice into a new buffer on the device.
@@ -27,12 +31,29 @@ impl Queue {
     ///
     /// Dropping the future frees the new buffer.
     pub async fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
+        let len = from.len();
         let transfer = Transfer::begin(self, "upload")?;
-        let buffer = transfer.allocate(byte_size::<T>(from.len())?).await?;
+        let bytes = byte_size::<T>(from.len())?;
+        if bytes <= ONE_CLOSURE {
+            let from: &[u8] = bytemuck::cast_slice(from);
+            let attempt = || async {
+                transfer
+                    .admit()
+                    .await?
+                    .run(|s| s.upload_slice(from, IfShort::Wait))
+            };
+            let submitted = self
+                .0
+                .pools
+                .device
+                .until_it_fits(bytes, self.account(), attempt);
+            return Ok(DeviceBuffer::new(submitted.await?.await?.region, len));
+        }
+        let buffer = transfer.allocate(bytes).await?;
         transfer
             .upload_slice(bytemuck::cast_slice(from), buffer.operand())
             .await?;
-        Ok(DeviceBuffer::new(buffer.region, from.len()))
+        Ok(DeviceBuffer::new(buffer.region, len))
     }
 
     /// Copies a slice into a buffer or view of the same length.

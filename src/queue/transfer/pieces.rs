@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use crate::encode::Operand;
-use crate::memory::{Liveness, Piece, STAGING_BYTES, Staged, StagingWaiter, copy_past_cache};
+use crate::memory::{
+    IfShort, Liveness, Piece, STAGING_BYTES, Staged, StagingWaiter, copy_past_cache,
+};
 use crate::queue::admission::{Admission, Admitted, Destination};
 use crate::runtime::{Begun, Engine, PIECE_BYTES, Phase};
 use crate::timeline::{Access, Point};
@@ -87,7 +89,7 @@ impl<'a> Transfer<'a> {
         admission
     }
 
-    async fn admit(&self) -> Result<Admitted> {
+    pub(super) async fn admit(&self) -> Result<Admitted> {
         let mut admission = self.admission();
         poll_fn(|cx| admission.poll(cx)).await
     }
@@ -98,7 +100,7 @@ impl<'a> Transfer<'a> {
 
     /// Allocates uninitialised memory, without waiting for the queue to reach the allocation.
     pub(super) async fn allocate(&self, bytes: usize) -> Result<DeviceBuffer<u8>> {
-        let allocate = move |s: &Submission| s.alloc_uninit(bytes);
+        let allocate = move |s: &Submission| s.allocate(bytes, IfShort::Wait);
         let attempt = || async move {
             let admitted = self.admit().await?;
             match bytes < OFFLOADED_ALLOCATION {

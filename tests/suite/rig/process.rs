@@ -27,9 +27,12 @@ pub fn run_child(marker: impl Fn(), role: &str) -> Output {
     if role == "no-library-path" {
         command.env_remove("LD_LIBRARY_PATH");
     }
-    // A role in capitals is a variable to set, by default to 1.
-    if role.starts_with(char::is_uppercase) && role.contains('_') {
-        let (variable, value) = role.split_once('=').unwrap_or((role, "1"));
+    // A role may name variables to set, by default to 1.
+    for setting in role
+        .split(' ')
+        .filter(|word| word.starts_with("CUDA_") || word.starts_with("NCCL_"))
+    {
+        let (variable, value) = setting.split_once('=').unwrap_or((setting, "1"));
         command.env(variable, value);
     }
     let output = command.output().unwrap();

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
-use super::scratch::Payer;
+use super::cache::Payer;
 use crate::driver::Address;
 use crate::timeline::{Access, Point, Timeline};
 use crate::track::{Region, Tracked, Use};

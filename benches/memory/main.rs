@@ -1,10 +1,11 @@
 //! Checks what an engine needs of memory: that parts are ordered apart, that scratch is reused,
 //! that dropped memory returns to the system, and that pinning stalls nobody.
 //!
-//! It needs a GPU with 10 GiB free that nothing else is using, and takes about ten seconds.
+//! It needs a GPU with 10 GiB free that nothing else is using, and takes under a minute.
 
 mod cache;
 mod pinned;
+mod ragged;
 mod rig;
 mod scratch;
 mod steps;
@@ -20,7 +21,7 @@ use crate::rig::{Figure, Rig};
 
 type Case = fn(&Rig) -> LocalBoxFuture<'_, Result<Vec<Figure>>>;
 
-const CASES: [(&str, Case); 8] = [
+const CASES: [(&str, Case); 9] = [
     ("step-parts", |rig| Box::pin(steps::parts(rig))),
     ("step-unordered", |rig| Box::pin(steps::unordered(rig))),
     ("scratch-closure", |rig| Box::pin(scratch::closure(rig))),
@@ -28,11 +29,12 @@ const CASES: [(&str, Case); 8] = [
     ("cache-idle", |rig| Box::pin(cache::idle(rig))),
     ("cache-serving", |rig| Box::pin(cache::serving(rig))),
     ("cache-steady", |rig| Box::pin(cache::steady(rig))),
+    ("ragged", |rig| Box::pin(ragged::million(rig))),
     ("pinned", |rig| Box::pin(pinned::churn(rig))),
 ];
 
 /// Keeps a case that hangs from holding up the rest.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Prints each figure beside its bound, and fails if any is over.
 #[derive(Parser)]

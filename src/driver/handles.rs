@@ -69,6 +69,16 @@ pub(crate) struct Graph {
     pub(crate) kernels: usize,
 }
 
+/// A graph of kernels in a straight line, any of which can be changed between launches.
+pub(crate) struct Chain {
+    /// Its nodes live as long as this does.
+    pub(super) capture: Capture,
+    pub(super) graph: Graph,
+    pub(super) nodes: Vec<Node>,
+    /// The green context that its kernels run in, as a context, or zero.
+    pub(super) context: usize,
+}
+
 pub(crate) struct Event(pub(super) usize, pub(super) EventOwner);
 
 pub(super) enum EventOwner {

@@ -2,6 +2,7 @@
 
 use std::any::{TypeId, type_name};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -99,6 +100,11 @@ impl LaunchConfig {
         self.grid.count()
     }
 
+    /// Whether it needs more than the driver's plain launch.
+    pub(crate) fn has_attributes(&self) -> bool {
+        self.cluster.is_some() || self.cooperative || self.programmatic
+    }
+
     /// Gives each block `bytes` of dynamic shared memory, up to all that the device has.
     #[must_use]
     pub fn with_shared_memory(mut self, bytes: u32) -> Self {
@@ -159,6 +165,10 @@ pub(crate) struct Capabilities {
 #[derive(Clone)]
 pub(crate) struct Function {
     pub(crate) raw: usize,
+    /// No other kernel ever has it.
+    pub(crate) id: u64,
+    /// Its code sets a cluster size, which a graph's node would not take over from it.
+    pub(crate) has_cluster: bool,
     /// The stack that each of its threads needs.
     pub(crate) stack_bytes: usize,
     /// The size of each parameter, where the driver can tell.
@@ -167,6 +177,13 @@ pub(crate) struct Function {
     pub(crate) max_threads: u32,
     pub(crate) max_shared_memory: u32,
     pub(crate) occupancy: Arc<super::Occupancy>,
+}
+
+impl Function {
+    pub(super) fn new_id() -> u64 {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        LAST.fetch_add(1, Relaxed) + 1
+    }
 }
 
 /// The Rust type of an argument, which the simulator checks for host twins.
@@ -188,7 +205,7 @@ impl TypeTag {
 }
 
 /// Memory that a command reads, or reads and writes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Extent {
     pub(crate) start: Address,
     pub(crate) bytes: usize,
@@ -214,7 +231,7 @@ impl Extent {
 }
 
 /// One side of a copy of rows. The pitch is in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Pitched {
     pub(crate) extent: Extent,
     pub(crate) pitch: usize,
@@ -255,13 +272,20 @@ impl Params {
         }
     }
 
-    #[inline]
+    /// Inlined, as the size is nearly always a constant of up to one word.
+    #[inline(always)]
     pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
         // Padded as the driver will, so that `size` is at least what the driver takes.
         let first_word = self.words.len().next_multiple_of(tag.align.div_ceil(8));
         let size = bytes.len();
-        self.words.resize(first_word + size.div_ceil(8), 0);
-        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
+        if (1..=8).contains(&size) && tag.align <= 8 {
+            let mut word = [0; 8];
+            word[..size].copy_from_slice(bytes);
+            self.words.push(u64::from_ne_bytes(word));
+        } else {
+            self.words.resize(first_word + size.div_ceil(8), 0);
+            bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
+        }
         self.list.push(Param {
             first_word,
             size,
@@ -291,6 +315,46 @@ impl Params {
     }
 
     pub(crate) fn bytes(&self, param: &Param) -> &[u8] {
-        &bytemuck::cast_slice(&self.words[param.first_word..])[..param.size]
+        self.arguments().bytes(param)
+    }
+
+    pub(crate) fn arguments(&self) -> Arguments<'_> {
+        Arguments::new(bytemuck::cast_slice(&self.words), &self.list)
+    }
+}
+
+impl From<Arguments<'_>> for Params {
+    fn from(arguments: Arguments<'_>) -> Self {
+        let words = arguments.bytes.chunks_exact(8);
+        Self {
+            words: words.map(bytemuck::pod_read_unaligned::<u64>).collect(),
+            list: arguments.list.into(),
+        }
+    }
+}
+
+/// A launch's arguments, wherever they are kept.
+#[derive(Clone, Copy)]
+pub(crate) struct Arguments<'a> {
+    bytes: &'a [u8],
+    list: &'a [Param],
+}
+
+impl<'a> Arguments<'a> {
+    /// If there is a `list`, both come from one `Params`, and the bytes are aligned as they are there.
+    pub(crate) fn new(bytes: &'a [u8], list: &'a [Param]) -> Self {
+        Self { bytes, list }
+    }
+
+    pub(crate) fn all_bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    pub(crate) fn list(self) -> &'a [Param] {
+        self.list
+    }
+
+    pub(crate) fn bytes(self, param: &Param) -> &'a [u8] {
+        &self.bytes[param.first_word * 8..][..param.size]
     }
 }

@@ -3,6 +3,7 @@
 //! All policy and checking sits above it, so tests on the simulator run the code that ships.
 
 mod binding;
+mod command;
 pub(crate) mod cuda;
 mod foreign;
 pub(crate) mod format;
@@ -21,14 +22,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
+pub(crate) use command::{Command, Operation, Route};
 pub(crate) use foreign::{EventKeeper, Foreign, Handle};
 pub use foreign::{ForeignStream, Signal};
 pub(crate) use handles::{
-    Capture, Context, Event, EventRef, Graph, GreenContext, Library, Module, Node, Stream,
+    Capture, Chain, Context, Event, EventRef, Graph, GreenContext, Library, Module, Node, Stream,
     StreamRef,
 };
 pub(crate) use image::{Compiled, Image, Program, canonical_name, mangled_prefix, source_text};
-pub(crate) use launch::{Capabilities, Extent, Function, Params, Pitched, Span, TypeTag};
+pub(crate) use launch::{
+    Arguments, Capabilities, Extent, Function, Param, Params, Pitched, Span, TypeTag,
+};
 pub use launch::{Dim, LaunchConfig};
 use occupancy::{Occupancy, OccupancyCache};
 pub(crate) use variables::DeclaredVariables;
@@ -159,10 +163,8 @@ pub(crate) trait Driver: Any + Send + Sync {
         stalling: Stalling<'_>,
     ) -> Result<()>;
 
-    /// *Blocks* if both sides are on the host.
-    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()>;
-    /// Copies with a kernel, which never blocks.
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()>;
+    /// Puts one command on a stream by itself.
+    unsafe fn issue(&self, command: Command<'_>, stream: StreamRef<'_>) -> Result<()>;
     /// Copies device memory of any contexts.
     unsafe fn copy_peer(
         &self,
@@ -170,30 +172,6 @@ pub(crate) trait Driver: Any + Send + Sync {
         from: (Extent, Context),
         on: StreamRef<'_>,
     ) -> Result<()>;
-    /// Copies `rows` of `width` bytes. `on_host` says that a side is, so that the bus sets the
-    /// pace.
-    unsafe fn copy_rows(
-        &self,
-        to: Pitched,
-        from: Pitched,
-        width: usize,
-        rows: usize,
-        on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()>;
-    /// Copies each `Span` of a `table` in pinned memory.
-    unsafe fn copy_spans(
-        &self,
-        to: Extent,
-        from: Extent,
-        table: Extent,
-        on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()>;
-    /// Repeats `element` over `to`. That takes a command for each `FILL_BYTES` of the element, and
-    /// one more if those are several.
-    unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()>;
-
     /// Compiles CUDA C to an image. *Blocks.*
     fn compile(&self, program: &Program) -> Result<Compiled>;
     fn declared_variables(&self, image: &Image) -> DeclaredVariables {
@@ -221,14 +199,14 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn stack_size(&self) -> Result<usize>;
     /// *Stalls.*
     fn set_stack_size(&self, bytes: usize) -> Result<()>;
-    /// *Stalls* if the kernel needs more stack than is reserved.
-    unsafe fn launch(
-        &self,
-        function: &Function,
-        config: &LaunchConfig,
-        params: &Params,
-        stream: StreamRef<'_>,
-    ) -> Result<()>;
+    /// Makes a chain whose nodes do nothing. *Stalls* if the driver's store of graphs has to grow.
+    fn create_chain(&self, nodes: usize, green: Option<&GreenContext>) -> Result<Chain>;
+    /// Sets what a node does in later launches: a command that `fits_in_node`, or nothing.
+    fn patch(&self, chain: &mut Chain, node: usize, command: Option<Command<'_>>) -> Result<()>;
+    /// Sets whether later launches run a node.
+    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()>;
+    unsafe fn launch_chain(&self, chain: &mut Chain, stream: StreamRef<'_>) -> Result<()>;
+    fn destroy_chain(&self, chain: Chain) -> Result<()>;
 
     fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()>;
     /// The command that was captured last on `stream`.

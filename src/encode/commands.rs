@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
-use super::traffic::{BULK, Measure, Traffic};
-use crate::driver::{Function, Params};
+use super::traffic::{BULK, Traffic};
+use crate::driver::{Command, Function, Params};
 use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
 
@@ -34,31 +34,18 @@ impl Encoder {
                     "the source and the target of a copy overlap",
                 ));
             }
-            // A variable may be `__constant__`, which kernels must not write. An unordered copy may
-            // be the signal for a kernel that has every multiprocessor.
-            let needs_engine = to.is_variable() || from.unordered || to.unordered;
-            let direction = Measure::of_copy(from, to);
-            let may_avoid = direction.filter(|_| !needs_engine && self.is_urgent());
             let cost = Cost::moving(to.bytes);
             let cost = if to.bytes < BULK { cost } else { cost.long() };
-            let copy = |by_kernel| {
-                // SAFETY: the submission holds both ranges, which have the same size.
-                self.enqueue(cost, |driver, stream| unsafe {
-                    match by_kernel {
-                        true => driver.copy_by_kernel(target, source, stream),
-                        false => driver.copy(target, source, stream),
-                    }
-                })
+            // SAFETY: the submission holds both ranges, which have the same size.
+            let copy = |route| unsafe {
+                self.issue(
+                    cost,
+                    Command::copy(target, source, route),
+                    "",
+                    Some(target.start),
+                )
             };
-            match (direction, may_avoid) {
-                (None, _) => copy(from.is_pinned())?,
-                (_, Some(way)) if self.is_capturing() => self.capture_both(way, to.bytes, copy)?,
-                (_, Some(way)) if self.avoids_copy_engine(traffic, way) => copy(true)?,
-                (Some(way), _) => {
-                    self.count_traffic(traffic, way, to.bytes);
-                    copy(false)?;
-                }
-            }
+            self.route_copy(from, to, traffic, copy)?;
             if let Some(captured) = self.captured() {
                 captured.borrow_mut().copies += usize::from(!from.is_pinned() && !to.is_pinned());
             }
@@ -94,9 +81,7 @@ impl Encoder {
             let element = if uniform { &element[..1] } else { element };
             let cost = Cost::fill(element, to.bytes);
             // SAFETY: the submission holds the range, which is whole elements.
-            self.enqueue(cost, |driver, on| unsafe {
-                driver.fill(target, element, on)
-            })
+            unsafe { self.issue(cost, Command::fill(target, element), "", Some(target.start)) }
         })
     }
 
@@ -105,15 +90,20 @@ impl Encoder {
     /// The submission holds the function's module and all memory that the kernel uses.
     pub(crate) unsafe fn launch(
         &self,
+        name: &str,
         function: &Function,
         config: &LaunchConfig,
         params: &Params,
     ) -> Result<()> {
         let cost = Cost::launch(function, config, params);
+        let launch = Command::launch(function, config, params.arguments());
         // SAFETY: the caller's promise.
-        self.enqueue(cost, |driver, on| unsafe {
-            driver.launch(function, config, params, on)
-        })
+        unsafe {
+            match function.has_cluster {
+                true => self.enqueue(cost, |driver, on| driver.issue(launch, on)),
+                false => self.issue(cost, launch, name, None),
+            }
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Function, Graph, LaunchConfig, Params};
+use crate::timeline::Flushed;
 use crate::{Error, Result};
 
 const PLACE_BYTES: usize = 4096;
@@ -37,7 +38,7 @@ pub(crate) struct Cost {
     /// Equal for work that should take equally long.
     pub(super) kind: u64,
     /// It may run for long, as any kernel may.
-    is_long: bool,
+    pub(super) is_long: bool,
     /// Something waits behind a command that may.
     pub(super) is_backlog: bool,
 }
@@ -58,8 +59,26 @@ impl Cost {
         Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind).long()
     }
 
-    pub(crate) fn inline_memory(bytes: usize) -> Self {
-        Self::new(bytes / INLINE_BYTES_PER_PLACE, 0)
+    /// Inline memory that brings a closure's total from `before` to `after` bytes.
+    pub(super) fn inline_memory(before: usize, after: usize) -> Self {
+        Self::new(
+            after / INLINE_BYTES_PER_PLACE - before / INLINE_BYTES_PER_PLACE,
+            0,
+        )
+    }
+
+    pub(super) fn of_flushed(flushed: &Flushed) -> Self {
+        Self {
+            is_long: flushed.is_long,
+            is_backlog: flushed.is_backlog,
+            ..Self::new(flushed.places, 0)
+        }
+    }
+
+    /// Like `plus`, for places that stand for no command.
+    pub(super) fn plus_places(mut self, more: Self) -> Self {
+        self.places += more.places;
+        self
     }
 
     pub(super) fn fill(element: &[u8], bytes: usize) -> Self {

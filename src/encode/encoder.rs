@@ -1,8 +1,8 @@
-//! An encoder's life: opening it, holding resources, enqueueing, and putting it in flight.
+//! An encoder's life: opening it, and putting it in flight.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::capture::Captured;
 use super::cost::Cost;
 use crate::admission::{Charge, Turn};
-use crate::driver::{Driver, Event, Saved, StreamRef};
+use crate::driver::{Address, Event, Saved, StreamRef};
 use crate::runtime::{Coop, Engine};
 use crate::sync::{MILLISECOND, Nanos, contain};
 use crate::timeline::{
@@ -27,11 +27,25 @@ const STALL: Nanos = 10 * MILLISECOND;
 pub(crate) struct Encoder {
     pub(super) timeline: Arc<Timeline>,
     position: u64,
+    /// No other submission in the process has it.
+    pub(super) id: u64,
+    /// The addresses of the last few modules that it has marked.
+    pub(super) modules: RefCell<SmallVec<[usize; 4]>>,
     /// Gone once the submission is no longer open.
     event: Option<Arc<Event>>,
     recorded: Cell<bool>,
     pub(super) mode: Mode,
+    /// That of its commands one by one, which is what limits it.
     pub(super) cost: Cell<Cost>,
+    /// What the driver has really been given, which is what it is charged.
+    pub(super) taken: Cell<Cost>,
+    pub(super) inline_bytes: Cell<usize>,
+    /// The timeline's record may have commands.
+    pub(super) has_recorded: Cell<bool>,
+    /// The buffer that was allocated since the last command, or zero.
+    pub(super) newest: Cell<Address>,
+    /// It has a kernel that may fill the device.
+    pub(super) fills_device: Cell<bool>,
     pub(super) held: RefCell<Held>,
     /// For each other timeline, in order of address, the latest point that the stream waits for.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
@@ -44,7 +58,7 @@ pub(crate) struct Encoder {
     pub(super) failure: OnceCell<Error>,
     /// Work that the submission does not cover may be using what it holds.
     uncovered: Cell<bool>,
-    in_call: Cell<bool>,
+    pub(super) in_call: Cell<bool>,
     pub(super) trace: Trace,
     opened: Nanos,
     saved: Saved,
@@ -81,6 +95,7 @@ impl Encoder {
     }
 
     fn open(timeline: &Arc<Timeline>, mode: Mode, mut trace: Trace) -> Result<Self> {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let engine = timeline.engine();
         let driver = &**timeline.engine().driver();
         let opened = engine.now();
@@ -93,10 +108,17 @@ impl Encoder {
         Ok(Self {
             timeline: Arc::clone(timeline),
             position,
+            id: LAST_ID.fetch_add(1, Relaxed) + 1,
+            modules: RefCell::default(),
             event: Some(event),
             recorded: Cell::new(false),
             mode,
             cost: Cell::default(),
+            taken: Cell::default(),
+            inline_bytes: Cell::new(0),
+            has_recorded: Cell::new(false),
+            newest: Cell::new(0),
+            fills_device: Cell::new(false),
             held: RefCell::default(),
             waited: RefCell::default(),
             sources: RefCell::default(),
@@ -191,99 +213,6 @@ impl Encoder {
         }
     }
 
-    /// Counts a command that is about to be enqueued, by us or by other code.
-    pub(crate) fn count(&self, command: Cost) -> Result<()> {
-        let total = self.cost.get().plus(command);
-        if let Mode::Live(turn) = &self.mode {
-            if !turn.is_offloaded() {
-                total.require_fit(self.timeline.room().limit(), turn.asked)?;
-            }
-            self.refuse_captured()?;
-        }
-        self.cost.set(total);
-        Ok(())
-    }
-
-    /// Counts one command for other code's `call`, however many guards that takes.
-    pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.count(Cost::plain(0).long())?;
-        let before = self.in_call.replace(true);
-        let called = call();
-        self.in_call.set(before);
-        called
-    }
-
-    /// Counts the foreign call that a guard stands for, unless that has been counted.
-    pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
-        let cost = Cost::moving(bytes).long();
-        self.count(if self.in_call.get() {
-            cost.only_kind()
-        } else {
-            cost
-        })
-    }
-
-    /// Counts and enqueues the command that resources were tracked for.
-    pub(crate) fn enqueue<T>(
-        &self,
-        cost: Cost,
-        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let enqueued = self.enqueue_part(cost, call);
-        self.timeline.progress().open.end_command();
-        enqueued
-    }
-
-    /// Like `enqueue`, for what must come just before that command.
-    pub(super) fn enqueue_part<T>(
-        &self,
-        cost: Cost,
-        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
-    ) -> Result<T> {
-        self.count(cost)?;
-        self.join_side_streams()?;
-        let value = self.call(call)?;
-        self.require_running().map(|()| value)
-    }
-
-    /// Fails if other code has begun to capture the stream. Its graph may then have a command of
-    /// ours, and could run it at any time.
-    fn require_running(&self) -> Result<()> {
-        match self.mode {
-            Mode::Live(_) => self.refuse_captured(),
-            _ => Ok(()),
-        }
-        .inspect_err(|error| self.uncover(error.clone()))
-    }
-
-    /// Makes a driver call about the stream. cudarc's calls leave their own context current, and a
-    /// default stream's handle means whichever that is, so ours is made current again first.
-    pub(crate) fn call<T>(
-        &self,
-        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let engine = self.engine();
-        let driver = &**self.engine().driver();
-        let current = driver.swap_context(driver.context());
-        let called = current.and_then(|_| call(driver, self.timeline.stream()));
-        called.map_err(|error| engine.observe(error))
-    }
-
-    /// Like `call`, for a call that need not come after the commands so far.
-    pub(crate) fn call_ahead<T>(
-        &self,
-        call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
-    ) -> Result<T> {
-        self.call(call)
-    }
-
-    fn refuse_captured(&self) -> Result<()> {
-        match self.timeline.is_exposed() {
-            true => self.call(|driver, stream| driver.refuse_capturing(stream)),
-            false => Ok(()),
-        }
-    }
-
     /// Ends the submission where `stream` is now. Nothing else is enqueued for it.
     pub(crate) fn end_on(&self, stream: StreamRef<'_>) -> Result<()> {
         let event = self.event.as_ref().expect("the submission is open");
@@ -318,6 +247,8 @@ impl Encoder {
     }
 
     fn close(&mut self, interest: Interest) -> Result<()> {
+        // A refusal is kept as the submission's failure.
+        _ = self.flush_last();
         self.end_side_streams();
         let recorded = match self.mode {
             Mode::Foreign => Ok(()),
@@ -334,10 +265,13 @@ impl Encoder {
         self.trace.exit();
         let now = self.engine().now();
         self.report_stall(now);
+        if !self.is_offloaded() {
+            self.timeline.note_closure(now - self.opened);
+        }
         if self.engine().health.in_flight() > 1 {
             Coop::charge_time(now - self.opened);
         }
-        let cost = self.cost.get();
+        let taken = self.taken.get();
         let mut mode = std::mem::replace(&mut self.mode, Mode::Closed);
         self.timeline.commit(InFlight {
             event: self.event.take().expect("the submission is open"),
@@ -347,11 +281,11 @@ impl Encoder {
             charge: match &mut mode {
                 Mode::Live(turn) => {
                     self.note_waits(turn);
-                    turn.charge(cost.places, cost.is_backlog)
+                    turn.charge(taken.places, taken.is_backlog)
                 }
                 _ => Charge::default(),
             },
-            kind: cost.kind,
+            kind: self.cost.get().kind,
             submitted: now,
             trace: std::mem::take(&mut self.trace),
             interest: outcome.as_ref().map_or(Interest::Rejected, |()| interest),

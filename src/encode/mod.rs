@@ -15,12 +15,14 @@
 //! dropped, as when its closure fails or panics, still goes in flight.
 //!
 //! A new kind of command goes in `commands.rs`. It calls `claim` for each operand, and then
-//! `enqueue` with its cost and the driver call.
+//! `issue` with its cost. A live encoder records what a chain can hold, and flushes the record before
+//! anything else goes on the stream.
 
 mod capture;
 mod commands;
 mod cost;
 mod encoder;
+mod issue;
 mod operand;
 mod order;
 mod ranges;

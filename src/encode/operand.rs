@@ -174,8 +174,11 @@ impl Encoder {
         // Only now, as a command that is refused leaves the contents as they were.
         match (whole, self.captured()) {
             (Some(region), Some(captured)) => captured.borrow_mut().renew(region),
-            (Some(region), None) => region.renew(),
-            (None, _) => {}
+            (Some(region), None) if region.needs_renewal() => {
+                self.flush()?;
+                region.renew();
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -197,6 +200,11 @@ impl Encoder {
         let start = match operand.backing {
             Backing::Region(region) if operand.unordered => {
                 self.hold(region);
+                region.address()
+            }
+            Backing::Region(region)
+                if region.marks().is_ready_for(self.id, how) && !operand.is_variable() =>
+            {
                 region.address()
             }
             Backing::Region(region) => {

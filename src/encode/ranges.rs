@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
-use crate::driver::{Extent, Pitched, Span};
+use crate::driver::{Extent, Operation, Pitched, Span};
 use crate::track::{Region, Use};
 use crate::{Error, Result};
 
@@ -90,10 +90,15 @@ impl Encoder {
         let on_host = from.is_pinned() || to.is_pinned();
         self.write(to, total, |target| {
             let target = pitched(target, rows.target_pitch);
+            let copy = Operation::CopyRows {
+                to: target,
+                from: source,
+                width,
+                rows: rows.count,
+                on_host,
+            };
             // SAFETY: the submission holds both operands, and the rows lie within them.
-            self.enqueue(Cost::moving(total), |driver, stream| unsafe {
-                driver.copy_rows(target, source, width, rows.count, on_host, stream)
-            })
+            unsafe { self.issue(Cost::moving(total), copy.into(), "", None) }
         })
     }
 
@@ -117,11 +122,15 @@ impl Encoder {
         let on_host = from.is_pinned() || to.is_pinned();
         self.write(to, total as usize, |target| {
             let table = self.table(&spans, &order, total, pin)?;
+            let copy = Operation::CopySpans {
+                to: target,
+                from: source,
+                table,
+                on_host,
+            };
             // SAFETY: the submission holds the table and both operands, and each span lies within
             // them.
-            self.enqueue(Cost::moving(total as usize), |driver, stream| unsafe {
-                driver.copy_spans(target, source, table, on_host, stream)
-            })
+            unsafe { self.issue(Cost::moving(total as usize), copy.into(), "", None) }
         })
     }
 
@@ -139,7 +148,7 @@ impl Encoder {
             .max(SMALLEST_SPAN);
         let count: u64 = spans.iter().map(|span| span.bytes.div_ceil(longest)).sum();
         let bytes = count as usize * size_of::<Span>();
-        self.count(Cost::inline_memory(bytes))?;
+        self.count_inline_memory(bytes)?;
         let mut table = pin(bytes)?;
         let cut = order.iter().flat_map(|&index| {
             let Span { to, from, bytes } = spans[index as usize];

@@ -9,7 +9,7 @@ use super::cost::Cost;
 use super::encoder::Encoder;
 use super::traffic::{EitherCopy, Measure, Traffic};
 use crate::admission::{DeviceRoom, MOST_PLACES};
-use crate::driver::{Address, Capture, Driver, Extent, Graph};
+use crate::driver::{Address, Capture, Command, Driver, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Point, Resource};
@@ -185,12 +185,13 @@ impl Encoder {
             .uses()
             .for_each(|(it, _)| it.marks().count_replay());
         self.hold(replayable);
+        self.note_may_fill_device(traffic);
         self.track_all(captured.uses())?;
         if let Some((state, bytes)) = stop_state {
             let state = Extent::new(state.address(), state.bytes(), true);
             // SAFETY: the graph holds the state, which has the size of the bytes.
             self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
-                driver.fill(state, bytes, on)
+                driver.issue(Command::fill(state, bytes), on)
             })?;
         }
         let mut amounts = captured.traffic;

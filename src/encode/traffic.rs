@@ -1,9 +1,12 @@
-//! Which copy engines are busy, so that a `High` queue can go around them.
+//! Whether a copy goes by the copy engine or by a kernel, and the traffic that decides it.
 //!
 //! The device has an engine for each direction. It ignores priority, and stays with one stream for
-//! as long as that has copies queued. A kernel can copy beside it, but needs a free multiprocessor,
-//! so it is used only while other queues have bulk copies in flight, and never while kernels that run
-//! until they are stopped may have every multiprocessor.
+//! as long as that has copies queued. A kernel can copy beside it, but needs a free multiprocessor. So
+//! a copy is a kernel in two cases, and never while kernels that run until they are stopped may have
+//! every multiprocessor:
+//!
+//! - It is a `High` queue's, and other queues have bulk copies in flight.
+//! - It is small and in a chain, where a kernel is faster, and no kernel in flight fills the device.
 //!
 //! A copy counts as in flight until its whole submission is settled.
 
@@ -13,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::encoder::Encoder;
 use super::operand::Operand;
-use crate::driver::{Driver, Graph, Node};
+use crate::driver::{Driver, Graph, Node, Route};
 use crate::timeline::Resource;
 use crate::{Priority, Result};
 
@@ -22,6 +25,9 @@ use crate::{Priority, Result};
 pub(super) const BULK: usize = 1 << 20;
 /// A smaller copy is done before the next can be enqueued, so it is not worth counting.
 const SMALLEST_COUNTED: usize = 64 << 10;
+
+/// Up to this size, a kernel in a chain copies sooner than the engine would before or after the chain.
+const LARGEST_CHAINED: usize = 256 << 10;
 
 /// What is counted while it is in flight.
 #[derive(Clone, Copy)]
@@ -50,8 +56,20 @@ impl Measure {
 }
 
 /// What is in flight, by `Measure`.
+type Counts = [AtomicUsize; Measure::ALL.len()];
+
+/// What all queues of a `Gpu` have in flight.
 #[derive(Default)]
-pub(crate) struct TrafficCounts([AtomicUsize; Measure::ALL.len()]);
+pub(crate) struct TrafficCounts {
+    counts: Counts,
+    /// Each submission that may fill the device holds it, so it is counted with no allocation.
+    filling: Arc<Filling>,
+}
+
+#[derive(Default)]
+struct Filling;
+
+impl Resource for Filling {}
 
 /// Where a queue's kernels run. Each partition counts the stoppable blocks in it.
 #[derive(Clone, Default)]
@@ -76,7 +94,7 @@ impl Scope {
 
 /// One queue's part in the counts of its `Gpu`.
 pub(crate) struct Traffic {
-    own: TrafficCounts,
+    own: Counts,
     all: Arc<TrafficCounts>,
     scope: Scope,
 }
@@ -84,14 +102,14 @@ pub(crate) struct Traffic {
 impl Traffic {
     pub(crate) fn new(all: &Arc<TrafficCounts>, scope: Scope) -> Arc<Self> {
         Arc::new(Self {
-            own: TrafficCounts::default(),
+            own: Counts::default(),
             all: Arc::clone(all),
             scope,
         })
     }
 
     fn counters(&self, measure: Measure) -> impl Iterator<Item = &AtomicUsize> {
-        let counters = [&self.own, &*self.all].map(|counts| &counts.0[measure as usize]);
+        let counters = [&self.own, &self.all.counts].map(|counts| &counts[measure as usize]);
         counters
             .into_iter()
             .chain(of_partitions(&self.scope.within, measure))
@@ -100,9 +118,9 @@ impl Traffic {
     /// What other queues have in flight that could be in this one's way.
     fn of_others(&self, measure: Measure) -> usize {
         let apart = of_partitions(&self.scope.apart, measure);
-        let harmless = apart.chain([&self.own.0[measure as usize]]);
+        let harmless = apart.chain([&self.own[measure as usize]]);
         let harmless = harmless.map(|count| count.load(Relaxed)).sum();
-        self.all.0[measure as usize]
+        self.all.counts[measure as usize]
             .load(Relaxed)
             .saturating_sub(harmless)
     }
@@ -170,7 +188,52 @@ impl EitherCopy {
 }
 
 impl Encoder {
-    pub(super) fn is_urgent(&self) -> bool {
+    /// Decides how a copy goes, and has `copy` issue it.
+    pub(super) fn route_copy(
+        &self,
+        from: Operand<'_>,
+        to: Operand<'_>,
+        traffic: &Arc<Traffic>,
+        copy: impl Fn(Route) -> Result<()>,
+    ) -> Result<()> {
+        // A variable may be `__constant__`, which kernels must not write. An unordered copy may
+        // be the signal for a kernel that has every multiprocessor.
+        let needs_engine = to.is_variable() || from.unordered || to.unordered;
+        let direction = Measure::of_copy(from, to);
+        match direction.filter(|_| !needs_engine && self.is_urgent()) {
+            // The driver's copy from host to host would block.
+            None if from.is_pinned() && to.is_pinned() => return copy(Route::Kernel),
+            Some(way) if self.is_capturing() => return self.capture_both(way, to.bytes, copy),
+            Some(way) if self.avoids_copy_engine(traffic, way) => return copy(Route::Kernel),
+            _ => {}
+        }
+        if let Some(way) = direction {
+            self.count_traffic(traffic, way, to.bytes);
+        }
+        let may_chain = !needs_engine
+            && to.bytes <= LARGEST_CHAINED
+            && Arc::strong_count(&traffic.all.filling) == 1
+            && self.has_free_multiprocessor(traffic);
+        copy(if may_chain {
+            Route::Either
+        } else {
+            Route::Engine
+        })
+    }
+
+    /// Notes that the next command may fill the device. Each kernel of another queue then waits for one
+    /// of its blocks to end.
+    pub(crate) fn note_may_fill_device(&self, traffic: &Traffic) {
+        if !self.is_capturing() && !self.fills_device.replace(true) {
+            self.hold(&traffic.all.filling);
+        }
+    }
+
+    fn has_free_multiprocessor(&self, traffic: &Traffic) -> bool {
+        traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
+    }
+
+    fn is_urgent(&self) -> bool {
         self.timeline.room().priority() == Priority::High
     }
 
@@ -178,26 +241,25 @@ impl Encoder {
     pub(super) fn avoids_copy_engine(&self, traffic: &Traffic, direction: Measure) -> bool {
         self.is_urgent()
             && traffic.of_others(direction) >= BULK
-            && traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
+            && self.has_free_multiprocessor(traffic)
     }
 
-    /// Captures a copy both ways, as nothing says what will be in flight at a replay. `copy` is
-    /// told whether to use a kernel.
-    pub(super) fn capture_both(
+    /// Captures a copy both ways, as nothing says what will be in flight at a replay.
+    fn capture_both(
         &self,
         direction: Measure,
         bytes: usize,
-        copy: impl Fn(bool) -> Result<()>,
+        copy: impl Fn(Route) -> Result<()>,
     ) -> Result<()> {
-        let node = |by_kernel| {
-            copy(by_kernel)?;
+        let node = |route| {
+            copy(route)?;
             self.call(|driver, stream| driver.last_captured(stream))
         };
         let either = EitherCopy {
             direction,
             bytes,
-            by_engine: node(false)?,
-            by_kernel: node(true)?,
+            by_engine: node(Route::Engine)?,
+            by_kernel: node(Route::Kernel)?,
             is_kernel: None,
         };
         let captured = self.captured().expect("the encoder is capturing");

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::cost::Cost;
 use super::encoder::Encoder;
-use crate::driver::Extent;
+use crate::driver::{Command, Extent};
 use crate::sync::{MILLISECOND, Nanos};
 use crate::timeline::{Access, Progress, Resource};
 use crate::track::{Marked, Marks, Tracked, Use, User};
@@ -62,6 +62,27 @@ impl Encoder {
         self.track_for(self.user(), resource, how)
     }
 
+    /// Like `track`, for a kernel's `module`, which many threads use at once. Unless its variables
+    /// `can_be_used` by other means, one mark serves all of a short closure's launches.
+    pub(crate) fn track_module(
+        &self,
+        module: &Arc<impl Tracked + 'static>,
+        can_be_used: bool,
+    ) -> Result<()> {
+        let address = Arc::as_ptr(module).addr();
+        if can_be_used || self.is_offloaded() || !self.modules.borrow().contains(&address) {
+            self.track(Arc::clone(module) as _, Use::Read)?;
+            let mut modules = self.modules.borrow_mut();
+            modules.truncate(3);
+            modules.insert(0, address);
+        }
+        if can_be_used {
+            // A use of a variable holds the module as written, which says nothing of a kernel.
+            self.hold(module);
+        }
+        Ok(())
+    }
+
     pub(super) fn track_for(
         &self,
         user: User<'_>,
@@ -73,9 +94,9 @@ impl Encoder {
             return Ok(());
         }
         let marked = self.once_free(|patient| {
-            let mut marks = resource.marks().lock();
-            let taken = marks.is_taken(user.progress, how, is_in_the_way(patient));
-            (!taken).then(|| marks.add(user, how))
+            resource
+                .marks()
+                .try_add(self.id, user, how, is_in_the_way(patient))
         })?;
         let blank = marked.zero.then(|| Arc::clone(&resource));
         self.hold_marked(resource, &marked);
@@ -136,7 +157,7 @@ impl Encoder {
         let all = Extent::new(region.address(), region.bytes(), true);
         // SAFETY: the submission holds the region.
         self.enqueue_part(Cost::plain(0), |driver, on| unsafe {
-            driver.fill(all, &[0], on)
+            driver.issue(Command::fill(all, &[0]), on)
         })?;
         region.renew();
         Ok(())

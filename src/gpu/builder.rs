@@ -52,6 +52,7 @@ impl Default for GpuBuilder {
             config: Config {
                 name: None,
                 policy: WaitPolicy::default(),
+                chains: true,
                 copy_threads: (cores() / 2).clamp(1, DEFAULT_COPY_THREADS),
                 warn_after: Duration::from_secs(30),
                 handler: Arc::new(log),
@@ -79,6 +80,26 @@ impl GpuBuilder {
         self
     }
 
+    /// Sets whether a closure's launches, fills and small copies may go to the driver as one graph,
+    /// called a *chain*. By default they do, which is up to several times as fast.
+    ///
+    /// Without chains, each command is issued by its own call, as a profiler or a debugger may want.
+    /// `CUDA_LAUNCH_BLOCKING=1` turns them off too. With them, the `Gpu` sets 36 MiB of device memory
+    /// aside when it opens.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let gpu = cuda_await::Gpu::builder().chains(false).simulated(&Default::default()).await?;
+    /// assert_eq!(gpu.stats().chain_bytes, 0);
+    /// # Ok(()) }
+    /// ```
+    pub fn chains(mut self, are_on: bool) -> Self {
+        self.config.chains = are_on;
+        self
+    }
+
     /// Sets how many driver commands may be in flight on all queues together before submitters
     /// wait: 1 to 4,096, and by default 2,048. [`High`](crate::Priority::High) queues have an eighth
     /// more, which is theirs alone.
@@ -91,7 +112,7 @@ impl GpuBuilder {
     /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
     ///
     /// Pinning is slow, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 22 MiB or more of their own. Leaked buffers do not count once
+    /// limit. Slots and staging have 24 MiB or more of their own. Leaked buffers do not count once
     /// they are dropped.
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.limits.pinned = bytes;
@@ -110,6 +131,9 @@ impl GpuBuilder {
     /// 1 GiB, and `usize::MAX` keeps everything.
     ///
     /// The rest returns to the system within 2 seconds, unless it is needed again meanwhile.
+    ///
+    /// With 0, each buffer is an allocation of the driver's of exactly its size, so that
+    /// `compute-sanitizer` sees any overrun.
     pub fn device_cache(mut self, bytes: usize) -> Self {
         self.limits.kept_device = bytes;
         self
@@ -192,6 +216,7 @@ impl fmt::Debug for GpuBuilder {
         f.debug_struct("GpuBuilder")
             .field("name", &self.config.name)
             .field("wait_policy", &self.config.policy)
+            .field("chains", &self.config.chains)
             .field("room", &self.room)
             .field("limits", &self.limits)
             .field("copy_threads", &self.config.copy_threads)

@@ -45,7 +45,8 @@ impl Gpu {
         Ok(MemoryBudget::new(self.engine(), bytes))
     }
 
-    /// Returns the pools' unused device and pinned memory to the system.
+    /// Returns the pools' unused device and pinned memory to the system, and destroys idle
+    /// [chains](crate::GpuBuilder::chains).
     ///
     /// On a driver with no virtual memory calls for the host, it waits for the device, and
     /// submissions wait meanwhile.
@@ -55,7 +56,11 @@ impl Gpu {
     /// Once polled, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
         let pools = Arc::clone(&self.0.pools);
-        let trimmed = self.engine().call(Role::Memory, move |_| pools.trim());
+        let chains = self.0.timelines.chains().cloned();
+        let trimmed = self.engine().call(Role::Memory, move |_| {
+            chains.inspect(|it| it.trim());
+            pools.trim()
+        });
         trimmed.await
     }
 }

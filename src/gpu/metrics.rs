@@ -48,8 +48,8 @@ impl Gpu {
         let labels = labels(self.engine(), None);
         publish! {
             "cuda_await_", stats, labels,
-            gauges: in_flight waiting device_bytes pinned_bytes pinned_reserved_bytes leaked_bytes
-                leaked_values;
+            gauges: in_flight waiting device_bytes pinned_bytes pinned_reserved_bytes chain_bytes
+                leaked_bytes leaked_values;
             counters: completed cancelled failed stalls queries wakeups
         }
         gauge!("cuda_await_oldest_seconds", labels).set(stats.oldest.unwrap_or_default());
@@ -67,7 +67,7 @@ impl Gpu {
             publish! {
                 "cuda_await_queue_", stats, labels,
                 gauges: in_flight waiting;
-                counters: completed cancelled
+                counters: completed cancelled chained
             }
             for (name, time) in [
                 ("cuda_await_queue_waited_microseconds_total", stats.waited),
@@ -125,6 +125,7 @@ fn published_name(name: &str) -> &str {
 fn add_counters(total: &mut QueueStats, more: &QueueStats) {
     total.completed += more.completed;
     total.cancelled += more.cancelled;
+    total.chained += more.chained;
     total.waited += more.waited;
     total.busy += more.busy;
 }

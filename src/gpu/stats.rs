@@ -32,6 +32,8 @@ pub struct Stats {
     pub pinned_bytes: usize,
     /// All bytes that are pinned: host buffers, idle blocks, slots and staging.
     pub pinned_reserved_bytes: usize,
+    /// About how many bytes of device memory are in queues' [chains](crate::GpuBuilder::chains).
+    pub chain_bytes: usize,
     /// Bytes of buffers that are never freed, as the device may still be using them.
     pub leaked_bytes: usize,
     /// Payloads and kept values that are never dropped, for the same reason.
@@ -70,6 +72,7 @@ impl Gpu {
             device_bytes: counters.device_bytes.load(Relaxed),
             pinned_bytes: self.0.pools.pinned_bytes(),
             pinned_reserved_bytes: counters.pinned_reserved_bytes.load(Relaxed),
+            chain_bytes: self.0.timelines.chains().map_or(0, |it| it.bytes()),
             leaked_bytes: counters.leaked_bytes.load(Relaxed),
             leaked_values: counters.leaked_values.load(Relaxed),
             queries: counters.queries.load(Relaxed),

@@ -89,10 +89,13 @@ impl Submission {
             };
             return encoder.as_one_command(|| call(operands.lend_to_library(self)?).map_err(ours));
         };
+        // On a GPU, the library would have the stream.
+        encoder.expose()?;
         let config = LaunchConfig::new(1, 1);
         let params = &mut Params::new();
         // SAFETY: the submission holds the operands, and the simulator checks what a twin does.
-        let launch = |all: &mut ArgList<'_>| unsafe { encoder.launch(&twin, &config, all.params) };
+        let launch =
+            |all: &mut ArgList<'_>| unsafe { encoder.launch(name, &twin, &config, all.params) };
         operands.lend(&mut ArgList::new(encoder, params), launch)
     }
 }

@@ -37,9 +37,12 @@ impl Submission {
     /// Returns the queue's stream, for cudarc's launch builder and for library handles.
     ///
     /// What is enqueued on it inside the closure is part of this work, but does not count against
-    /// the queue's room. On the simulator this fails with [`Unavailable`](ErrorKind::Unavailable).
+    /// the queue's room. Other code can use the stream at any time, so from then on the queue makes no
+    /// [chains](crate::GpuBuilder::chains).
+    ///
+    /// On the simulator this fails with [`Unavailable`](ErrorKind::Unavailable).
     pub fn stream(&self) -> Result<&Arc<CudaStream>> {
-        self.encoder.timeline().expose();
+        self.encoder.expose()?;
         self.queue.0.stream.get().cudarc.as_ref().ok_or_else(|| {
             let message = "the simulator has no cudarc stream; this needs a real GPU";
             Error::new(ErrorKind::Unavailable, message)
@@ -70,6 +73,7 @@ impl Submission {
         let stream = self.stream()?;
         let address = self.encoder.claim_until_closed(operand, how)?.start;
         self.encoder.count_guard(operand.bytes)?;
+        self.encoder.note_may_fill_device(&self.queue.0.traffic);
         Ok(Guard {
             encoder: &self.encoder,
             stream,

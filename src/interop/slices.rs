@@ -12,7 +12,7 @@ use cudarc::driver::{
     DeviceSlice, SyncOnDrop,
 };
 
-use crate::driver::{Address, Bound, Extent, StreamRef};
+use crate::driver::{Address, Bound, Command, Extent, StreamRef};
 use crate::encode::{Encoder, ForeignMemory, Operand};
 use crate::kernel::{ArgList, Rest};
 use crate::runtime::Engine;
@@ -206,7 +206,7 @@ impl<T: Pod> DeviceBuffer<T> {
         if marks.is_blank() && region.bytes() > 0 {
             let all = Extent::new(region.address(), region.bytes(), true);
             // SAFETY: only the slice frees the memory, in this stream's order.
-            unsafe { driver.fill(all, &[0], waiter) }?;
+            unsafe { driver.issue(Command::fill(all, &[0]), waiter) }?;
         }
         let mut slice = None;
         let converted = isolated(stream.context(), || {

@@ -6,7 +6,7 @@ use super::args::ArgList;
 use super::{Args, Kernel};
 use crate::driver::Params;
 use crate::encode::{Encoder, Traffic};
-use crate::track::Use;
+
 use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
 /// The same on every device that CUDA 12 supports.
@@ -70,22 +70,33 @@ impl Kernel {
             let params = &mut Params::new();
             let mut list = ArgList::new(encoder, params);
             list.module = Some(&*self.0.code);
-            encoder.track(Arc::clone(&self.0.code) as _, Use::Read)?;
-            if self.0.code.variables.have_buffers() {
-                // A use of a variable holds the module as written, which says nothing of a kernel.
-                encoder.hold(&self.0.code);
-            }
+            encoder.track_module(&self.0.code, self.0.code.variables.have_buffers())?;
             args.lend(&mut list, |all: &mut ArgList<'_>| {
                 self.check_params(all.params)?;
                 if has_token || all.params.has_unordered_memory() {
                     encoder.count_stoppable(traffic, config.blocks());
                 }
+                if self.fills(encoder.timeline().multiprocessors(), config) {
+                    encoder.note_may_fill_device(traffic);
+                }
                 // SAFETY: the submission holds the code and the buffers. The caller vouches for the
                 // kernel.
-                unsafe { encoder.launch(&self.0.function, config, all.params) }
+                unsafe { encoder.launch(&self.0.name, &self.0.function, config, all.params) }
             })
         };
         launch().map_err(|error| error.during(format_args!("launching {:?}", self.0.name)))
+    }
+
+    /// Whether a launch leaves no room for another block on so many `multiprocessors`.
+    fn fills(&self, multiprocessors: u32, config: &LaunchConfig) -> bool {
+        let each = || {
+            self.0
+                .function
+                .occupancy
+                .blocks(config.block.count() as u32, config.shared_memory)
+        };
+        let share = config.blocks() / u64::from(multiprocessors);
+        share > 0 && share >= u64::from(each())
     }
 
     fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
@@ -119,7 +130,7 @@ impl Kernel {
     }
 
     fn check_features(&self, config: &LaunchConfig, encoder: &Encoder) -> Result<()> {
-        if config.cluster.is_none() && !config.cooperative && !config.programmatic {
+        if !config.has_attributes() {
             return Ok(());
         }
         let device = self.0.code.engine().driver().capabilities();

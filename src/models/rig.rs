@@ -34,6 +34,7 @@ impl Rig {
         let config = Config {
             name: None,
             policy,
+            chains: false,
             copy_threads: 1,
             warn_after: Duration::MAX,
             handler: Arc::new(drop),

@@ -16,8 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::Result;
-use crate::driver::Extent;
 use crate::driver::nccl::{Exchange, Number, Pattern, Reduce};
+use crate::driver::{Command, Extent, Route};
 use crate::encode::{Cost, Encoder};
 use crate::memory::{IfShort, Pools};
 use crate::track::Region;
@@ -199,7 +199,7 @@ impl ReceiptExchange {
         let copy = |to, from| {
             // SAFETY: the submission holds both sides, which have the same size.
             encoder.enqueue(Cost::plain(0), |driver, on| unsafe {
-                driver.copy_by_kernel(to, from, on)
+                driver.issue(Command::copy(to, from, Route::Kernel), on)
             })
         };
         copy(self.on_device, self.on_host[0])?;

@@ -42,7 +42,7 @@ pub(crate) struct Inner {
     pub(crate) pools: Arc<Pools>,
     pub(crate) loader: Arc<Loader>,
     pub(super) staging: Arc<Staging>,
-    pub(super) traffic: Arc<Traffic>,
+    pub(crate) traffic: Arc<Traffic>,
     /// Started by the first `offload`.
     pub(super) thread: Mutex<Option<Arc<Pool>>>,
     _counted: Option<HighQueue>,

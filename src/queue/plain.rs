@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::Submission;
-use crate::encode::{Cost, Operand};
+use crate::encode::Operand;
 use crate::future::{Done, Visit};
 use crate::memory::{IfShort, InlinePool};
 use crate::runtime::{Coop, Engine, PIECE_BYTES};
@@ -189,7 +189,11 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn download_vec<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<DownloadVec<T>> {
-        let from = from.operand();
+        self.download_operand(from.operand())
+    }
+
+    /// The operand's elements are `T`s.
+    pub(super) fn download_operand<T: Pod>(&self, from: Operand<'_>) -> Result<DownloadVec<T>> {
         let instead = "`Submission::download` into a `HostBuffer`, or `Queue::download`";
         let staged = Arc::new(self.inline_memory(from.bytes, instead)?);
         self.copy_operand(from, Operand::whole(&staged, from.len))?;
@@ -236,7 +240,7 @@ impl Submission {
                 "a closure copies at most {PIECE_BYTES} bytes of a plain slice, not {bytes}; use {instead}"
             )));
         }
-        self.encoder.count(Cost::inline_memory(bytes))?;
+        self.encoder.count_inline_memory(bytes)?;
         self.queue.0.pools.inline.take(bytes)
     }
 }

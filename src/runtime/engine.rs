@@ -21,6 +21,7 @@ use crate::{Error, ErrorKind, Result, WaitPolicy};
 pub(crate) struct Config {
     pub(crate) name: Option<String>,
     pub(crate) policy: WaitPolicy,
+    pub(crate) chains: bool,
     pub(crate) copy_threads: usize,
     pub(crate) warn_after: Duration,
     pub(crate) handler: Arc<dyn Fn(Error) + Send + Sync>,

@@ -3,9 +3,13 @@
 //! The host is then the bottleneck, and a query that says "done" costs a third as much as a launch.
 //! So a task first lets its worker's other tasks run. One query then settles what all of them have
 //! submitted, and no thread has to be woken. Where that does not pay, it is tried ever more rarely.
+//!
+//! Where closures keep their workers for long, a query is cheap beside them. But tasks that yield stay on
+//! their workers, in unequal numbers, and those on the fullest wait several times as long as the rest.
+//! So such tasks leave the looking to the poller, whose wakes put them in one line for all workers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
 
@@ -17,24 +21,49 @@ use crate::sync::{MICROSECOND, Nanos};
 /// No work is done sooner than this after it was submitted.
 const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
 
+/// A closure that takes its worker this long is slow.
+const SLOW_CLOSURE: Nanos = 50 * MICROSECOND;
+
+/// How a new watcher begins to wait.
+#[derive(PartialEq)]
+pub(super) enum Start {
+    Look,
+    /// It then calls `check_ahead`.
+    Yield,
+    Sleep,
+}
+
 /// Tasks update it with no lock. A lost update costs or saves one yield.
 #[derive(Default)]
 pub(super) struct Backoff {
     to_skip: AtomicU8,
     last_skipped: AtomicU8,
+    /// The latest closure was slow.
+    is_slow: AtomicBool,
 }
 
 impl Timeline {
-    /// Whether a new watcher should yield, and then `check_ahead`. Unless each worker has another
-    /// task to go on with, a yield would only wake a worker that is idle.
-    pub(super) fn is_crowded(&self) -> bool {
+    /// A closure has kept its worker for this long.
+    pub(crate) fn note_closure(&self, time: Nanos) {
+        self.backoff.is_slow.store(time >= SLOW_CLOSURE, Relaxed);
+    }
+
+    /// Unless each worker has another task to go on with, a yield would only wake a worker that is idle.
+    pub(super) fn start(&self) -> Start {
         let in_flight = self.engine.health.in_flight();
         let workers = || Handle::try_current().map_or(1, |it| it.metrics().num_workers());
         let skip = |left: u8| left.checked_sub(1);
-        in_flight > 2
-            && self.engine.config.policy != WaitPolicy::Sleep
-            && (self.backoff.to_skip.fetch_update(Relaxed, Relaxed, skip)).is_err()
+        if in_flight <= 2 || self.engine.config.policy == WaitPolicy::Sleep {
+            Start::Look
+        } else if self.backoff.is_slow.load(Relaxed) {
+            Start::Sleep
+        } else if (self.backoff.to_skip.fetch_update(Relaxed, Relaxed, skip)).is_err()
             && in_flight >= 2 * workers()
+        {
+            Start::Yield
+        } else {
+            Start::Look
+        }
     }
 
     /// Asks about the newest submission that could be done by now, and failing that, about the one

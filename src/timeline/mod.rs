@@ -14,6 +14,7 @@
 //! pending no other needs asking about. A timeline with work in flight is one of the poller's
 //! timers, which keeps it alive.
 
+mod chains;
 mod completion;
 mod crowd;
 mod drain;
@@ -30,6 +31,7 @@ mod trace;
 mod usage;
 mod watch;
 
+pub(crate) use chains::{Flushed, Note, Refusal};
 pub(crate) use completion::Completion;
 pub(crate) use drain::{Drain, LONGEST_PERIOD};
 pub(crate) use green::SharedGreen;

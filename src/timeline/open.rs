@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 pub(crate) struct Open {
     /// Zero while none is open.
     position: AtomicU64,
-    /// The number of the command that is being made. All before it are on the stream.
+    /// The number of the command that is being made. All before it are on the stream, or recorded.
     command: AtomicU64,
     /// Its closure may be far from its end, so others should not wait for that.
     gives_way: AtomicBool,
@@ -17,6 +17,10 @@ pub(crate) struct Open {
 impl Open {
     pub(super) fn set_position(&self, position: u64) {
         self.position.store(position, Release);
+    }
+
+    pub(super) fn position(&self) -> u64 {
+        self.position.load(Acquire)
     }
 
     pub(crate) fn command(&self) -> u64 {

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use super::crowd::Start;
 use super::promises::unissued;
 use super::state::{Kind, Progress, Timeline};
 use crate::driver::StreamRef;
@@ -129,12 +130,19 @@ impl Future for Watcher {
             point.timeline.check_ahead(point.position);
         }
         if point.outcome().is_none() {
-            if is_first_poll && point.timeline.is_crowded() {
+            let start = if is_first_poll {
+                point.timeline.start()
+            } else {
+                Start::Look
+            };
+            if start == Start::Yield {
                 *yielded = true;
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            point.timeline.watch(point.position, id, cx);
+            point
+                .timeline
+                .watch(point.position, id, start == Start::Look, cx);
         }
         point.outcome().map_or(Poll::Pending, Poll::Ready)
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use super::chains::{Recorder, Store};
 use super::green::SharedGreen;
 use super::state::{Kind, Timeline};
 use super::stream::SharedStream;
@@ -14,6 +15,7 @@ use crate::{Priority, Result};
 
 pub(crate) struct Timelines {
     room: Arc<DeviceRoom>,
+    chains: Option<Arc<Store>>,
     all: Mutex<HashMap<Key, Weak<Timeline>>>,
 }
 
@@ -25,9 +27,17 @@ enum Key {
 }
 
 impl Timelines {
+    /// *Stalls.*
     pub(crate) fn new(room: Arc<DeviceRoom>) -> Arc<Self> {
-        let all = Mutex::new(HashMap::new());
-        Arc::new(Self { room, all })
+        Arc::new(Self {
+            chains: Store::open(room.engine()),
+            all: Mutex::new(HashMap::new()),
+            room,
+        })
+    }
+
+    pub(crate) fn chains(&self) -> Option<&Arc<Store>> {
+        self.chains.as_ref()
     }
 
     pub(crate) fn room(&self) -> &Arc<DeviceRoom> {
@@ -54,7 +64,11 @@ impl Timelines {
         });
         let stream = SharedStream::new(self.engine(), stream?, green);
         let id = driver.stream_id(stream.get().borrow())?;
-        Ok(self.find_or_add(id, name, &stream, priority, room))
+        let recorder = self
+            .chains
+            .as_ref()
+            .map(|store| Recorder::new(store, green));
+        Ok(self.find_or_add(id, name, &stream, priority, room, recorder))
     }
 
     /// Returns the timeline of a foreign stream. A stream that already has one keeps its name,
@@ -69,7 +83,7 @@ impl Timelines {
         let adopted = self.engine().driver().adopt_stream(stream);
         let (stream, id) = adopted.map_err(|error| self.engine().observe(error))?;
         let stream = SharedStream::new(self.engine(), stream, None);
-        let timeline = self.find_or_add(id, name, &stream, priority, room);
+        let timeline = self.find_or_add(id, name, &stream, priority, room, None);
         timeline.expose();
         // The value that the timeline was made with may not own the stream, so the newest is kept
         // too, and all those whose queues are still there.
@@ -107,6 +121,7 @@ impl Timelines {
         stream: &Arc<SharedStream>,
         priority: Priority,
         room: usize,
+        recorder: Option<Recorder>,
     ) -> Arc<Timeline> {
         let mut all = self.pruned();
         let entry = all.entry(Key::Stream(id)).or_default();
@@ -116,6 +131,7 @@ impl Timelines {
                 Arc::clone(stream),
                 Room::new(&self.room, priority, room),
                 Kind::Stream,
+                recorder,
             );
             *entry = Arc::downgrade(&timeline);
             timeline

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
+use super::chains::Recorder;
 use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
@@ -26,6 +27,8 @@ pub(crate) struct Timeline {
     pub(super) stream: Arc<SharedStream>,
     /// Other code has the stream, and so could start to capture it.
     pub(super) exposed: atomic::AtomicBool,
+    /// Absent if its commands always go one by one.
+    pub(super) recorder: Option<CachePadded<Recorder>>,
     room: Arc<Room>,
     pub(super) progress: Arc<Progress>,
     /// When the poller looks next. It is set under the lock of `state`.
@@ -179,6 +182,7 @@ impl Timeline {
         stream: Arc<SharedStream>,
         room: Arc<Room>,
         kind: Kind,
+        recorder: Option<Recorder>,
     ) -> Arc<Self> {
         let engine = Arc::clone(room.device().engine());
         let state = State {
@@ -194,6 +198,7 @@ impl Timeline {
                 failure: OnceLock::new(),
             }),
             exposed: stream.get().adopted.into(),
+            recorder: recorder.map(CachePadded::new),
             backoff: CachePadded::default(),
             due: Due::new().into(),
             state: Mutex::new(state).into(),
@@ -221,6 +226,7 @@ impl Timeline {
             SharedStream::new(engine, Stream::none(), None),
             room,
             kind,
+            None,
         )
     }
 
@@ -246,6 +252,11 @@ impl Timeline {
 
     pub(crate) fn is_idle(&self) -> bool {
         self.state.lock().in_flight.is_empty()
+    }
+
+    /// How long work of this `kind` usually takes, if it has run lately.
+    pub(crate) fn usual_duration(&self, kind: u64) -> Option<Nanos> {
+        self.state.lock().history.usual(kind)
     }
 
     /// The position of the newest submission that is not open.

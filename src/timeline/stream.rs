@@ -127,6 +127,10 @@ impl Timeline {
         its_engine: &Arc<Engine>,
     ) -> Result<bool> {
         let driver = self.engine.driver();
+        if self.recorder.is_some() && self.progress.open.position() == position {
+            let _bound = Bound::new(&**driver).map_err(|error| self.engine.observe(error))?;
+            self.flush_for_others();
+        }
         let mut state = self.state.lock();
         if position < state.first() {
             // It is being settled, or was given up.

@@ -25,6 +25,9 @@ pub struct QueueStats {
     /// not a share of the device, and several queues may each be busy all the time. Work that nobody
     /// polls may count for up to 8 ms after its end.
     pub busy: Duration,
+    /// Commands that went to the driver in [chains](crate::GpuBuilder::chains), and not one by one. It
+    /// stops growing once other code has had the queue's stream, as a library's handle does.
+    pub chained: u64,
 }
 
 #[derive(Default)]
@@ -56,8 +59,10 @@ impl Timeline {
         let line = self.room().line();
         let waiting = line.waiting();
         let waited = line.waited();
+        let chained = self.chained();
         let state = self.state.lock();
         QueueStats {
+            chained,
             in_flight: state.in_flight.len(),
             waiting,
             completed: state.usage.completed,

@@ -62,7 +62,7 @@ impl State {
 impl Timeline {
     /// One poll by the watcher `id`. The caller looks at the outcome again afterwards, as no waker
     /// is stored once there is one.
-    pub(super) fn watch(&self, position: u64, id: &mut u64, cx: &mut Context<'_>) {
+    pub(super) fn watch(&self, position: u64, id: &mut u64, may_look: bool, cx: &mut Context<'_>) {
         let is_first_poll = *id == 0;
         let mut now = self.engine.now();
         let mut guard = self.state.lock();
@@ -70,7 +70,7 @@ impl Timeline {
         let is_oldest = position == state.first();
         let own = state
             .own(position, id)
-            .filter(|it| is_oldest && it.recorded);
+            .filter(|it| may_look && is_oldest && it.recorded);
         let Some(event) = own.map(|it| Arc::clone(&it.event)) else {
             drop(guard);
             return self.leave(position, *id, None, cx);

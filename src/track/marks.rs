@@ -1,6 +1,7 @@
 //! The marks that say which submissions are using a resource.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, ThreadId};
 
 use smallvec::SmallVec;
@@ -45,7 +46,12 @@ impl Use {
 }
 
 /// The last use of one resource by each timeline that may not have finished with it.
-pub(crate) struct Marks(Mutex<State>);
+pub(crate) struct Marks {
+    state: Mutex<State>,
+    /// The submission that may use the resource again with no more marking or waiting, shifted left,
+    /// with the lowest bit set if it may write too. Whoever locks the state clears it.
+    ready_for: AtomicU64,
+}
 
 #[derive(Clone, Default)]
 struct State {
@@ -223,25 +229,68 @@ impl LockedMarks<'_> {
 
 impl Marks {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(State::default()))
+        Self::of(State::default())
+    }
+
+    fn of(state: State) -> Self {
+        Self {
+            state: Mutex::new(state),
+            ready_for: 0.into(),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        let state = self.state.lock();
+        self.ready_for.store(0, Relaxed);
+        state
+    }
+
+    /// Whether a use by the open `submission` needs nothing more. Most uses in a closure are such
+    /// repeats, so this takes no lock.
+    pub(crate) fn is_ready_for(&self, submission: u64, how: Use) -> bool {
+        let ready = self.ready_for.load(Relaxed);
+        ready >> 1 == submission && (how == Use::Read || ready & 1 == 1)
+    }
+
+    /// Marks a use by the open `submission`, unless another thread `is_in_the_way`.
+    pub(crate) fn try_add(
+        &self,
+        submission: u64,
+        user: User<'_>,
+        how: Use,
+        is_in_the_way: impl Fn(&Progress, u64, u64) -> bool,
+    ) -> Option<Marked> {
+        let mut marks = self.lock();
+        if marks.is_taken(user.progress, how, is_in_the_way) {
+            return None;
+        }
+        let marked = marks.add(user, how);
+        let is_free = marked.conflicts.as_ref().is_ok_and(|it| it.is_empty());
+        if is_free && !marks.0.unborrowed {
+            // An update conflicts with all that any other use does.
+            let may_write = how == Use::Update || (how != Use::Read && marks.0.marks.len() == 1);
+            self.ready_for
+                .store(submission << 1 | u64::from(may_write), Relaxed);
+        }
+        Some(marked)
     }
 
     /// Marks for what work can use without borrowing it.
     pub(crate) fn unborrowed() -> Self {
-        Self(Mutex::new(State {
+        Self::of(State {
             unborrowed: true,
             ..State::default()
-        }))
+        })
     }
 
     /// A thread that locks several does so in the order of their resources' addresses.
     pub(crate) fn lock(&self) -> LockedMarks<'_> {
-        LockedMarks(self.0.lock())
+        LockedMarks(self.state())
     }
 
     /// What must finish before other code may use the resource.
     pub(crate) fn conflicts(&self, how: Use) -> Conflicts {
-        self.0.lock().conflicts(how, None)
+        self.state().conflicts(how, None)
     }
 
     /// One of the `conflicts`, if there is any.
@@ -252,7 +301,7 @@ impl Marks {
     /// Notes that the contents are wrong if any of this work on other `Gpu`s fails.
     pub(crate) fn add_sources(&self, sources: &[Point]) {
         let mut finished = Finished::new();
-        let mut state = self.0.lock();
+        let mut state = self.state();
         for point in sources {
             let mark = state.mark_of(point.timeline.progress(), &mut finished);
             mark.source = mark.source.max(point.position);
@@ -263,10 +312,10 @@ impl Marks {
     /// Makes the resource's sources those of all the `others` together.
     pub(crate) fn set_sources_from<'a>(&self, others: impl Iterator<Item = &'a Self>) {
         let sources: Vec<_> = others
-            .flat_map(|other| other.0.lock().marks.clone())
+            .flat_map(|other| other.state().marks.clone())
             .collect();
         let mut finished = Finished::new();
-        let mut state = self.0.lock();
+        let mut state = self.state();
         state.marks.iter_mut().for_each(|mark| mark.source = 0);
         for theirs in &sources {
             let mark = state.mark_of(&theirs.progress, &mut finished);
@@ -277,25 +326,30 @@ impl Marks {
 
     /// All of the resource has been written anew, so its earlier contents no longer matter.
     pub(crate) fn renew(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         state.blank = false;
         state.marks.iter_mut().for_each(|mark| mark.source = 0);
     }
 
+    pub(super) fn needs_renewal(&self) -> bool {
+        let state = self.state();
+        state.blank || state.marks.iter().any(|mark| mark.source > 0)
+    }
+
     /// Has the first submission that needs the contents zero them.
     pub(crate) fn set_blank(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         state.blank = true;
         state.unborrowed = true;
     }
 
     pub(crate) fn is_blank(&self) -> bool {
-        self.0.lock().blank
+        self.state().blank
     }
 
     /// Forgets all uses, unless the resource is no longer ours. Returns whether it did.
     pub(crate) fn clear(&mut self) -> bool {
-        let state = self.0.get_mut();
+        let state = self.state.get_mut();
         let ours = state.is_ours();
         if ours {
             state.marks.clear();
@@ -305,7 +359,7 @@ impl Marks {
 
     /// Returns whether the resource was ours until now.
     pub(crate) fn set_leaked(&self, cause: &Error, access: Access) -> bool {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         let first = state.is_ours();
         let leaked = state.leaked.get_or_insert_with(|| (access, cause.clone()));
         leaked.0 = leaked.0.max(access);
@@ -314,30 +368,30 @@ impl Marks {
 
     /// Notes that something else will free the resource.
     pub(crate) fn give_away(&self) {
-        self.0.lock().given_away = true;
+        self.state().given_away = true;
     }
 
     pub(crate) fn set_escaped(&self) {
-        self.0.lock().escaped = true;
+        self.state().escaped = true;
     }
 
     pub(crate) fn has_escaped(&self) -> bool {
-        self.0.lock().escaped
+        self.state().escaped
     }
 
     pub(super) fn set_buffer_dropped(&self) {
-        self.0.lock().buffer_dropped = true;
+        self.state().buffer_dropped = true;
     }
 
     /// Lets a capture make a new buffer of the region, if only its `own_graphs` can reach that.
     pub(crate) fn reclaim(&self, own_graphs: usize) -> bool {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         state.is_reusable(own_graphs) && std::mem::take(&mut state.buffer_dropped)
     }
 
     /// Gives the memory to a new region on a timeline, if nothing else is using it or could.
     pub(crate) fn give_to(&self, ours: &Arc<Progress>) -> bool {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         let is_over = |mark: &Mark| mark.progress.is_done(mark.used);
         let free = state.is_reusable(0) && state.others(Some(ours)).all(is_over);
         state.given_away |= free;
@@ -346,7 +400,7 @@ impl Marks {
 
     /// The one timeline that is using the resource, if it is sure that nothing else is or could.
     pub(crate) fn only_user(&self) -> Option<Arc<Timeline>> {
-        let state = self.0.lock();
+        let state = self.state();
         let users = state
             .is_reusable(0)
             .then(|| state.conflicts(Use::Write, None));
@@ -359,21 +413,21 @@ impl Marks {
 
     /// Marks for a part of the resource, which starts with the uses of the whole.
     pub(super) fn for_part(&self) -> Self {
-        Self(Mutex::new(self.0.lock().clone()))
+        Self::of(self.state().clone())
     }
 
     /// Why the resource was leaked, if that forbids `access`.
     pub(super) fn refusal(&self, access: Access) -> Result<()> {
-        self.0.lock().refusal(access)
+        self.state().refusal(access)
     }
 
     /// Whether the resource is still ours to free.
     pub(crate) fn is_ours(&self) -> bool {
-        self.0.lock().is_ours()
+        self.state().is_ours()
     }
 
     pub(crate) fn count_graphs(&self, access: Access, change: isize) {
-        let mut state = self.0.lock();
+        let mut state = self.state();
         state.unborrowed = true;
         let graphs = &mut state.graphs[access as usize];
         *graphs = graphs.saturating_add_signed(change);
@@ -381,21 +435,21 @@ impl Marks {
 
     /// Whether a capture has ever used the resource, if it is a kept value.
     pub(super) fn was_captured(&self) -> bool {
-        self.0.lock().unborrowed
+        self.state().unborrowed
     }
 
     pub(crate) fn count_replay(&self) {
-        self.0.lock().replays += 1;
+        self.state().replays += 1;
     }
 
     /// How often a graph that uses the resource has been replayed.
     pub(crate) fn replayed(&self) -> u64 {
-        self.0.lock().replays
+        self.state().replays
     }
 
     /// Whether the replay of some graph would conflict with `access`.
     pub(crate) fn graph_conflicts(&self, access: Access) -> bool {
-        let [readers, writers] = self.0.lock().graphs;
+        let [readers, writers] = self.state().graphs;
         writers > 0 || (readers > 0 && access == Access::Write)
     }
 }

@@ -151,6 +151,11 @@ impl Region {
         self.storage.renew();
     }
 
+    /// Whether `renew` may change anything.
+    pub(crate) fn needs_renewal(&self) -> bool {
+        self.marks.needs_renewal() || self.storage.module().is_some()
+    }
+
     /// Resolves once no submission conflicts with a use by the host.
     pub(crate) async fn free_for(&self, how: Use) -> Result<()> {
         while let Some(point) = self.marks.blocker(how)? {

@@ -126,6 +126,11 @@ impl History {
         known.map(Kind::forecast).unwrap_or_default()
     }
 
+    pub(crate) fn usual(&self, id: u64) -> Option<Nanos> {
+        let known = self.kinds.iter().flatten().find(|kind| kind.id == id);
+        known.map(|kind| kind.forecast().usual)
+    }
+
     /// Work with this `forecast` has ended.
     pub(crate) fn learn(&mut self, id: u64, forecast: Forecast, seen: Seen) {
         if let Some(kind) = self.kinds.iter_mut().flatten().find(|kind| kind.id == id) {

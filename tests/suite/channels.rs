@@ -586,8 +586,9 @@ async fn making_channels_takes_room_like_other_work() -> Result<()> {
     });
     tokio::select! {
         _ = &mut channels => panic!("none waited"),
-        () = eventually((256, 1), || (rig.gpu.stats().in_flight, rig.gpu.stats().waiting)) => {}
+        () = eventually((true, 1), || (rig.gpu.stats().in_flight > 500, rig.gpu.stats().waiting)) => {}
     }
+    assert!(rig.gpu.stats().in_flight <= 512);
     drop(hold);
     promptly(channels).await
 }

@@ -1,7 +1,7 @@
 //! Closures that ask for more room beforehand.
 
 use cuda_await::ErrorKind::InvalidInput;
-use cuda_await::{Result, Slot, Submission};
+use cuda_await::{Gpu, Result, Slot, Submission};
 
 use crate::rig::*;
 
@@ -40,7 +40,8 @@ async fn a_closure_gets_the_room_that_it_asks_for_and_no_more() -> Result<()> {
 
 #[tokio::test]
 async fn a_second_closure_waits_as_a_future_unless_the_driver_holds_both() -> Result<()> {
-    let rig = &Rig::new().await;
+    // A chain takes far fewer places.
+    let rig = &Rig::with(Gpu::builder().chains(false)).await;
     let queue = rig.queue_with_room(512).await;
     let submit = |commands| {
         queue

@@ -4,12 +4,14 @@
 
 mod adopting;
 mod allocating;
+mod allocator;
 mod arguments;
 mod bad_input;
 mod bad_parts;
 mod blocking;
 mod budgets;
 mod cancelling;
+mod chains;
 mod channels;
 #[cfg(all(feature = "nccl", unix))]
 mod collectives;
@@ -52,6 +54,7 @@ mod pausing;
 mod payloads;
 mod peers;
 mod pinned_memory;
+mod plain_slices;
 mod priority;
 mod priority_copies;
 mod priority_memory;

@@ -217,7 +217,7 @@ async fn only_endless_kernels_that_share_its_multiprocessors_keep_a_high_copy_on
 
 #[tokio::test]
 #[ignore = "needs a GPU"]
-async fn kernels_and_replays_keep_to_their_partition() -> Result<()> {
+async fn kernels_replays_and_chains_keep_to_their_partition() -> Result<()> {
     const BLOCKS: u32 = 4096;
     let rig = Rig::real().await;
     let locate = rig.gpu.compile(SOURCE).await?.kernel("locate")?;
@@ -241,6 +241,15 @@ async fn kernels_and_replays_keep_to_their_partition() -> Result<()> {
             .run(|s| s.fill(&mut ids, u32::MAX).and(s.replay(&graph)))
             .await?;
         assert_eq!(BTreeSet::from_iter(queue.download(&ids).await?), launched);
+        let twice = async || {
+            let ids = queue.run(|s| {
+                let mut ids = s.alloc_zeroed(BLOCKS as usize)?;
+                launch(s, &mut ids).and_then(|()| s.download_vec(&ids))
+            });
+            assert_eq!(BTreeSet::from_iter(ids.await?), launched);
+            Ok(())
+        };
+        until_chained(&queue, twice).await?;
         taken.extend(launched);
     }
     Ok(())

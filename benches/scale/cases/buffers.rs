@@ -25,8 +25,21 @@ pub async fn on_device(rig: Arc<Rig>, size: usize) -> Costs {
     let fill = Cost::since("fill one", start, SAMPLE);
 
     let start = Instant::now();
+    for len in (1..).step_by(7).take(SAMPLE) {
+        rig.queue
+            .run(|s| s.alloc_zeroed::<u32>(len).map(drop))
+            .await?;
+    }
+    let request = Cost::since("allocate and drop one", start, SAMPLE);
+
+    let start = Instant::now();
     rig.free(buffers).await?;
-    Ok(vec![allocate, fill, Cost::since("free", start, size)])
+    Ok(vec![
+        allocate,
+        fill,
+        request,
+        Cost::since("free", start, size),
+    ])
 }
 
 /// `size` host buffers. Freeing every other one leaves the pool as many holes as it can have.

@@ -36,7 +36,7 @@ use self::requests::blocking::BlockingClient;
 use self::requests::cudarc::{Cudarc, CudarcClient};
 use self::requests::graph::GraphClient;
 use self::requests::ours::OursClient;
-use self::requests::wide;
+use self::requests::{kinds, wide};
 use crate::{idle, moves, transfers, waiters};
 
 /// Measures the workloads of `child` in this process.
@@ -49,7 +49,7 @@ pub fn serve(child: Child, scale: f64) -> Result<()> {
         Way::OursSpin => serve_ours(child, under(WaitPolicy::Spin), scale),
         Way::OursSleep => serve_ours(child, under(WaitPolicy::Sleep), scale),
         Way::Blocking => serve_blocking(child, scale),
-        Way::OursUnchained => serve_ours(child, Gpu::builder(), scale),
+        Way::OursUnchained => serve_ours(child, Gpu::builder().chains(false), scale),
         Way::Cudarc => serve_cudarc(child, scale),
         Way::Graph => serve_graph(child, scale),
         Way::SpawnBlocking => child.serve_launches(|| Driver::open().map(SpawnBlocking), scale),
@@ -70,6 +70,10 @@ fn serve_ours(child: Child, builder: GpuBuilder, scale: f64) -> Result<()> {
             Job::Requests(job) => measure_requests(runtime, job, scale, |stream| {
                 runtime.block_on(OursClient::new(ours, job, stream))
             }),
+            Job::Kinds { rounds } => {
+                let task = runtime.spawn(kinds::measure(Arc::clone(ours), scaled(rounds, scale)));
+                runtime.block_on(task)?
+            }
             Job::Wide { rounds } => wide::ours(runtime, ours, scaled(rounds, scale)),
             Job::Scalar { rounds } => {
                 let scalar = ours_transfers::Scalar::new(ours);
@@ -133,6 +137,7 @@ fn serve_blocking(child: Child, scale: f64) -> Result<()> {
                 urgent::raw::measure(way.0, beside, scaled(requests, scale))
             }
             Job::Checkpoint { .. }
+            | Job::Kinds { .. }
             | Job::BesideScatter { .. }
             | Job::Running { .. }
             | Job::Waiters { .. }

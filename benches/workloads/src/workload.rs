@@ -30,6 +30,10 @@ pub enum Job {
     Wide {
         rounds: usize,
     },
+    /// One task runs closures of ten thousand kinds.
+    Kinds {
+        rounds: usize,
+    },
     /// A kernel writes one `u32`, which the task receives.
     Scalar {
         rounds: usize,
@@ -155,7 +159,7 @@ mod ways {
     pub const POLICIES: &[Way] = &[Ours, OursSpin, OursSleep];
     pub const REQUESTS: &[Way] = &[Ours, Blocking, Cudarc, Graph];
     pub const ALL_REQUESTS: &[Way] = &[Ours, OursUnchained, Blocking, Cudarc, Graph, CudaAsync];
-    pub const WIDE: &[Way] = &[Ours, Blocking, Cudarc, Graph];
+    
 pub const PINNED: &[Way] = &[Ours, Blocking];
     pub const SLICE: &[Way] = &[Ours, Blocking, Memcpy];
 }
@@ -227,7 +231,7 @@ pub static STANDARD: &[Workload] = &[
     requests("requests-8", Requests { rounds: 1000, ..MANY }).by(ways::ALL_REQUESTS).on_simulator(),
     requests("requests-40", Requests { kernels: 40, rounds: 400, ..MANY }),
     requests("requests-ragged", Requests { kernels: 40, rounds: 400, is_ragged: true, ..MANY }),
-    new("wide", Job::Wide { rounds: 10 }).by(ways::WIDE),
+    new("wide", Job::Wide { rounds: 10 }).by(ways::REQUESTS),
 urgent("urgent-idle", Batch::Idle),
     urgent("urgent-queues", Batch::Queues),
     urgent("urgent-room", Batch::Room),
@@ -252,7 +256,8 @@ pub static EXTRA: &[Workload] = &[
     new("waiters-200k", Job::Waiters { tasks: 200_000 }).by(&[Ours]).on_simulator(),
     new("checkpoint", Job::Checkpoint { rounds: 3 }).by(&[Ours]),
     new("beside-scatter", Job::BesideScatter { rounds: 9 }).by(&[Ours]),
-    running("token-cost", Running::TokenCost, 20),
+    new("kinds", Job::Kinds { rounds: 20_000 }).by(&[Ours, OursUnchained]),
+running("token-cost", Running::TokenCost, 20),
     
     new("idle", Job::Idle).by(ways::POLICIES).on_simulator(),
 ];

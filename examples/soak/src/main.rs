@@ -168,6 +168,8 @@ async fn main() -> Result<()> {
     // Pools grow by whole blocks, of up to 32 MiB, when chance brings a new peak.
     let flat = (0..3).all(|kind| samples[5][kind] <= samples[1][kind] + 32);
     ensure!(flat, "memory grew after the warm-up");
+    let chained: u64 = soak.queues.iter().map(|it| it.stats().chained).sum();
+    println!("{chained} commands went in chains.");
     let soak = Arc::into_inner(soak).context("all tasks have ended")?;
     if let Some(world) = soak.world {
         world.close().await?;

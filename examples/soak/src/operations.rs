@@ -37,7 +37,7 @@ impl Soak {
         let amount = rng.u32(..1 << 30);
         let is_right =
             |values: &[u32]| values.len() == len && values.iter().all(|&sum| sum == value + amount);
-        let right = match rng.u32(..21) {
+        let right = match rng.u32(..27) {
             0..5 => {
                 let work = self.gpu.run(|s| {
                     let mut slot = s.slot()?;
@@ -75,6 +75,10 @@ impl Soak {
             15 => is_right(&self.owned([first, second], len, value, amount).await?),
             16 => is_right(&self.file([first, second], len, value, amount).await?),
             17 | 18 => is_right(&self.budgeted([first, second], len, value, amount).await?),
+            21.. => {
+                let kernels = rng.choice([1, 2, 3, 8, 40]).unwrap_or(1);
+                len > 1 << 18 || is_right(&self.request(first, kernels, len, value, amount).await?)
+            }
             19 => {
                 let Some(world) = &self.world else {
                     return Ok(());
@@ -103,6 +107,24 @@ impl Soak {
         };
         ensure!(right, "a wrong result of {len} values");
         Ok(())
+    }
+
+    /// A whole request in one closure. It has one of a few shapes, which therefore go as chains.
+    async fn request(
+        &self,
+        queue: &Queue,
+        kernels: u32,
+        len: usize,
+        value: u32,
+        amount: u32,
+    ) -> Result<Vec<u32>> {
+        let work = queue.run(|s| {
+            let mut values = s.upload(&vec![value; len])?;
+            self.add(s, &mut values, len, amount % kernels)?;
+            (0..kernels).try_for_each(|_| self.add(s, &mut values, len, amount / kernels))?;
+            s.download_vec(&values)
+        });
+        Ok(work.await?)
     }
 
     /// A grant pays for two buffers, and is dropped before them. Half of the budget or more is

@@ -9,14 +9,14 @@ use cudarc::driver::sys;
 
 use super::exit::{self, Call};
 use super::pool::Pools;
-use super::{Cuda, call, context, graph, launch, module, nvrtc};
+use super::{Cuda, call, chain, context, graph, launch, module, nvrtc};
 use crate::driver::handles::EventOwner;
 #[cfg(feature = "nccl")]
 use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
-    Address, Capabilities, Capture, CaptureMode, Compiled, Context, DEFAULT_HARDWARE_QUEUES,
-    Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Library,
-    Module, Node, OccupancyCache, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef,
+    Address, Capabilities, Capture, CaptureMode, Chain, Command, Compiled, Context,
+    DEFAULT_HARDWARE_QUEUES, Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image,
+    Library, Module, Node, OccupancyCache, PoolSize, Program, Stalling, Stream, StreamRef,
     query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
@@ -255,22 +255,9 @@ impl Driver for Cuda {
         unsafe { self.pinning.free(start, bytes, stalling) }
     }
 
-    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()> {
+    unsafe fn issue(&self, command: Command<'_>, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { call!(cuMemcpyAsync(to.start, from.start, to.bytes, stream.0 as _)) }
-    }
-
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
-        let by_engine = || {
-            Ok::<_, Error>(self.is_device_memory(to.start)? || self.is_device_memory(from.start)?)
-        };
-        // SAFETY: the trait's contract.
-        unsafe {
-            match self.kernels() {
-                Err(_) if by_engine()? => self.copy(to, from, on),
-                kernels => kernels?.copy(to, from.start, on),
-            }
-        }
+        unsafe { launch::issue(self, command, stream) }
     }
 
     unsafe fn copy_peer(
@@ -289,47 +276,6 @@ impl Driver for Cuda {
             call!(cuMemcpyPeerAsync(
                 to.start, target, from.start, source, to.bytes, on
             ))
-        }
-    }
-
-    unsafe fn copy_rows(
-        &self,
-        to: Pitched,
-        from: Pitched,
-        width: usize,
-        rows: usize,
-        on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()> {
-        // SAFETY: the trait's contract.
-        unsafe {
-            self.kernels()?
-                .copy_rows(to, from, [width, rows], on_host, stream)
-        }
-    }
-
-    unsafe fn copy_spans(
-        &self,
-        to: Extent,
-        from: Extent,
-        table: Extent,
-        on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()> {
-        // SAFETY: the trait's contract.
-        unsafe {
-            self.kernels()?
-                .copy_spans([to, from, table], on_host, stream)
-        }
-    }
-
-    unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {
-        // SAFETY: the trait's contract.
-        unsafe {
-            match self.kernels() {
-                Ok(kernels) => kernels.fill(to, element, stream),
-                Err(cause) => super::kernels::memset(to, element, stream).unwrap_or(Err(cause)),
-            }
         }
     }
 
@@ -385,15 +331,27 @@ impl Driver for Cuda {
         safe_call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, bytes))
     }
 
-    unsafe fn launch(
-        &self,
-        function: &Function,
-        config: &LaunchConfig,
-        params: &Params,
-        stream: StreamRef<'_>,
-    ) -> Result<()> {
+    fn create_chain(&self, nodes: usize, green: Option<&GreenContext>) -> Result<Chain> {
+        chain::create(self, nodes, green)
+    }
+
+    fn patch(&self, chain: &mut Chain, node: usize, command: Option<Command<'_>>) -> Result<()> {
+        chain::patch(self, chain, node, command)
+    }
+
+    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
+        // SAFETY: the chain keeps its capture.
+        unsafe { self.enable(&mut chain.graph, chain.nodes[node], is_enabled) }
+    }
+
+    unsafe fn launch_chain(&self, chain: &mut Chain, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { launch::launch(&self.optional, function, config, params, stream) }
+        unsafe { self.launch_graph(&mut chain.graph, stream) }
+    }
+
+    fn destroy_chain(&self, chain: Chain) -> Result<()> {
+        let destroyed = self.destroy_graph(chain.graph);
+        destroyed.and(self.destroy_capture(chain.capture))
     }
 
     fn begin_capture(&self, stream: StreamRef<'_>) -> Result<()> {

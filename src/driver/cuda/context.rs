@@ -98,8 +98,8 @@ impl Cuda {
         self.own.as_ref().expect("the context is open")
     }
 
-    pub(super) fn kernels(&self) -> Result<&Kernels> {
-        self.own().kernels.as_ref().map_err(Error::clone)
+    pub(super) fn kernels(&self) -> Result<&Kernels, &Error> {
+        self.own().kernels.as_ref()
     }
 
     pub(crate) fn cudarc(&self) -> &Arc<CudaContext> {

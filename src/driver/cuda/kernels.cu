@@ -87,6 +87,19 @@ __device__ void repeat_with(byte* to, size bytes, size width, Element element) {
     }
 }
 
+// Like `fill`, for an element of one byte. It has far fewer bytes of arguments, and starts sooner.
+extern "C" __global__ void fill_bytes(byte* to, size bytes, unsigned value) {
+    size head = min(bytes, -(size)to % 16);
+    size words = (bytes - head) / 16;
+    size tail = head + words * 16 + thread();
+    if (thread() < head) to[thread()] = value;
+    if (tail < bytes) to[tail] = value;
+    unsigned four = value * 0x01010101;
+#pragma unroll 1
+    for (size i = thread(); i < words; i += threads())
+        ((uint4*)(to + head))[i] = make_uint4(four, four, four, four);
+}
+
 struct Pattern { byte bytes[1024]; };
 
 extern "C" __global__ void fill(byte* to, size bytes, size width, const Pattern pattern) {
@@ -97,3 +110,7 @@ extern "C" __global__ void fill(byte* to, size bytes, size width, const Pattern 
 extern "C" __global__ void repeat(byte* to, size bytes, size width) {
     repeat_with(to, bytes, width, [&](size i) { return (to - width)[i]; });
 }
+
+
+// What a chain's node holds while it has no command.
+extern "C" __global__ void nothing() {}

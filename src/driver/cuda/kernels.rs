@@ -1,4 +1,4 @@
-//! Launching the crate's own kernels, from `kernels.cu`.
+//! The crate's own kernels, from `kernels.cu`.
 //!
 //! The driver's copy from host to host waits for the stream. Its fills repeat at most four bytes,
 //! and in a graph each takes two places in the launch queue. Its scattered copies take a
@@ -11,11 +11,13 @@ use std::ptr;
 use cudarc::driver::sys;
 
 use super::call;
+use super::launch::KernelCall;
 use super::library::Optional;
 use super::module::{assemble, find, load, prepare};
 use crate::Result;
 use crate::driver::{
-    Address, Extent, FILL_BYTES, Image, Module, OccupancyCache, Pitched, Span, StreamRef,
+    Address, Command, Extent, FILL_BYTES, Image, LaunchConfig, Module, OccupancyCache, Operation,
+    Span, StreamRef,
 };
 
 const BLOCK: u32 = 256;
@@ -30,7 +32,9 @@ pub(super) struct Kernels {
     copy_rows: usize,
     copy_spans: usize,
     fill: usize,
+    fill_bytes: usize,
     repeat: usize,
+    nothing: usize,
 }
 
 impl Kernels {
@@ -47,87 +51,95 @@ impl Kernels {
             copy_rows: ready(c"copy_rows")?,
             copy_spans: ready(c"copy_spans")?,
             fill: ready(c"fill")?,
+            fill_bytes: ready(c"fill_bytes")?,
             repeat: ready(c"repeat")?,
+            nothing: ready(c"nothing")?,
             module,
         })
     }
 
-    /// # Safety
-    ///
-    /// As for `Driver::copy`.
-    pub(super) unsafe fn copy(&self, to: Extent, from: Address, on: StreamRef<'_>) -> Result<()> {
-        let args = [arg(&to.start), arg(&from), arg(&to.bytes)];
-        // SAFETY: the caller's promise.
-        unsafe { launch(self.copy, blocks(to.bytes, BUS_BLOCKS), args, on) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `Driver::copy_rows`.
-    pub(super) unsafe fn copy_rows(
+    /// Gives `each` the kernels that do a command, in order. It is one if the command `fits_in_node`.
+    pub(super) fn of(
         &self,
-        to: Pitched,
-        from: Pitched,
-        [width, rows]: [usize; 2],
-        on_host: bool,
-        on: StreamRef<'_>,
+        command: Command<'_>,
+        mut each: impl FnMut(KernelCall<'_>) -> Result<()>,
     ) -> Result<()> {
-        let target = to.extent.start;
-        let source = from.extent.start;
-        let args = [
-            arg(&target),
-            arg(&to.pitch),
-            arg(&source),
-            arg(&from.pitch),
-            arg(&width),
-            arg(&rows),
-        ];
-        // SAFETY: the caller's promise.
-        unsafe {
-            launch(
-                self.copy_rows,
-                blocks(width * rows, most_blocks(on_host)),
-                args,
-                on,
-            )
+        let mut call = |function, blocks: u32, arguments: &mut [*mut c_void]| {
+            each(KernelCall {
+                function,
+                config: &LaunchConfig::new(blocks, BLOCK),
+                arguments,
+            })
+        };
+        match command.operation {
+            Operation::Launch {
+                function, config, ..
+            } => KernelCall::lend(function, &config, command.arguments, each),
+            Operation::Copy { to, from, .. } => {
+                let arguments = &mut [arg(&to.start), arg(&from.start), arg(&to.bytes)];
+                call(self.copy, blocks(to.bytes, BUS_BLOCKS), arguments)
+            }
+            Operation::CopyRows {
+                to,
+                from,
+                width,
+                rows,
+                on_host,
+            } => {
+                let arguments = &mut [
+                    arg(&to.extent.start),
+                    arg(&to.pitch),
+                    arg(&from.extent.start),
+                    arg(&from.pitch),
+                    arg(&width),
+                    arg(&rows),
+                ];
+                call(
+                    self.copy_rows,
+                    blocks(width * rows, most_blocks(on_host)),
+                    arguments,
+                )
+            }
+            Operation::CopySpans {
+                to,
+                from,
+                table,
+                on_host,
+            } => {
+                const WARP: usize = 32;
+                let count = table.bytes / size_of::<Span>();
+                let blocks = (count * WARP)
+                    .div_ceil(BLOCK as usize)
+                    .min(most_blocks(on_host));
+                let arguments = &mut [
+                    arg(&to.start),
+                    arg(&from.start),
+                    arg(&table.start),
+                    arg(&count),
+                ];
+                call(self.copy_spans, blocks as u32, arguments)
+            }
+            Operation::Fill { to } => self.of_fill(to, command.arguments.all_bytes(), call),
         }
     }
 
-    /// # Safety
-    ///
-    /// As for `Driver::copy_spans`.
-    pub(super) unsafe fn copy_spans(
+    fn of_fill(
         &self,
-        [to, from, table]: [Extent; 3],
-        on_host: bool,
-        on: StreamRef<'_>,
+        to: Extent,
+        element: &[u8],
+        mut call: impl FnMut(usize, u32, &mut [*mut c_void]) -> Result<()>,
     ) -> Result<()> {
-        const WARP: usize = 32;
-        let count = table.bytes / size_of::<Span>();
-        let blocks = (count * WARP)
-            .div_ceil(BLOCK as usize)
-            .min(most_blocks(on_host));
-        let args = [
-            arg(&to.start),
-            arg(&from.start),
-            arg(&table.start),
-            arg(&count),
-        ];
-        // SAFETY: the caller's promise.
-        unsafe { launch(self.copy_spans, blocks as u32, args, on) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `Driver::fill`.
-    pub(super) unsafe fn fill(&self, to: Extent, element: &[u8], on: StreamRef<'_>) -> Result<()> {
-        let fill = |start: Address, bytes: usize, part: &[u8]| {
+        if let &[byte] = element {
+            let value = u32::from(byte);
+            let arguments = &mut [arg(&to.start), arg(&to.bytes), arg(&value)];
+            return call(self.fill_bytes, blocks(to.bytes, DEVICE_BLOCKS), arguments);
+        }
+        let mut fill = |start: Address, bytes: usize, part: &[u8]| {
             let mut pattern = [0_u8; FILL_BYTES];
             let width = part.len();
             pattern[..width].copy_from_slice(part);
-            let args = [arg(&start), arg(&bytes), arg(&width), arg(&pattern)];
-            // SAFETY: the range is part of `to`.
-            unsafe { launch(self.fill, blocks(bytes, DEVICE_BLOCKS), args, on) }
+            let arguments = &mut [arg(&start), arg(&bytes), arg(&width), arg(&pattern)];
+            call(self.fill, blocks(bytes, DEVICE_BLOCKS), arguments)
         };
         let width = element.len();
         if width <= FILL_BYTES {
@@ -140,9 +152,20 @@ impl Kernels {
             next += part.len() as Address;
         }
         let rest = to.bytes - width;
-        let args = [arg(&next), arg(&rest), arg(&width)];
-        // SAFETY: the range is the rest of `to`.
-        unsafe { launch(self.repeat, blocks(rest, DEVICE_BLOCKS), args, on) }
+        call(
+            self.repeat,
+            blocks(rest, DEVICE_BLOCKS),
+            &mut [arg(&next), arg(&rest), arg(&width)],
+        )
+    }
+
+    /// Gives `with` a kernel that does nothing.
+    pub(super) fn nothing<T>(&self, with: impl FnOnce(KernelCall<'_>) -> T) -> T {
+        with(KernelCall {
+            function: self.nothing,
+            config: &LaunchConfig::new(1, 1),
+            arguments: &mut [],
+        })
     }
 }
 
@@ -150,7 +173,7 @@ impl Kernels {
 ///
 /// # Safety
 ///
-/// As for `Driver::fill`.
+/// As for `Driver::issue`.
 pub(super) unsafe fn memset(to: Extent, element: &[u8], on: StreamRef<'_>) -> Option<Result<()>> {
     let count = to.bytes / element.len();
     let on = on.0 as _;
@@ -186,27 +209,6 @@ fn blocks(bytes: usize, most: usize) -> u32 {
 
 fn arg<T>(value: &T) -> *mut c_void {
     ptr::from_ref(value).cast_mut().cast()
-}
-
-/// # Safety
-///
-/// The arguments are those of the kernel, and the memory that they name stays valid.
-unsafe fn launch<const N: usize>(
-    kernel: usize,
-    blocks: u32,
-    mut args: [*mut c_void; N],
-    stream: StreamRef<'_>,
-) -> Result<()> {
-    let f = kernel as _;
-    let on = stream.0 as _;
-    let args = args.as_mut_ptr();
-    let none = ptr::null_mut();
-    // SAFETY: the caller's promise. The driver reads the arguments before it returns.
-    unsafe {
-        call!(cuLaunchKernel(
-            f, blocks, 1, 1, BLOCK, 1, 1, 0, on, args, none
-        ))
-    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Launching a user's kernel.
+//! Putting a command on a stream by itself.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -7,9 +7,9 @@ use cudarc::driver::sys;
 use smallvec::SmallVec;
 
 use super::library::Optional;
-use super::{call, check};
+use super::{Cuda, call, check, kernels};
 use crate::Result;
-use crate::driver::{Dim, Function, LaunchConfig, Params, StreamRef};
+use crate::driver::{Arguments, Command, Dim, Driver, LaunchConfig, Operation, Route, StreamRef};
 use crate::error::code::NOT_SUPPORTED;
 
 /// A `CUlaunchAttribute`, whose fields are named differently across cudarc's bindings.
@@ -36,70 +36,130 @@ pub(super) struct Extended {
 #[repr(align(128))]
 struct Aligned([u8; 128]);
 
+/// A kernel with its shape and its arguments, as the driver takes them.
+pub(super) struct KernelCall<'a> {
+    pub(super) function: usize,
+    pub(super) config: &'a LaunchConfig,
+    /// Each points to a value that outlives this.
+    pub(super) arguments: &'a mut [*mut c_void],
+}
+
+impl KernelCall<'_> {
+    /// Gives `with` the call of a user's kernel.
+    pub(super) fn lend<T>(
+        function: usize,
+        config: &LaunchConfig,
+        arguments: Arguments<'_>,
+        with: impl FnOnce(KernelCall<'_>) -> T,
+    ) -> T {
+        let mut pointers = SmallVec::<[*mut c_void; 16]>::new();
+        let mut copies = Vec::new();
+        for param in arguments.list() {
+            let bytes = arguments.bytes(param);
+            if param.tag.align <= 8 || param.memory.is_some() {
+                pointers.push(bytes.as_ptr().cast_mut().cast());
+                continue;
+            }
+            let mut copy = vec![Aligned([0; 128]); bytes.len().div_ceil(128)];
+            for (to, from) in copy.iter_mut().zip(bytes.chunks(128)) {
+                to.0[..from.len()].copy_from_slice(from);
+            }
+            pointers.push(copy.as_mut_ptr().cast());
+            copies.push(copy);
+        }
+        with(KernelCall {
+            function,
+            config,
+            arguments: &mut pointers,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for `Driver::issue`.
+    unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
+        let f = self.function as _;
+        let args = self.arguments.as_mut_ptr();
+        let none = ptr::null_mut();
+        let LaunchConfig {
+            grid: g,
+            block: b,
+            shared_memory,
+            ..
+        } = *self.config;
+        if !self.config.has_attributes() {
+            let on = stream.0 as _;
+            // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
+            return unsafe {
+                call!(cuLaunchKernel(
+                    f,
+                    g.x,
+                    g.y,
+                    g.z,
+                    b.x,
+                    b.y,
+                    b.z,
+                    shared_memory,
+                    on,
+                    args,
+                    none
+                ))
+            };
+        }
+        let attributes = attributes(self.config);
+        let extended = Extended {
+            grid: [g.x, g.y, g.z],
+            block: [b.x, b.y, b.z],
+            shared_memory,
+            stream: stream.0,
+            attributes: attributes.as_ptr(),
+            count: attributes.len() as u32,
+        };
+        // SAFETY: as above.
+        let launch = optional
+            .launch
+            .map(|launch| unsafe { launch(&extended, f, args, none) });
+        check("cuLaunchKernelEx", launch.unwrap_or(NOT_SUPPORTED))
+    }
+}
+
 /// # Safety
 ///
-/// As for `Driver::launch`.
-pub(super) unsafe fn launch(
-    optional: &Optional,
-    function: &Function,
-    config: &LaunchConfig,
-    params: &Params,
-    stream: StreamRef<'_>,
-) -> Result<()> {
-    let mut pointers = SmallVec::<[*mut c_void; 16]>::new();
-    let mut copies = Vec::new();
-    for param in params.list() {
-        let bytes = params.bytes(param);
-        if param.tag.align <= 8 || param.memory.is_some() {
-            pointers.push(bytes.as_ptr().cast_mut().cast());
-            continue;
+/// As for `Driver::issue`.
+pub(super) unsafe fn issue(cuda: &Cuda, command: Command<'_>, stream: StreamRef<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let launch = |kernel: KernelCall<'_>| unsafe { kernel.launch(&cuda.optional, stream) };
+    // SAFETY: the caller's promise.
+    let copy = |to, from, bytes| unsafe { call!(cuMemcpyAsync(to, from, bytes, stream.0 as _)) };
+    match (command.operation, cuda.kernels()) {
+        (
+            Operation::Launch {
+                function, config, ..
+            },
+            _,
+        ) => KernelCall::lend(function, &config, command.arguments, launch),
+        (
+            Operation::Copy {
+                to,
+                from,
+                route: Route::Engine | Route::Either,
+            },
+            _,
+        ) => copy(to.start, from.start, to.bytes),
+        (_, Ok(kernels)) => kernels.of(command, launch),
+        // The driver could not load our kernels, so its own calls do what they can.
+        (Operation::Copy { to, from, .. }, Err(_))
+            if cuda.is_device_memory(to.start)? || cuda.is_device_memory(from.start)? =>
+        {
+            copy(to.start, from.start, to.bytes)
         }
-        let mut copy = vec![Aligned([0; 128]); bytes.len().div_ceil(128)];
-        for (to, from) in copy.iter_mut().zip(bytes.chunks(128)) {
-            to.0[..from.len()].copy_from_slice(from);
+        (Operation::Fill { to }, Err(cause)) => {
+            // SAFETY: the caller's promise.
+            unsafe { kernels::memset(to, command.arguments.all_bytes(), stream) }
+                .unwrap_or(Err(cause.clone()))
         }
-        pointers.push(copy.as_mut_ptr().cast());
-        copies.push(copy);
+        (_, Err(cause)) => Err(cause.clone()),
     }
-    let f = function.raw as _;
-    let args = pointers.as_mut_ptr();
-    let none = ptr::null_mut();
-    let g = config.grid;
-    let b = config.block;
-    let shared_memory = config.shared_memory;
-    if config.cluster.is_none() && !config.cooperative && !config.programmatic {
-        let on = stream.0 as _;
-        // SAFETY: the caller's promise. The driver only reads the arguments, before it returns.
-        return unsafe {
-            call!(cuLaunchKernel(
-                f,
-                g.x,
-                g.y,
-                g.z,
-                b.x,
-                b.y,
-                b.z,
-                shared_memory,
-                on,
-                args,
-                none
-            ))
-        };
-    }
-    let attributes = attributes(config);
-    let extended = Extended {
-        grid: [g.x, g.y, g.z],
-        block: [b.x, b.y, b.z],
-        shared_memory,
-        stream: stream.0,
-        attributes: attributes.as_ptr(),
-        count: attributes.len() as u32,
-    };
-    // SAFETY: as above.
-    let launch = optional
-        .launch
-        .map(|launch| unsafe { launch(&extended, f, args, none) });
-    check("cuLaunchKernelEx", launch.unwrap_or(NOT_SUPPORTED))
 }
 
 fn attributes(config: &LaunchConfig) -> SmallVec<[Attribute; 3]> {

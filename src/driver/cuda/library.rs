@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUjit_option, CUmodule};
 
 use super::call;
+use super::chain::NodeParams;
 use super::launch::Extended;
 use crate::{Error, ErrorKind, Result};
 
@@ -80,6 +81,10 @@ pub(super) struct Optional {
     pub(super) load_library: Option<LoadLibrary>,
     pub(super) module_of: Option<unsafe extern "C" fn(&mut usize, usize) -> u32>,
     pub(super) unload_library: Option<unsafe extern "C" fn(usize) -> u32>,
+    pub(super) add_node:
+        Option<unsafe extern "C" fn(&mut usize, usize, *const usize, usize, &NodeParams) -> u32>,
+    pub(super) patch_node: Option<unsafe extern "C" fn(usize, usize, &NodeParams) -> u32>,
+    pub(super) context_of_green: Option<unsafe extern "C" fn(&mut usize, usize) -> u32>,
     pub(super) param:
         Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32>,
 }
@@ -100,6 +105,9 @@ impl Optional {
                 load_library: find(c"cuLibraryLoadData", version),
                 module_of: find(c"cuLibraryGetModule", version),
                 unload_library: find(c"cuLibraryUnload", version),
+                add_node: find(c"cuGraphAddKernelNode", version),
+                patch_node: find(c"cuGraphExecKernelNodeSetParams", version),
+                context_of_green: find(c"cuCtxFromGreenCtx", version),
                 param: find(c"cuFuncGetParamInfo", version),
             }
         }

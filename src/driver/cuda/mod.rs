@@ -5,6 +5,7 @@
 
 mod bindings;
 mod calls;
+mod chain;
 mod context;
 mod exit;
 mod graph;

@@ -216,9 +216,18 @@ pub(super) unsafe fn describe(
         let registers = get(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?;
         let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
         let max_shared_memory = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
+        let mut cluster_width = 0;
+        // A driver with no clusters refuses this.
+        sys::cuFuncGetAttribute(
+            &mut cluster_width,
+            Attribute::CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+            raw,
+        );
         let ask = |threads, bytes| blocks_that_fit(raw, threads, bytes);
         Ok(Function {
             raw: raw as usize,
+            id: Function::new_id(),
+            has_cluster: cluster_width > 0,
             stack_bytes: get(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)? as usize,
             param_sizes,
             registers,

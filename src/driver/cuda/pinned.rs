@@ -249,7 +249,7 @@ fn host_alloc(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
 mod tests {
     use super::*;
     use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
-    use crate::driver::{Driver, Extent};
+    use crate::driver::{Command, Driver, Extent, Route};
 
     #[test]
     fn only_nodes_with_memory_are_tried_and_the_nearest_first() {
@@ -275,9 +275,9 @@ mod tests {
         let device = Extent::new(cuda.allocate(BYTES, stream)?, BYTES, true);
         // SAFETY: each block has `BYTES`, and is read and freed only once the stream is idle.
         unsafe {
-            cuda.fill(first, &[7], stream)?;
-            cuda.copy(device, first, stream)?;
-            cuda.copy(second, device, stream)?;
+            cuda.issue(Command::fill(first, &[7]), stream)?;
+            cuda.issue(Command::copy(device, first, Route::Engine), stream)?;
+            cuda.issue(Command::copy(second, device, Route::Engine), stream)?;
             cuda.synchronize(stream)?;
             let bytes = std::slice::from_raw_parts(second.start as *const u8, BYTES);
             assert!(bytes.iter().all(|&byte| byte == 7));

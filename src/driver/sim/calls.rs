@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::code::{Contents, GraphState};
 use super::command::Command;
 use super::context::Simulated;
+use super::issue::{ChainState, NodeState, call_name};
 use super::partitions::MULTIPROCESSORS;
 use super::rules::{BACKGROUND, CONTEXT, MODE};
 use super::source::{self, Declaration};
@@ -15,9 +16,9 @@ use crate::driver::handles::EventOwner;
 #[cfg(feature = "nccl")]
 use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
-    Address, Capabilities, Capture, CaptureMode, Compiled, Context, DeclaredVariables, Driver,
-    Event, EventRef, Extent, Function, Graph, GreenContext, Image, LaunchConfig, Library, Module,
-    Node, Params, Pitched, PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    self, Address, Capabilities, Capture, CaptureMode, Chain, Compiled, Context, DeclaredVariables,
+    Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, Library, Module, Node,
+    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -319,17 +320,12 @@ impl Driver for Simulated {
         self.free_now("cuMemFreeHost", address)
     }
 
-    unsafe fn copy(&self, to: Extent, from: Extent, stream: StreamRef<'_>) -> Result<()> {
-        self.on_stream("cuMemcpyAsync", stream, |state, index| {
-            if state.memory.is_pinned(to.start) && state.memory.is_pinned(from.start) {
-                state.rules.blocks("a copy from host to host")?;
-            }
-            state.enqueue(index, Command::Copy(to, from), 1)
+    unsafe fn issue(&self, command: driver::Command<'_>, stream: StreamRef<'_>) -> Result<()> {
+        self.on_stream(call_name(&command.operation), stream, |state, index| {
+            let command = state.accept(command, false)?;
+            let places = command.places();
+            state.enqueue(index, command, places)
         })
-    }
-
-    unsafe fn copy_by_kernel(&self, to: Extent, from: Extent, on: StreamRef<'_>) -> Result<()> {
-        self.submit("cuMemcpyAsync", on, Command::CopyByKernel(to, from))
     }
 
     unsafe fn copy_peer(
@@ -339,46 +335,6 @@ impl Driver for Simulated {
         on: StreamRef<'_>,
     ) -> Result<()> {
         self.submit("cuMemcpyPeerAsync", on, Command::Copy(to.0, from.0))
-    }
-
-    unsafe fn copy_rows(
-        &self,
-        to: Pitched,
-        from: Pitched,
-        width: usize,
-        rows: usize,
-        _on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()> {
-        self.submit(
-            "cuMemcpyAsync",
-            stream,
-            Command::CopyRows {
-                to,
-                from,
-                width,
-                rows,
-            },
-        )
-    }
-
-    unsafe fn copy_spans(
-        &self,
-        to: Extent,
-        from: Extent,
-        table: Extent,
-        _on_host: bool,
-        stream: StreamRef<'_>,
-    ) -> Result<()> {
-        self.submit(
-            "cuMemcpyAsync",
-            stream,
-            Command::CopySpans { to, from, table },
-        )
-    }
-
-    unsafe fn fill(&self, to: Extent, element: &[u8], stream: StreamRef<'_>) -> Result<()> {
-        self.submit("cuMemsetAsync", stream, Command::Fill(to, element.into()))
     }
 
     fn compile(&self, program: &Program) -> Result<Compiled> {
@@ -477,27 +433,64 @@ impl Driver for Simulated {
         Ok(())
     }
 
-    unsafe fn launch(
+    // The calls on chains are counted under names that those on a user's graphs do not have.
+    fn create_chain(&self, nodes: usize, green: Option<&GreenContext>) -> Result<Chain> {
+        self.call("cuGraphAddKernelNode", |state| {
+            let raw = state.new_handle();
+            let blank = NodeState {
+                command: None,
+                is_enabled: true,
+            };
+            let chain = ChainState {
+                nodes: vec![blank; nodes],
+                green: green.map(|it| it.raw),
+                patched: 0,
+            };
+            state.code.chains.insert(raw, chain);
+            Ok(Chain {
+                capture: Capture(raw),
+                graph: Graph {
+                    raw,
+                    nodes,
+                    kernels: nodes,
+                },
+                nodes: Vec::new(),
+                context: 0,
+            })
+        })
+    }
+
+    fn patch(
         &self,
-        function: &Function,
-        config: &LaunchConfig,
-        params: &Params,
-        stream: StreamRef<'_>,
+        chain: &mut Chain,
+        node: usize,
+        command: Option<driver::Command<'_>>,
     ) -> Result<()> {
-        self.on_stream("cuLaunchKernel", stream, |state, index| {
-            let name = state.code.name(function);
-            let name = name.ok_or_else(|| state.rules.violation("use after free of a module"))?;
-            if !state.twins.contains_key(&*name) {
-                return Err(Error::invalid(format!(
-                    "the simulator has no host twin of {name:?}; add one with `Simulator::kernel`"
-                )));
-            }
-            if function.stack_bytes > state.code.stack_size() {
-                state.rules.blocks("a launch that grows the stack")?;
-            }
-            let launch = Command::Launch(name, *config, params.clone());
-            let places = launch.places();
-            state.enqueue(index, launch, places)
+        self.call("cuGraphExecKernelNodeSetParams", |state| {
+            state.patch(chain, node, command)
+        })
+    }
+
+    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
+        self.call("cuGraphNodeSetEnabled of a chain", |state| {
+            state
+                .chain(chain)
+                .map(|it| it.nodes[node].is_enabled = is_enabled)
+        })
+    }
+
+    unsafe fn launch_chain(&self, chain: &mut Chain, stream: StreamRef<'_>) -> Result<()> {
+        self.on_stream("cuGraphLaunch of a chain", stream, |state, index| {
+            state.launch_chain(chain, index)
+        })
+    }
+
+    fn destroy_chain(&self, chain: Chain) -> Result<()> {
+        // It is gone even if the call fails, as nothing tries again.
+        let gone = self.device.0.lock().code.chains.remove(&chain.graph.raw);
+        self.call("cuGraphExecDestroy of a chain", |state| {
+            gone.map(drop)
+                .ok_or_else(|| state.rules.violation("use after free of a chain"))
         })
     }
 

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::command::Command;
+use super::issue::ChainState;
 use super::source::{self, Declaration};
 use super::streams::{Before, Position};
 use crate::Result;
@@ -26,6 +27,7 @@ pub(super) struct Code {
     /// The module and the name of each function, by its handle.
     functions: Vec<(usize, Arc<str>)>,
     pub(super) graphs: HashMap<usize, GraphState>,
+    pub(super) chains: HashMap<usize, ChainState>,
     pub(super) reserved_stack: usize,
     /// Every module has each of them.
     pub(super) variables: HashMap<String, Extent>,
@@ -87,6 +89,8 @@ impl Code {
             .push((module, source::twin_name(&kernel.name).into()));
         let function = Function {
             raw: self.functions.len() - 1,
+            id: Function::new_id(),
+            has_cluster: false,
             stack_bytes: kernel.stack_bytes,
             param_sizes: kernel.param_sizes,
             registers: 32,
@@ -113,8 +117,8 @@ impl Code {
     }
 
     /// The name of a function, unless its module was unloaded.
-    pub(super) fn name(&self, function: &Function) -> Option<Arc<str>> {
-        let (module, name) = self.functions.get(function.raw)?;
+    pub(super) fn name(&self, function: usize) -> Option<Arc<str>> {
+        let (module, name) = self.functions.get(function)?;
         (*module == NO_MODULE || self.modules.contains_key(module)).then(|| Arc::clone(name))
     }
 

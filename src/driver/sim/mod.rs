@@ -12,6 +12,7 @@ mod code;
 mod command;
 mod context;
 mod device;
+mod issue;
 mod memory;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;

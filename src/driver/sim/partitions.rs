@@ -32,7 +32,14 @@ impl State {
     pub(super) fn destroy_green(&mut self, green: GreenContext) -> Result<()> {
         self.green_contexts -= 1;
         let mut streams = self.streams.all.iter();
-        match streams.any(|stream| stream.green == Some(green.raw) && !stream.destroyed) {
+        let has_chain = self
+            .code
+            .chains
+            .values()
+            .any(|it| it.green == Some(green.raw));
+        match has_chain
+            || streams.any(|stream| stream.green == Some(green.raw) && !stream.destroyed)
+        {
             true => Err(self.rules.violation("use after free of a green context")),
             false => Ok(()),
         }

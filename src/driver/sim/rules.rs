@@ -31,6 +31,7 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuModuleLoadDataEx",
     "cuModuleUnload",
     "cuGraphInstantiateWithFlags",
+    "cuGraphAddKernelNode",
     "cuGreenCtxCreate",
     "cuGreenCtxDestroy",
     "ncclCommAbort",
@@ -84,6 +85,21 @@ impl Rules {
         let planned = |failure: &&(String, u64, u32)| failure.0 == name && failure.1 == number;
         let failure = self.failures.iter().find(planned);
         failure.map_or(Ok(()), |failure| Err(Error::driver(name, failure.2)))
+    }
+
+    /// Counts all of these calls, or none if one of them is planned to fail.
+    pub(super) fn count_all(
+        &mut self,
+        mut names: impl Iterator<Item = &'static str> + Clone,
+    ) -> Result<()> {
+        for (name, number, code) in &self.failures {
+            let made = self.calls.get(name.as_str()).copied().unwrap_or(0);
+            let more = names.clone().filter(|it| it == name).count() as u64;
+            if (made..made + more).contains(number) {
+                return Err(Error::driver(name, *code));
+            }
+        }
+        names.try_for_each(|name| self.count(name))
     }
 
     pub(super) fn violation(&mut self, what: impl Into<String>) -> Error {

@@ -2,7 +2,7 @@
 
 use super::command::Command;
 use super::state::State;
-use super::streams::Progress;
+use super::streams::{Pending, Progress};
 use crate::driver::DEFAULT_HARDWARE_QUEUES;
 
 #[derive(PartialEq)]
@@ -32,7 +32,7 @@ impl State {
         let backlog = |&index: &usize| {
             let pending = self.streams.all[index].pending.iter();
             let mut behind = pending.skip_while(|it| !it.command.takes_time()).skip(1);
-            Some(behind.find(|it| it.command.needs_hardware_queue())?.arrival)
+            Some(behind.find(|it| it.needs_hardware_queue())?.arrival)
         };
         let mut arrivals: Vec<_> = self.streams.active.iter().filter_map(backlog).collect();
         arrivals.sort_unstable();
@@ -47,7 +47,7 @@ impl State {
         if stream.steps > 0 || stream.progress != Progress::NotStarted {
             return false;
         }
-        if first.command.needs_hardware_queue() && first.arrival > last_with_hardware_queue {
+        if first.needs_hardware_queue() && first.arrival > last_with_hardware_queue {
             return true;
         }
         let Some(engine) = self.copy_engine(&first.command) else {
@@ -59,6 +59,12 @@ impl State {
             other.arrival < first.arrival
                 && self.copy_engine(&other.command).as_ref() == Some(&engine)
         })
+    }
+}
+
+impl Pending {
+    fn needs_hardware_queue(&self) -> bool {
+        !self.continues_chain && self.command.needs_hardware_queue()
     }
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Pending {
     pub(super) arrival: u64,
     /// What it takes of the driver's launch queue.
     pub(super) places: usize,
+    /// It is a chain's node after the first, and so needs no hardware queue of its own.
+    pub(super) continues_chain: bool,
 }
 
 /// How far the first pending command is with its duration.
@@ -124,6 +126,7 @@ impl Streams {
             command,
             arrival: self.arrivals,
             places,
+            continues_chain: false,
         });
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::{Device, Simulated};
 use crate::driver::{Address, Bound, CaptureMode, Driver, Extent, Image, StreamRef};
-use crate::driver::{Params, TypeTag};
+use crate::driver::{Command, Params, Route, TypeTag};
 use crate::{LaunchConfig, Result};
 
 struct Bench {
@@ -52,14 +52,18 @@ fn target(start: Address, bytes: usize) -> Extent {
     Extent::new(start, bytes, true)
 }
 
-fn source(start: Address, bytes: usize) -> Extent {
-    Extent::new(start, bytes, false)
+fn copy(to: Address, from: Address, bytes: usize) -> Command<'static> {
+    Command::copy(
+        target(to, bytes),
+        Extent::new(from, bytes, false),
+        Route::Engine,
+    )
 }
 
 impl Bench {
     fn write(&self, stream: StreamRef<'_>, offset: Address, count: usize) -> Result<()> {
         let to = target(self.block + offset, count);
-        unsafe { self.driver.fill(to, &[1], stream) }
+        unsafe { self.driver.issue(Command::fill(to, &[1]), stream) }
     }
 
     #[track_caller]
@@ -101,7 +105,7 @@ fn freeing_pinned_memory_that_is_in_use() {
             .in_background(|| driver.allocate_pinned(8, &mut |call| call()))
             .unwrap();
         driver
-            .copy(target(pinned, 8), source(bench.block, 8), bench.streams[0])
+            .issue(copy(pinned, bench.block, 8), bench.streams[0])
             .unwrap();
         bench.caught(
             driver.in_background(|| driver.free_pinned(pinned, 8, &mut |call| call())),
@@ -116,14 +120,8 @@ fn conflicting_accesses() {
         let [a, b] = bench.streams;
         let block = bench.block;
         // Reads of one range, and writes of different ones, do not conflict.
-        bench
-            .driver
-            .copy(target(block + 2, 2), source(block, 2), a)
-            .unwrap();
-        bench
-            .driver
-            .copy(target(block + 4, 2), source(block, 2), b)
-            .unwrap();
+        bench.driver.issue(copy(block + 2, block, 2), a).unwrap();
+        bench.driver.issue(copy(block + 4, block, 2), b).unwrap();
         bench.caught(bench.write(b, 3, 1), "conflicting");
         bench.caught(bench.write(b, 1, 1), "conflicting");
         bench.driver.order(a, b).unwrap();
@@ -152,7 +150,7 @@ fn a_blocking_call_on_a_callers_thread() {
         let pinned = driver
             .in_background(|| driver.allocate_pinned(8, &mut |call| call()))
             .unwrap();
-        let copied = unsafe { driver.copy(target(pinned, 4), source(pinned + 4, 4), stream) };
+        let copied = unsafe { driver.issue(copy(pinned, pinned + 4, 4), stream) };
         bench.caught(copied, "from host to host");
 
         let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
@@ -160,7 +158,9 @@ fn a_blocking_call_on_a_callers_thread() {
         let config = LaunchConfig::new(1, 1);
         let mut params = Params::new();
         params.push(&[0; 4096], TypeTag::of::<u8>(), None);
-        let launch = |_| unsafe { driver.launch(&deep, &config, &params, stream) };
+        let launch = |_| unsafe {
+            driver.issue(Command::launch(&deep, &config, params.arguments()), stream)
+        };
         bench.caught(launch(0), "grows the stack");
         bench.device.0.lock().code.reserved_stack = 2048;
         // Arguments of this size take two places.
@@ -175,7 +175,7 @@ fn a_full_launch_queue() {
         let [first, _] = bench.streams;
         let fill = |stream| unsafe {
             let start = driver.allocate(1, stream)?;
-            (0..1021).try_for_each(|_| driver.copy(target(start, 1), source(start, 1), stream))
+            (0..1021).try_for_each(|_| driver.issue(copy(start, start, 1), stream))
         };
         fill(first).unwrap();
         bench.caught(bench.write(first, 0, 1), "full queue");

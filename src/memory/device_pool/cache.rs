@@ -17,9 +17,11 @@
 //! A block may be larger than its buffer, which lets buffers of ragged sizes share a few blocks. No
 //! budget pays for that *slack*. So beyond a small share of each block, all slack together is bounded.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
 
 use crate::admission::Account;
 use crate::driver::Address;
@@ -137,7 +139,7 @@ impl Cache {
     /// With no bytes to keep, each block has exactly its buffer's size.
     pub(super) fn new(most_idle_bytes: usize) -> Self {
         Self {
-            blocks: HashMap::new(),
+            blocks: HashMap::default(),
             claims: BTreeMap::new(),
             idle: BTreeSet::new(),
             idle_bytes: 0,

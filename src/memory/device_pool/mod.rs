@@ -138,7 +138,7 @@ impl DevicePool {
             return encoder.scratch(bytes, || self.allocate_apart(bytes, account));
         }
         let find = || {
-            encoder.count(Cost::plain(1))?;
+            encoder.foresee(Cost::plain(1))?;
             match self.find_block(encoder, bytes, account) {
                 Err(error)
                     if error.kind() == ErrorKind::OutOfMemory && if_short == IfShort::MakeDo =>
@@ -154,6 +154,7 @@ impl DevicePool {
             error.during(format_args!("allocating {bytes} bytes on the device"))
         })?;
         let region = self.region(address, bytes, payment);
+        encoder.note_new(address);
         encoder.hold_and_mark(Arc::clone(&region) as _);
         Ok(region)
     }
@@ -276,6 +277,7 @@ impl DevicePool {
         let allocated =
             encoder.call_ahead(|_, stream| self.allocate_from_driver(size, bytes, stream));
         let (address, size) = allocated.map_err(|error| self.explain(error))?;
+        encoder.charge_allocation();
         let mut state = self.state.lock();
         state.cache.add(address, size, bytes, claimant);
         state.note_peaks();

@@ -16,8 +16,7 @@ use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Ta
 /// A download up to this size stays in the cache, as its caller will likely read it next.
 const CACHED_DOWNLOAD: usize = 4 << 20;
 
-/// An upload of up to this size is allocated and copied by one closure, and needs no share of the
-/// staging.
+/// An upload or a download of up to this size is one closure, and needs no share of the staging.
 const ONE_CLOSURE: usize = 256 << 10;
 
 impl Queue {
@@ -83,6 +82,11 @@ impl Queue {
     /// Dropping the future has no effect on `from`.
     pub async fn download<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<Vec<T>> {
         let from = from.operand();
+        if from.bytes <= ONE_CLOSURE {
+            let transfer = Transfer::begin(self, "download")?;
+            let submitted = transfer.admit().await?.run(|s| s.download_operand(from))?;
+            return submitted.await;
+        }
         let mut to = Vec::<T>::new();
         to.try_reserve_exact(from.len).map_err(|_| {
             let message = format!("the host has no memory for {} elements", from.len);

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod captures;
+mod repeats;
 
 use cuda_await::nccl::{Communicator, Id};
 use cuda_await::{

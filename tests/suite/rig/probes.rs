@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use cuda_await::{ErrorKind, Refused, Result, Submission};
+use cuda_await::{ErrorKind, Queue, Refused, Result, Submission};
 
 /// A hang fails the test after this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -80,6 +80,23 @@ pub async fn eventually<T: PartialEq + Debug>(expected: T, mut actual: impl FnMu
             actual()
         );
         tokio::task::yield_now().await;
+        std::thread::yield_now();
+    }
+}
+
+/// Repeats `request` until some of its commands go in a chain, and returns how many did.
+pub async fn until_chained(
+    queue: &Queue,
+    mut request: impl AsyncFnMut() -> Result<()>,
+) -> Result<u64> {
+    let start = Instant::now();
+    loop {
+        let before = queue.stats().chained;
+        request().await?;
+        match queue.stats().chained - before {
+            0 => assert!(start.elapsed() < PATIENCE, "it never went as a chain"),
+            chained => return Ok(chained),
+        }
         std::thread::yield_now();
     }
 }

@@ -55,9 +55,15 @@ impl OursClient {
             _ => unsafe { s.alloc_uninit(request.len) }?,
         };
         let config = LaunchConfig::new(request.blocks(), BLOCK);
+        // SAFETY: nothing reads what the products do not write.
+        let matrix = self
+            .products
+            .as_ref()
+            .map(|_| unsafe { s.alloc_uninit(MATRIX_LEN) });
+        let mut matrix = matrix.transpose()?;
         for step in self.job.steps() {
-            for products in std::iter::repeat_n(&self.products, step.products_before).flatten() {
-                products.enqueue(s)?;
+            if let (Some(products), Some(output)) = (&self.products, &mut matrix) {
+                (0..step.products_before).try_for_each(|_| products.enqueue(s, output))?;
             }
             let args = (
                 &mut target,
@@ -110,15 +116,15 @@ impl Products {
             blas: CudaBlas::new(s.stream()?.clone()).map_err(Error::other)?,
             weights: s.alloc_zeroed(MATRIX_LEN)?,
         };
-        products.enqueue(s).map(|()| products)
+        products
+            .enqueue(s, &mut s.alloc_zeroed(MATRIX_LEN)?)
+            .map(|()| products)
     }
 
-    fn enqueue(&self, s: &Submission) -> cuda_await::Result<()> {
+    fn enqueue(&self, s: &Submission, output: &mut DeviceBuffer<u16>) -> cuda_await::Result<()> {
         let stream = s.stream()?;
-        // SAFETY: nothing reads what the product does not write.
-        let mut output = unsafe { s.alloc_uninit::<u16>(MATRIX_LEN) }?;
         let weights = s.device_ref(&self.weights)?;
-        let mut output = s.device_mut(&mut output)?;
+        let mut output = s.device_mut(output)?;
         let (weights, _reading) = weights.device_ptr(stream);
         let (output, _writing) = output.device_ptr_mut(stream);
         // SAFETY: the submission holds both matrices, and the handle is on its stream.

@@ -10,7 +10,9 @@ use crate::held::step::Step;
 pub async fn reserve(step: Step) -> Result<()> {
     let bytes = step.size(step.memory_budget.stats().limit, 0.001);
     let grant = match step.memory_budget.try_reserve(bytes) {
-        Err(error) if error.kind() == ErrorKind::Full => step.memory_budget.reserve(bytes).await?,
+        Err(error) if error.kind() == ErrorKind::Full => {
+            step.queue.reserve(&step.memory_budget, bytes).await?
+        }
         grant => grant?,
     };
     let queue = step.queue.charged_to(&grant);

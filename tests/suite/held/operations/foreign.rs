@@ -53,6 +53,11 @@ pub async fn when_event(step: Step) -> Result<()> {
     Ok(())
 }
 
+pub async fn when_own_event(step: Step) -> Result<()> {
+    step.expect(step.stream.record().into_wait(&step.gpu), ());
+    Ok(())
+}
+
 pub async fn order_before(step: Step) -> Result<()> {
     Ok(step.stream.wait_for(&any_fence(&step))?)
 }

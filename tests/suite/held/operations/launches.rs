@@ -180,3 +180,20 @@ pub async fn failing_closure(step: Step) -> Result<()> {
     step.put(buffer, value + 1);
     Ok(())
 }
+
+/// A whole request from plain memory. It has one of a few shapes, so a burst goes as chains.
+pub async fn request(step: Step) -> Result<()> {
+    let len = step.size(1 << 14, 0.002);
+    let kernels = [1, 4, 30][step.below(3)];
+    step.size(1, kernels.into());
+    let value = step.value();
+    let work = step.submit(|s| {
+        // SAFETY: the copy writes all of it.
+        let mut values = unsafe { s.alloc_uninit::<u32>(len) }?;
+        s.copy(&s.upload(&vec![value; len])?, &mut values)?;
+        (0..kernels).try_for_each(|_| step.kernels.add(s, &mut values, len, value))?;
+        s.download_vec(&values)
+    });
+    step.expect(work.await?, vec![value * (kernels + 1); len]);
+    Ok(())
+}

@@ -97,7 +97,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "launch_on_device", Plain, 600, launches::add::<Device>;
     "launch_on_host", Plain, 4, launches::add::<Host>;
     "long_closure", Plain, 8, launches::long_closure;
-    "room", Plain, 4, launches::room;
+    "request", Plain, 600, launches::request;
+"room", Plain, 4, launches::room;
     "cooperative", Plain, 600, launches::cooperative;
     "arguments_4k", Plain, 600, launches::large_arguments::<WORDS_4K>;
     "arguments_32k", Plain, 200, launches::large_arguments::<WORDS_32K>;
@@ -133,7 +134,8 @@ pub static OPERATIONS: &[Operation] = operations! {
 
     "when_stream", BehindLock, 1400, foreign::when_stream;
     "when_event", BehindLock, 8, foreign::when_event;
-    "order_before", BehindLock, 8, foreign::order_before;
+    "when_own_event", BehindLock, 300, foreign::when_own_event;
+"order_before", BehindLock, 8, foreign::order_before;
     "adopt_stream", BehindLock, 2, foreign::adopt_stream;
     "convert_slice", BehindLock, 2, foreign::convert_slice;
     "share_slice", BehindLock, 1, foreign::share_slice;

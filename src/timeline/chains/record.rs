@@ -1,0 +1,115 @@
+//! The commands that an open submission has not yet given to the driver.
+
+use std::ops::Range;
+
+use crate::driver::{Arguments, Command, Operation, Param, Route};
+
+/// What is recorded beside a command.
+#[derive(Clone, Copy)]
+pub(crate) struct Note<'a> {
+    /// That of its kernel, if it is a launch.
+    pub(crate) name: &'a str,
+    /// What it takes of the driver's launch queue by itself.
+    pub(crate) places: usize,
+    /// It may run for long, as any kernel may.
+    pub(crate) is_long: bool,
+    /// It writes a new buffer, which until then has an earlier one's contents.
+    pub(crate) initialises: bool,
+}
+
+/// Its lists are reused, so recording allocates nothing once they have grown.
+#[derive(Default)]
+pub(super) struct Record {
+    entries: Vec<Entry>,
+    words: Vec<u64>,
+    params: Vec<Param>,
+    names: String,
+    /// Equal for records of the same kernels in the same order.
+    shape: u64,
+}
+
+struct Entry {
+    operation: Operation,
+    first_word: usize,
+    bytes: usize,
+    params: Range<usize>,
+    name: Range<usize>,
+    note: Note<'static>,
+}
+
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(5) ^ word).wrapping_mul(0x517c_c1b7_2722_0a95)
+}
+
+impl Record {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn shape(&self) -> u64 {
+        self.shape
+    }
+
+    pub(super) fn push(&mut self, command: Command<'_>, note: Note<'_>) {
+        let (bytes, list) = (command.arguments.all_bytes(), command.arguments.list());
+        let first_word = self.words.len();
+        self.entries.push(Entry {
+            operation: command.operation,
+            first_word,
+            bytes: bytes.len(),
+            params: self.params.len()..self.params.len() + list.len(),
+            name: self.names.len()..self.names.len() + note.name.len(),
+            note: Note { name: "", ..note },
+        });
+        self.words.resize(first_word + bytes.len().div_ceil(8), 0);
+        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..bytes.len()]
+            .copy_from_slice(bytes);
+        self.params.extend_from_slice(list);
+        self.names.push_str(note.name);
+        let kernel = match command.operation {
+            Operation::Launch { id, .. } => id,
+            _ => u64::MAX,
+        };
+        self.shape = mix(self.shape, kernel);
+    }
+
+    pub(super) fn command(&self, index: usize) -> Command<'_> {
+        let entry = &self.entries[index];
+        let bytes = &bytemuck::cast_slice(&self.words[entry.first_word..])[..entry.bytes];
+        Command {
+            operation: entry.operation,
+            arguments: Arguments::new(bytes, &self.params[entry.params.clone()]),
+        }
+    }
+
+    pub(super) fn note(&self, index: usize) -> Note<'_> {
+        let entry = &self.entries[index];
+        Note {
+            name: &self.names[entry.name.clone()],
+            ..entry.note
+        }
+    }
+
+    /// Whether a chain could be faster. One command is not, and copies alone are better left to the
+    /// copy engine, which needs no multiprocessor.
+    pub(super) fn is_worth_chaining(&self) -> bool {
+        let is_kernel = |entry: &Entry| {
+            !matches!(
+                entry.operation,
+                Operation::Copy {
+                    route: Route::Either,
+                    ..
+                }
+            )
+        };
+        self.len() > 1 && self.entries.iter().any(is_kernel)
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.entries.clear();
+        self.words.clear();
+        self.params.clear();
+        self.names.clear();
+        self.shape = 0;
+    }
+}

@@ -1,0 +1,156 @@
+//! The chains of one queue: which to use, and when another is worth making. It makes no driver call.
+
+use std::ops::Range;
+
+use super::kept::KeptChain;
+use super::record::Record;
+use super::store::units;
+use crate::sync::{MILLISECOND, Nanos};
+
+/// The most that one queue keeps. The longest closure fits.
+const MOST_CHAINS: usize = 24;
+const MOST_UNITS: usize = 64;
+
+/// A chain that has not been used for this long may make way for another.
+pub(super) const STALE: Nanos = 1000 * MILLISECOND;
+
+/// A launch takes as long as about this many patches.
+const PATCHES_PER_LAUNCH: usize = 2;
+
+/// The latest few of something.
+#[derive(Default)]
+struct Recent {
+    all: [u64; 32],
+    next: usize,
+}
+
+impl Recent {
+    fn has(&self, value: u64) -> bool {
+        self.all.contains(&value)
+    }
+
+    /// Returns whether it was there already.
+    fn add(&mut self, value: u64) -> bool {
+        let was_there = self.has(value);
+        if !was_there {
+            self.all[self.next] = value;
+            self.next = (self.next + 1) % self.all.len();
+        }
+        was_there
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shelf {
+    chains: Vec<KeptChain>,
+    /// The shapes that had no chain of their own, and the lengths that had none at all.
+    missed: Recent,
+    /// The shapes that the driver would not take as a chain.
+    refused: Recent,
+    /// The shapes whose arguments mostly changed when they last came.
+    changing: Recent,
+    /// No chain is asked for before this time.
+    not_before: Nanos,
+}
+
+/// How to issue some commands.
+#[derive(Default)]
+pub(super) struct Choice<'a> {
+    pub(super) chain: Option<&'a mut KeptChain>,
+    /// A chain should be made for them. The shelf then waits to be told how that `ended`.
+    pub(super) wants_chain: bool,
+}
+
+impl Shelf {
+    /// Picks the chain that was made for this `shape`, or else the one that is most like the commands.
+    pub(super) fn choose(
+        &mut self,
+        record: &Record,
+        part: Range<usize>,
+        shape: u64,
+        now: Nanos,
+    ) -> Choice<'_> {
+        let len = part.len();
+        if self.refused.has(shape) {
+            return Choice::default();
+        }
+        if let Some(own) = self.chains.iter().position(|it| it.is_for(shape, len)) {
+            return Choice {
+                chain: Some(&mut self.chains[own]),
+                wants_chain: false,
+            };
+        }
+        let fitting = self
+            .chains
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.len() >= len);
+        let best = fitting
+            .map(|(index, it)| (it.cost(record, part.clone()), it.used, index))
+            .min();
+        let borrowed = best.filter(|&(cost, ..)| cost < PATCHES_PER_LAUNCH * len);
+        // Closures that never repeat can still share a chain of their length.
+        let is_usual_length = borrowed.is_none() && self.missed.add(len as u64);
+        let wants_chain = self.misses(shape, len, now) || (is_usual_length && self.asks(len, now));
+        Choice {
+            chain: borrowed.map(|(.., index)| &mut self.chains[index]),
+            wants_chain,
+        }
+    }
+
+    pub(super) fn has_own(&self, shape: u64, len: usize) -> bool {
+        self.chains.iter().any(|it| it.is_for(shape, len))
+    }
+
+    /// Notes that a shape has no chain of its own, and returns whether to ask for one.
+    pub(super) fn misses(&mut self, shape: u64, len: usize, now: Nanos) -> bool {
+        self.missed.add(shape) && self.asks(len, now)
+    }
+
+    /// One chain is asked for at a time, and only if it would find room.
+    fn asks(&mut self, len: usize, now: Nanos) -> bool {
+        let fresh = self.chains.iter().filter(|it| now < it.used + STALE);
+        let asks = now >= self.not_before && fits(fresh, len);
+        if asks {
+            self.not_before = Nanos::MAX;
+        }
+        asks
+    }
+
+    /// Whether there is room for a chain of `len` nodes.
+    pub(super) fn has_room(&self, len: usize) -> bool {
+        fits(self.chains.iter(), len)
+    }
+
+    /// Takes the chain that was asked for. If none could be made, the next try is some time off.
+    pub(super) fn ended(&mut self, made: Option<KeptChain>, now: Nanos) {
+        self.not_before = if made.is_some() { now } else { now + STALE };
+        self.chains.extend(made);
+    }
+
+    pub(super) fn refuse(&mut self, shape: u64) {
+        self.refused.add(shape);
+    }
+
+    pub(super) fn is_changing(&self, shape: u64) -> bool {
+        self.changing.has(shape)
+    }
+
+    pub(super) fn set_changing(&mut self, shape: u64, is_changing: bool) {
+        if is_changing {
+            self.changing.add(shape);
+        } else if let Some(known) = self.changing.all.iter_mut().find(|it| **it == shape) {
+            *known = 0;
+        }
+    }
+
+    /// Takes out the chains that `goes` picks.
+    pub(super) fn take(&mut self, mut goes: impl FnMut(&KeptChain) -> bool) -> Vec<KeptChain> {
+        self.chains.extract_if(.., |it| goes(it)).collect()
+    }
+}
+
+fn fits<'a>(beside: impl Iterator<Item = &'a KeptChain> + Clone, len: usize) -> bool {
+    let taken: usize = beside.clone().map(|it| units(it.len())).sum();
+    beside.count() < MOST_CHAINS && taken + units(len) <= MOST_UNITS
+}

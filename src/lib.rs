@@ -10,14 +10,13 @@
 //! # #[tokio::main] async fn main() -> cuda_await::Result<()> {
 //! let gpu = Gpu::simulated(&Simulator::new()).await?; // Or `Gpu::open(0)`.
 //! let queue = gpu.queue().await?;
-//! let mut x = queue.upload(&[1, 2, 3]).await?;
-//! let mut host = gpu.host_buffer(3).await?;
 //!
-//! let view = queue.run(|s| {
+//! let values = queue.run(|s| {
+//!     let mut x = s.upload(&[1, 2, 3])?;
 //!     s.fill(&mut x.slice_mut(..1)?, 9)?;
-//!     s.download(&x, &mut host)
+//!     s.download_vec(&x)
 //! });
-//! assert_eq!(view.await?, [9, 2, 3]);
+//! assert_eq!(values.await?, [9, 2, 3]);
 //! # Ok(()) }
 //! ```
 //!

@@ -21,7 +21,8 @@ use crate::{
 
 /// What a closure enqueues work with. It records all that the device will touch.
 ///
-/// Each call returns once its command is enqueued, and reports at once what the driver refuses.
+/// Each call checks its command, and returns at once. Commands may reach the driver together, as a
+/// [chain](crate::GpuBuilder::chains), so what only the driver can refuse fails the whole submission.
 /// One event covers the whole closure. While the closure runs, the `Gpu`'s context is current on
 /// its thread.
 ///
@@ -96,7 +97,8 @@ impl Submission {
     /// Allocates `len` zeroed elements on the device.
     ///
     /// Once the buffer is dropped, later commands on this queue may reuse its memory at once, so a
-    /// request that repeats calls the driver for none. Growing device memory takes about a millisecond a GiB, so for large buffers
+    /// request that repeats calls the driver for none. Growing device memory takes about a millisecond
+    /// a GiB, so for large buffers
     /// use [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.zeroed(self.allocate(len, IfShort::MakeDo)?)

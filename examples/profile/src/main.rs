@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ffi::CString;
 
-use cuda_await::{Gpu, LaunchConfig};
+use cuda_await::{Gpu, LaunchConfig, Submission};
 use nvtx::LocalRange;
 use tracing::Subscriber;
 use tracing::field::{Field, Visit};
@@ -66,11 +66,14 @@ async fn main() -> cuda_await::Result<()> {
     let gpu = Gpu::open(0).await?;
     let module = gpu.compile("__global__ void prefill_step() {} __global__ void decode_step() {}");
     let module = module.await?;
-    for label in ["prefill", "decode", "prefill"] {
+    let queue = gpu.queue().await?;
+    // Steps that repeat go as chains, whose kernels are told apart all the same.
+    for label in ["prefill", "decode"].repeat(10) {
         let kernel = module.kernel(&format!("{label}_step"))?;
         // SAFETY: the kernel takes nothing.
-        let step = gpu.run(|s| unsafe { s.launch(&kernel, LaunchConfig::new(1, 1), ()) });
-        step.label(label).await?;
+        let launch = |s: &Submission| unsafe { s.launch(&kernel, LaunchConfig::new(1, 1), ()) };
+        queue.run(|s| launch(s).and(launch(s))).label(label).await?;
     }
+    println!("{} launches went in chains.", queue.stats().chained);
     Ok(())
 }

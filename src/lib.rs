@@ -33,11 +33,6 @@
 //! The feature `bytes` adds `HostBuffer::into_bytes`, `half` makes `f16` and `bf16` usable as
 //! arguments and elements, `metrics` adds `Gpu::publish_metrics`, and `nccl` adds collectives.
 
-#![cfg_attr(
-    not(feature = "nccl"),
-    allow(dead_code, reason = "only collectives make promises")
-)]
-
 mod admission;
 mod channel;
 mod driver;

@@ -1,6 +1,7 @@
 //! What the benchmarks share.
 
 pub mod bystander;
+pub mod figures;
 pub mod filters;
 pub mod polls;
 

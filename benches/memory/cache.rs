@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use benches::figures::Figure;
 use benches::launch_spin;
 use futures::future::try_join_all;
 use tokio::time::sleep;
 
-use crate::rig::{DEVICE_CACHE, Figure, GIB, MIB, Rig};
+use crate::rig::{DEVICE_CACHE, GIB, MIB, Rig};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 /// The excess of a load that had stopped would have been returned by then.

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use benches::bystander::{self, Bystander};
+use benches::figures::Figure;
 use benches::launch_spin;
 use cuda_await::Gpu;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::rig::{Figure, Rig};
+use crate::rig::Rig;
 
 const TASKS: u64 = 8;
 const KERNEL: Duration = Duration::from_millis(20);

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use benches::figures::Figure;
 use fastrand::Rng;
 
-use crate::rig::{DEVICE_CACHE, Figure, MIB, Rig};
+use crate::rig::{DEVICE_CACHE, MIB, Rig};
 
 const REQUESTS: usize = 1_000_000;
 const KEPT: usize = 100;

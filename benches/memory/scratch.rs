@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use benches::figures::Figure;
 use benches::launch_spin;
 use cuda_await::Submission;
 
-use crate::rig::{Figure, MIB, Rig};
+use crate::rig::{MIB, Rig};
 
 const TEMPORARIES: usize = 16;
 const BYTES: usize = 256 * MIB;

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use benches::figures::Figure;
 use benches::launch_spin;
 use cuda_await::{LaunchConfig, Source, Target};
 
-use crate::rig::{Figure, MIB, Rig};
+use crate::rig::{MIB, Rig};
 
 const STEP: Duration = Duration::from_millis(1);
 const HALF: usize = 256 * MIB / size_of::<u32>();

@@ -29,6 +29,7 @@ impl Ring {
     pub(super) async fn new<T: Pod>(
         pools: &Pools,
         service: &Queue,
+        priority: Priority,
         capacity: usize,
     ) -> Result<Self> {
         if !(1..=LARGEST_ITEM).contains(&size_of::<T>()) || align_of::<T>() > ALIGNMENT {
@@ -40,11 +41,7 @@ impl Ring {
             )));
         }
         Error::require_at_most("a channel's capacity", capacity, u32::MAX as usize)?;
-        // Nothing says yet which queues will use it.
-        let priority = match service.timeline().engine().has_high_queue() {
-            true => Priority::High,
-            false => Priority::Normal,
-        };
+
         let pinned = pools
             .host(priority)
             .buffer::<u8>(laps_offset::<T>(capacity) + 4 * capacity)

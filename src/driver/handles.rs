@@ -170,6 +170,13 @@ impl Stream {
         StreamRef(self.raw, PhantomData)
     }
 
+    /// Whether other code still has cudarc's view of it.
+    pub(crate) fn is_lent(&self) -> bool {
+        self.cudarc
+            .as_ref()
+            .is_some_and(|view| Arc::strong_count(view) > 1)
+    }
+
     /// Drops an adopted stream. Returns `false` if its owner had to be leaked instead, because
     /// someone has a clone of our view, which would dangle.
     pub(crate) fn release(self) -> bool {

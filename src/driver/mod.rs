@@ -67,7 +67,7 @@ pub(crate) type Stalling<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
 ///
 /// A call marked *blocks* may wait for the device, and is made only on our own threads, inside
 /// [`Driver::background`]. One marked *stalls* also holds the driver's lock meanwhile, which stops
-/// every thread that launches, so admission is paused around it.
+/// every thread that launches, so it is made in an exclusive section.
 pub(crate) trait Driver: Any + Send + Sync {
     fn name(&self) -> &str;
     /// The device's number, if it is a real one.
@@ -114,6 +114,8 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn stream_id(&self, stream: StreamRef<'_>) -> Result<u64>;
     fn priority(&self, stream: StreamRef<'_>) -> Result<i32>;
     fn is_capturing(&self, stream: StreamRef<'_>) -> Result<bool>;
+    /// Whether all of its work has ended. The stream is not being captured.
+    fn query_stream(&self, stream: StreamRef<'_>) -> Result<bool>;
     /// *Blocks.*
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()>;
 
@@ -214,13 +216,16 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn end_capture(&self, stream: StreamRef<'_>) -> Result<Capture>;
     /// The host memory that a capture's copies and memsets use, whoever enqueued them.
     fn captured_host_memory(&self, capture: &Capture) -> Result<Vec<Extent>>;
+    /// How many nodes it has, unless instantiating it also allocates memory for them.
+    fn count_nodes(&self, capture: &Capture) -> Result<Option<usize>>;
     fn destroy_capture(&self, capture: Capture) -> Result<()>;
     /// Runs `drop_value`, and clears any error that cudarc's destructors store meanwhile for the
     /// program's next call.
     fn without_stored_errors(&self, drop_value: &mut dyn FnMut()) {
         drop_value();
     }
-    /// Makes a graph, and sends it to the device so that its first launch need not. *Stalls.*
+    /// Makes a graph, and sends it to the device so that its first launch need not. *Stalls* if the
+    /// driver's store of graphs has to grow.
     fn instantiate(&self, capture: &Capture) -> Result<Graph>;
     /// The driver forbids calls on one graph that overlap, hence `&mut`.
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()>;

@@ -21,6 +21,10 @@ pub(crate) struct Captured {
     pub(super) copies: usize,
     /// What a replay adds to its queue's traffic, by `Measure`.
     pub(super) traffic: [usize; Measure::ALL.len()],
+    /// The fewest waves of blocks that one of its kernels has, of those that fill the device.
+    pub(super) waves: Option<u64>,
+    /// What its commands would take of the launch queue one by one.
+    pub(super) places: usize,
     pub(super) either_copies: Vec<EitherCopy>,
     /// A graph keeps to the multiprocessors that it was captured on, wherever it is launched.
     pub(super) green: Option<Arc<SharedGreen>>,
@@ -119,7 +123,8 @@ impl Encoder {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let (capture, captured) = self.stop_capture();
+        let (capture, mut captured) = self.stop_capture();
+        captured.places = self.cost.get().places;
         self.discard("captured");
         Ok((capture?, captured))
     }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::capture::Captured;
 use super::cost::Cost;
+use super::traffic::Traffic;
 use crate::admission::{Charge, Turn};
 use crate::driver::{Address, Event, Saved, StreamRef};
 use crate::runtime::{Coop, Engine};
@@ -46,6 +47,8 @@ pub(crate) struct Encoder {
     pub(super) newest: Cell<Address>,
     /// It has a kernel that may fill the device.
     pub(super) fills_device: Cell<bool>,
+    /// The fewest waves of blocks that such a kernel has, if `High` queues need to know.
+    pub(super) filling: Cell<Option<(Arc<Traffic>, u64)>>,
     pub(super) held: RefCell<Held>,
     /// For each other timeline, in order of address, the latest point that the stream waits for.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
@@ -53,6 +56,7 @@ pub(crate) struct Encoder {
     pub(super) sources: RefCell<Vec<Point>>,
     pub(super) has_side_streams: Cell<bool>,
     /// It keeps the oldest promise, so any that it meets is its own or a later one.
+    #[cfg(feature = "nccl")]
     pub(crate) keeps_promise: bool,
     /// Why the submission fails, even if its closure does not.
     pub(super) failure: OnceCell<Error>,
@@ -80,7 +84,7 @@ impl Encoder {
         timeline
             .progress()
             .open
-            .set_gives_way(encoder.is_offloaded());
+            .set_offloaded(encoder.is_offloaded());
         // Only now is the submission counted, so only now is a shutdown sure to see it.
         let admitted = timeline.engine().health.require_before(refused_from);
         let free = admitted.and_then(|()| encoder.refuse_captured());
@@ -119,10 +123,12 @@ impl Encoder {
             has_recorded: Cell::new(false),
             newest: Cell::new(0),
             fills_device: Cell::new(false),
+            filling: Cell::new(None),
             held: RefCell::default(),
             waited: RefCell::default(),
             sources: RefCell::default(),
             has_side_streams: Cell::new(false),
+            #[cfg(feature = "nccl")]
             keeps_promise: false,
             failure: OnceCell::new(),
             uncovered: Cell::new(false),
@@ -249,6 +255,7 @@ impl Encoder {
     fn close(&mut self, interest: Interest) -> Result<()> {
         // A refusal is kept as the submission's failure.
         _ = self.flush_last();
+        self.count_long_blocks();
         self.end_side_streams();
         let recorded = match self.mode {
             Mode::Foreign => Ok(()),
@@ -279,10 +286,11 @@ impl Encoder {
             held: self.held.take(),
             sources,
             charge: match &mut mode {
-                Mode::Live(turn) => {
-                    self.note_waits(turn);
-                    turn.charge(taken.places, taken.is_backlog)
-                }
+                // A wait for another timeline blocks a hardware queue too.
+                Mode::Live(turn) => turn.charge(
+                    taken.places,
+                    taken.is_backlog || !self.waited.borrow().is_empty(),
+                ),
                 _ => Charge::default(),
             },
             kind: self.cost.get().kind,

@@ -169,7 +169,13 @@ impl Encoder {
         let driver = self.engine().driver();
         // If this fails, so does each command.
         _ = driver.swap_context(driver.context());
-        let flushed = self.timeline.flush(may_cut);
+        let needs_chain = matches!(&self.mode, Mode::Live(turn) if turn.needs_chain);
+        if needs_chain {
+            self.timeline.make_chain_now();
+        }
+        let flushed = self
+            .timeline
+            .flush(|commands| !needs_chain && may_cut(commands));
         self.taken
             .set(self.taken.get().plus(Cost::of_flushed(&flushed)));
         let Some(Refusal {

@@ -36,5 +36,5 @@ pub(crate) use encoder::Encoder;
 pub(crate) use operand::ForeignMemory;
 pub use operand::Operand;
 pub use ranges::Rows;
-pub(crate) use replay::Replayable;
+pub(crate) use replay::{Replayable, Uninstantiated};
 pub(crate) use traffic::{Scope, Traffic, TrafficCounts};

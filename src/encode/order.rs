@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use super::encoder::Encoder;
 use crate::Result;
-use crate::admission::Turn;
+
 use crate::driver::StreamRef;
-use crate::timeline::{Kind, Point, SideStream};
+#[cfg(feature = "nccl")]
+use crate::timeline::Kind;
+use crate::timeline::{Point, SideStream};
 
 impl Encoder {
     /// Orders what is enqueued next after `point`.
@@ -18,6 +20,7 @@ impl Encoder {
         if Arc::ptr_eq(&point.timeline, &self.timeline) {
             return Ok(());
         }
+        #[cfg(feature = "nccl")]
         match point.timeline.kind() {
             Kind::Promises if self.keeps_promise => return Ok(()),
             Kind::Verdicts => {
@@ -46,16 +49,6 @@ impl Encoder {
             }
         }
         Ok(())
-    }
-
-    /// A submission that waits for other timelines blocks a hardware queue until they get there.
-    pub(super) fn note_waits(&self, turn: &Turn) {
-        let waited = self.waited.borrow();
-        if !waited.is_empty() && self.engine().has_high_queue() {
-            let end = |it: &Point| (Arc::clone(it.timeline.progress()), it.position);
-            let ends: Vec<_> = waited.iter().map(end).collect();
-            turn.note_waits(move || ends.iter().any(|(it, position)| !it.is_done(*position)));
-        }
     }
 
     fn add_source(&self, point: &Point) {

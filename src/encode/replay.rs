@@ -8,11 +8,11 @@ use super::capture::Captured;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::traffic::{EitherCopy, Measure, Traffic};
-use crate::admission::{DeviceRoom, MOST_PLACES};
+use crate::admission::MOST_PLACES;
 use crate::driver::{Address, Capture, Command, Driver, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
-use crate::timeline::{Access, Point, Resource};
+use crate::timeline::{Access, Loan, Point, Resource, Timelines};
 use crate::track::{Region, Tracked, Use};
 use crate::{Error, Result};
 
@@ -35,6 +35,25 @@ struct Instance {
     /// Kept while `either_copies` names its nodes.
     capture: Option<Capture>,
     either_copies: Vec<EitherCopy>,
+    loan: Option<Loan>,
+}
+
+/// A capture that is yet to be made a graph.
+pub(crate) struct Uninstantiated {
+    engine: Arc<Engine>,
+    /// Taken by `instantiate`, or else destroyed.
+    parts: Option<(Capture, Captured)>,
+}
+
+impl Drop for Uninstantiated {
+    fn drop(&mut self) {
+        if let Some((capture, captured)) = self.parts.take() {
+            self.engine.defer(Role::Loader, |engine| {
+                let _outlives_the_capture = captured;
+                engine.driver().destroy_capture(capture)
+            });
+        }
+    }
 }
 
 /// A replay holds what is tracked for itself, and the rest through this.
@@ -51,26 +70,42 @@ impl Resource for Replayable {
     }
 }
 
-impl Replayable {
-    /// Runs on one of our threads.
-    pub(crate) fn new(room: &DeviceRoom, capture: Capture, mut captured: Captured) -> Result<Self> {
-        let engine = room.engine();
-        let driver = room.engine().driver();
+impl Uninstantiated {
+    pub(crate) fn new(engine: &Arc<Engine>, capture: Capture, captured: Captured) -> Self {
+        Self {
+            engine: Arc::clone(engine),
+            parts: Some((capture, captured)),
+        }
+    }
+
+    /// Makes room for the graph in the driver, if the `Gpu` has that much set aside. It runs on the
+    /// loader thread.
+    pub(crate) fn borrow_room(&self, timelines: &Timelines) -> Result<Option<Loan>> {
+        let (capture, captured) = self.parts.as_ref().expect("it is not instantiated");
+        let nodes = self.engine.driver().count_nodes(capture)?;
+        Ok(nodes.and_then(|nodes| timelines.chains()?.lend(nodes.max(captured.places))))
+    }
+
+    /// *Stalls* without a `loan`.
+    pub(crate) fn instantiate(mut self, loan: Option<Loan>) -> Result<Replayable> {
+        let (capture, mut captured) = self.parts.take().expect("it is instantiated once");
+        let engine = &self.engine;
+        let driver = engine.driver();
         let on_host = |(resource, how): (&Arc<dyn Tracked>, Use)| {
             let region = resource.as_region()?;
             let all = region.address()..region.address() + region.bytes() as Address;
             (region.storage().is_pinned() && !all.is_empty()).then_some((all, how.access()))
         };
         let on_host: Vec<_> = captured.uses().filter_map(on_host).collect();
-        let graph = require_held(&**driver, &capture, &on_host)
-            .and_then(|()| room.paused(|| driver.instantiate(&capture)));
+        let graph =
+            require_held(&**driver, &capture, &on_host).and_then(|()| driver.instantiate(&capture));
         let either_copies = std::mem::take(&mut captured.either_copies);
         let (capture, destroyed) = match graph.is_ok() && !either_copies.is_empty() {
             true => (Some(capture), Ok(())),
             false => (None, driver.destroy_capture(capture)),
         };
         let graph = graph?;
-        let replayable = Self {
+        let replayable = Replayable {
             engine: Arc::clone(engine),
             cost: Cost::replay(&graph, captured.copies, engine.now()),
             nodes: graph.nodes,
@@ -80,6 +115,7 @@ impl Replayable {
                 graph,
                 capture,
                 either_copies,
+                loan,
             })),
             captured,
         };
@@ -115,10 +151,16 @@ fn require_held(
 impl Drop for Replayable {
     fn drop(&mut self) {
         // Every replay held this, and the driver waits for any that was given up.
-        if let Some(Instance { graph, capture, .. }) = self.instance.get_mut().take() {
+        if let Some(Instance {
+            graph,
+            capture,
+            loan,
+            ..
+        }) = self.instance.get_mut().take()
+        {
             let green = self.captured.green.take();
             self.engine.defer(Role::Loader, |engine| {
-                let _outlives_the_graph = green;
+                let _outlive_the_graph = (loan, green);
                 let driver = engine.driver();
                 let destroyed = driver.destroy_graph(graph);
                 destroyed.and(capture.map_or(Ok(()), |it| driver.destroy_capture(it)))
@@ -186,6 +228,9 @@ impl Encoder {
             .for_each(|(it, _)| it.marks().count_replay());
         self.hold(replayable);
         self.note_may_fill_device(traffic);
+        captured
+            .waves
+            .inspect(|&waves| self.note_fills_device(traffic, waves));
         self.track_all(captured.uses())?;
         if let Some((state, bytes)) = stop_state {
             let state = Extent::new(state.address(), state.bytes(), true);

@@ -2,8 +2,8 @@
 //!
 //! The device has an engine for each direction. It ignores priority, and stays with one stream for
 //! as long as that has copies queued. A kernel can copy beside it, but needs a free multiprocessor. So
-//! a copy is a kernel in two cases, and never while kernels that run until they are stopped may have
-//! every multiprocessor:
+//! a copy is a kernel in two cases, and never while blocks that run for long may have every
+//! multiprocessor:
 //!
 //! - It is a `High` queue's, and other queues have bulk copies in flight.
 //! - It is small and in a chain, where a kernel is faster, and no kernel in flight fills the device.
@@ -17,6 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::encoder::Encoder;
 use super::operand::Operand;
 use crate::driver::{Driver, Graph, Node, Route};
+use crate::sync::{MILLISECOND, Nanos};
 use crate::timeline::Resource;
 use crate::{Priority, Result};
 
@@ -29,21 +30,21 @@ const SMALLEST_COUNTED: usize = 64 << 10;
 /// Up to this size, a kernel in a chain copies sooner than the engine would before or after the chain.
 const LARGEST_CHAINED: usize = 256 << 10;
 
+/// A copy by kernel may wait for a block of up to this length, rather than for a busy engine.
+const SHORT_BLOCK: Nanos = MILLISECOND;
+
 /// What is counted while it is in flight.
 #[derive(Clone, Copy)]
 pub(super) enum Measure {
     BytesToDevice,
     BytesToHost,
-    /// Those of kernels that may run until they are stopped: by a token, a channel or a flag.
-    StoppableBlocks,
+    /// Those of kernels that may run until they are stopped, by a token, a channel or a flag, and of
+    /// kernels that fill the device with blocks that are not known to be short.
+    LongBlocks,
 }
 
 impl Measure {
-    pub(super) const ALL: [Self; 3] = [
-        Self::BytesToDevice,
-        Self::BytesToHost,
-        Self::StoppableBlocks,
-    ];
+    pub(super) const ALL: [Self; 3] = [Self::BytesToDevice, Self::BytesToHost, Self::LongBlocks];
 
     /// Gives none unless the copy is between the host and the device.
     pub(super) fn of_copy(from: Operand<'_>, to: Operand<'_>) -> Option<Self> {
@@ -131,7 +132,7 @@ fn of_partitions(
     counts: &[Arc<AtomicUsize>],
     measure: Measure,
 ) -> impl Iterator<Item = &AtomicUsize> {
-    let is_counted = matches!(measure, Measure::StoppableBlocks);
+    let is_counted = matches!(measure, Measure::LongBlocks);
     counts
         .iter()
         .filter(move |_| is_counted)
@@ -229,8 +230,32 @@ impl Encoder {
         }
     }
 
+    /// Notes that the next command does fill the device, with so many `waves` of blocks one after another.
+    pub(crate) fn note_fills_device(&self, traffic: &Arc<Traffic>, waves: u64) {
+        self.note_may_fill_device(traffic);
+        let fewest = |earlier: Option<u64>| earlier.map_or(waves, |it| it.min(waves));
+        if let Some(captured) = self.captured() {
+            let waves = &mut captured.borrow_mut().waves;
+            *waves = Some(fewest(*waves));
+        } else if self.engine().has_high_queue() {
+            let earlier = self.filling.take().map(|it| it.1);
+            self.filling
+                .set(Some((Arc::clone(traffic), fewest(earlier))));
+        }
+    }
+
+    /// At the closure's end: no block of it takes longer than all of it does, over its waves.
+    pub(super) fn count_long_blocks(&self) {
+        if let Some((traffic, waves)) = self.filling.take() {
+            let usual = self.timeline.usual_duration(self.cost.get().kind);
+            if usual.is_none_or(|usual| usual / waves > SHORT_BLOCK) {
+                self.count_traffic(&traffic, Measure::LongBlocks, self.multiprocessors());
+            }
+        }
+    }
+
     fn has_free_multiprocessor(&self, traffic: &Traffic) -> bool {
-        traffic.of_others(Measure::StoppableBlocks) < self.multiprocessors()
+        traffic.of_others(Measure::LongBlocks) < self.multiprocessors()
     }
 
     fn is_urgent(&self) -> bool {
@@ -275,13 +300,13 @@ impl Encoder {
     pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u64) {
         // More make no difference to a copy, and a few of the largest grids would overflow the count.
         let blocks = blocks.min(self.multiprocessors() as u64) as usize;
-        self.count_traffic(traffic, Measure::StoppableBlocks, blocks);
+        self.count_traffic(traffic, Measure::LongBlocks, blocks);
     }
 
     /// Notes that the next command adds `amount` to a `measure`.
     pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, measure: Measure, amount: usize) {
         let matters = match measure {
-            Measure::StoppableBlocks => amount > 0,
+            Measure::LongBlocks => amount > 0,
             _ => amount >= SMALLEST_COUNTED && self.engine().has_high_queue(),
         };
         if let Some(captured) = self.captured() {

@@ -3,24 +3,19 @@
 //! Borrowing usually keeps two threads from using a resource at the same moment. But a replay uses
 //! its graph's buffers without borrowing them, and a kernel its module's variables. Events cannot
 //! order commands that are not yet on a stream, so the later thread waits for the earlier one's
-//! closure to end, which takes microseconds. If that closure is offloaded, is waiting too, or has
-//! stalled, the thread goes between two of its commands instead.
+//! closure to end, as at a mutex. That takes microseconds. If that closure is offloaded, the thread goes
+//! between two of its commands instead.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::cost::Cost;
 use super::encoder::Encoder;
+use crate::Result;
 use crate::driver::{Command, Extent};
-use crate::sync::{MILLISECOND, Nanos};
-use crate::timeline::{Access, Progress, Resource};
-use crate::track::{Marked, Marks, Tracked, Use, User};
-use crate::{Error, ErrorKind, Result};
-
-/// A closure that takes longer than this may be waiting for the thread that waits for it.
-const PATIENCE: Nanos = 1000 * MILLISECOND;
+use crate::timeline::{Access, Resource};
+use crate::track::{Marked, Marks, Obstacle, Tracked, Use, User};
 
 impl Encoder {
     /// Keeps `resource`, whose uses need no order, alive until the submission is done.
@@ -93,11 +88,7 @@ impl Encoder {
             self.hold_unordered(resource, how);
             return Ok(());
         }
-        let marked = self.once_free(|patient| {
-            resource
-                .marks()
-                .try_add(self.id, user, how, is_in_the_way(patient))
-        })?;
+        let marked = once_free(|| resource.marks().try_add(self.id, user, how))?;
         let blank = marked.zero.then(|| Arc::clone(&resource));
         self.hold_marked(resource, &marked);
         self.prepare(blank.as_deref(), marked)
@@ -110,21 +101,17 @@ impl Encoder {
         uses: impl Iterator<Item = (&'a Arc<dyn Tracked>, Use)> + Clone,
     ) -> Result<()> {
         let user = self.user();
-        let all: SmallVec<[Marked; 8]> = self.once_free(|patient| {
+        let all: SmallVec<[Marked; 8]> = once_free(|| {
             let mut locked = SmallVec::<[_; 8]>::new();
             for (resource, how) in uses.clone() {
                 let marks = resource.marks().lock();
-                if marks.is_taken(user.progress, how, is_in_the_way(patient)) {
-                    return None;
-                }
+                marks.obstacle(user.progress, how).map_or(Ok(()), Err)?;
                 locked.push((marks, how));
             }
-            Some(
-                locked
-                    .iter_mut()
-                    .map(|(it, how)| it.add(user, *how))
-                    .collect(),
-            )
+            Ok(locked
+                .iter_mut()
+                .map(|(it, how)| it.add(user, *how))
+                .collect())
         })?;
         for ((resource, _), marked) in uses.clone().zip(&all) {
             self.hold_marked(Arc::clone(resource), marked);
@@ -162,32 +149,14 @@ impl Encoder {
         region.renew();
         Ok(())
     }
-
-    /// Repeats `mark` until no other thread is in its way. It is told whether to be patient.
-    fn once_free<T>(&self, mut mark: impl FnMut(bool) -> Option<T>) -> Result<T> {
-        if let Some(marked) = mark(true) {
-            return Ok(marked);
-        }
-        let open = &self.timeline.progress().open;
-        let end = self.engine().now() + PATIENCE;
-        open.set_gives_way(true);
-        let marked = loop {
-            std::thread::sleep(Duration::from_micros(1));
-            let patient = self.engine().now() < end;
-            match mark(patient) {
-                None if patient => {}
-                marked => break marked,
-            }
-        };
-        open.set_gives_way(self.is_offloaded());
-        marked.ok_or_else(|| {
-            let message = "a closure on another thread is stuck in the middle of using memory that \
-                           a graph or a module shares with this work";
-            Error::new(ErrorKind::Busy, message)
-        })
-    }
 }
 
-fn is_in_the_way(patient: bool) -> impl Fn(&Progress, u64, u64) -> bool {
-    move |theirs, position, command| theirs.open.is_in_the_way(position, command, patient)
+/// Repeats `mark` until no other thread is in its way.
+fn once_free<T>(mut mark: impl FnMut() -> Result<T, Obstacle>) -> Result<T> {
+    loop {
+        match mark() {
+            Ok(marked) => return Ok(marked),
+            Err(obstacle) => obstacle.wait()?,
+        }
+    }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use futures::channel::oneshot;
 
 use super::Gpu;
-use crate::admission::DeviceRoom;
-use crate::driver::Driver;
+use crate::admission::{Gate, GpuGate, Section};
 use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
+use crate::driver::{Context, Driver};
 use crate::memory::Limits;
-use crate::runtime::{Config, Engine, cores, spawn};
+use crate::runtime::{Config, Engine, cores, exclusive_context, refuse_exclusive, spawn};
+use crate::sync::MILLISECOND;
 use crate::{Error, Result, WaitPolicy};
 
 /// More threads than this cannot copy faster than the bus.
@@ -84,8 +85,7 @@ impl GpuBuilder {
     /// called a *chain*. By default they do, which is up to several times as fast.
     ///
     /// Without chains, each command is issued by its own call, as a profiler or a debugger may want.
-    /// `CUDA_LAUNCH_BLOCKING=1` turns them off too. With them, the `Gpu` sets 36 MiB of device memory
-    /// aside when it opens.
+    /// `CUDA_LAUNCH_BLOCKING=1` turns them off too.
     ///
     /// # Examples
     ///
@@ -102,7 +102,7 @@ impl GpuBuilder {
 
     /// Sets how many driver commands may be in flight on all queues together before submitters
     /// wait: 1 to 4,096, and by default 2,048. [`High`](crate::Priority::High) queues have an eighth
-    /// more, which is theirs alone.
+    /// of that each, on top. A queue with nothing in flight need not wait for this room.
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self
@@ -182,8 +182,15 @@ impl GpuBuilder {
     pub(crate) async fn open_real(self, source: ContextSource) -> Result<Gpu> {
         let (sender, opened) = oneshot::channel();
         let pending = PendingCall::new();
+        let exclusive = exclusive_context();
         spawn("open", move || {
-            let gpu = Cuda::open(source, pending).and_then(|cuda| self.start(Arc::new(cuda)));
+            let open = || {
+                let found = Cuda::find(source, pending)?;
+                refuse_exclusive(exclusive, found.context())?;
+                let _section = drain(found.context(), || !sender.is_canceled())?;
+                self.start(Arc::new(Cuda::open(found)?))
+            };
+            let gpu = open();
             let _ = sender.send(gpu);
         })?;
         let panicked = |_| Error::other("opening the device panicked");
@@ -206,9 +213,29 @@ impl GpuBuilder {
             return Err(Error::invalid(message));
         }
         let engine = Engine::start(driver, self.config)?;
-        let open = || Gpu::new(DeviceRoom::new(&engine, self.room), self.limits);
+        let open = || Gpu::new(GpuGate::new(&engine, self.room), self.limits);
         engine.driver().in_background(open)
     }
+}
+
+/// Opening stalls the driver. So if the context has another `Gpu`, this blocks until an exclusive section
+/// has begun there, for as long as the result `is_wanted`.
+fn drain(context: Context, is_wanted: impl Fn() -> bool) -> Result<Option<Section>> {
+    let Some(gate) = Gate::of(context) else {
+        return Ok(None);
+    };
+    let mut section = None;
+    while is_wanted() {
+        section = section.or_else(|| gate.drain());
+        match section
+            .as_mut()
+            .map_or(Some(MILLISECOND), |it| it.advance(""))
+        {
+            Some(period) => std::thread::sleep(Duration::from_nanos(period)),
+            None => return Ok(section),
+        }
+    }
+    Err(Error::other("opening the device was cancelled"))
 }
 
 impl fmt::Debug for GpuBuilder {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::GpuBuilder;
 use super::foreign::ForeignWaits;
-use crate::admission::DeviceRoom;
+use crate::admission::GpuGate;
 use crate::encode::Scope;
 use crate::kernel::Loader;
 use crate::memory::{Limits, Pools};
@@ -52,11 +52,13 @@ pub(crate) struct Inner {
 
 impl Gpu {
     /// Blocks.
-    pub(super) fn new(room: Arc<DeviceRoom>, limits: Limits) -> Result<Self> {
+    pub(super) fn new(room: Arc<GpuGate>, limits: Limits) -> Result<Self> {
         let timelines = Timelines::new(room);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
         let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM, None)?;
+        service.room().make_service();
         let loader = Loader::new(&timelines);
+        timelines.spare_streams.refill()?;
         Ok(Self(Arc::new(Inner {
             queues: SharedQueues::open(&loader, &pools)?,
             service: Queue::new(
@@ -307,7 +309,7 @@ impl Gpu {
     /// # Ok(()) }
     /// ```
     pub async fn channel<T: Pod>(&self, capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
-        crate::channel::open(&self.0.pools, &self.0.service, capacity).await
+        crate::channel::open(&self.0.pools, &self.0.service, Priority::Normal, capacity).await
     }
 
     /// Makes a buffer of `len` elements of device memory that something else owns, such as a

@@ -1,6 +1,7 @@
 //! The handle to one context, and all that is done with it as a whole.
 
 mod builder;
+mod exclusive;
 mod foreign;
 mod handle;
 mod health;

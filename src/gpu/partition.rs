@@ -78,7 +78,7 @@ impl Gpu {
         };
 
         let loader = Arc::clone(&self.0.loader);
-        let split = self.0.loader.load(move || {
+        let split = self.0.loader.exclusive(move || {
             let parts = engine
                 .driver()
                 .split(green.as_deref().map(SharedGreen::get), size)?;

@@ -76,8 +76,8 @@ impl Kernel {
                 if has_token || all.params.has_unordered_memory() {
                     encoder.count_stoppable(traffic, config.blocks());
                 }
-                if self.fills(encoder.timeline().multiprocessors(), config) {
-                    encoder.note_may_fill_device(traffic);
+                if let waves @ 1.. = self.waves(encoder.timeline().multiprocessors(), config) {
+                    encoder.note_fills_device(traffic, waves);
                 }
                 // SAFETY: the submission holds the code and the buffers. The caller vouches for the
                 // kernel.
@@ -87,16 +87,18 @@ impl Kernel {
         launch().map_err(|error| error.during(format_args!("launching {:?}", self.0.name)))
     }
 
-    /// Whether a launch leaves no room for another block on so many `multiprocessors`.
-    fn fills(&self, multiprocessors: u32, config: &LaunchConfig) -> bool {
+    /// How many times over a launch's blocks fill so many `multiprocessors`.
+    fn waves(&self, multiprocessors: u32, config: &LaunchConfig) -> u64 {
         let each = || {
             self.0
                 .function
                 .occupancy
                 .blocks(config.block.count() as u32, config.shared_memory)
         };
-        let share = config.blocks() / u64::from(multiprocessors);
-        share > 0 && share >= u64::from(each())
+        match config.blocks() / u64::from(multiprocessors) {
+            0 => 0,
+            share => share / u64::from(each().max(1)),
+        }
     }
 
     fn check_shape(&self, config: &LaunchConfig) -> Result<()> {

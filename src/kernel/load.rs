@@ -105,7 +105,7 @@ impl Module {
             let module = unloaded.engine.driver().load(library).map_err(loading)?;
             Ok(Code::new(&owner, Owner::Ours(module), variables))
         };
-        let mut code = loader.load(load).await?;
+        let mut code = loader.exclusive(load).await?;
         code.symbols = symbols;
 
         let ready = move |engine: &Arc<Engine>| {
@@ -117,7 +117,7 @@ impl Module {
         if let Some(bytes) = lacking_stack {
             let owner = Arc::clone(loader);
             loader
-                .load(move || owner.grow_stack(bytes).map_err(loading))
+                .exclusive(move || owner.grow_stack(bytes).map_err(loading))
                 .await?;
         }
         Ok(Self(Arc::new(code)))

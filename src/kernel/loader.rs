@@ -1,8 +1,8 @@
-//! Loading and unloading modules and green contexts, at moments when that is quick.
+//! The calls that wait for an exclusive section: loads, unloads, splits, and users' own.
 //!
-//! The driver makes either wait for all work that has been submitted, and stops other threads'
-//! launches meanwhile. So they wait here instead, and are all made together once a [`Drain`] has
-//! left the device idle.
+//! The driver makes such a call wait for all work that has been submitted, and stops other threads'
+//! launches meanwhile. So they wait here instead. The poller drives the [`Section`]'s drain, and once
+//! the device is idle the loader thread makes them together.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -12,9 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures::channel::oneshot;
 
 use crate::Result;
+use crate::admission::{LONGEST_PERIOD, Section};
 use crate::runtime::{Engine, Role, span};
 use crate::sync::{MILLISECOND, Mutex, Nanos, contain};
-use crate::timeline::{Drain, LONGEST_PERIOD, Timelines};
+use crate::timeline::Timelines;
 
 /// An unload holds queues only after waiting this long for an idle moment, or for a load to go with.
 /// Else `try_submit` would fail just because a value was dropped.
@@ -66,10 +67,11 @@ impl Loader {
     }
 
     /// Makes `call` on the loader thread, on an idle device, unless the future is dropped first.
-    pub(crate) async fn load<T: Send + 'static>(
+    pub(crate) async fn exclusive<T: Send + 'static>(
         self: &Arc<Self>,
         call: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.engine().health.admitting()?;
         let _span = span!("load");
         let (answer, answered) = oneshot::channel();
         let call = Box::new(|| Ok(Box::new(call()?) as Loaded));
@@ -78,7 +80,7 @@ impl Loader {
         Ok(*loaded.downcast().expect("it is what the call gave"))
     }
 
-    /// Like `load`, but no task waits for the result. If the `Gpu` fails first, `call` is leaked.
+    /// Like `exclusive`, but no task waits for the result. If the `Gpu` fails first, `call` is leaked.
     pub(crate) fn unload(
         self: &Arc<Self>,
         call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
@@ -116,7 +118,7 @@ impl Loader {
     }
 
     /// The poller's look. Returns when to look again.
-    fn look(self: &Arc<Self>, drain: &mut Option<Drain>) -> Option<Nanos> {
+    fn look(self: &Arc<Self>, drain: &mut Option<Section>) -> Option<Nanos> {
         let engine = self.engine();
         let refusal = engine.health.admitting().err();
         let mut state = self.state.lock();
@@ -133,13 +135,20 @@ impl Loader {
             for load in over {
                 contain(|| _ = load.answer.send(Err(refusal.clone())));
             }
-        } else {
-            drop(over);
+        } else if !over.is_empty() {
+            // They may hold users' values.
+            engine.defer(Role::Cleanup, |_| Ok(drop(over)));
         }
 
         let loader = Arc::clone(self);
         if wants_drain {
-            let period = (drain.get_or_insert_with(|| Drain::new(&self.timelines))).advance();
+            if drain.is_none() {
+                *drain = self.timelines.room().gate.drain();
+            }
+            // Without one, another `Gpu` of the context is draining it.
+            let period = drain
+                .as_mut()
+                .map_or(Some(REST), |it| it.advance(engine.name()));
             if period.is_none() {
                 let drain = drain.take();
                 engine.defer(Role::Loader, move |_| loader.make_all(drain));
@@ -149,7 +158,7 @@ impl Loader {
         *drain = None;
         if !has_unloads {
             self.change(|state| state.is_served = false);
-        } else if engine.health.in_flight() == 0 {
+        } else if self.is_idle() {
             engine.defer(Role::Loader, move |_| loader.unload_while_idle());
         } else {
             return Some(LONGEST_PERIOD);
@@ -157,7 +166,7 @@ impl Loader {
         None
     }
 
-    fn make_all(self: &Arc<Self>, drain: Option<Drain>) -> Result<()> {
+    fn make_all(self: &Arc<Self>, drain: Option<Section>) -> Result<()> {
         let engine = self.engine();
         let mut state = self.state.lock();
         let mut unloads = std::mem::take(&mut state.unloads).into_iter();
@@ -174,7 +183,12 @@ impl Loader {
         // At least one is made, so that a stream of unloads cannot starve the loads.
         let mut loaded = Vec::new();
         for load in loads.by_ref().filter(|load| !load.answer.is_canceled()) {
-            loaded.push(((load.call)(), load.answer));
+            let value = (load.call)();
+            // A value that nobody wants is dropped here, as its destructor may stall too.
+            match load.answer.is_canceled() {
+                true => contain(|| drop(value)),
+                false => loaded.push((value, load.answer)),
+            }
             if engine.now() > end {
                 break;
             }
@@ -193,11 +207,15 @@ impl Loader {
         unloaded
     }
 
+    fn is_idle(&self) -> bool {
+        self.engine().health.in_flight() == 0 && self.timelines.room().gate.is_idle()
+    }
+
     /// One at a time, as work may come meanwhile.
     fn unload_while_idle(self: &Arc<Self>) -> Result<()> {
         let health = &self.engine().health;
         let mut unloaded = Ok(());
-        while health.in_flight() == 0 && health.failure().is_none() {
+        while self.is_idle() && health.failure().is_none() {
             let Some(unload) = self.state.lock().unloads.pop() else {
                 break;
             };

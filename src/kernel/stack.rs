@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Loader;
 use crate::Result;
-use crate::admission::Pause;
+
 use crate::runtime::Role;
 
 impl Loader {
@@ -35,7 +35,7 @@ impl Loader {
         if bytes <= self.stack_size.load(Acquire) {
             return;
         }
-        let pause = Pause::new(Arc::clone(self.timelines.room()));
+        let pause = self.timelines.room().pause();
         let loader = Arc::clone(self);
         self.engine().defer(Role::Loader, move |_| {
             let _pause = pause;

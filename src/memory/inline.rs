@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::pinned::PinnedPool;
 use crate::Result;
-use crate::admission::DeviceRoom;
+use crate::admission::GpuGate;
 use crate::runtime::Role;
 use crate::sync::{MILLISECOND, Nanos};
 use crate::track::{ALIGNMENT, Region, Storage};
@@ -31,7 +31,7 @@ pub(crate) struct InlinePool {
 
 impl InlinePool {
     /// Blocks.
-    pub(super) fn open(room: &Arc<DeviceRoom>) -> Result<Arc<Self>> {
+    pub(super) fn open(room: &Arc<GpuGate>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             pinned: PinnedPool::open(room, usize::MAX, RESERVE_BYTES, ALIGNMENT)?,
             grown: false.into(),

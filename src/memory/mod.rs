@@ -32,7 +32,7 @@ pub use view::{View, ViewMut};
 
 use crate::encode::TrafficCounts;
 use crate::runtime::Engine;
-use crate::timeline::{Promises, Timelines};
+use crate::timeline::Timelines;
 use crate::track::{ALIGNMENT, Storage};
 use crate::{Priority, Result};
 use device_pool::DevicePool;
@@ -68,7 +68,8 @@ pub(crate) struct Pools {
     pub(crate) inline: Arc<InlinePool>,
     /// The traffic of all queues together.
     pub(crate) traffic_counts: Arc<TrafficCounts>,
-    pub(crate) promises: Promises,
+    #[cfg(feature = "nccl")]
+    pub(crate) promises: crate::timeline::Promises,
 }
 
 impl Pools {
@@ -85,7 +86,8 @@ impl Pools {
             high_staging: StagingPool::open(room, 0)?,
             inline: InlinePool::open(room)?,
             traffic_counts: Arc::default(),
-            promises: Promises::new(),
+            #[cfg(feature = "nccl")]
+            promises: crate::timeline::Promises::new(),
         })
     }
 

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use futures::future::select;
 
 use super::blocks::{Blocks, Parts};
-use crate::admission::{DeviceRoom, Line, Supply, Waiter};
+use crate::admission::{GpuGate, Line, Supply, Waiter};
 use crate::driver::Address;
 use crate::runtime::{Coop, Engine, PIECE_BYTES, Phase, Recheck, Role, Span, span};
 use crate::track::{Region, Storage};
@@ -29,7 +29,7 @@ pub(crate) struct PinnedPool {
 
 /// The supply of a pool's line.
 pub(crate) struct Pinned {
-    room: Arc<DeviceRoom>,
+    room: Arc<GpuGate>,
     blocks: Blocks,
     /// The block that was pinned ahead of need, which only a shutdown trims.
     reserve: Option<Address>,
@@ -48,7 +48,7 @@ enum Growth {
 impl PinnedPool {
     /// Blocks, to pin `reserved` bytes.
     pub(super) fn open(
-        room: &Arc<DeviceRoom>,
+        room: &Arc<GpuGate>,
         limit: usize,
         reserved: usize,
         granule: usize,
@@ -256,7 +256,7 @@ impl Storage for PinnedPool {
     }
 }
 
-fn pin(room: &DeviceRoom, bytes: usize) -> Result<Address> {
+fn pin(room: &GpuGate, bytes: usize) -> Result<Address> {
     let engine = room.engine();
     let start = engine
         .driver()
@@ -269,7 +269,7 @@ fn pin(room: &DeviceRoom, bytes: usize) -> Result<Address> {
     Ok(start)
 }
 
-fn unpin(room: &DeviceRoom, blocks: Vec<(Address, usize)>) -> Result<()> {
+fn unpin(room: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
     let free = |(start, bytes)| {
         let engine = room.engine();
         engine
@@ -302,7 +302,7 @@ fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
 /// make way, and a busy pool may keep twice its limit, so that a mix of sizes settles.
 fn grow(
     line: &Arc<Line<Pinned>>,
-    room: &DeviceRoom,
+    room: &GpuGate,
     want: Parts<usize>,
     missing: usize,
 ) -> Result<()> {

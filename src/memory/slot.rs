@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::Pod;
 
 use super::{PinnedPool, Pools, Source, Target};
-use crate::admission::DeviceRoom;
+use crate::admission::GpuGate;
 use crate::encode::{Encoder, Operand};
 use crate::runtime::Engine;
 use crate::sync::Mutex;
@@ -96,7 +96,7 @@ struct Reserve(Arc<PinnedPool>, Weak<SlotPool>);
 
 impl SlotPool {
     /// Blocks.
-    pub(super) fn open(room: &Arc<DeviceRoom>) -> Result<Arc<Self>> {
+    pub(super) fn open(room: &Arc<GpuGate>) -> Result<Arc<Self>> {
         let pinned = PinnedPool::open(room, RESERVE_BYTES, RESERVE_BYTES, GRANULE)?;
         Ok(Arc::new_cyclic(|pool| Self {
             reserve: Arc::new(Reserve(pinned, pool.clone())),

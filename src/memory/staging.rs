@@ -19,7 +19,7 @@ use std::task::{Context, Poll};
 use super::liveness::{Liveness, PERIOD};
 use super::pinned::{Pinned, PinnedPool};
 use crate::Result;
-use crate::admission::{DeviceRoom, Line, Supply, Waiter};
+use crate::admission::{GpuGate, Line, Supply, Waiter};
 use crate::runtime::{Engine, PIECE_BYTES, Phase};
 use crate::sync::{Mutex, Nanos};
 use crate::track::{ALIGNMENT, Region, Storage, Use};
@@ -42,7 +42,7 @@ struct Uncollected {
 
 impl StagingPool {
     /// Blocks, to pin `reserved` bytes.
-    pub(super) fn open(room: &Arc<DeviceRoom>, reserved: usize) -> Result<Arc<Self>> {
+    pub(super) fn open(room: &Arc<GpuGate>, reserved: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             pinned: PinnedPool::open(room, usize::MAX, reserved, ALIGNMENT)?,
             used: 0.into(),

@@ -200,9 +200,12 @@ fn room_passes_on_from_a_waiter_that_leaves() {
             let second = if same_queue {
                 first.clone()
             } else {
-                rig.timeline(1)
+                rig.timeline(9)
             };
             submit(&first, None);
+            if !same_queue {
+                submit(&second, None);
+            }
             let mut leaver = waiter();
             assert!(
                 second
@@ -217,9 +220,49 @@ fn room_passes_on_from_a_waiter_that_leaves() {
             });
             drop(wait_for_turn(&first).unwrap());
             others.join().unwrap();
-            assert_eq!(room_used(&first) + room_used(&second), 0);
+            assert_eq!(room_used(&first), 0);
         });
     }
+}
+
+#[test]
+fn the_gate_wakes_a_queue_when_another_gives_room_back() {
+    model(|| {
+        let rig = Rig::new(Sleep, 2);
+        let [first, second] = [(); 2].map(|()| rig.timeline(9));
+        submit(&first, None);
+        submit(&second, None);
+        let finisher = spawn(move || first.settle(1, None));
+        drop(wait_for_turn(&second).unwrap());
+        finisher.join().unwrap();
+        assert_eq!(room_used(&second), 1);
+    });
+}
+
+#[test]
+fn a_drain_against_a_closure() {
+    model(|| {
+        let rig = Rig::new(Sleep, 9);
+        let is_exclusive = Arc::new(AtomicBool::new(false));
+        let timeline = rig.timeline(9);
+        let (gate, flag) = (
+            Arc::clone(&rig.timelines.room().gate),
+            Arc::clone(&is_exclusive),
+        );
+        let loader = spawn(move || {
+            let mut section = gate.drain().unwrap();
+            while section.advance("").is_some() {
+                loom::thread::yield_now();
+            }
+            [true, false]
+                .into_iter()
+                .for_each(|it| flag.store(it, SeqCst));
+        });
+        let turn = wait_for_turn(&timeline).unwrap();
+        assert!(!is_exclusive.load(SeqCst));
+        drop(turn);
+        loader.join().unwrap();
+    });
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use loom::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crate::admission::{DeviceRoom, Turn, Turns, Waiter};
+use crate::admission::{GpuGate, Turn, Turns, Waiter};
 use crate::driver::Driver;
 use crate::driver::sim::{Device, Simulated};
 use crate::encode::Encoder;
@@ -44,7 +44,7 @@ impl Rig {
         let pools = [(); 6].map(|()| Pool::new("", 0, &driver));
         let engine = Engine::without_poller(driver, config, pools);
         Self {
-            timelines: Timelines::new(DeviceRoom::new(&engine, device_room)),
+            timelines: Timelines::new(GpuGate::apart(&engine, device_room)),
             engine,
             device,
         }

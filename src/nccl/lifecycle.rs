@@ -34,14 +34,16 @@ impl Shared {
         driver.open_nccl()?;
         if !is_loaded.load(Relaxed) {
             let driver = Arc::clone(driver);
-            loader.load(move || driver.load_nccl()).await?;
+            loader.exclusive(move || driver.load_nccl()).await?;
         }
         let rank = driver.join(&id.for_nccl(), self.rank, self.ranks)?;
         *self.library() = Some(rank);
         self.until_ready().await?;
         if !is_loaded.load(Relaxed) {
             let shared = Arc::clone(self);
-            loader.load(move || shared.launch_first_kernel()).await?;
+            loader
+                .exclusive(move || shared.launch_first_kernel())
+                .await?;
             is_loaded.store(true, Relaxed);
         }
         Ok(())
@@ -81,7 +83,7 @@ impl Shared {
         let deadline = self.state.lock().deadline;
         let shared = Arc::clone(self);
         let begin = move || shared.begin_destroying(LONGEST_DESTROY.min(nanos(deadline)));
-        let (began, destroyed) = match self.queue.0.loader.load(begin.clone()).await {
+        let (began, destroyed) = match self.queue.0.loader.exclusive(begin.clone()).await {
             // A shutdown refuses loads, and empties the device itself.
             Err(error) if error.kind() == ErrorKind::Shutdown => {
                 self.queue.timeline().room().device().paused(begin)

@@ -213,10 +213,10 @@ impl Shared {
         _ = self.engine().send(&self.aborter, move |_| shared.abort());
     }
 
-    /// Returns once NCCL has aborted, on this thread or another. The verdicts have failed. Blocks.
+    /// Returns once NCCL enqueues no more, on this thread or another. The verdicts have failed. Blocks.
     pub(super) fn abort(&self) {
         let mut library = self.library();
-        let Some(rank) = library.take() else {
+        let Some(mut rank) = library.take() else {
             return;
         };
         let receipts = std::mem::take(&mut self.state.lock().receipts);
@@ -224,6 +224,11 @@ impl Shared {
             .iter()
             .flat_map(|(_, receipt)| receipt)
             .for_each(Receipt::clear);
+        let has_joined = self.state.lock().passed > 0;
+        if has_joined && self.engine().health.admitting().is_ok() && rank.revoke() {
+            return self.queue.0.loader.unload(|_| rank.abort());
+        }
+        // The device cannot be drained first, as only this call ends the rank's kernels.
         let room = self.queue.timeline().room().device();
         if let Err(error) = room.paused(|| rank.abort()) {
             self.engine().report(error);

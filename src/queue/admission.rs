@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures::FutureExt;
-
 use super::{Queue, SharedQueues};
 use crate::admission::{MOST_PLACES, Turn, Turns, Waiter};
 use crate::runtime::{Coop, Phase};
-use crate::timeline::{Label, Point, Trace, Watcher};
+use crate::timeline::{Label, Point, Trace};
 use crate::{Error, Result};
 
 pub(super) enum Destination {
@@ -24,7 +22,8 @@ pub(super) struct Admission {
     pub(super) asked: usize,
     destination: Destination,
     /// The collectives that were called on its queue before its first poll, and are not issued.
-    pub(super) promises: Option<Vec<Watcher>>,
+    #[cfg(feature = "nccl")]
+    pub(super) promises: super::promises::Awaited,
     coop: Coop,
     waiter: Waiter<Turns>,
     /// Present while it waits.
@@ -44,7 +43,8 @@ impl Admission {
             label: Label::default(),
             asked: 0,
             destination,
-            promises: None,
+            #[cfg(feature = "nccl")]
+            promises: Default::default(),
             coop: Coop::default(),
             waiter: Waiter::until(refused_from),
             trace: None,
@@ -71,8 +71,8 @@ impl Admission {
             )
         });
         let Poll::Ready(turn) = self.poll_turn(&queue, cx) else {
-            if self.asked > 0 {
-                // The queue may not be full, and then nothing else has the poller look.
+            if queue.timeline().room().is_refused() {
+                // The end of the queue's own work lets it in, and nobody may be awaiting that.
                 Point::end_of(queue.timeline()).hurry();
             }
             (self.destination, self.trace) = (Destination::Queue(queue), Some(trace));
@@ -84,12 +84,8 @@ impl Admission {
     }
 
     fn poll_turn(&mut self, queue: &Queue, cx: &mut Context<'_>) -> Poll<Result<Turn>> {
-        let promised = || queue.promises().into_iter().map(Watcher::new).collect();
-        let promises = self.promises.get_or_insert_with(promised);
-        while let Some(promise) = promises.last_mut() {
-            ready!(promise.poll_unpin(cx))?;
-            promises.pop();
-        }
+        #[cfg(feature = "nccl")]
+        ready!(self.promises.poll(queue, cx))?;
         let room = queue.timeline().room();
         room.poll_turn(&mut self.waiter, self.asked, cx)
     }

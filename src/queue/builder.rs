@@ -79,7 +79,8 @@ impl QueueBuilder {
     /// A launch, copy, fill, allocation or replay is one command. A launch with over 1.7 KiB of
     /// arguments, a copy of over 10,000 ranges, or a graph with thousands of nodes or with a
     /// library's memsets, counts as several. A closure is admitted while there is any room, and
-    /// may then go over.
+    /// may then go over. A [chain](crate::GpuBuilder::chains) counts as one, and one more for every five
+    /// nodes that changed.
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self
@@ -87,19 +88,30 @@ impl QueueBuilder {
 
     /// Creates a stream.
     ///
-    /// For about one stream in thirty, the driver first waits for the device to be idle. Other
-    /// tasks' submissions wait meanwhile, so make queues at start-up.
+    /// It may be called while serving. The `Gpu` has 24 streams made ahead, and a queue that is dropped
+    /// leaves one. When none is left, more are made in an [exclusive](crate::Gpu::exclusive) section.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the stream is destroyed.
     pub async fn create(self) -> Result<Queue> {
         self.check()?;
-        let engine = Arc::clone(self.loader.timelines.engine());
-        engine.call(Role::Loader, |_| self.create_here()).await
+        let loader = Arc::clone(&self.loader);
+        loop {
+            let builder = self.clone();
+            let create = move |_: &_| {
+                let has_room = builder.loader.timelines.spare_streams.make_room()?;
+                has_room.then(|| builder.create_here()).transpose()
+            };
+            if let Some(queue) = loader.timelines.engine().call(Role::Loader, create).await? {
+                return Ok(queue);
+            }
+            let spares = Arc::clone(&loader.timelines.spare_streams);
+            loader.exclusive(move || spares.refill()).await?;
+        }
     }
 
-    /// Blocks.
+    /// *Stalls*, unless a spare stream has just made room.
     pub(crate) fn create_here(self) -> Result<Queue> {
         let timeline = self.loader.timelines.create(
             self.name.clone(),

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Queue, Submission};
 use crate::driver::{Extent, Params};
-use crate::encode::{Encoder, Replayable};
+use crate::encode::{Encoder, Replayable, Uninstantiated};
 use crate::kernel::ArgList;
 use crate::runtime::Role;
 use crate::track::Region;
@@ -34,8 +34,8 @@ impl Queue {
     /// work outside it. The graph does not keep a foreign call's own operands alive, so a capture in
     /// which one copies other host memory is refused.
     ///
-    /// Making the graph may wait for the device, and other tasks' submissions wait meanwhile. So
-    /// capture at start-up.
+    /// It may be called while serving. Room for about 2,000 nodes in all is set aside, and a graph that
+    /// fits there waits for nothing. Any other is made in an [exclusive](crate::Gpu::exclusive) section.
     ///
     /// # Cancel safety
     ///
@@ -68,10 +68,21 @@ impl Queue {
             let stop_state = submission.stopping.state.into_inner();
             (submission.encoder.end_capture()?, stop_state)
         };
-        let room = Arc::clone(self.timeline().room().device());
-        let instantiate = move |_: &_| Replayable::new(&room, capture, captured);
-        let replayable = self.engine().call(Role::Loader, instantiate).await?;
-        let replayable = Arc::new(replayable);
+        let capture = Uninstantiated::new(self.engine(), capture, captured);
+        let timelines = Arc::clone(&self.0.loader.timelines);
+        let at_once = move |_: &_| match capture.borrow_room(&timelines)? {
+            Some(loan) => capture.instantiate(Some(loan)).map(Ok),
+            None => Ok(Err(capture)),
+        };
+        let replayable = Arc::new(match self.engine().call(Role::Loader, at_once).await? {
+            Ok(replayable) => replayable,
+            Err(capture) => {
+                self.0
+                    .loader
+                    .exclusive(|| capture.instantiate(None))
+                    .await?
+            }
+        });
         Ok(Graph {
             replayable,
             stop_state,

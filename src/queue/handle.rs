@@ -190,8 +190,9 @@ impl Queue {
     /// # Errors
     ///
     /// Fails with [`Full`](ErrorKind::Full), and does not run the closure, if there is no room,
-    /// another closure or a collective has the queue just now, the queue is held for a load or a pause, or it has to
-    /// wait for a hardware queue beside a [`High`](Priority::High) one.
+    /// another closure or a collective has the queue just now, the queue is held for
+    /// an [exclusive](crate::Gpu::exclusive) section, or it is busy and has to wait for a hardware queue
+    /// beside a [`High`](Priority::High) one.
     pub fn try_submit<F, D>(&self, work: F) -> Result<GpuFuture<D>>
     where
         F: FnOnce(&Submission) -> Result<D>,
@@ -201,6 +202,7 @@ impl Queue {
             let message = format!("queue {:?} has no room just now", self.name());
             Error::new(ErrorKind::Full, message)
         };
+        #[cfg(feature = "nccl")]
         if !self.promises().is_empty() {
             return Err(full());
         }

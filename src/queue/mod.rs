@@ -7,6 +7,7 @@ mod graph;
 mod handle;
 mod offload;
 mod plain;
+#[cfg(feature = "nccl")]
 mod promises;
 mod run;
 mod shared;

@@ -82,9 +82,9 @@ impl Engine {
         pools: [Pool; 6],
     ) -> Arc<Self> {
         Arc::new(Self {
+            health: Health::new(driver.context()),
             driver,
             config,
-            health: Health::new(),
             counters: CachePadded::default(),
             schedule: Arc::new(Schedule::new()),
             nap_timers: NapTimers::new(),

@@ -9,6 +9,7 @@
 //! first and reads the phase second, and a shutdown sets the phase first and touches the count
 //! second. One of the two then sees the other.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::ops::Deref;
@@ -19,6 +20,7 @@ use std::task::{Poll, Waker};
 use crossbeam_utils::CachePadded;
 
 use super::Engine;
+use crate::driver::Context;
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, forks, wake};
 use crate::{Error, ErrorKind, Result};
 
@@ -48,7 +50,26 @@ static FORKED: LazyLock<Error> = LazyLock::new(|| {
     Error::new(ErrorKind::Faulted, message)
 });
 
+thread_local! {
+    /// The context whose exclusive section this thread is running a user's closure in.
+    static EXCLUSIVE: Cell<Option<Context>> = const { Cell::new(None) };
+}
+
+/// Fails if `context` is the one that `exclusive_context` gave, as all that waits for it would wait for ever.
+pub(crate) fn refuse_exclusive(exclusive: Option<Context>, context: Context) -> Result<()> {
+    if exclusive == Some(context) {
+        let message = "a Gpu cannot be used inside the closure of its own `exclusive`; return, and use it then";
+        return Err(Error::new(ErrorKind::Busy, message));
+    }
+    Ok(())
+}
+
+pub(crate) fn exclusive_context() -> Option<Context> {
+    EXCLUSIVE.get()
+}
+
 pub(crate) struct Health {
+    context: Context,
     phase: AtomicUsize,
     /// The submissions that are open or in flight, the transfers that have begun, and `WATCHED`.
     count: CachePadded<AtomicU64>,
@@ -80,8 +101,9 @@ impl<E: Deref<Target = Engine>> Drop for Begun<E> {
 }
 
 impl Health {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(context: Context) -> Self {
         Self {
+            context,
             phase: AtomicUsize::new(0),
             count: AtomicU64::new(0).into(),
             failure: OnceLock::new(),
@@ -110,10 +132,23 @@ impl Health {
         self.require_before(Phase::Draining)
     }
 
-    /// Fails from `phase` on.
+    /// Runs a user's closure in an exclusive section. It does not unwind.
+    pub(crate) fn exclusively<T>(&self, call: impl FnOnce() -> T) -> T {
+        let before = EXCLUSIVE.replace(Some(self.context));
+        let value = call();
+        EXCLUSIVE.set(before);
+        value
+    }
+
+    /// Fails inside such a closure.
+    pub(crate) fn refuse_exclusive(&self) -> Result<()> {
+        refuse_exclusive(exclusive_context(), self.context)
+    }
+
+    /// Fails from `phase` on, and inside an exclusive closure.
     pub(crate) fn require_before(&self, phase: Phase) -> Result<()> {
         if !self.has_reached(phase) {
-            return Ok(());
+            return self.refuse_exclusive();
         }
         let message = "the Gpu was shut down and takes no new work";
         let failure = self.failure().cloned();

@@ -134,6 +134,7 @@ impl Engine {
 
     /// Awaits a job's answer, unless the `Gpu` fails first.
     pub(crate) async fn receive<T>(&self, answer: oneshot::Receiver<T>) -> Result<T> {
+        self.health.refuse_exclusive()?;
         let failure = pin!(self.health.until(|| self.health.failure().cloned()));
         match select(answer, failure).await {
             Either::Left((Ok(answer), _)) => Ok(answer),

@@ -9,10 +9,11 @@ mod pool;
 mod priority;
 mod schedule;
 mod span;
+#[cfg(feature = "nccl")]
 mod task;
 
 pub(crate) use engine::{Config, Engine, cores};
-pub(crate) use health::{Begun, Phase, Recheck};
+pub(crate) use health::{Begun, Phase, Recheck, exclusive_context, refuse_exclusive};
 pub(crate) use jobs::Role;
 pub(crate) use pace::{Coop, PIECE_BYTES};
 pub(crate) use pool::{Pool, spawn};

@@ -15,8 +15,9 @@ use crate::sync::{MICROSECOND, MILLISECOND, Nanos, wake, yield_once};
 
 /// The most that one poll copies or zeroes, which takes a fraction of a millisecond.
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
-/// Tokio gives each poll a budget of 128, so one piece uses it up.
-const BYTES_PER_BUDGET: usize = PIECE_BYTES / 128;
+/// What Tokio gives each poll. One piece uses it up.
+const BUDGET: usize = 128;
+const BYTES_PER_BUDGET: usize = PIECE_BYTES / BUDGET;
 const TIME_PER_BUDGET: Nanos = MICROSECOND;
 
 /// The poller wakes a task that yielded and has not been polled for this long.
@@ -48,7 +49,8 @@ impl Coop {
     /// Follows a closure that kept its worker for this long. A task whose work is always ready then
     /// yields after a few requests, and not after 128.
     pub(crate) fn charge_time(time: Nanos) {
-        (0..time / TIME_PER_BUDGET).all(|_| spend());
+        // Outside Tokio the budget never runs out.
+        (0..time / TIME_PER_BUDGET).take(BUDGET).all(|_| spend());
     }
 
     pub(crate) async fn proceed() {

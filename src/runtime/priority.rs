@@ -11,8 +11,8 @@ use super::Engine;
 /// Normal work gets a share of all that the crate rations, but the device starts no normal block
 /// while `High` ones are waiting.
 ///
-/// While a `Gpu` has a `High` queue, it keeps a hardware queue, room and pinned memory for it, and
-/// normal queues take turns at having a backlog.
+/// While a `Gpu` has a `High` queue, it keeps room and pinned memory for it. For ten seconds after each
+/// use, a hardware queue is kept for it too, and normal queues take turns at having a backlog.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -151,7 +151,7 @@ impl Schedule {
         }
     }
 
-    pub(super) fn now(&self) -> Nanos {
+    pub(crate) fn now(&self) -> Nanos {
         self.clock.now() + self.skipped.load(Relaxed)
     }
 

@@ -17,29 +17,34 @@
 mod chains;
 mod completion;
 mod crowd;
-mod drain;
+
 mod green;
 mod in_flight;
 mod open;
 mod point;
+#[cfg(feature = "nccl")]
 mod promises;
 mod registry;
 mod settle;
+mod spare;
 mod state;
 mod stream;
 mod trace;
 mod usage;
 mod watch;
 
-pub(crate) use chains::{Flushed, Note, Refusal};
+pub(crate) use chains::{Flushed, Loan, Note, Refusal};
 pub(crate) use completion::Completion;
-pub(crate) use drain::{Drain, LONGEST_PERIOD};
+
 pub(crate) use green::SharedGreen;
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};
 pub(crate) use point::{Point, Watcher};
+#[cfg(feature = "nccl")]
 pub(crate) use promises::{Promises, unissued};
 pub(crate) use registry::Timelines;
-pub(crate) use state::{Kind, Progress, Timeline};
+#[cfg(feature = "nccl")]
+pub(crate) use state::Kind;
+pub(crate) use state::{Progress, Timeline};
 pub(crate) use stream::{SharedStream, SideStream};
 pub(crate) use trace::{Label, Trace};
 pub use usage::QueueStats;

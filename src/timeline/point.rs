@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::crowd::Start;
-use super::promises::unissued;
-use super::state::{Kind, Progress, Timeline};
+use super::state::{Progress, Timeline};
+use crate::Result;
 use crate::driver::StreamRef;
 use crate::runtime::Engine;
-use crate::{Error, ErrorKind, Result};
 
 /// The end of one submission, and so of all before it on its timeline.
 #[derive(Clone)]
@@ -85,15 +84,12 @@ impl Point {
     pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
         let family = self.timeline.engine.driver().family();
         engine.driver().require_family(family)?;
-        match (self.outcome(), self.timeline.kind) {
-            (Some(outcome), _) => outcome.map(|()| true),
-            (None, Kind::Verdicts) => Err(Error::new(
-                ErrorKind::Busy,
-                "the buffer has the output of a collective that may yet fail; await that first",
-            )),
-            (None, Kind::Promises) => Err(unissued()),
-            (None, _) => self.timeline.order_before(self.position, stream, engine),
+        if let Some(outcome) = self.outcome() {
+            return outcome.map(|()| true);
         }
+        #[cfg(feature = "nccl")]
+        self.timeline.require_stream()?;
+        self.timeline.order_before(self.position, stream, engine)
     }
 }
 

@@ -5,15 +5,27 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::point::Point;
-use super::state::{Progress, Timeline};
+use super::state::{Kind, Progress, Timeline};
 use crate::sync::Mutex;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 impl Timeline {
     /// Makes all up to `position` done, on a timeline that has no submissions.
     pub(crate) fn reach(&self, position: u64) {
         if self.progress.publish(position) {
             self.wake_watchers(position);
+        }
+    }
+
+    /// Fails if its unfinished positions are on no stream, so that the device cannot wait for them.
+    pub(super) fn require_stream(&self) -> Result<()> {
+        match self.kind {
+            Kind::Verdicts => Err(Error::new(
+                ErrorKind::Busy,
+                "the buffer has the output of a collective that may yet fail; await that first",
+            )),
+            Kind::Promises => Err(unissued()),
+            Kind::Stream | Kind::Follower => Ok(()),
         }
     }
 

@@ -5,17 +5,19 @@ use std::sync::{Arc, Weak};
 
 use super::chains::{Recorder, Store};
 use super::green::SharedGreen;
+use super::spare::SpareStreams;
 use super::state::{Kind, Timeline};
-use super::stream::SharedStream;
-use crate::admission::{DeviceRoom, Room};
+use super::stream::{Origin, SharedStream};
+use crate::admission::{GpuGate, Room, Survey, Tenant};
 use crate::driver::ForeignStream;
 use crate::runtime::Engine;
 use crate::sync::{Mutex, MutexGuard, Nanos};
 use crate::{Priority, Result};
 
 pub(crate) struct Timelines {
-    room: Arc<DeviceRoom>,
+    room: Arc<GpuGate>,
     chains: Option<Arc<Store>>,
+    pub(crate) spare_streams: Arc<SpareStreams>,
     all: Mutex<HashMap<Key, Weak<Timeline>>>,
 }
 
@@ -28,19 +30,25 @@ enum Key {
 
 impl Timelines {
     /// *Stalls.*
-    pub(crate) fn new(room: Arc<DeviceRoom>) -> Arc<Self> {
-        Arc::new(Self {
+    pub(crate) fn new(room: Arc<GpuGate>) -> Arc<Self> {
+        let timelines = Arc::new(Self {
             chains: Store::open(room.engine()),
+            spare_streams: SpareStreams::new(room.engine()),
             all: Mutex::new(HashMap::new()),
             room,
-        })
+        });
+        timelines
+            .room
+            .gate
+            .add_tenant(Arc::downgrade(&timelines) as _);
+        timelines
     }
 
     pub(crate) fn chains(&self) -> Option<&Arc<Store>> {
         self.chains.as_ref()
     }
 
-    pub(crate) fn room(&self) -> &Arc<DeviceRoom> {
+    pub(crate) fn room(&self) -> &Arc<GpuGate> {
         &self.room
     }
 
@@ -48,7 +56,7 @@ impl Timelines {
         self.room.engine()
     }
 
-    /// Makes a timeline on a new stream, on one of our threads.
+    /// Makes a timeline on a new stream. *Stalls*, unless a spare stream has just made room.
     pub(crate) fn create(
         &self,
         name: String,
@@ -58,15 +66,21 @@ impl Timelines {
     ) -> Result<Arc<Timeline>> {
         let driver = self.engine().driver();
         let high = priority == Priority::High;
-        let stream = self.room.paused(|| match green {
+        let stream = match green {
             Some(green) => driver.create_green_stream(green.get(), high),
             None => driver.create_stream(high),
-        });
-        let stream = SharedStream::new(self.engine(), stream?, green);
+        };
+        let origin = green.cloned().map_or_else(
+            || Origin::Context(Arc::clone(&self.spare_streams)),
+            Origin::Green,
+        );
+        let stream = SharedStream::new(self.engine(), stream?, origin);
         let id = driver.stream_id(stream.get().borrow())?;
+        let are_on = self.engine().config.chains && !driver.launches_block();
         let recorder = self
             .chains
             .as_ref()
+            .filter(|_| are_on)
             .map(|store| Recorder::new(store, green));
         Ok(self.find_or_add(id, name, &stream, priority, room, recorder))
     }
@@ -82,7 +96,7 @@ impl Timelines {
     ) -> Result<(Arc<Timeline>, Arc<SharedStream>)> {
         let adopted = self.engine().driver().adopt_stream(stream);
         let (stream, id) = adopted.map_err(|error| self.engine().observe(error))?;
-        let stream = SharedStream::new(self.engine(), stream, None);
+        let stream = SharedStream::new(self.engine(), stream, Origin::Foreign);
         let timeline = self.find_or_add(id, name, &stream, priority, room, None);
         timeline.expose();
         // The value that the timeline was made with may not own the stream, so the newest is kept
@@ -146,5 +160,32 @@ impl Timelines {
     pub(crate) fn oldest(&self) -> Option<Nanos> {
         let oldest = |it: &Arc<Timeline>| Some(it.state.lock().in_flight.front()?.submitted);
         self.all().iter().filter_map(oldest).min()
+    }
+}
+
+impl Tenant for Timelines {
+    fn survey(&self, survey: &mut Survey) {
+        for timeline in self.all() {
+            let oldest = timeline
+                .state
+                .lock()
+                .in_flight
+                .front()
+                .map(|it| it.submitted);
+            let Some(submitted) = oldest else {
+                survey.quiet.extend(
+                    timeline
+                        .room()
+                        .outlasting_closure()
+                        .filter(|_| timeline.is_stream_idle()),
+                );
+                continue;
+            };
+            timeline.hurry(timeline.last());
+            if timeline.kind == Kind::Follower {
+                let age = self.engine().now().saturating_sub(submitted);
+                survey.foreign_age = survey.foreign_age.max(Some(age));
+            }
+        }
     }
 }

@@ -254,6 +254,10 @@ impl Timeline {
             let foreign_event = state.recycle(lost.event);
             drop((state, foreign_event));
             engine.driver().abandon();
+            // Other `Gpu`s of the context go on.
+            if self.room().give_back(lost.charge) {
+                self.room().wake_waiters();
+            }
             for (held, _) in &lost.held {
                 held.leak(engine, cause, Access::Write);
             }

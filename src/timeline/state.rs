@@ -11,9 +11,9 @@ use super::chains::Recorder;
 use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
-use super::stream::{SharedStream, SideStream};
+use super::stream::{Origin, SharedStream, SideStream};
 use super::usage::Usage;
-use crate::admission::{DeviceRoom, Room};
+use crate::admission::{GpuGate, Room};
 use crate::driver::{Event, Stream};
 use crate::runtime::{Due, Engine, Recheck, Role};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
@@ -46,9 +46,11 @@ pub(crate) enum Kind {
     Follower,
     /// Collectives that have been called. A position is done once that one is on its stream, or never
     /// will be. Until then nothing can wait for it on the device.
+    #[cfg(feature = "nccl")]
     Promises,
     /// The same collectives. A position is done once that one is known to be right. It is a source of
     /// all that uses its output.
+    #[cfg(feature = "nccl")]
     Verdicts,
 }
 
@@ -220,10 +222,10 @@ impl Timeline {
 
     /// Makes one that has no stream of its own.
     pub(crate) fn without_stream(engine: &Arc<Engine>, name: &str, kind: Kind) -> Arc<Self> {
-        let room = Room::new(&DeviceRoom::new(engine, 1), Priority::Normal, 1);
+        let room = Room::new(&GpuGate::apart(engine, 1), Priority::Normal, 1);
         Self::new(
             name.into(),
-            SharedStream::new(engine, Stream::none(), None),
+            SharedStream::new(engine, Stream::none(), Origin::Foreign),
             room,
             kind,
             None,
@@ -238,6 +240,7 @@ impl Timeline {
         &self.name
     }
 
+    #[cfg(feature = "nccl")]
     pub(crate) fn kind(&self) -> Kind {
         self.kind
     }
@@ -276,7 +279,7 @@ impl Timeline {
         let create = || self.engine.driver().create_event(false).map(Arc::new);
         let event = spare.map_or_else(create, Ok)?;
         self.engine.health.begin_submission();
-        self.progress.open.set_position(position);
+        self.progress.open.begin(position);
         Ok((position, event))
     }
 
@@ -287,7 +290,7 @@ impl Timeline {
 
     /// Ends an open submission that enqueued nothing, and whose position no mark names.
     pub(crate) fn discard(&self, event: Arc<Event>) {
-        self.progress.open.set_position(0);
+        self.progress.open.end();
         self.recycle_event(event);
         if self.engine.health.end_submission() {
             self.engine.announce_soon();
@@ -299,17 +302,17 @@ impl Timeline {
         let now = submission.submitted;
         let mut state = self.state.lock();
         state.last += 1;
-        self.progress.open.set_position(0);
+        self.progress.open.end();
         if !submission.sources.is_empty() {
             state.last_with_sources = state.last;
         }
-        let rejected = submission.interest == Interest::Rejected;
+        let is_needed = submission.interest == Interest::Rejected || submission.charge.fills_queue;
         state.in_flight.push_back(submission);
         if !std::mem::replace(&mut state.scheduled, true) {
             self.engine.schedule.add(Arc::clone(self) as _);
         }
         let was_needed = state.is_left_to_poller();
-        if rejected || self.room.is_full() {
+        if is_needed {
             state.left_to_poller = state.last;
         }
         state.oldest.behind = state.in_flight.len() - 1;

@@ -5,29 +5,34 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::green::SharedGreen;
+use super::spare::SpareStreams;
 use super::state::{State, Timeline};
-use crate::Result;
 use crate::driver::{Bound, EventRef, Stream, StreamRef};
 use crate::runtime::{Engine, Role};
+use crate::{Error, Result};
 
 /// A stream that is destroyed or let go of, on one of our threads, when its last holder drops it.
 pub(crate) struct SharedStream {
     engine: Arc<Engine>,
     /// Taken only by `drop`.
     stream: Option<Stream>,
-    green: Option<Arc<SharedGreen>>,
+    origin: Origin,
+}
+
+/// Where a stream came from, and so where it goes.
+#[derive(Clone)]
+pub(super) enum Origin {
+    Foreign,
+    Context(Arc<SpareStreams>),
+    Green(Arc<SharedGreen>),
 }
 
 impl SharedStream {
-    pub(super) fn new(
-        engine: &Arc<Engine>,
-        stream: Stream,
-        green: Option<&Arc<SharedGreen>>,
-    ) -> Arc<Self> {
+    pub(super) fn new(engine: &Arc<Engine>, stream: Stream, origin: Origin) -> Arc<Self> {
         Arc::new(Self {
             engine: Arc::clone(engine),
             stream: Some(stream),
-            green: green.cloned(),
+            origin,
         })
     }
 
@@ -38,20 +43,22 @@ impl SharedStream {
 
 impl Drop for SharedStream {
     fn drop(&mut self) {
-        match self.stream.take() {
-            Some(stream) if stream.adopted => self.engine.defer(Role::Cleanup, |engine| {
+        let Some(stream) = self.stream.take() else {
+            return;
+        };
+        match std::mem::replace(&mut self.origin, Origin::Foreign) {
+            Origin::Foreign => self.engine.defer(Role::Cleanup, |engine| {
                 let leaked = usize::from(!stream.release());
                 engine.counters.leaked_values.fetch_add(leaked, Relaxed);
                 Ok(())
             }),
-            Some(stream) => {
-                let green = self.green.take();
-                self.engine.defer(Role::Memory, |engine| {
-                    let _outlives_the_stream = green;
-                    engine.driver().destroy_stream(stream)
-                });
-            }
-            None => {}
+            Origin::Context(spares) => self
+                .engine
+                .defer(Role::Memory, move |_| spares.take_back(stream)),
+            Origin::Green(green) => self.engine.defer(Role::Memory, |engine| {
+                let _outlives_the_stream = green;
+                engine.driver().destroy_stream(stream)
+            }),
         }
     }
 }
@@ -75,7 +82,10 @@ impl Timeline {
     }
 
     pub(crate) fn green(&self) -> Option<&Arc<SharedGreen>> {
-        self.stream.green.as_ref()
+        match &self.stream.origin {
+            Origin::Green(green) => Some(green),
+            _ => None,
+        }
     }
 
     /// How many its kernels may run on.
@@ -93,6 +103,19 @@ impl Timeline {
 
     pub(crate) fn is_exposed(&self) -> bool {
         self.exposed.load(Relaxed)
+    }
+
+    /// Whether the device has finished all that is on the stream. After an error it never will do more.
+    pub(super) fn is_stream_idle(&self) -> bool {
+        let driver = self.engine.driver();
+        // The lock keeps a capture of ours from starting, which a query would break.
+        let _state = self.state.lock();
+        let is_idle = || {
+            Ok::<_, Error>(
+                driver.is_capturing(self.stream())? || driver.query_stream(self.stream())?,
+            )
+        };
+        driver.in_background(is_idle).unwrap_or(true)
     }
 
     /// The context is bound. The lock keeps the poller from recording into the capture.

@@ -181,25 +181,40 @@ impl State {
     }
 }
 
+/// A use by another thread's open submission.
+pub(crate) struct Obstacle {
+    progress: Arc<Progress>,
+    position: u64,
+    command: u64,
+    thread: ThreadId,
+}
+
+impl Obstacle {
+    /// Blocks until it is out of the way.
+    pub(crate) fn wait(self) -> Result<()> {
+        self.progress
+            .open
+            .wait(self.position, self.command, self.thread)
+    }
+}
+
 /// Marks that no other thread can change.
 pub(crate) struct LockedMarks<'a>(MutexGuard<'a, State>);
 
 impl LockedMarks<'_> {
-    /// Whether another thread's open submission is using the resource in a way that conflicts, and
-    /// `is_in_the_way` of a user on `ours`. That is given its progress, position and command.
-    pub(crate) fn is_taken(
-        &self,
-        ours: &Arc<Progress>,
-        how: Use,
-        is_in_the_way: impl Fn(&Progress, u64, u64) -> bool,
-    ) -> bool {
+    /// Another thread's open submission that is in the way of a use on `ours`.
+    pub(crate) fn obstacle(&self, ours: &Arc<Progress>, how: Use) -> Option<Obstacle> {
         let how = self.0.with_zeroing(how);
-        self.0.others(Some(ours)).any(|mark| match mark.by {
-            Some((thread, command)) if mark.conflict(how) == mark.used => {
-                is_in_the_way(&mark.progress, mark.used, command)
-                    && thread != thread::current().id()
-            }
-            _ => false,
+        self.0.others(Some(ours)).find_map(|mark| {
+            let (thread, command) = mark.by.filter(|_| mark.conflict(how) == mark.used)?;
+            let is_in_the_way = mark.progress.open.is_in_the_way(mark.used, command)
+                && thread != thread::current().id();
+            is_in_the_way.then(|| Obstacle {
+                progress: Arc::clone(&mark.progress),
+                position: mark.used,
+                command,
+                thread,
+            })
         })
     }
 
@@ -252,18 +267,15 @@ impl Marks {
         ready >> 1 == submission && (how == Use::Read || ready & 1 == 1)
     }
 
-    /// Marks a use by the open `submission`, unless another thread `is_in_the_way`.
+    /// Marks a use by the open `submission`, unless another thread is in the way.
     pub(crate) fn try_add(
         &self,
         submission: u64,
         user: User<'_>,
         how: Use,
-        is_in_the_way: impl Fn(&Progress, u64, u64) -> bool,
-    ) -> Option<Marked> {
+    ) -> Result<Marked, Obstacle> {
         let mut marks = self.lock();
-        if marks.is_taken(user.progress, how, is_in_the_way) {
-            return None;
-        }
+        marks.obstacle(user.progress, how).map_or(Ok(()), Err)?;
         let marked = marks.add(user, how);
         let is_free = marked.conflicts.as_ref().is_ok_and(|it| it.is_empty());
         if is_free && !marks.0.unborrowed {
@@ -272,7 +284,7 @@ impl Marks {
             self.ready_for
                 .store(submission << 1 | u64::from(may_write), Relaxed);
         }
-        Some(marked)
+        Ok(marked)
     }
 
     /// Marks for what work can use without borrowing it.

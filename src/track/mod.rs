@@ -20,5 +20,5 @@ mod region;
 
 pub(crate) use kept::Kept;
 pub(crate) use layout::{ALIGNMENT, PAGE, byte_size, cast_len};
-pub(crate) use marks::{Marked, Marks, Tracked, Use, User};
+pub(crate) use marks::{Marked, Marks, Obstacle, Tracked, Use, User};
 pub(crate) use region::{BufferRegion, Recycler, Region, Storage};

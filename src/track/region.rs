@@ -9,7 +9,9 @@ use super::marks::{Marks, Tracked, Use};
 use crate::admission::Payment;
 use crate::driver::Address;
 use crate::runtime::Engine;
-use crate::timeline::{Access, Kind, Point, Resource, Watcher, unissued};
+use crate::timeline::{Access, Point, Resource, Watcher};
+#[cfg(feature = "nccl")]
+use crate::timeline::{Kind, unissued};
 use crate::{Error, ErrorKind, Result};
 
 /// What a region's memory came from, and returns to.
@@ -117,8 +119,14 @@ impl Region {
                 "a graph holds the buffer; drop it and await its replays first",
             ));
         }
-        let users = self.marks.conflicts(Use::Write).unwrap_or_default();
-        if users.iter().any(|it| it.timeline.kind() == Kind::Promises) {
+        #[cfg(feature = "nccl")]
+        if self
+            .marks
+            .conflicts(Use::Write)
+            .unwrap_or_default()
+            .iter()
+            .any(|it| it.timeline.kind() == Kind::Promises)
+        {
             return Err(unissued());
         }
         let storage: Arc<dyn Storage> = match self.storage.whole() {

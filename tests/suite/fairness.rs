@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use cuda_await::{Gpu, Queue, Result};
+use cuda_await::{Gpu, Result};
 use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -39,32 +39,22 @@ async fn a_waiter_for_pinned_memory_that_keeps_coming_back_late_is_served() -> R
 }
 
 /// The rival takes the only room there is, with work that lasts as long as its hold.
-async fn assert_room_is_served(rig: &Rig, late: &Queue, rival: &Queue) -> Result<()> {
+#[tokio::test]
+async fn a_waiter_for_a_queues_room_that_keeps_coming_back_late_is_served() -> Result<()> {
+    let rig = Rig::new().await;
+    let queue = rig.queue_with_room(1).await;
     let stream = rig.stream();
     let rival = async || {
         let mut hold = None;
-        let work = rival.submit(|s| {
+        let work = queue.submit(|s| {
             hold = Some(stream.hold());
             stream.join(s)
         });
         work.await.map(|_| hold)
     };
-    let late = late.submit(|s| rig.kernels.echo(s, 1));
+    let late = queue.submit(|s| rig.kernels.echo(s, 1));
     assert_eq!(promptly(served_though_late(late, rival)).await?.await?, 1);
     Ok(())
-}
-
-#[tokio::test]
-async fn a_waiter_for_a_queues_room_that_keeps_coming_back_late_is_served() -> Result<()> {
-    let rig = Rig::new().await;
-    let queue = rig.queue_with_room(1).await;
-    assert_room_is_served(&rig, &queue, &queue).await
-}
-
-#[tokio::test]
-async fn a_waiter_for_the_devices_room_that_keeps_coming_back_late_is_served() -> Result<()> {
-    let rig = Rig::with(Gpu::builder().room(1)).await;
-    assert_room_is_served(&rig, &rig.queue, &rig.another_queue().await).await
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 use cuda_await::ErrorKind::{Busy, InvalidInput};
 use cuda_await::{Gpu, HostBuffer, Result};
 
+use futures::FutureExt;
+
 use crate::rig::*;
 
 type Pair = (HostBuffer<u32>, HostBuffer<u32>);
@@ -91,7 +93,7 @@ async fn a_capture_does_not_reuse_scratch_that_another_graph_holds() -> Result<(
         let mut lent = s.alloc_zeroed::<u32>(1)?;
         // The first poll runs the closure, which drops the buffer.
         let capture = other.capture(move |s| s.fill(&mut lent, 7));
-        assert_pending(inner.insert(Box::pin(capture)));
+        inner.insert(capture.shared()).clone().now_or_never();
         result = Some(s.alloc_zeroed::<u32>(1)?);
         Ok(())
     });

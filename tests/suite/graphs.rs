@@ -3,7 +3,7 @@
 use std::panic::AssertUnwindSafe;
 
 use cuda_await::ErrorKind::{InvalidInput, Other};
-use cuda_await::{Error, Result, Submission};
+use cuda_await::{Error, Gpu, Graph, Result, Submission};
 use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
 
@@ -198,5 +198,80 @@ async fn a_replay_does_not_wait_for_an_offloaded_closure_to_end() -> Result<()> 
     rig.queue.run(|s| s.replay(&graph)).await?;
     replayed.send(()).unwrap();
     assert_eq!(rig.queue.download(&offloaded.await.unwrap()?).await?, [11]);
+    Ok(())
+}
+
+/// Runs two closures on two threads. Each uses its own graph, waits until the other has, and then does `next`.
+async fn meet(
+    rig: &Rig,
+    next: impl Fn(&Submission, usize, &[Graph; 2]) -> Result<()> + Sync,
+) -> Result<([Result<()>; 2], [u32; 2])> {
+    let mut values = [
+        rig.queue.upload(&[0_u32]).await?,
+        rig.queue.upload(&[0]).await?,
+    ];
+    let [x, y] = &mut values;
+    let graphs = [
+        rig.queue.capture(|s| rig.kernels.add(s, x, 1, 1)).await?,
+        rig.queue.capture(|s| rig.kernels.add(s, y, 1, 1)).await?,
+    ];
+    let queues = [rig.another_queue().await, rig.another_queue().await];
+    let barrier = std::sync::Barrier::new(2);
+    let run = |side: usize| {
+        let work = queues[side].try_submit(|s| {
+            s.replay(&graphs[side])?;
+            barrier.wait();
+            next(s, side, &graphs)
+        });
+        work.map(drop)
+    };
+    let outcomes = std::thread::scope(|scope| {
+        [0, 1]
+            .map(|side| scope.spawn(move || run(side)))
+            .map(|it| it.join().unwrap())
+    });
+    Ok((
+        outcomes,
+        [
+            rig.queue.download(&values[0]).await?[0],
+            rig.queue.download(&values[1]).await?[0],
+        ],
+    ))
+}
+
+#[tokio::test]
+async fn a_closure_waits_for_another_that_has_its_graph_however_long_that_stalls() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let has_ended = std::sync::atomic::AtomicBool::new(false);
+    let met = meet(&rig, |s, side, graphs| {
+        if side == 1 {
+            s.replay(&graphs[0])?;
+            assert!(has_ended.load(std::sync::atomic::Ordering::SeqCst));
+            return Ok(());
+        }
+        for _ in 0..20 {
+            futures::executor::block_on(rig.sim().advance(std::time::Duration::from_secs(60)));
+            std::thread::yield_now();
+        }
+        has_ended.store(true, std::sync::atomic::Ordering::SeqCst);
+        Ok(())
+    });
+    let (outcomes, values) = met.await?;
+    assert_eq!(values, [2, 1]);
+    outcomes.into_iter().collect()
+}
+
+#[tokio::test]
+async fn of_two_closures_that_would_wait_for_each_other_one_fails() -> Result<()> {
+    let rig = Rig::new().await;
+    let (outcomes, values) = meet(&rig, |s, side, graphs| s.replay(&graphs[1 - side])).await?;
+    let [failed]: [_; 1] = outcomes
+        .into_iter()
+        .filter(Result::is_err)
+        .collect::<Vec<_>>()
+        .try_into()
+        .unwrap();
+    assert_error(failed, cuda_await::ErrorKind::Busy, "in the same order");
+    assert_eq!(values.iter().sum::<u32>(), 3);
     Ok(())
 }

@@ -217,23 +217,20 @@ async fn a_closure_that_holds_its_worker_is_counted_and_named() -> Result<()> {
 }
 
 #[tokio::test]
-async fn backlogs_that_cost_high_work_its_hardware_queue_give_a_warning() -> Result<()> {
+async fn a_long_exclusive_closure_gives_a_warning() -> Result<()> {
     if child_role().is_none() {
         run_child(|| (), "logging");
         return Ok(());
     }
     LazyLock::force(&LOG);
     let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = rig.high_queue().await;
-    let _hold = rig.sim().hold_all();
-    for _ in 0..7 {
-        let two = |s: &_| rig.kernels.empty(s).and(rig.kernels.empty(s));
-        drop(rig.another_queue().await.try_submit(two)?);
-    }
-    let mut waiter = rig.queue.submit(|_| Ok(()));
-    assert_pending(&mut waiter);
-    rig.sim().advance(Duration::from_secs(2)).await;
-    assert_eq!(lines_with(&["WARN", "hardware queues", "stuck=7"]), 1);
+    rig.gpu
+        .exclusive(|| std::thread::sleep(Duration::from_millis(100)))
+        .await?;
+    assert_eq!(
+        lines_with(&["WARN", "exclusive closure held every queue"]),
+        1
+    );
     Ok(())
 }
 

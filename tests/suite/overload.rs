@@ -28,18 +28,21 @@ async fn room_returns_when_the_device_finishes_not_when_a_future_drops() -> Resu
 }
 
 #[tokio::test]
-async fn the_device_bounds_all_queues_together() -> Result<()> {
+async fn the_device_bounds_all_busy_queues_together() -> Result<()> {
     let rig = Rig::with(Gpu::builder().room(3)).await;
     let others = [rig.another_queue().await, rig.another_queue().await];
-    let hold = rig.hold(&rig.queue).await;
+    let holds = join_all([&rig.queue, &others[0], &others[1]].map(|it| rig.hold(it))).await;
     drop(
         rig.queue
             .try_submit(|s| (0..3).try_for_each(|_| rig.kernels.empty(s)))?,
     );
-    assert_error(others[0].try_submit(|_| Ok(())), Full, "no room");
+    for other in &others {
+        drop(other.try_submit(|_| Ok(()))?);
+        assert_error(other.try_submit(|_| Ok(())), Full, "no room");
+    }
     let tasks = [0, 1, 0, 1].map(|index| tokio::spawn(others[index].run(|_| Ok(()))));
     eventually(4, || rig.gpu.stats().waiting).await;
-    drop(hold);
+    drop(holds);
     promptly(join_all(tasks))
         .await
         .into_iter()
@@ -82,8 +85,10 @@ async fn waiters_that_nobody_polls_hold_up_nobody() -> Result<()> {
     let rig = Rig::with(Gpu::builder().room(1).pinned_limit(512)).await;
     let other = rig.another_queue().await;
     let buffer = rig.gpu.host_buffer::<u8>(512).await?;
-    let hold = rig.hold(&rig.queue).await;
-    drop(rig.queue.try_submit(|_| Ok(()))?);
+    let hold = (
+        rig.hold_watched(&rig.queue).await,
+        rig.hold_watched(&other).await,
+    );
     let mut for_room: Vec<_> = [&rig.queue, &other]
         .repeat(150)
         .iter()

@@ -96,16 +96,6 @@ async fn loading_pauses_admission() -> Result<()> {
 }
 
 #[tokio::test]
-async fn making_a_queue_pauses_admission() -> Result<()> {
-    assert_pauses(async |rig| rig.gpu.queue().await.map(drop)).await
-}
-
-#[tokio::test]
-async fn instantiating_a_graph_pauses_admission() -> Result<()> {
-    assert_pauses(async |rig| rig.queue.capture(|s| rig.kernels.empty(s)).await.map(drop)).await
-}
-
-#[tokio::test]
 async fn a_load_that_fails_or_is_cancelled_leaves_admission_open() -> Result<()> {
     let rig = Rig::new().await;
     assert!(rig.gpu.load("not PTX").await.is_err());

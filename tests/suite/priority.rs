@@ -26,6 +26,12 @@ fn fill(rig: &Rig, queues: &[Queue], kernels: usize) -> (Vec<sim::Hold>, Vec<usi
     (holds, queues.iter().map(taken).collect())
 }
 
+async fn high_queue_in_use(rig: &Rig) -> Queue {
+    let high = rig.high_queue().await;
+    high.run(|_| Ok(())).await.unwrap();
+    high
+}
+
 async fn assert_quick(rig: &Rig, high: &Queue) -> Result<()> {
     let graph = promptly(high.capture(|s| rig.kernels.empty(s))).await?;
     assert_eq!(promptly(high.run(|s| rig.kernels.echo(s, 7))).await?, 7);
@@ -53,7 +59,7 @@ async fn eight_backlogs_hold_up_every_other_stream_and_seven_do_not() -> Result<
 async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
     for (count, backlogs) in [(0, 24), (1, 7), (2, 6), (9, 4)] {
         let rig = Rig::simulated(Gpu::builder()).await;
-        let high = join_all((0..count).map(|_| rig.high_queue())).await;
+        let high = join_all((0..count).map(|_| high_queue_in_use(&rig))).await;
         let (_holds, taken) = fill(&rig, &queues(&rig, 24).await, 4);
         assert_eq!(taken.iter().filter(|&&it| it > 1).count(), backlogs);
         for queue in &high {
@@ -64,59 +70,65 @@ async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_closure_of_two_kernels_is_a_backlog() -> Result<()> {
-    let rig = Rig::simulated(Gpu::builder()).await;
-    let high = rig.high_queue().await;
-    let all = queues(&rig, 24).await;
-    let _holds = fill(&rig, &all, 0);
-    let two = |it: &&Queue| {
-        it.try_submit(|s| rig.kernels.empty(s).and(rig.kernels.empty(s)))
-            .is_ok()
-    };
-    assert_eq!(all.iter().filter(two).count(), 7);
-    assert_quick(&rig, &high).await
-}
-
-#[tokio::test]
-async fn a_kernel_that_waits_for_another_queue_is_a_backlog_until_it_starts() -> Result<()> {
-    let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = rig.high_queue().await;
-    let all = queues(&rig, 8).await;
-    let _holds = fill(&rig, &all, 0);
-    let hold = rig.sim().hold(&rig.queue);
-    let first = launch(&rig, &rig.queue)?.fence();
-    let after = |it: &Queue| it.try_submit(|s| s.after(&first).and(rig.kernels.empty(s)));
-    assert_eq!(all.iter().filter(|it| after(it).is_ok()).count(), 7);
-    drop(hold);
-    promptly(first.clone()).await?;
-    after(&all[7]).map(drop)
+async fn a_closure_that_is_no_chain_or_waits_for_another_queue_counts_as_a_backlog() -> Result<()> {
+    for waits in [false, true] {
+        let rig = Rig::simulated(Gpu::builder().chains(false)).await;
+        let high = high_queue_in_use(&rig).await;
+        let all = queues(&rig, 8).await;
+        let _holds = (fill(&rig, &all, 0), rig.sim().hold(&rig.queue));
+        let first = launch(&rig, &rig.queue)?.fence();
+        for queue in &all[..7] {
+            drop(queue.try_submit(|s| {
+                if waits {
+                    s.after(&first)
+                } else {
+                    rig.kernels.empty(s)
+                }
+                .and(rig.kernels.empty(s))
+            })?);
+        }
+        assert_eq!(fill(&rig, &all[7..], 2).1, [1]);
+        assert_quick(&rig, &high).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]
 async fn a_queue_with_a_backlog_drains_while_another_waits() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = rig.high_queue().await;
-    let all = queues(&rig, 7).await;
-    let (holds, _) = fill(&rig, &all, 2);
-    let mut waiter = rig.queue.run(|s| rig.kernels.echo(s, 1));
+    let _high = high_queue_in_use(&rig).await;
+    let all = queues(&rig, 8).await;
+    let (holds, taken) = fill(&rig, &all, 3);
+    assert_eq!(taken, [3, 3, 3, 3, 3, 3, 3, 1]);
+    let mut waiter = all[7].submit(|s| rig.kernels.echo(s, 1));
     assert_pending(&mut waiter);
-    assert_eq!(fill(&rig, &all[..1], 100).1, [16]);
+    rig.sim().advance(Duration::from_millis(2)).await;
+    assert_eq!(fill(&rig, &all[..1], 100).1, [0]);
     // With one kernel left it has no backlog.
-    (0..17).for_each(|_| holds[0].step());
-    assert_eq!(promptly(waiter).await?, 1);
+    (0..2).for_each(|_| holds[0].step());
+    let admitted = promptly(waiter).await?;
+    drop(holds);
+    assert_eq!(admitted.await?, 1);
     Ok(())
 }
 
 #[tokio::test]
-async fn progress_wins_over_priority_where_backlogs_never_end() -> Result<()> {
-    let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = rig.high_queue().await;
-    let (_holds, _) = fill(&rig, &queues(&rig, 7).await, 2);
-    let mut waiter = rig.queue.submit(|s| rig.kernels.echo(s, 1));
-    assert_pending(&mut waiter);
-    rig.sim().advance(Duration::from_secs(2)).await;
-    let admitted = waiter.now_or_never().expect("it is admitted")?;
-    assert_eq!(promptly(admitted).await?, 1);
+async fn beside_backlogs_that_never_end_a_waiter_goes_once_its_work_ends_or_high_rests()
+-> Result<()> {
+    for does_work_end in [true, false] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let _high = high_queue_in_use(&rig).await;
+        let (holds, _) = fill(&rig, &queues(&rig, 7).await, 2);
+        let (own, _) = fill(&rig, std::slice::from_ref(&rig.queue), 1);
+        let waiter = tokio::spawn(rig.queue.submit(|_| Ok(())));
+        eventually(1, || rig.gpu.stats().waiting).await;
+        match does_work_end {
+            true => own[0].step(),
+            false => rig.sim().advance(Duration::from_secs(11)).await,
+        }
+        drop(promptly(waiter).await.unwrap()?);
+        drop(holds);
+    }
     Ok(())
 }
 
@@ -167,7 +179,8 @@ async fn high_work_passes_queues_that_hold_all_the_room() -> Result<()> {
     let all = join_all((0..4).map(|_| rig.queue_with_room(512))).await;
     let (_holds, taken) = fill(&rig, &all, 600);
     assert_eq!(taken, [512; 4]);
-    let mut normal = rig.queue.run(|s| rig.kernels.empty(s));
+    let _hold = rig.hold_watched(&rig.queue).await;
+    let mut normal = rig.queue.submit(|s| rig.kernels.empty(s));
     assert_pending(&mut normal);
     assert_quick(&rig, &high).await?;
     drop(promptly(rig.gpu.channel::<u32>(4)).await?);
@@ -180,28 +193,27 @@ async fn high_work_is_bounded_and_takes_turns_beyond_its_reserve() -> Result<()>
     let rig = Rig::simulated(Gpu::builder().room(16)).await;
     let high = rig.high_queue().await;
     let (holds, taken) = fill(&rig, std::slice::from_ref(&high), 100);
-    assert_eq!(taken, [2 + 16]);
-    let normal = rig.queue.clone();
-    let normal = tokio::spawn(async move { normal.run(|_| Ok(())).await });
+    assert_eq!(taken, [16]);
+    let _hold = rig.hold_watched(&rig.queue).await;
+    let normal = tokio::spawn(rig.queue.submit(|_| Ok(())));
     eventually(1, || rig.gpu.stats().waiting).await;
-    let more = async move {
+    let more = tokio::spawn(async move {
         loop {
             drop(high.submit(|_| Ok(())).await.unwrap());
         }
-    };
-    let more = tokio::spawn(more);
-    // The first two return to the reserve, and the third is the normal queue's. Later ones are too,
-    // if its task was too slow to take that.
+    });
+    // The normal queue came first, so the first place that is free is its own. Later ones are too, if
+    // its task was too slow to take that.
     for step in 0..12 {
         eventually(true, || {
             normal.is_finished() || rig.gpu.stats().waiting == 2
         })
         .await;
-        assert!(step > 2 || !normal.is_finished());
+        assert!(step > 1 || !normal.is_finished());
         holds[0].step();
         rig.settle().await;
     }
-    promptly(normal).await.unwrap()?;
+    drop(promptly(normal).await.unwrap()?);
     more.abort();
     Ok(())
 }
@@ -242,8 +254,9 @@ async fn random_work_on_many_queues_ends_beside_high_queues_and_loads() -> Resul
     }
     rig.assert_usable().await?;
     if rig.simulator.is_some() {
+        launch(&rig, &all[14])?.await?;
         rig.settle().await;
-        assert_eq!(fill(&rig, &all[..8], 2).1, [2, 2, 2, 2, 2, 2, 2, 0]);
+        assert_eq!(fill(&rig, &all[..8], 2).1, [2, 2, 2, 2, 2, 2, 2, 1]);
     }
     Ok(())
 }

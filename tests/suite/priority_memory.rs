@@ -54,7 +54,7 @@ async fn small_requests_and_channels_pass_those_who_wait_at_the_limit() -> Resul
         assert_eq!(rig.gpu.stats().pinned_bytes, LIMIT + 64 * KIB);
     }
     let _both: (HostBuffer<u8>, HostBuffer<u32>) = at_once(high.host_buffers((KIB, KIB)))?;
-    let _channel = promptly(rig.gpu.channel::<u32>(16)).await?;
+    let _channel = promptly(high.channel::<u32>(16)).await?;
     drop(all);
     for served in promptly(join_all(waiting)).await {
         served.unwrap()?;

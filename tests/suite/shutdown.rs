@@ -148,7 +148,8 @@ async fn a_buffer_does_not_keep_the_queue_that_uploaded_it() -> Result<()> {
     for number in 0..50 {
         kept.push(rig.another_queue().await.upload(&[number]).await?);
     }
-    eventually(before + kept.len(), || rig.sim().live_objects()).await;
+    // One more spare stream may have been made, in place of the one that `rig.queue` took.
+    eventually(true, || rig.sim().live_objects() <= before + kept.len() + 1).await;
     for (buffer, number) in kept.iter().zip(0..) {
         assert_eq!(rig.queue.download(buffer).await?, [number]);
     }

@@ -126,6 +126,11 @@ impl Driver for Cuda {
         safe_call!(cuStreamIsCapturing(stream.0 as _, &mut status)).map(|()| status != none)
     }
 
+    fn query_stream(&self, stream: StreamRef<'_>) -> Result<bool> {
+        // SAFETY: the stream is borrowed.
+        query_outcome(unsafe { sys::cuStreamQuery(stream.0 as _) } as u32)
+    }
+
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()> {
         safe_call!(cuStreamSynchronize(stream.0 as _))
     }
@@ -378,6 +383,10 @@ impl Driver for Cuda {
         drop_value();
         _ = context.check_err();
         context.record_err(earlier);
+    }
+
+    fn count_nodes(&self, capture: &Capture) -> Result<Option<usize>> {
+        graph::count_nodes(capture)
     }
 
     fn destroy_capture(&self, capture: Capture) -> Result<()> {

@@ -54,15 +54,31 @@ pub(super) struct Own {
     pub(super) probe: Event,
 }
 
+/// A context that is yet to be opened.
+pub(crate) struct Found {
+    version: i32,
+    context: ContextView,
+}
+
+impl Found {
+    pub(crate) fn context(&self) -> Context {
+        Context(self.context.view.cu_ctx() as usize)
+    }
+}
+
 impl Cuda {
     /// Blocks, and leaves the thread bound: call it on a thread made for the purpose.
-    pub(crate) fn open(source: ContextSource, pending: PendingCall) -> Result<Self> {
+    pub(crate) fn find(source: ContextSource, _pending: PendingCall) -> Result<Found> {
         let version = exit::during(Call::Finite, library::init)?;
         let context = exit::during(Call::Finite, || {
             swap_capture_mode(CaptureMode::RELAXED);
             ContextView::open(source)
         })?;
-        drop(pending);
+        Ok(Found { version, context })
+    }
+
+    /// Follows `find`, on the same thread. *Stalls.*
+    pub(crate) fn open(Found { version, context }: Found) -> Result<Self> {
         exit::during(Call::Load, || {
             let mut cuda = Self {
                 name: result::device::get_name(context.view.cu_device())?,

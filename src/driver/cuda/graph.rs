@@ -52,6 +52,15 @@ pub(super) fn last_captured(stream: StreamRef<'_>) -> Result<Node> {
     }
 }
 
+pub(super) fn count_nodes(capture: &Capture) -> Result<Option<usize>> {
+    // SAFETY: the capture is borrowed.
+    let nodes = unsafe { all_nodes(capture.0 as _) }?;
+    Ok(nodes
+        .iter()
+        .all(|&(_, kind)| kind != ALLOCATE)
+        .then_some(nodes.len()))
+}
+
 /// Uploads the graph through `stream`. The first launch of a large graph would otherwise do that,
 /// and wait for the work before it.
 pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Graph> {

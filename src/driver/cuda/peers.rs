@@ -88,7 +88,11 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn the_proof_passes_where_copies_work() {
-        let open = |()| Cuda::open(ContextSource::Ordinal(0), PendingCall::new()).unwrap();
+        let open = |()| {
+            Cuda::find(ContextSource::Ordinal(0), PendingCall::new())
+                .and_then(Cuda::open)
+                .unwrap()
+        };
         let [owner, peer] = [(); 2].map(open);
         assert!(is_direct_copy_right(&owner, &peer).unwrap());
     }

@@ -262,7 +262,7 @@ mod tests {
     /// Has a kernel, and then a copy engine, use two blocks at the host's addresses.
     fn assert_pins(way: fn(sys::CUdevice) -> Way) -> Result<()> {
         const BYTES: usize = 3 << 20;
-        let cuda = Cuda::open(ContextSource::Ordinal(0), PendingCall::new())?;
+        let cuda = Cuda::open(Cuda::find(ContextSource::Ordinal(0), PendingCall::new())?)?;
         let pinning = Pinning::new(way(cuda.cudarc().cu_device()));
         let stream = cuda.own().stream.borrow();
         let mut stalls = 0;

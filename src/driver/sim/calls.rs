@@ -108,6 +108,13 @@ impl Driver for Simulated {
         self.call("cuStreamGetId", |_| Ok(stream.0 as u64))
     }
 
+    fn query_stream(&self, stream: StreamRef<'_>) -> Result<bool> {
+        self.call("cuStreamQuery", |state| {
+            let index = state.stream(stream, None)?;
+            Ok(state.streams.all[index].pending.is_empty())
+        })
+    }
+
     /// It does not wait, as no launch by one of our threads ever does here.
     fn synchronize(&self, _stream: StreamRef<'_>) -> Result<()> {
         self.call("cuStreamSynchronize", |_| Ok(()))
@@ -541,6 +548,12 @@ impl Driver for Simulated {
             Ok(sides
                 .filter(|side| state.memory.is_pinned(side.start))
                 .collect())
+        })
+    }
+
+    fn count_nodes(&self, capture: &Capture) -> Result<Option<usize>> {
+        self.call("cuGraphGetNodes", |state| {
+            Ok(Some(state.code.graphs[&capture.0].commands.len()))
         })
     }
 

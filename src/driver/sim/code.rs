@@ -35,7 +35,9 @@ pub(super) struct Code {
     library_calls: HashMap<String, Function>,
     occupancies: OccupancyCache,
     /// The contexts in which NCCL has loaded its kernels, and those in which it has launched one.
+    #[cfg(feature = "nccl")]
     pub(super) has_nccl: HashSet<usize>,
+    #[cfg(feature = "nccl")]
     pub(super) has_run_nccl: HashSet<usize>,
 }
 

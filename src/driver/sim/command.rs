@@ -27,6 +27,7 @@ impl Step {
 }
 
 /// A kernel that talks to other ranks. It takes two steps, and waits for them in between.
+#[cfg(feature = "nccl")]
 pub(crate) trait Collective: Send + Sync {
     fn extents(&self) -> SmallVec<[Extent; 16]>;
     /// # Safety
@@ -62,6 +63,7 @@ pub(crate) enum Command {
     Fill(Extent, SmallVec<[u8; 16]>),
     /// Other code's kernel.
     Call(Arc<dyn Fn() + Send + Sync>),
+    #[cfg(feature = "nccl")]
     Collective(Arc<dyn Collective>),
     Allocate,
     Free(Address),
@@ -83,6 +85,7 @@ impl Command {
             Self::CopyRows { to, from, .. } => smallvec![from.extent, to.extent],
             Self::CopySpans { to, from, table } => smallvec![table, from, to],
             Self::Fill(to, _) => smallvec![to],
+            #[cfg(feature = "nccl")]
             Self::Collective(ref collective) => collective.extents(),
             _ => SmallVec::new(),
         }
@@ -105,8 +108,9 @@ impl Command {
             | Self::CopyRows { .. }
             | Self::CopySpans { .. }
             | Self::Fill(..)
-            | Self::Collective(_)
             | Self::Stamp(_) => 1,
+            #[cfg(feature = "nccl")]
+            Self::Collective(_) => 1,
             _ => 0,
         }
     }
@@ -173,6 +177,7 @@ impl Command {
                 }
             }
             Self::Call(call) => call(),
+            #[cfg(feature = "nccl")]
             Self::Collective(collective) => {
                 step.another.set(step.index == 0);
                 // SAFETY: the caller's promise.

@@ -31,12 +31,12 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuModuleLoadDataEx",
     "cuModuleUnload",
     "cuGraphInstantiateWithFlags",
-    "cuGraphAddKernelNode",
     "cuGreenCtxCreate",
     "cuGreenCtxDestroy",
     "ncclCommAbort",
     "ncclCommDestroy",
     "ncclCommInitRankConfig",
+    "ncclCommRevoke",
     "ncclGetUniqueId",
     "nvrtcCompileProgram",
 ];

@@ -76,6 +76,7 @@ impl State {
 
     /// Notes a violation if other code `stalls` all launches while a kernel of `context` is unfinished.
     /// If that kernel waits for a task, neither ever goes on.
+    #[cfg(feature = "nccl")]
     pub(super) fn refuse_stall(&mut self, stalls: bool, context: usize, what: &str) -> Result<()> {
         let streams = self
             .streams
@@ -183,6 +184,7 @@ impl State {
         let ready = match (command, stream.progress) {
             _ if command.is_bookkeeping() => return true,
             (Command::Wait(stream, count), _) => self.streams.all[*stream].done >= *count,
+            #[cfg(feature = "nccl")]
             (Command::Collective(collective), _) => stream.steps == 0 || collective.can_finish(),
             (_, Progress::Until(due)) => due <= Instant::now(),
             (_, progress) => progress != Progress::OnPausedClock,

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use self::cache::{Cache, Claimant, Payer, Request};
 use self::returning::{Dropped, Returning};
 use crate::admission::{Account, Payment};
-use crate::driver::{Address, StreamRef};
+use crate::driver::Address;
 use crate::encode::{Cost, Encoder};
 use crate::error::code::NOT_SUPPORTED;
 use crate::runtime::Engine;
@@ -118,7 +118,8 @@ impl DevicePool {
     }
 
     /// A stream that no queue has, and on which nothing waits for other work.
-    pub(crate) fn service(&self) -> StreamRef<'_> {
+    #[cfg(feature = "nccl")]
+    pub(crate) fn service(&self) -> crate::driver::StreamRef<'_> {
         self.service.stream()
     }
 

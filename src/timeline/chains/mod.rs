@@ -18,4 +18,4 @@ mod store;
 pub(crate) use record::Note;
 pub(super) use recorder::Recorder;
 pub(crate) use recorder::{Flushed, Refusal};
-pub(crate) use store::Store;
+pub(crate) use store::{Loan, Store};

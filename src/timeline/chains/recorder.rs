@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::kept::KeptChain;
 use super::record::{Note, Record, mix};
 use super::shelf::Shelf;
 use super::store::Store;
@@ -112,6 +113,25 @@ impl Timeline {
                 self.issue_record(recorder, &mut state, may_cut);
                 std::mem::take(&mut state.flushed)
             })
+    }
+
+    /// Makes a chain for what is recorded, if it would otherwise go one by one. The context is bound.
+    pub(crate) fn make_chain_now(&self) {
+        let Some(recorder) = &self.recorder else {
+            return;
+        };
+        let State { record, shelf, .. } = &mut *recorder.state.lock();
+        if record.is_worth_chaining()
+            && shelf.lacks(record, record.shape())
+            && let Some(chain) = recorder.store.make_now(self, record.len())
+        {
+            shelf.add(KeptChain::new(
+                chain,
+                record.len(),
+                record.shape(),
+                self.engine.now(),
+            ));
+        }
     }
 
     /// Like `flush`, for other work that comes after the open submission. That hears of it later.

@@ -74,28 +74,38 @@ impl Shelf {
         if self.refused.has(shape) {
             return Choice::default();
         }
-        if let Some(own) = self.chains.iter().position(|it| it.is_for(shape, len)) {
+        let best = self.best(record, part, shape);
+        if let Some(own) = best.filter(|&index| self.chains[index].is_for(shape, len)) {
             return Choice {
                 chain: Some(&mut self.chains[own]),
                 wants_chain: false,
             };
         }
-        let fitting = self
-            .chains
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| it.len() >= len);
-        let best = fitting
-            .map(|(index, it)| (it.cost(record, part.clone()), it.used, index))
-            .min();
-        let borrowed = best.filter(|&(cost, ..)| cost < PATCHES_PER_LAUNCH * len);
         // Closures that never repeat can still share a chain of their length.
-        let is_usual_length = borrowed.is_none() && self.missed.add(len as u64);
+        let is_usual_length = best.is_none() && self.missed.add(len as u64);
         let wants_chain = self.misses(shape, len, now) || (is_usual_length && self.asks(len, now));
         Choice {
-            chain: borrowed.map(|(.., index)| &mut self.chains[index]),
+            chain: best.map(|index| &mut self.chains[index]),
             wants_chain,
         }
+    }
+
+    fn best(&self, record: &Record, part: Range<usize>, shape: u64) -> Option<usize> {
+        let len = part.len();
+        self.chains
+            .iter()
+            .position(|it| it.is_for(shape, len))
+            .or_else(|| {
+                let fitting = self
+                    .chains
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, it)| it.len() >= len);
+                let (cost, _, index) = fitting
+                    .map(|(index, it)| (it.cost(record, part.clone()), it.used, index))
+                    .min()?;
+                (cost < PATCHES_PER_LAUNCH * len).then_some(index)
+            })
     }
 
     pub(super) fn has_own(&self, shape: u64, len: usize) -> bool {
@@ -126,6 +136,16 @@ impl Shelf {
     pub(super) fn ended(&mut self, made: Option<KeptChain>, now: Nanos) {
         self.not_before = if made.is_some() { now } else { now + STALE };
         self.chains.extend(made);
+    }
+
+    /// Whether these commands would go one by one, although a chain could be added for them.
+    pub(super) fn lacks(&self, record: &Record, shape: u64) -> bool {
+        let len = record.len();
+        !self.refused.has(shape) && self.best(record, 0..len, shape).is_none() && self.has_room(len)
+    }
+
+    pub(super) fn add(&mut self, chain: KeptChain) {
+        self.chains.push(chain);
     }
 
     pub(super) fn refuse(&mut self, shape: u64) {

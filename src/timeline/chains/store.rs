@@ -3,7 +3,8 @@
 //! The driver keeps graphs in a store of its own. To grow that, it waits for the device and stalls every
 //! launch meanwhile. It never shrinks it, and reuses the room of graphs that were destroyed. So the
 //! `Gpu` fills some of it with *blanks* when it opens, and destroys as many as it needs just before it
-//! makes a chain. Making one then holds nobody, and all chains together are bounded.
+//! makes a chain. Making one then holds nobody, and all chains together are bounded. Users' graphs borrow up to half of
+//! that room in the same way.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -27,24 +28,37 @@ pub(super) fn units(nodes: usize) -> usize {
 
 pub(crate) struct Store {
     engine: Arc<Engine>,
-    /// Locked while a chain is made or destroyed, and so only on our own threads.
+    /// Locked while a graph is made or destroyed, so a worker only ever tries to lock it.
     blanks: Mutex<Vec<Chain>>,
     /// The timelines that have asked for a chain.
     users: Mutex<Vec<Weak<Timeline>>>,
     units_in_use: AtomicUsize,
+    units_lent: AtomicUsize,
+}
+
+/// The room of a user's graph. It is dropped on one of our threads, after that graph was destroyed.
+pub(crate) struct Loan {
+    store: Arc<Store>,
+    units: usize,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.store
+            .add_blanks(&mut self.store.blanks.lock(), self.units);
+        self.store.units_lent.fetch_sub(self.units, Relaxed);
+    }
 }
 
 impl Store {
-    /// Gives none if chains are off, or the driver cannot make them. *Stalls.*
+    /// Gives none if the driver cannot make chains. *Stalls.*
     pub(crate) fn open(engine: &Arc<Engine>) -> Option<Arc<Self>> {
-        if !engine.config.chains || engine.driver().launches_block() {
-            return None;
-        }
         let store = Self {
             engine: Arc::clone(engine),
             blanks: Mutex::new(Vec::new()),
             users: Mutex::new(Vec::new()),
             units_in_use: 0.into(),
+            units_lent: 0.into(),
         };
         store.add_blanks(&mut store.blanks.lock(), UNITS);
         let is_empty = store.blanks.lock().is_empty();
@@ -59,7 +73,31 @@ impl Store {
     /// A failure only leaves less room, and commands then go one by one.
     fn add_blanks(&self, blanks: &mut Vec<Chain>, count: usize) {
         let blank = |_| self.engine.driver().create_chain(UNIT_NODES, None).ok();
-        blanks.extend((0..count).map_while(blank));
+        if self.engine.health.admitting().is_ok() {
+            blanks.extend((0..count).map_while(blank));
+        }
+    }
+
+    /// Destroys so many blanks, if there are as many.
+    fn make_room(&self, blanks: &mut Vec<Chain>, units: usize) -> Option<()> {
+        let left = blanks.len().checked_sub(units)?;
+        blanks
+            .drain(left..)
+            .for_each(|blank| _ = self.engine.driver().destroy_chain(blank));
+        Some(())
+    }
+
+    /// Makes room for a user's graph of so many `nodes`, which the caller then makes at once. It runs on
+    /// the loader thread.
+    pub(crate) fn lend(self: &Arc<Self>, nodes: usize) -> Option<Loan> {
+        let units = units(nodes) + 1;
+        (self.units_lent.load(Relaxed) + units <= UNITS / 2).then_some(())?;
+        self.make_room(&mut self.blanks.lock(), units)?;
+        self.units_lent.fetch_add(units, Relaxed);
+        Some(Loan {
+            store: Arc::clone(self),
+            units,
+        })
     }
 
     /// Has a chain of `len` nodes made for commands of this `shape`, and put on the timeline's shelf.
@@ -89,20 +127,29 @@ impl Store {
         }
         has_room().then_some(())?;
 
-        let driver = self.engine.driver();
-        let mut blanks = self.blanks.lock();
-        let left = blanks.len().checked_sub(units(len))?;
-        blanks
-            .drain(left..)
-            .for_each(|blank| _ = driver.destroy_chain(blank));
-        let Ok(chain) = driver.create_chain(len, timeline.green().map(|it| it.get())) else {
-            self.add_blanks(&mut blanks, units(len));
+        self.make_with(&mut self.blanks.lock(), timeline, len)
+    }
+
+    /// Makes a chain on this thread, unless that means waiting. It takes about as long as launching
+    /// its commands one by one. The context is bound.
+    pub(super) fn make_now(&self, timeline: &Timeline, len: usize) -> Option<Chain> {
+        self.make_with(&mut *self.blanks.try_lock()?, timeline, len)
+    }
+
+    fn make_with(&self, blanks: &mut Vec<Chain>, timeline: &Timeline, len: usize) -> Option<Chain> {
+        self.make_room(blanks, units(len))?;
+        let Ok(chain) = self
+            .engine
+            .driver()
+            .create_chain(len, timeline.green().map(|it| it.get()))
+        else {
+            self.add_blanks(blanks, units(len));
             return None;
         };
         self.units_in_use.fetch_add(units(len), Relaxed);
         let mut users = self.users.lock();
-        users.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(timeline));
-        users.push(Arc::downgrade(timeline));
+        users.retain(|it| it.strong_count() > 0 && !std::ptr::eq(it.as_ptr(), timeline));
+        users.push(timeline.progress.timeline.clone());
         Some(chain)
     }
 
@@ -131,9 +178,7 @@ impl Store {
         let mut blanks = self.blanks.lock();
         for kept in chains {
             let units = units(kept.len());
-            if self.engine.driver().destroy_chain(kept.chain).is_ok()
-                && self.engine.health.admitting().is_ok()
-            {
+            if self.engine.driver().destroy_chain(kept.chain).is_ok() {
                 self.add_blanks(&mut blanks, units);
             }
             self.units_in_use.fetch_sub(units, Relaxed);

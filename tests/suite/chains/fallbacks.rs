@@ -284,7 +284,7 @@ async fn a_kernel_that_gets_an_unloaded_ones_handle_is_not_taken_for_it() -> Res
 async fn one_setting_turns_chains_off() -> Result<()> {
     let rig = &Rig::with(Gpu::builder().chains(false)).await;
     assert_eq!(chained_when_warm(rig, |s| empties(rig, s, 5)).await?, 0);
-    assert!(rig.calls(MAKE).is_none_or(|it| it == 0));
+    assert_eq!(rig.gpu.stats().chain_bytes, 0);
     Ok(())
 }
 

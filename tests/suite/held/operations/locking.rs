@@ -41,6 +41,12 @@ pub async fn compile(step: Step) -> Result<()> {
     try_out(&step, module).await
 }
 
+pub async fn exclusive(step: Step) -> Result<()> {
+    let value = step.value();
+    ensure!(step.gpu.exclusive(move || value).await? == value);
+    Ok(())
+}
+
 pub async fn drop_last_module(step: Step) -> Result<()> {
     let module = step.spare_module.take().ok_or(Skipped)?;
     if step.one_in(3) {

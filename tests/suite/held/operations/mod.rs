@@ -151,7 +151,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "occupancy", Plain, 4, handles::occupancy;
 
     "load", LocksDriver, 1, locking::load;
-    "create_queue", LocksDriver, 64, locking::create_queue;
+    "exclusive", LocksDriver, 1, locking::exclusive;
+"create_queue", LocksDriver, 64, locking::create_queue;
     "partition", LocksDriver, 1, locking::partition;
     "grow_pinned_pool", LocksDriver, 1, locking::grow_pinned_pool;
     "capture", LocksDriver, 1, locking::capture;

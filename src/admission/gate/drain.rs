@@ -1,0 +1,140 @@
+//! Bringing the device to idleness, while each queue waits only about as long as its own work takes.
+//!
+//! First, what was in flight at the start ends. Nobody is held for that, as it may take minutes.
+//! Meanwhile each queue shows its *depth*: how long its work stays in flight. Then the deepest queues
+//! are held until they are empty, then the next deepest, and at last all. If a queue takes far longer
+//! than its depth, all are let go, and the drain starts again with that known.
+
+use super::state::{Queue, QueueId, State};
+use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
+
+/// Queues that are less deep are not told apart, and are held together.
+const SHALLOW: Nanos = MILLISECOND;
+
+/// A drain looks again after a sixteenth of the depth that it waits for, within these bounds.
+const SHORTEST_PERIOD: Nanos = 50 * MICROSECOND;
+pub(crate) const LONGEST_PERIOD: Nanos = 8 * MILLISECOND;
+
+/// A closure that has been open for this long may be waiting for the exclusive section itself. So the
+/// section no longer waits for its end, but only for what it has put on the device.
+pub(crate) const CLOSURE_PATIENCE: Nanos = 100 * MILLISECOND;
+
+/// What a drain needs to know from outside the gate.
+#[derive(Default)]
+pub(crate) struct Survey {
+    /// The queues whose closure has outlasted `CLOSURE_PATIENCE`, and has nothing on the device.
+    pub(crate) quiet: Vec<QueueId>,
+    /// For how long the oldest of other code's work has been awaited, if any is.
+    pub(crate) foreign_age: Option<Nanos>,
+}
+
+#[derive(Clone)]
+pub(super) struct Drain {
+    step: Step,
+    /// The greatest depth that any queue has shown.
+    pub(super) deepest: Nanos,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Wait {
+        since: Nanos,
+    },
+    /// The queues that are at least this deep are held, and should be empty by the deadline.
+    Hold {
+        depth: Nanos,
+        deadline: Nanos,
+    },
+}
+
+impl State {
+    /// Whether an exclusive section keeps the queue from opening a closure.
+    pub(super) fn holds(&self, queue: &Queue) -> bool {
+        let is_drained =
+            |drain: &Drain| matches!(drain.step, Step::Hold { depth, .. } if queue.depth >= depth);
+        self.pauses > 0 || self.drain.as_ref().is_some_and(is_drained)
+    }
+
+    pub(super) fn begin_drain(&mut self, now: Nanos) {
+        self.queues
+            .iter_mut()
+            .for_each(|(_, queue)| queue.depth = 0);
+        self.wait_anew(0, now);
+    }
+
+    fn wait_anew(&mut self, deepest: Nanos, now: Nanos) {
+        self.queues
+            .iter_mut()
+            .for_each(|(_, queue)| queue.awaited = queue.unfinished());
+        self.drain = Some(Drain {
+            step: Step::Wait { since: now },
+            deepest,
+        });
+    }
+
+    /// Goes on as far as it can, and returns when to call again. With `None`, the device is idle and
+    /// every queue is held.
+    pub(super) fn advance_drain(&mut self, survey: &Survey, now: Nanos) -> Option<Nanos> {
+        let is_busy = |id, queue: &Queue| {
+            queue.in_flight > 0 || (queue.open.is_some() && !survey.quiet.contains(&id))
+        };
+        for (_, queue) in self
+            .queues
+            .iter_mut()
+            .filter(|(id, queue)| is_busy(*id, queue))
+        {
+            queue.depth = queue.depth.max(now.saturating_sub(queue.moved));
+        }
+        loop {
+            let Drain { step, deepest } = self.drain.clone().expect("a drain has begun");
+            let is_awaited = |queue: &Queue| match step {
+                Step::Wait { .. } => queue.awaited > 0,
+                Step::Hold { depth, .. } => queue.depth >= depth,
+            };
+            let awaited = self
+                .queues
+                .iter()
+                .filter(|(id, queue)| is_busy(*id, queue) && is_awaited(queue));
+            // Other code's work cannot be held back, so only what was there at the start is awaited.
+            let foreign = survey
+                .foreign_age
+                .filter(|&age| matches!(step, Step::Wait { since } if age + since >= now));
+            match (
+                step,
+                awaited.map(|(_, queue)| queue.depth).chain(foreign).min(),
+            ) {
+                (Step::Hold { deadline, .. }, Some(_)) if now > deadline => {
+                    self.wait_anew(deepest, now)
+                }
+                (_, Some(depth)) => {
+                    return Some((depth / 16).clamp(SHORTEST_PERIOD, LONGEST_PERIOD));
+                }
+                (Step::Hold { depth: 0, .. }, None) => return None,
+                (_, None) => self.hold_deepest(deepest, now),
+            }
+        }
+    }
+
+    fn hold_deepest(&mut self, deepest: Nanos, now: Nanos) {
+        let held_from = match self.drain {
+            Some(Drain {
+                step: Step::Hold { depth, .. },
+                ..
+            }) => depth,
+            _ => Nanos::MAX,
+        };
+        let depths = self.queues.iter().map(|(_, queue)| queue.depth);
+        let next = depths.filter(|&depth| depth < held_from).max().unwrap_or(0);
+        let step = Step::Hold {
+            depth: if next < SHALLOW { 0 } else { next / 2 },
+            deadline: now + 2 * (next + SHALLOW),
+        };
+        self.drain = Some(Drain { step, deepest });
+    }
+
+    /// Whether a worker's closure is open, and may soon end.
+    pub(super) fn has_closure_on_worker(&self, now: Nanos) -> bool {
+        let mut open = self.queues.iter().filter_map(|(_, queue)| queue.open);
+        open.any(|closure| closure.is_on_worker && now < closure.since + CLOSURE_PATIENCE)
+    }
+}

@@ -1,0 +1,237 @@
+//! The gate: the one place that says whether a closure may open, for all `Gpu`s of a context.
+//!
+//! It is one [`State`] under one lock. `rule` decides who goes next from that state alone, and `drain`
+//! empties the device for an exclusive [`Section`]. This file has the lock, and the waking.
+//!
+//! The gate never hands anything to a waiter. After each change it asks the rule which waiting queues
+//! could now go, unlocks, and has their lines look again. The first waiter of such a line then asks
+//! for itself, inside its own `poll`.
+
+mod drain;
+mod rule;
+mod section;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{self, Arc, PoisonError, Weak};
+
+use smallvec::SmallVec;
+
+pub(crate) use self::drain::{CLOSURE_PATIENCE, LONGEST_PERIOD, Survey};
+pub(crate) use self::rule::{IN_USE, MOST_PLACES, Verdict};
+pub(crate) use self::section::{Section, Tenant};
+use self::state::State;
+pub(crate) use self::state::{Class, Limits, Load, QueueId};
+use crate::driver::Context;
+use crate::runtime::{Engine, Recheck, Schedule};
+use crate::sync::{Mutex, Nanos};
+
+/// The gate of each context that has an open `Gpu`.
+static GATES: sync::Mutex<Vec<(Context, Weak<Gate>)>> = sync::Mutex::new(Vec::new());
+
+pub(crate) struct Gate {
+    /// That of the context's first `Gpu`.
+    clock: Arc<Schedule>,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    state: State,
+    /// The line of each queue, by its id.
+    lines: Vec<Option<Weak<dyn Recheck>>>,
+    tenants: Vec<Weak<dyn Tenant>>,
+}
+
+/// One `Gpu`'s hold on its context's gate.
+pub(crate) struct GpuGate {
+    pub(super) engine: Arc<Engine>,
+    pub(crate) gate: Arc<Gate>,
+    pub(super) device_room: usize,
+}
+
+impl GpuGate {
+    pub(crate) fn new(engine: &Arc<Engine>, device_room: usize) -> Arc<Self> {
+        let context = engine.driver().context();
+        let mut gates = GATES.lock().unwrap_or_else(PoisonError::into_inner);
+        gates.retain(|(_, gate)| gate.strong_count() > 0);
+        let gate = find(&gates, context).unwrap_or_else(|| {
+            let gate = Gate::new(engine);
+            gates.push((context, Arc::downgrade(&gate)));
+            gate
+        });
+        Arc::new(Self {
+            engine: Arc::clone(engine),
+            gate,
+            device_room,
+        })
+    }
+
+    /// One with a gate that nothing else shares.
+    pub(crate) fn apart(engine: &Arc<Engine>, device_room: usize) -> Arc<Self> {
+        Arc::new(Self {
+            engine: Arc::clone(engine),
+            gate: Gate::new(engine),
+            device_room,
+        })
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+}
+
+fn find(gates: &[(Context, Weak<Gate>)], context: Context) -> Option<Arc<Gate>> {
+    gates
+        .iter()
+        .filter(|(its, _)| *its == context)
+        .find_map(|(_, gate)| gate.upgrade())
+}
+
+/// What a closure learns as it is let in.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass {
+    /// Hardware queues are scarce, so its commands should go as one chain even if that must be made first.
+    pub(crate) needs_chain: bool,
+}
+
+impl Gate {
+    fn new(engine: &Arc<Engine>) -> Arc<Self> {
+        let inner = Inner {
+            state: State::new(engine.driver().hardware_queues()),
+            lines: Vec::new(),
+            tenants: Vec::new(),
+        };
+        Arc::new(Self {
+            clock: Arc::clone(&engine.schedule),
+            inner: Mutex::new(inner),
+        })
+    }
+
+    pub(crate) fn of(context: Context) -> Option<Arc<Self>> {
+        find(
+            &GATES.lock().unwrap_or_else(PoisonError::into_inner),
+            context,
+        )
+    }
+
+    /// Whether no closure is open or in flight in the whole context.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.inner.lock().state.places == 0
+    }
+
+    pub(super) fn now(&self) -> Nanos {
+        self.clock.now()
+    }
+
+    pub(super) fn add(&self, limits: Limits) -> QueueId {
+        self.inner.lock().state.add(limits)
+    }
+
+    pub(super) fn set_line(&self, id: QueueId, line: Weak<dyn Recheck>) {
+        let lines = &mut self.inner.lock().lines;
+        if lines.len() <= id {
+            lines.resize(id + 1, None);
+        }
+        lines[id] = Some(line);
+    }
+
+    pub(super) fn set_class(&self, id: QueueId, class: Class) {
+        self.inner.lock().state.queues[id].limits.class = class;
+    }
+
+    pub(super) fn remove(&self, id: QueueId) {
+        let mut inner = self.inner.lock();
+        inner.state.remove(id);
+        inner.lines[id] = None;
+    }
+
+    /// Whether a closure that `asked` for places may open. If it may and `opens`, it has. If it may not,
+    /// the queue's line is rechecked once it may.
+    pub(super) fn ask(&self, id: QueueId, asked: usize, opens: bool) -> Result<Pass, Verdict> {
+        let now = self.now();
+        let state = &mut self.inner.lock().state;
+        match state.verdict(id, asked, now) {
+            Verdict::Go if opens => state.open(id, now),
+            Verdict::Go => {}
+            verdict => {
+                state.refuse(id, asked, verdict != Verdict::WaitForOwnWork);
+                return Err(verdict);
+            }
+        }
+        Ok(Pass {
+            needs_chain: state.needs_chain(id, now),
+        })
+    }
+
+    pub(super) fn would_admit(&self, id: QueueId, asked: usize) -> bool {
+        self.inner.lock().state.verdict(id, asked, self.now()) == Verdict::Go
+    }
+
+    /// The queue has no waiters any more. The caller must `wake`.
+    pub(super) fn withdraw(&self, id: QueueId) {
+        self.inner.lock().state.withdraw(id);
+    }
+
+    pub(super) fn move_off_worker(&self, id: QueueId) {
+        if let Some(closure) = &mut self.inner.lock().state.queues[id].open {
+            closure.is_on_worker = false;
+        }
+    }
+
+    /// Ends the open closure. Returns whether the queue's next would have to wait, and whether the caller
+    /// must `wake`.
+    pub(super) fn close(&self, id: QueueId, load: Option<Load>) -> (bool, bool) {
+        let now = load.map_or_else(|| self.now(), |load| load.submitted);
+        let state = &mut self.inner.lock().state;
+        state.close(id, load, now);
+        (
+            state.verdict(id, 0, now) != Verdict::Go,
+            !state.waiting.is_empty(),
+        )
+    }
+
+    /// Returns whether the caller must `wake`, and recheck the queue's own line.
+    pub(super) fn finish(&self, id: QueueId, load: Load) -> bool {
+        let now = self.now();
+        let state = &mut self.inner.lock().state;
+        state.finish(id, load, now);
+        state.queues[id].refused.is_some() || !state.waiting.is_empty()
+    }
+
+    /// The places that a queue has in use, with one for an open closure.
+    pub(super) fn places(&self, id: QueueId) -> usize {
+        let queue = &self.inner.lock().state.queues[id];
+        queue.places + usize::from(queue.open.is_some())
+    }
+
+    /// For how long the queue's closure has been open.
+    pub(super) fn open_for(&self, id: QueueId) -> Option<Nanos> {
+        let open = self.inner.lock().state.queues[id].open?;
+        Some(self.now().saturating_sub(open.since))
+    }
+
+    /// Has the line of each waiting queue that could now go look again. No lock is held.
+    pub(super) fn wake(&self) {
+        let now = self.now();
+        let inner = self.inner.lock();
+        let ready = inner
+            .state
+            .decide(None, now)
+            .filter(|&(_, verdict)| verdict == Verdict::Go);
+        let lines: SmallVec<[_; 8]> = ready
+            .filter_map(|(id, _)| inner.lines[id].clone())
+            .collect();
+        drop(inner);
+        lines
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(Recheck::recheck);
+    }
+}
+
+impl Recheck for Gate {
+    fn recheck(self: Arc<Self>) {
+        self.wake();
+    }
+}

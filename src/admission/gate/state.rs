@@ -1,0 +1,214 @@
+//! All that the gate knows, and how opening, committing and finishing a closure change it.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::drain::Drain;
+use crate::sync::Nanos;
+
+pub(crate) type QueueId = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Class {
+    Normal,
+    High,
+    /// The crate's own small work. It goes as `High` work does, but nothing is kept free for it.
+    Service,
+}
+
+/// What a queue was made with.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) class: Class,
+    /// The places that it may have in use.
+    pub(crate) room: usize,
+    /// The places that the whole context may have in use, by the setting of the queue's `Gpu`.
+    pub(crate) device_room: usize,
+}
+
+/// What one submission counts for until it has finished.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub(crate) places: usize,
+    /// Its part of the context's places, which is capped for an offloaded closure.
+    pub(crate) device_places: usize,
+    /// One of its commands may wait long: for another of them, or for another queue.
+    pub(crate) is_backlog: bool,
+    pub(crate) submitted: Nanos,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OpenClosure {
+    pub(super) since: Nanos,
+    pub(super) is_on_worker: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Queue {
+    pub(super) limits: Limits,
+    pub(super) open: Option<OpenClosure>,
+    pub(super) places: usize,
+    device_places: usize,
+    /// Its submissions in flight, and those of them that are a backlog by themselves.
+    pub(super) in_flight: usize,
+    backlogs_in_flight: usize,
+    /// Since when it has had a backlog, if it is a normal queue that has one.
+    pub(super) backlog_since: Option<Nanos>,
+    /// When it last became busy, or finished something.
+    pub(super) moved: Nanos,
+    /// The recent time from one submission's end to the next, while it was busy.
+    pub(super) pace: Nanos,
+    /// The longest that its work has stayed in flight since the drain began.
+    pub(super) depth: Nanos,
+    /// How many more of its closures the drain waits for before it holds any queue.
+    pub(super) awaited: usize,
+    /// The places that its first waiter asked for, if the gate has refused that waiter.
+    pub(super) refused: Option<usize>,
+}
+
+impl Queue {
+    /// Its closures that are open or in flight.
+    pub(super) fn unfinished(&self) -> usize {
+        self.in_flight + usize::from(self.open.is_some())
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct State {
+    pub(super) hardware_queues: usize,
+    pub(super) queues: Slab<Queue>,
+    /// The places in use in the whole context. An open closure counts as one.
+    pub(super) places: usize,
+    pub(super) open_closures: usize,
+    /// The normal queues that have a backlog.
+    pub(super) backlogs: usize,
+    /// The `High` queues that have been used, each with when it last was.
+    pub(super) urgent: Vec<(QueueId, Nanos)>,
+    /// The queues that wait for something that all share, in order of arrival.
+    pub(super) waiting: VecDeque<QueueId>,
+    pub(super) drain: Option<Drain>,
+    /// The exclusive sections that hold every queue without a drain.
+    pub(super) pauses: usize,
+}
+
+impl State {
+    pub(super) fn new(hardware_queues: usize) -> Self {
+        Self {
+            hardware_queues,
+            queues: Slab::new(),
+            places: 0,
+            open_closures: 0,
+            backlogs: 0,
+            urgent: Vec::new(),
+            waiting: VecDeque::new(),
+            drain: None,
+            pauses: 0,
+        }
+    }
+
+    pub(super) fn add(&mut self, limits: Limits) -> QueueId {
+        // A program that makes a queue for each request would otherwise keep a drain from ending.
+        let depth = self.drain.as_ref().map_or(0, |drain| drain.deepest);
+        self.queues.insert(Queue {
+            limits,
+            open: None,
+            places: 0,
+            device_places: 0,
+            in_flight: 0,
+            backlogs_in_flight: 0,
+            backlog_since: None,
+            moved: 0,
+            pace: 0,
+            depth,
+            awaited: 0,
+            refused: None,
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: QueueId) {
+        self.withdraw(id);
+        self.urgent.retain(|&(other, _)| other != id);
+        let queue = self.queues.remove(id);
+        self.places -= queue.device_places;
+        self.backlogs -= usize::from(queue.backlog_since.is_some());
+    }
+
+    /// Notes that a queue's first waiter was refused. It joins `waiting` if it lacks what `is_shared`.
+    pub(super) fn refuse(&mut self, id: QueueId, asked: usize, is_shared: bool) {
+        self.queues[id].refused = Some(asked);
+        if is_shared && !self.waiting.contains(&id) {
+            self.waiting.push_back(id);
+        }
+    }
+
+    /// The queue no longer waits.
+    pub(super) fn withdraw(&mut self, id: QueueId) {
+        if self.queues[id].refused.take().is_some() {
+            self.waiting.retain(|&other| other != id);
+        }
+    }
+
+    pub(super) fn open(&mut self, id: QueueId, now: Nanos) {
+        self.withdraw(id);
+        self.places += 1;
+        self.open_closures += 1;
+        let queue = &mut self.queues[id];
+        if queue.in_flight == 0 {
+            queue.moved = now;
+        }
+        queue.open = Some(OpenClosure {
+            since: now,
+            is_on_worker: true,
+        });
+        if queue.limits.class == Class::High {
+            self.urgent.retain(|&(other, _)| other != id);
+            self.urgent.push((id, now));
+        }
+        self.count_backlog(id, now);
+    }
+
+    /// The open closure has ended, and left this `load` on the device, or nothing.
+    pub(super) fn close(&mut self, id: QueueId, load: Option<Load>, now: Nanos) {
+        self.places -= 1;
+        self.open_closures -= 1;
+        let queue = &mut self.queues[id];
+        queue.open = None;
+        if let Some(load) = load {
+            self.places += load.device_places;
+            queue.device_places += load.device_places;
+            queue.places += load.places;
+            queue.in_flight += 1;
+            queue.backlogs_in_flight += usize::from(load.is_backlog);
+        }
+        queue.awaited = queue.awaited.min(queue.in_flight);
+        self.count_backlog(id, now);
+    }
+
+    /// The queue's oldest submission has ended.
+    pub(super) fn finish(&mut self, id: QueueId, load: Load, now: Nanos) {
+        self.places -= load.device_places;
+        let queue = &mut self.queues[id];
+        queue.device_places -= load.device_places;
+        queue.places -= load.places;
+        queue.in_flight -= 1;
+        queue.backlogs_in_flight -= usize::from(load.is_backlog);
+        queue.awaited = queue.awaited.saturating_sub(1);
+        queue.pace = (3 * queue.pace + now.saturating_sub(queue.moved)) / 4;
+        queue.moved = now;
+        if let Some(drain) = &mut self.drain {
+            queue.depth = queue.depth.max(now.saturating_sub(load.submitted));
+            drain.deepest = drain.deepest.max(queue.depth);
+        }
+        self.count_backlog(id, now);
+    }
+
+    fn count_backlog(&mut self, id: QueueId, now: Nanos) {
+        let queue = &mut self.queues[id];
+        let has_one = queue.limits.class == Class::Normal
+            && (queue.unfinished() > 1 || queue.backlogs_in_flight > 0);
+        self.backlogs =
+            self.backlogs + usize::from(has_one) - usize::from(queue.backlog_since.is_some());
+        queue.backlog_since = has_one.then(|| queue.backlog_since.unwrap_or(now));
+    }
+}

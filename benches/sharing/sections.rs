@@ -113,6 +113,8 @@ pub async fn second_gpu(rig: &Rig) -> Result<Vec<Figure>> {
 
 pub async fn library_handle(rig: &Rig) -> Result<Vec<Figure>> {
     let stream = rig.gpu.context()?.new_stream()?;
+    // The first handle also reads the library from disk.
+    drop(CudaBlas::new(stream.clone())?);
     let make_and_drop = rig.gpu.exclusive(|| CudaBlas::new(stream).map(drop));
-    beside_long_kernel(rig, 400.0, async { Ok(make_and_drop.await??) }).await
+    beside_long_kernel(rig, 100.0, async { Ok(make_and_drop.await??) }).await
 }

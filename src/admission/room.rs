@@ -71,7 +71,8 @@ impl Supply for Turns {
     }
 
     fn ready(&mut self, asked: usize, line: &Arc<Line<Self>>) -> bool {
-        self.ask(asked, line, false).is_some()
+        // One that only waited for the turn will most likely pass, and asks for itself anyway.
+        !self.is_taken && (!self.is_refused || self.ask(asked, line, false).is_some())
     }
 
     fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<Pass> {
@@ -238,9 +239,8 @@ impl Turn {
         self.is_offloaded
     }
 
-    /// Ends the closure with a submission of so many `places`. It `is_backlog` if one of its commands may
-    /// wait long for other work.
-    pub(crate) fn charge(&mut self, places: usize, is_backlog: bool) -> Charge {
+    /// Ends the closure with a submission of so many `places`.
+    pub(crate) fn charge(&mut self, places: usize) -> Charge {
         let GpuGate {
             gate, device_room, ..
         } = &*self.room.device;
@@ -253,7 +253,7 @@ impl Turn {
         let load = Some(Load {
             places,
             device_places: places.min(most),
-            is_backlog,
+
             submitted: gate.now(),
         });
         let (fills_queue, must_wake) = gate.close(self.room.id, load);

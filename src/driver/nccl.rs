@@ -117,9 +117,6 @@ pub(crate) trait Rank: Send {
     fn finalize(&mut self) -> Result<()>;
     /// Follows `finalize`. *Stalls*, and first waits for the other ranks of this host to do the same.
     fn destroy(self: Box<Self>) -> Result<()>;
-    /// Makes its kernels end, whatever they have, and enqueues no more. Returns whether this NCCL could do
-    /// that by itself. *Blocks.*
-    fn revoke(&mut self) -> bool;
-    /// Like `revoke`, but it always can, and it also frees the rank's memory. *Stalls.*
+    /// Makes its kernels end, whatever they have, and enqueues no more. *Stalls.*
     fn abort(self: Box<Self>) -> Result<()>;
 }

@@ -142,7 +142,7 @@ impl Encoder {
             return self.discard("rejected");
         }
         self.cost.take();
-        self.taken.take();
+        self.places.take();
         for (resource, how) in captured.uses() {
             self.hold_unordered(Arc::clone(resource), how);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::encoder::Encoder;
 use super::operand::Operand;
-use super::traffic::{BULK, Traffic};
+use super::traffic::Traffic;
 use crate::driver::{Command, Function, Params};
 use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
@@ -35,7 +35,7 @@ impl Encoder {
                 ));
             }
             let cost = Cost::moving(to.bytes);
-            let cost = if to.bytes < BULK { cost } else { cost.long() };
+
             // SAFETY: the submission holds both ranges, which have the same size.
             let copy = |route| unsafe {
                 self.issue(

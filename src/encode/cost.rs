@@ -5,7 +5,7 @@
 
 use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Function, Graph, LaunchConfig, Params};
-use crate::timeline::Flushed;
+
 use crate::{Error, Result};
 
 const PLACE_BYTES: usize = 4096;
@@ -37,10 +37,6 @@ pub(crate) struct Cost {
     unforeseen: usize,
     /// Equal for work that should take equally long.
     pub(super) kind: u64,
-    /// It may run for long, as any kernel may.
-    pub(super) is_long: bool,
-    /// Something waits behind a command that may.
-    pub(super) is_backlog: bool,
 }
 
 impl Cost {
@@ -56,7 +52,7 @@ impl Cost {
 
     pub(super) fn launch(function: &Function, config: &LaunchConfig, params: &Params) -> Self {
         let kind = function.raw as u64 ^ size_class(config.blocks(), SMALL_GRID).rotate_left(48);
-        Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind).long()
+        Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind)
     }
 
     /// Inline memory that brings a closure's total from `before` to `after` bytes.
@@ -65,14 +61,6 @@ impl Cost {
             after / INLINE_BYTES_PER_PLACE - before / INLINE_BYTES_PER_PLACE,
             0,
         )
-    }
-
-    pub(super) fn of_flushed(flushed: &Flushed) -> Self {
-        Self {
-            is_long: flushed.is_long,
-            is_backlog: flushed.is_backlog,
-            ..Self::new(flushed.places, 0)
-        }
     }
 
     /// Like `plus`, for places that stand for no command.
@@ -91,15 +79,7 @@ impl Cost {
     /// such as a library's memset, may take two.
     pub(super) fn replay(graph: &Graph, own_copies: usize, kind: u64) -> Self {
         let others = (graph.nodes - graph.kernels).saturating_sub(own_copies);
-        Self {
-            is_backlog: graph.nodes > 1,
-            ..Self::new(1 + graph.nodes / 2048 + 2 * others, kind).long()
-        }
-    }
-
-    pub(crate) fn long(mut self) -> Self {
-        self.is_long = true;
-        self
+        Self::new(1 + graph.nodes / 2048 + 2 * others, kind)
     }
 
     /// The driver uploads a graph again if its priority has changed.
@@ -129,10 +109,6 @@ impl Cost {
             places: self.places + command.places,
             unforeseen: self.unforeseen + command.unforeseen,
             kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
-            is_long: self.is_long || command.is_long,
-            is_backlog: self.is_backlog
-                || command.is_backlog
-                || (self.is_long && command.places > 0),
         }
     }
 

@@ -38,8 +38,8 @@ pub(crate) struct Encoder {
     pub(super) mode: Mode,
     /// That of its commands one by one, which is what limits it.
     pub(super) cost: Cell<Cost>,
-    /// What the driver has really been given, which is what it is charged.
-    pub(super) taken: Cell<Cost>,
+    /// The places that it has really taken in the driver, which is what it is charged.
+    pub(super) places: Cell<usize>,
     pub(super) inline_bytes: Cell<usize>,
     /// The timeline's record may have commands.
     pub(super) has_recorded: Cell<bool>,
@@ -77,6 +77,19 @@ pub(super) enum Mode {
     Closed,
 }
 
+/// Each thread takes a long run of ids at a time, so that threads share no counter for each submission.
+fn new_id() -> u64 {
+    const RUN: u64 = 1 << 20;
+    static TAKEN: AtomicU64 = AtomicU64::new(RUN);
+    thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
+    let id = match NEXT.get() {
+        next if next.is_multiple_of(RUN) => TAKEN.fetch_add(RUN, Relaxed),
+        next => next,
+    };
+    NEXT.set(id + 1);
+    id
+}
+
 impl Encoder {
     pub(crate) fn live(timeline: &Arc<Timeline>, turn: Turn, trace: Trace) -> Result<Self> {
         let refused_from = turn.refused_from;
@@ -99,7 +112,6 @@ impl Encoder {
     }
 
     fn open(timeline: &Arc<Timeline>, mode: Mode, mut trace: Trace) -> Result<Self> {
-        static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let engine = timeline.engine();
         let driver = &**timeline.engine().driver();
         let opened = engine.now();
@@ -112,13 +124,13 @@ impl Encoder {
         Ok(Self {
             timeline: Arc::clone(timeline),
             position,
-            id: LAST_ID.fetch_add(1, Relaxed) + 1,
+            id: new_id(),
             modules: RefCell::default(),
             event: Some(event),
             recorded: Cell::new(false),
             mode,
             cost: Cell::default(),
-            taken: Cell::default(),
+            places: Cell::new(0),
             inline_bytes: Cell::new(0),
             has_recorded: Cell::new(false),
             newest: Cell::new(0),
@@ -278,7 +290,7 @@ impl Encoder {
         if self.engine().health.in_flight() > 1 {
             Coop::charge_time(now - self.opened);
         }
-        let taken = self.taken.get();
+
         let mut mode = std::mem::replace(&mut self.mode, Mode::Closed);
         self.timeline.commit(InFlight {
             event: self.event.take().expect("the submission is open"),
@@ -286,11 +298,7 @@ impl Encoder {
             held: self.held.take(),
             sources,
             charge: match &mut mode {
-                // A wait for another timeline blocks a hardware queue too.
-                Mode::Live(turn) => turn.charge(
-                    taken.places,
-                    taken.is_backlog || !self.waited.borrow().is_empty(),
-                ),
+                Mode::Live(turn) => turn.charge(self.places.get()),
                 _ => Charge::default(),
             },
             kind: self.cost.get().kind,

@@ -32,13 +32,17 @@ impl Encoder {
     pub(crate) fn count(&self, command: Cost) -> Result<()> {
         self.flush()?;
         self.foresee(command)?;
-        self.taken.set(self.taken.get().plus(command));
+        self.charge(command.places);
         Ok(())
     }
 
     /// Charges a place for memory that came from the driver, and not from the cache.
     pub(crate) fn charge_allocation(&self) {
-        self.taken.set(self.taken.get().plus_places(Cost::plain(0)));
+        self.charge(1);
+    }
+
+    fn charge(&self, places: usize) {
+        self.places.set(self.places.get() + places);
     }
 
     /// Counts pinned memory that the closure takes without waiting.
@@ -46,14 +50,14 @@ impl Encoder {
         let before = self.inline_bytes.get();
         let cost = Cost::inline_memory(before, before + bytes);
         self.set_cost(self.cost.get().plus_places(cost))?;
-        self.taken.set(self.taken.get().plus_places(cost));
+        self.charge(cost.places);
         self.inline_bytes.set(before + bytes);
         Ok(())
     }
 
     /// Counts one command for other code's `call`, however many guards that takes.
     pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.count(Cost::plain(0).long())?;
+        self.count(Cost::plain(0))?;
         let before = self.in_call.replace(true);
         let called = call();
         self.in_call.set(before);
@@ -62,7 +66,7 @@ impl Encoder {
 
     /// Counts the foreign call that a guard stands for, unless that has been counted.
     pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
-        let cost = Cost::moving(bytes).long();
+        let cost = Cost::moving(bytes);
         self.count(if self.in_call.get() {
             cost.only_kind()
         } else {
@@ -109,7 +113,7 @@ impl Encoder {
         let note = Note {
             name,
             places: cost.places,
-            is_long: cost.is_long,
+
             initialises: target == Some(self.newest.take()),
         };
         self.has_recorded.set(true);
@@ -176,8 +180,7 @@ impl Encoder {
         let flushed = self
             .timeline
             .flush(|commands| !needs_chain && may_cut(commands));
-        self.taken
-            .set(self.taken.get().plus(Cost::of_flushed(&flushed)));
+        self.charge(flushed.places);
         let Some(Refusal {
             error,
             left_uninitialised,

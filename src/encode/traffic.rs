@@ -23,7 +23,7 @@ use crate::{Priority, Result};
 
 /// The bytes in flight that make an engine busy. That is one piece of a transfer, and takes about
 /// as long as a copy by kernel.
-pub(super) const BULK: usize = 1 << 20;
+const BULK: usize = 1 << 20;
 /// A smaller copy is done before the next can be enqueued, so it is not worth counting.
 const SMALLEST_COUNTED: usize = 64 << 10;
 

@@ -181,7 +181,7 @@ impl Shared {
     fn enqueue_group(&self, encoder: &Encoder, group: &[Exchange]) -> Result<()> {
         let bytes = group.iter().map(|it| it.from.bytes as u64).sum();
         // SAFETY: the submission holds the memory, and its timeline the stream.
-        encoder.enqueue(Cost::plain(bytes).long(), |_, stream| unsafe {
+        encoder.enqueue(Cost::plain(bytes), |_, stream| unsafe {
             self.issue(group, stream)
         })
     }

@@ -216,7 +216,7 @@ impl Shared {
     /// Returns once NCCL enqueues no more, on this thread or another. The verdicts have failed. Blocks.
     pub(super) fn abort(&self) {
         let mut library = self.library();
-        let Some(mut rank) = library.take() else {
+        let Some(rank) = library.take() else {
             return;
         };
         let receipts = std::mem::take(&mut self.state.lock().receipts);
@@ -224,11 +224,8 @@ impl Shared {
             .iter()
             .flat_map(|(_, receipt)| receipt)
             .for_each(Receipt::clear);
-        let has_joined = self.state.lock().passed > 0;
-        if has_joined && self.engine().health.admitting().is_ok() && rank.revoke() {
-            return self.queue.0.loader.unload(|_| rank.abort());
-        }
-        // The device cannot be drained first, as only this call ends the rank's kernels.
+        // The device cannot be drained first, as only this call ends the rank's kernels. `ncclCommRevoke`
+        // would end them too, but it stalls just as long.
         let room = self.queue.timeline().room().device();
         if let Err(error) = room.paused(|| rank.abort()) {
             self.engine().report(error);

@@ -33,7 +33,7 @@ mod trace;
 mod usage;
 mod watch;
 
-pub(crate) use chains::{Flushed, Loan, Note, Refusal};
+pub(crate) use chains::{Loan, Note, Refusal};
 pub(crate) use completion::Completion;
 
 pub(crate) use green::SharedGreen;

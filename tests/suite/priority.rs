@@ -56,7 +56,7 @@ async fn eight_backlogs_hold_up_every_other_stream_and_seven_do_not() -> Result<
 }
 
 #[tokio::test]
-async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
+async fn a_hardware_queue_is_kept_for_each_high_queue_in_use() -> Result<()> {
     for (count, backlogs) in [(0, 24), (1, 7), (2, 6), (9, 4)] {
         let rig = Rig::simulated(Gpu::builder()).await;
         let high = join_all((0..count).map(|_| high_queue_in_use(&rig))).await;
@@ -70,45 +70,37 @@ async fn a_hardware_queue_is_kept_for_each_high_queue() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_closure_that_is_no_chain_or_waits_for_another_queue_counts_as_a_backlog() -> Result<()> {
-    for waits in [false, true] {
-        let rig = Rig::simulated(Gpu::builder().chains(false)).await;
-        let high = high_queue_in_use(&rig).await;
-        let all = queues(&rig, 8).await;
-        let _holds = (fill(&rig, &all, 0), rig.sim().hold(&rig.queue));
-        let first = launch(&rig, &rig.queue)?.fence();
-        for queue in &all[..7] {
-            drop(queue.try_submit(|s| {
-                if waits {
-                    s.after(&first)
-                } else {
-                    rig.kernels.empty(s)
-                }
-                .and(rig.kernels.empty(s))
-            })?);
-        }
-        assert_eq!(fill(&rig, &all[7..], 2).1, [1]);
-        assert_quick(&rig, &high).await?;
-    }
+async fn no_backlog_grows_while_more_queues_are_busy_than_there_are_hardware_queues() -> Result<()>
+{
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let _high = high_queue_in_use(&rig).await;
+    let all = queues(&rig, 8).await;
+    let (holds, _) = fill(&rig, &all, 1);
+    let mut waiter = all[0].submit(|s| rig.kernels.echo(s, 1));
+    assert_pending(&mut waiter);
+    holds[7].step();
+    rig.settle().await;
+    let admitted = promptly(waiter).await?;
+    drop(holds);
+    assert_eq!(admitted.await?, 1);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_queue_with_a_backlog_drains_while_another_waits() -> Result<()> {
-    let rig = Rig::simulated(Gpu::builder()).await;
-    let _high = high_queue_in_use(&rig).await;
-    let all = queues(&rig, 8).await;
-    let (holds, taken) = fill(&rig, &all, 3);
-    assert_eq!(taken, [3, 3, 3, 3, 3, 3, 3, 1]);
-    let mut waiter = all[7].submit(|s| rig.kernels.echo(s, 1));
-    assert_pending(&mut waiter);
-    rig.sim().advance(Duration::from_millis(2)).await;
-    assert_eq!(fill(&rig, &all[..1], 100).1, [0]);
-    // With one kernel left it has no backlog.
-    (0..2).for_each(|_| holds[0].step());
-    let admitted = promptly(waiter).await?;
-    drop(holds);
-    assert_eq!(admitted.await?, 1);
+async fn a_backlog_is_kept_short_only_where_many_queues_could_become_busy() -> Result<()> {
+    for (count, is_short) in [(6, false), (7, true)] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let _high = high_queue_in_use(&rig).await;
+        let all = queues(&rig, count).await;
+        let (holds, _) = fill(&rig, &all[..1], 1);
+        rig.sim().advance(Duration::from_millis(10)).await;
+        drop(holds);
+        all[0].fence().await?;
+        assert_eq!(
+            fill(&rig, &all[..1], 100).1,
+            [if is_short { 2 } else { 100 }]
+        );
+    }
     Ok(())
 }
 

@@ -35,7 +35,8 @@ async fn an_idle_queue_runs_beside_seven_full_ones_whatever_high_queues_do() -> 
             launch(&rig, queue, 1)?.await?;
         }
         let (_holds, taken) = fill(&rig, &queues(&rig, 7).await);
-        assert_eq!(taken, 7 * 128);
+        // Eight normal queues could leave a `High` one no hardware queue, so their backlogs are kept short.
+        assert_eq!(taken, if are_used { 7 * 2 } else { 7 * 128 });
         promptly(launch(&rig, &rig.queue, 1)?).await?;
         promptly(launch(&rig, &rig.queue, 5)?).await?;
     }

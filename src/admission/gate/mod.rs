@@ -16,6 +16,7 @@ mod tests;
 
 use std::sync::{self, Arc, PoisonError, Weak};
 
+use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
 pub(crate) use self::drain::{CLOSURE_PATIENCE, LONGEST_PERIOD, Survey};
@@ -33,7 +34,7 @@ static GATES: sync::Mutex<Vec<(Context, Weak<Gate>)>> = sync::Mutex::new(Vec::ne
 pub(crate) struct Gate {
     /// That of the context's first `Gpu`.
     clock: Arc<Schedule>,
-    inner: Mutex<Inner>,
+    inner: CachePadded<Mutex<Inner>>,
 }
 
 struct Inner {
@@ -104,7 +105,7 @@ impl Gate {
         };
         Arc::new(Self {
             clock: Arc::clone(&engine.schedule),
-            inner: Mutex::new(inner),
+            inner: Mutex::new(inner).into(),
         })
     }
 
@@ -184,7 +185,7 @@ impl Gate {
     pub(super) fn close(&self, id: QueueId, load: Option<Load>) -> (bool, bool) {
         let now = load.map_or_else(|| self.now(), |load| load.submitted);
         let state = &mut self.inner.lock().state;
-        state.close(id, load, now);
+        state.close(id, load);
         (
             state.verdict(id, 0, now) != Verdict::Go,
             !state.waiting.is_empty(),

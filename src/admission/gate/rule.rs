@@ -6,8 +6,10 @@
 //! 3. Any other queue needs room on the device, which is served in order of arrival. Each `High` queue
 //!    has a reserve of its own beside that.
 //! 4. Its closure will wait behind earlier work, and such a *backlog* blocks one of the device's few
-//!    hardware queues. Once all are blocked every stream waits, whatever its priority. So while a
-//!    `High` queue is in use, normal queues take turns at having a backlog.
+//!    hardware queues. A stream finds one that is not blocked only if no more streams are busy than
+//!    there are hardware queues, or if none has a backlog. So while a `High` queue is in use, normal
+//!    queues may have a backlog only while few of them are busy. If many more could become busy,
+//!    that backlog is also kept short, so that it is gone soon after they do.
 
 use super::state::{Class, Queue, QueueId, State};
 use crate::sync::{MILLISECOND, Nanos};
@@ -25,9 +27,11 @@ const RESERVE_SHARE: usize = 8;
 /// A `High` queue counts as in use for this long after its last closure.
 pub(crate) const IN_USE: Nanos = 10_000 * MILLISECOND;
 
-/// While others wait for a hardware queue, a backlog grows only during its first `TURN`, and only to what
-/// should take that long.
-const TURN: Nanos = 2 * MILLISECOND;
+/// A backlog that is kept short has one submission, or as many as should take this long.
+const SHORT_BACKLOG: Nanos = 4 * MILLISECOND;
+
+/// The normal queues that a `Gpu` makes for itself. Most programs leave them idle.
+const OWN_QUEUES: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
@@ -36,13 +40,6 @@ pub(crate) enum Verdict {
     WaitForSection,
     WaitForRoom,
     WaitForHardwareQueue,
-}
-
-/// What the queues before one in the line have a claim on.
-#[derive(Default)]
-struct Ahead {
-    places: usize,
-    backlogs: usize,
 }
 
 impl State {
@@ -58,14 +55,10 @@ impl State {
             Some((asker, asked)) if asker == id => (id, asked),
             _ => (id, self.queues[id].refused.unwrap_or(0)),
         });
-        let most_backlogs = self.most_backlogs(now);
-        let wants_backlog =
-            |&id: &QueueId| self.queues[id].in_flight > 0 && needs_hardware_queue(&self.queues[id]);
-        let is_contended = self.backlogs >= most_backlogs && self.waiting.iter().any(wants_backlog);
-
+        // What it carries along is the number of places that queues further ahead have a claim on.
         waiting
             .chain(newcomer)
-            .scan(Ahead::default(), move |ahead, (id, asked)| {
+            .scan(0, move |claimed, (id, asked)| {
                 let queue = &self.queues[id];
                 let has_own_room =
                     queue.places < queue.limits.room && queue.places + asked <= MOST_PLACES;
@@ -77,26 +70,13 @@ impl State {
                     Verdict::WaitForRoom
                 } else if queue.in_flight == 0 || has_reserve(queue) {
                     Verdict::Go
-                } else if self.places + ahead.places >= queue.limits.device_room {
-                    ahead.places += 1;
-                    Verdict::WaitForRoom
+                } else if !self.may_have_backlog(queue, now) {
+                    Verdict::WaitForHardwareQueue
                 } else {
-                    let may_go = match queue.backlog_since {
-                        Some(since) if is_contended => {
-                            self.backlogs == most_backlogs && has_turn_left(queue, since, now)
-                        }
-                        Some(_) => self.backlogs <= most_backlogs,
-                        None => {
-                            !needs_hardware_queue(queue)
-                                || self.backlogs + ahead.backlogs < most_backlogs
-                        }
-                    };
-                    ahead.backlogs += usize::from(needs_hardware_queue(queue));
-                    ahead.places += usize::from(may_go);
-                    if may_go {
-                        Verdict::Go
-                    } else {
-                        Verdict::WaitForHardwareQueue
+                    *claimed += 1;
+                    match self.places + *claimed <= queue.limits.device_room {
+                        true => Verdict::Go,
+                        false => Verdict::WaitForRoom,
                     }
                 };
                 Some((id, verdict))
@@ -111,35 +91,44 @@ impl State {
     }
 
     /// Each `High` queue that is in use has a hardware queue kept for it, up to half of all.
-    fn most_backlogs(&self, now: Nanos) -> usize {
+    fn kept_hardware_queues(&self, now: Nanos) -> usize {
         let in_use = self
             .urgent
             .iter()
             .filter(|&&(id, used)| now < used + IN_USE || self.queues[id].in_flight > 0);
-        match in_use.count().min(self.hardware_queues / 2) {
-            0 => usize::MAX,
-            kept => self.hardware_queues - kept,
-        }
+        in_use.count().min(self.hardware_queues / 2)
     }
 
-    /// Whether the closure that has just opened on an idle queue would block the last hardware queue
-    /// that is free or kept, unless it goes as one chain.
+    fn may_have_backlog(&self, queue: &Queue, now: Nanos) -> bool {
+        let kept = self.kept_hardware_queues(now);
+        if kept == 0 || queue.limits.class != Class::Normal {
+            return true;
+        }
+        let is_short =
+            |pace: Nanos| (queue.in_flight as Nanos).saturating_mul(pace) < SHORT_BACKLOG;
+
+        self.busy_queues + kept <= self.hardware_queues
+            && (!self.could_be_crowded()
+                || queue.in_flight == 1
+                || queue.pace.is_some_and(is_short))
+    }
+
+    /// Whether the closure that has just opened on an idle queue may block a hardware queue that others
+    /// need, unless it goes as one chain.
     pub(super) fn needs_chain(&self, id: QueueId, now: Nanos) -> bool {
-        let most = self.most_backlogs(now).min(self.hardware_queues - 1);
-        self.queues[id].in_flight == 0 && self.backlogs + self.open_closures > most
+        let kept = self.kept_hardware_queues(now);
+        let is_crowded = self.busy_queues + kept.max(1) > self.hardware_queues;
+        // Plain launches cannot be taken back once more queues turn up, so they must not start either.
+        self.queues[id].in_flight == 0 && (is_crowded || (kept > 0 && self.could_be_crowded()))
+    }
+
+    /// Whether the program has made as many normal queues as there are hardware queues.
+    fn could_be_crowded(&self) -> bool {
+        self.normal_queues >= self.hardware_queues + OWN_QUEUES
     }
 }
 
 fn has_reserve(queue: &Queue) -> bool {
     queue.limits.class != Class::Normal
         && queue.places < queue.limits.device_room.div_ceil(RESERVE_SHARE)
-}
-
-/// Whether another closure on a busy queue would take one more hardware queue from those that are shared.
-fn needs_hardware_queue(queue: &Queue) -> bool {
-    queue.limits.class == Class::Normal && queue.backlog_since.is_none()
-}
-
-fn has_turn_left(queue: &Queue, since: Nanos, now: Nanos) -> bool {
-    now < since + TURN && (queue.in_flight as Nanos).saturating_mul(queue.pace) < TURN
 }

@@ -33,8 +33,7 @@ pub(crate) struct Load {
     pub(crate) places: usize,
     /// Its part of the context's places, which is capped for an offloaded closure.
     pub(crate) device_places: usize,
-    /// One of its commands may wait long: for another of them, or for another queue.
-    pub(crate) is_backlog: bool,
+
     pub(crate) submitted: Nanos,
 }
 
@@ -50,15 +49,13 @@ pub(super) struct Queue {
     pub(super) open: Option<OpenClosure>,
     pub(super) places: usize,
     device_places: usize,
-    /// Its submissions in flight, and those of them that are a backlog by themselves.
     pub(super) in_flight: usize,
-    backlogs_in_flight: usize,
-    /// Since when it has had a backlog, if it is a normal queue that has one.
-    pub(super) backlog_since: Option<Nanos>,
+    /// It is counted in `busy_queues`.
+    is_busy: bool,
     /// When it last became busy, or finished something.
     pub(super) moved: Nanos,
     /// The recent time from one submission's end to the next, while it was busy.
-    pub(super) pace: Nanos,
+    pub(super) pace: Option<Nanos>,
     /// The longest that its work has stayed in flight since the drain began.
     pub(super) depth: Nanos,
     /// How many more of its closures the drain waits for before it holds any queue.
@@ -80,9 +77,9 @@ pub(super) struct State {
     pub(super) queues: Slab<Queue>,
     /// The places in use in the whole context. An open closure counts as one.
     pub(super) places: usize,
-    pub(super) open_closures: usize,
-    /// The normal queues that have a backlog.
-    pub(super) backlogs: usize,
+    pub(super) normal_queues: usize,
+    /// The normal queues that have work, or have waited to add some and are about to.
+    pub(super) busy_queues: usize,
     /// The `High` queues that have been used, each with when it last was.
     pub(super) urgent: Vec<(QueueId, Nanos)>,
     /// The queues that wait for something that all share, in order of arrival.
@@ -98,8 +95,8 @@ impl State {
             hardware_queues,
             queues: Slab::new(),
             places: 0,
-            open_closures: 0,
-            backlogs: 0,
+            normal_queues: 0,
+            busy_queues: 0,
             urgent: Vec::new(),
             waiting: VecDeque::new(),
             drain: None,
@@ -110,16 +107,16 @@ impl State {
     pub(super) fn add(&mut self, limits: Limits) -> QueueId {
         // A program that makes a queue for each request would otherwise keep a drain from ending.
         let depth = self.drain.as_ref().map_or(0, |drain| drain.deepest);
+        self.normal_queues += usize::from(limits.class == Class::Normal);
         self.queues.insert(Queue {
             limits,
             open: None,
             places: 0,
             device_places: 0,
             in_flight: 0,
-            backlogs_in_flight: 0,
-            backlog_since: None,
+            is_busy: false,
             moved: 0,
-            pace: 0,
+            pace: None,
             depth,
             awaited: 0,
             refused: None,
@@ -131,7 +128,8 @@ impl State {
         self.urgent.retain(|&(other, _)| other != id);
         let queue = self.queues.remove(id);
         self.places -= queue.device_places;
-        self.backlogs -= usize::from(queue.backlog_since.is_some());
+        self.normal_queues -= usize::from(queue.limits.class == Class::Normal);
+        self.busy_queues -= usize::from(queue.is_busy);
     }
 
     /// Notes that a queue's first waiter was refused. It joins `waiting` if it lacks what `is_shared`.
@@ -146,13 +144,14 @@ impl State {
     pub(super) fn withdraw(&mut self, id: QueueId) {
         if self.queues[id].refused.take().is_some() {
             self.waiting.retain(|&other| other != id);
+            self.count_busy(id);
         }
     }
 
     pub(super) fn open(&mut self, id: QueueId, now: Nanos) {
         self.withdraw(id);
         self.places += 1;
-        self.open_closures += 1;
+
         let queue = &mut self.queues[id];
         if queue.in_flight == 0 {
             queue.moved = now;
@@ -165,13 +164,13 @@ impl State {
             self.urgent.retain(|&(other, _)| other != id);
             self.urgent.push((id, now));
         }
-        self.count_backlog(id, now);
+        self.count_busy(id);
     }
 
     /// The open closure has ended, and left this `load` on the device, or nothing.
-    pub(super) fn close(&mut self, id: QueueId, load: Option<Load>, now: Nanos) {
+    pub(super) fn close(&mut self, id: QueueId, load: Option<Load>) {
         self.places -= 1;
-        self.open_closures -= 1;
+
         let queue = &mut self.queues[id];
         queue.open = None;
         if let Some(load) = load {
@@ -179,10 +178,9 @@ impl State {
             queue.device_places += load.device_places;
             queue.places += load.places;
             queue.in_flight += 1;
-            queue.backlogs_in_flight += usize::from(load.is_backlog);
         }
         queue.awaited = queue.awaited.min(queue.in_flight);
-        self.count_backlog(id, now);
+        self.count_busy(id);
     }
 
     /// The queue's oldest submission has ended.
@@ -192,23 +190,28 @@ impl State {
         queue.device_places -= load.device_places;
         queue.places -= load.places;
         queue.in_flight -= 1;
-        queue.backlogs_in_flight -= usize::from(load.is_backlog);
+
         queue.awaited = queue.awaited.saturating_sub(1);
-        queue.pace = (3 * queue.pace + now.saturating_sub(queue.moved)) / 4;
+        let took = now.saturating_sub(queue.moved);
+        queue.pace = Some(queue.pace.map_or(took, |pace| (3 * pace + took) / 4));
         queue.moved = now;
         if let Some(drain) = &mut self.drain {
             queue.depth = queue.depth.max(now.saturating_sub(load.submitted));
             drain.deepest = drain.deepest.max(queue.depth);
         }
-        self.count_backlog(id, now);
+        self.count_busy(id);
     }
 
-    fn count_backlog(&mut self, id: QueueId, now: Nanos) {
+    fn count_busy(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
-        let has_one = queue.limits.class == Class::Normal
-            && (queue.unfinished() > 1 || queue.backlogs_in_flight > 0);
-        self.backlogs =
-            self.backlogs + usize::from(has_one) - usize::from(queue.backlog_since.is_some());
-        queue.backlog_since = has_one.then(|| queue.backlog_since.unwrap_or(now));
+        let is_busy = queue.limits.class == Class::Normal
+            && (queue.unfinished() > 0 || queue.refused.is_some());
+        if std::mem::replace(&mut queue.is_busy, is_busy) != is_busy {
+            self.busy_queues = if is_busy {
+                self.busy_queues + 1
+            } else {
+                self.busy_queues - 1
+            };
+        }
     }
 }

@@ -61,11 +61,11 @@ impl History {
             let load = Load {
                 places,
                 device_places: places,
-                is_backlog: false,
+
                 submitted: self.now,
             };
             self.state.open(id, self.now);
-            self.state.close(id, Some(load), self.now);
+            self.state.close(id, Some(load));
             self.in_flight[id].push_back(load);
         } else {
             self.state.refuse(id, 0, verdict != Verdict::WaitForOwnWork);
@@ -122,44 +122,38 @@ fn adding_an_idle_high_queue_changes_no_decision() {
 }
 
 #[test]
-fn backlogs_leave_a_hardware_queue_for_each_high_queue_in_use_and_every_queue_gets_turns() {
+fn beside_a_high_queue_in_use_a_backlog_grows_only_while_it_leaves_that_a_hardware_queue() {
     let mut rationed = 0;
     for mut history in histories() {
-        let high = history
+        let classes: Vec<_> = history
             .state
             .queues
             .iter()
-            .filter(|(_, it)| it.limits.class == Class::High);
-        let high: Vec<_> = high.map(|(id, _)| id).collect();
+            .map(|(_, it)| it.limits.class)
+            .collect();
+        let high: Vec<_> = (0..classes.len())
+            .filter(|&id| classes[id] == Class::High)
+            .collect();
         for &id in &high {
             history.state.open(id, 0);
-            history.state.close(id, None, 0);
+            history.state.close(id, None);
         }
-        let mut had_backlog = vec![false; history.in_flight.len()];
         for _ in 0..STEPS {
-            rationed += usize::from(
-                history
-                    .step()
-                    .is_some_and(|it| it.1 == Verdict::WaitForHardwareQueue),
-            );
+            let Some((id, verdict)) = history.step() else {
+                continue;
+            };
+            rationed += usize::from(verdict == Verdict::WaitForHardwareQueue);
+            let busy = (0..classes.len())
+                .filter(|it| !high.contains(it) && !history.in_flight[*it].is_empty());
+            let has_grown =
+                verdict == Verdict::Go && !high.contains(&id) && history.in_flight[id].len() > 1;
             assert!(
-                high.is_empty() || history.state.backlogs + high.len().min(4) <= HARDWARE_QUEUES
+                !has_grown
+                    || high.is_empty()
+                    || busy.count() + high.len().min(4) <= HARDWARE_QUEUES
             );
-            history
-                .in_flight
-                .iter()
-                .zip(&mut had_backlog)
-                .for_each(|(it, had)| *had |= it.len() > 1);
         }
         assert!(history.now < IN_USE);
-        let could = |limits: Limits| limits.room == 128 && limits.device_room == 2048;
-        assert!(
-            history
-                .state
-                .queues
-                .iter()
-                .all(|(id, it)| had_backlog[id] || !could(it.limits))
-        );
     }
     assert!(rationed > 1000);
 }

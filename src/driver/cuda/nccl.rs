@@ -50,9 +50,7 @@ macro_rules! functions {
     ($($field:ident = $name:ident($($parameter:ty),*) -> $output:ty;)*) => {
         struct Nccl {
             $($field: unsafe extern "C" fn($($parameter),*) -> $output,)*
-            /// `ncclCommRevoke`, which NCCL has from 2.28 on.
-            revoke: Option<unsafe extern "C" fn(Comm, i32) -> u32>,
-_library: Library,
+            _library: Library,
         }
 
         impl Nccl {
@@ -64,7 +62,6 @@ _library: Library,
                 unsafe {
                     Ok(Self {
                         $($field: *library.get(stringify!($name))?,)*
-                        revoke: library.get("ncclCommRevoke").ok().map(|it| *it),
                         _library: library,
                     })
                 }
@@ -288,25 +285,6 @@ impl Rank for Joined {
         // SAFETY: this is the communicator's last use.
         let code = unsafe { (self.nccl.destroy)(self.comm) };
         self.nccl.check("closing", code).map(drop)
-    }
-
-    fn revoke(&mut self) -> bool {
-        // SAFETY: the communicator is live.
-        let Some(mut status) = self
-            .nccl
-            .revoke
-            .map(|revoke| unsafe { revoke(self.comm, 0) })
-        else {
-            return false;
-        };
-        if !matches!(status, 0 | IN_PROGRESS) {
-            return false;
-        }
-        // SAFETY: as above.
-        while unsafe { (self.nccl.status)(self.comm, &mut status) } == 0 && status == IN_PROGRESS {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        true
     }
 
     fn abort(self: Box<Self>) -> Result<()> {

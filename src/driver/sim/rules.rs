@@ -36,7 +36,6 @@ pub(super) const BLOCKING: &[&str] = &[
     "ncclCommAbort",
     "ncclCommDestroy",
     "ncclCommInitRankConfig",
-    "ncclCommRevoke",
     "ncclGetUniqueId",
     "nvrtcCompileProgram",
 ];

@@ -17,5 +17,5 @@ mod store;
 
 pub(crate) use record::Note;
 pub(super) use recorder::Recorder;
-pub(crate) use recorder::{Flushed, Refusal};
+pub(crate) use recorder::Refusal;
 pub(crate) use store::{Loan, Store};

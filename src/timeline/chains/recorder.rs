@@ -39,10 +39,7 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Flushed {
     pub(crate) places: usize,
-    /// Some of it may run for long.
-    pub(crate) is_long: bool,
-    /// Some of it waits behind such a part.
-    pub(crate) is_backlog: bool,
+
     pub(crate) refusal: Option<Refusal>,
 }
 
@@ -51,14 +48,6 @@ pub(crate) struct Refusal {
     pub(crate) error: Error,
     /// It refused one of those too.
     pub(crate) left_uninitialised: bool,
-}
-
-impl Flushed {
-    fn add(&mut self, places: usize, is_long: bool) {
-        self.places += places;
-        self.is_backlog |= self.is_long;
-        self.is_long |= is_long;
-    }
 }
 
 impl Recorder {
@@ -230,10 +219,7 @@ impl Timeline {
         // A kernel that launches kernels cannot be patched in. Any real fault shows again one by one.
         let patched = launched.inspect_err(|_| state.shelf.refuse(shape)).ok()?;
         state.chained += part.len() as u64;
-        let is_long = part
-            .into_iter()
-            .any(|index| state.record.note(index).is_long);
-        state.flushed.add(1 + patched / PATCHES_PER_PLACE, is_long);
+        state.flushed.places += 1 + patched / PATCHES_PER_PLACE;
         Some(patched)
     }
 
@@ -262,7 +248,7 @@ impl Timeline {
                 Some(refusal) => refusal.left_uninitialised |= issue().is_err(),
                 None => {}
             }
-            flushed.add(note.places, note.is_long);
+            flushed.places += note.places;
         }
     }
 }

@@ -285,36 +285,3 @@ async fn a_survivor_that_still_waits_when_the_other_aborts_gets_no_wrong_ok() ->
     )
     .await
 }
-
-#[tokio::test]
-async fn a_communicator_that_fails_beside_a_long_kernel_stops_no_other_queue() -> Result<()> {
-    job::run(
-        || (),
-        async |node| {
-            let rig = &node.rig;
-            let (busy, other) = (rig.another_queue().await, rig.another_queue().await);
-            let world = node.join(&rig.queue, RANKS).await?;
-            let mut values = rig.queue.upload(&[1_u32]).await?;
-            world.all_reduce(&mut values, Reduce::Sum).await?;
-
-            node.phase.set("failing");
-            let hold = rig.hold_watched(&busy).await;
-            let never_sent = world
-                .recv(&mut values, (node.rank + 1) % RANKS)
-                .submit()
-                .await;
-            world.abort();
-            assert_error(async { never_sent?.await }.await, Aborted, "");
-            rig.queue.fence().await.ok();
-            for _ in 0..40 {
-                rig.settle().await;
-                other.try_submit(|s| rig.kernels.empty(s))?.await?;
-            }
-            assert!(rig.calls("ncclCommAbort").is_none_or(|it| it == 0));
-            rig.release(hold).await;
-            eventually(1, || rig.calls("ncclCommAbort").unwrap_or(1)).await;
-            Ok(())
-        },
-    )
-    .await
-}

@@ -135,17 +135,6 @@ impl Rank for Member {
         Ok(())
     }
 
-    fn revoke(&mut self) -> bool {
-        let mut state = self.device.0.lock();
-        if state.enter("ncclCommRevoke", None).is_err() {
-            return false;
-        }
-        state.connecting.remove(&self.handle);
-        drop(state);
-        self.world.abort(self.rank);
-        true
-    }
-
     fn abort(self: Box<Self>) -> Result<()> {
         self.world.abort(self.rank);
         let mut state = self.device.0.lock();

@@ -66,8 +66,8 @@ async fn main() -> anyhow::Result<()> {
     }
     println!("The {N} x {columns} product matches the CPU.");
 
-    // Dropping a handle blocks too, so it is left to the crate's cleanup thread.
-    queue.run(|s| Ok(_ = s.keep(blas))).await?;
+    // Dropping a handle waits for the device, and would stall every thread that launches meanwhile.
+    gpu.exclusive(move || drop(blas)).await?;
     Ok(())
 }
 

@@ -137,7 +137,10 @@ impl Loader {
             }
         } else if !over.is_empty() {
             // They may hold users' values.
-            engine.defer(Role::Cleanup, |_| Ok(drop(over)));
+            engine.defer(Role::Cleanup, |_| {
+                drop(over);
+                Ok(())
+            });
         }
 
         let loader = Arc::clone(self);

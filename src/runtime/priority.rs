@@ -12,7 +12,8 @@ use super::Engine;
 /// while `High` ones are waiting.
 ///
 /// While a `Gpu` has a `High` queue, it keeps room and pinned memory for it. For ten seconds after each
-/// use, a hardware queue is kept for it too, and normal queues take turns at having a backlog.
+/// use, a hardware queue is kept for it too. Where normal queues could fill them all, each may then have
+/// only a little work in flight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -94,8 +94,10 @@ async fn run_random_program(seed: u64) -> Result<()> {
             16 => graphs
                 .iter()
                 .try_for_each(|graph| queue.try_submit(|s| s.replay(graph)).map(drop)),
-            17 => Ok(holds[index] = Some(rig.sim().hold(&queues[index]))),
-            _ => Ok(holds[index] = None),
+            choice => {
+                holds[index] = (choice == 17).then(|| rig.sim().hold(&queues[index]));
+                Ok(())
+            }
         };
         if let Err(error) = outcome {
             assert!(matches!(error.kind(), Full | OutOfMemory), "{error}");

@@ -40,7 +40,8 @@ async fn a_wait_a_timing_a_replay_or_a_special_launch_ends_a_chain_and_another_f
     // SAFETY: it takes no arguments.
     let special =
         |config| move |s: &Submission| unsafe { s.launch(&rig.kernels.empty, config, ()) };
-    let between: [&dyn Fn(&Submission) -> Result<()>; 6] = [
+    type Command<'a> = &'a dyn Fn(&Submission) -> Result<()>;
+    let between: [Command; 6] = [
         &|s| s.after(&other.try_submit(|s| rig.kernels.empty(s))?.fence()),
         &|s| s.time().map(drop),
         &|s| s.replay(&graph),
@@ -264,8 +265,8 @@ async fn a_kernel_that_gets_an_unloaded_ones_handle_is_not_taken_for_it() -> Res
         let kernel = rig.gpu.load(ptx).await?.kernel("constant")?;
         // The shorter closures leave the last nodes, which had the earlier kernel, disabled.
         let launches = 16 - round as usize;
-        // SAFETY: it writes one `u32`.
         let mut work = |s: &Submission| {
+            // SAFETY: the kernel takes one pointer, and one thread uses its first value.
             (0..launches).try_for_each(|_| unsafe { s.launch(&kernel, one(), (&mut x,)) })
         };
         until_chained(&rig.queue, async || rig.queue.run(&mut work).await).await?;

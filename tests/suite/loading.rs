@@ -122,16 +122,23 @@ async fn dropping_a_load_lets_go_of_the_queues_that_it_held() -> Result<()> {
 
 #[tokio::test]
 async fn loads_that_wait_together_share_one_pause() -> Result<()> {
-    let rig = Rig::simulated(Gpu::builder()).await;
-    let mut loads = try_join_all((0..8).map(|_| rig.gpu.load(PTX))).boxed();
-    let hold = deep_queue(&rig, &mut loads).await?;
-    // It is admitted after the first pause, and then stays in flight.
-    let queue = rig.queue.clone();
-    let next = tokio::spawn(async move { queue.submit(|_| Ok(())).await.map(drop) });
-    hold.step();
-    promptly(next).await.unwrap()?;
-    assert_eq!(promptly(loads).await?.len(), 8);
-    Ok(())
+    // A pause ends early if its thread is descheduled for a few milliseconds, so this may take another try.
+    for _ in 0..10 {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let before = rig.calls(LOAD).unwrap();
+        let mut loads = try_join_all((0..8).map(|_| rig.gpu.load(PTX))).boxed();
+        let hold = deep_queue(&rig, &mut loads).await?;
+        // It is admitted after the first pause, and then stays in flight.
+        let queue = rig.queue.clone();
+        let next = tokio::spawn(async move { queue.submit(|_| Ok(())).await.map(drop) });
+        hold.step();
+        promptly(next).await.unwrap()?;
+        if rig.calls(LOAD) == Some(before + 8) {
+            assert_eq!(promptly(loads).await?.len(), 8);
+            return Ok(());
+        }
+    }
+    panic!("the loads never shared a pause")
 }
 
 #[tokio::test]

@@ -6,13 +6,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 
 use loom::future::block_on;
-use loom::thread::spawn;
 
 use super::ring::Ring;
 use super::shared::Channel;
 use crate::WaitPolicy::Sleep;
 use crate::encode::Encoder;
-use crate::models::rig::{Rig, model, take_turn};
+use crate::models::rig::{Rig, model, spawn, take_turn};
 use crate::runtime::{Engine, Timer};
 use crate::timeline::{Timeline, Trace};
 use crate::track::{Region, Storage};

@@ -9,13 +9,13 @@ use std::task::{Context, Poll};
 
 use loom::future::block_on;
 use loom::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use loom::thread::{JoinHandle, spawn};
+use loom::thread::JoinHandle;
 
 use crate::WaitPolicy::{Adaptive, Sleep, Spin};
 use crate::runtime::{Engine, Phase};
 use crate::timeline::{Timeline, Watcher};
 use crate::{Error, ErrorKind};
-use rig::{Rig, Tally, commit, model, submit, sweep, take_turn, wait_for_turn, waiter};
+use rig::{Rig, Tally, commit, model, spawn, submit, sweep, take_turn, wait_for_turn, waiter};
 
 fn spawn_sweeps(engine: &Arc<Engine>, count: usize) -> JoinHandle<()> {
     let engine = Arc::clone(engine);
@@ -350,7 +350,10 @@ fn a_fault_against_waiters() {
                 sweep(&engine);
             });
             assert!(if for_room {
-                wait_for_turn(&timeline).is_err()
+                // The fault gives the room back, so a turn may still come. Its submission is then refused.
+                wait_for_turn(&timeline)
+                    .and_then(|turn| commit(&timeline, turn, None))
+                    .is_err()
             } else {
                 block_on(Watcher::new(point)).is_err()
             });

@@ -19,7 +19,22 @@ use crate::{Result, WaitPolicy};
 pub(crate) fn model(body: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(3);
-    builder.check(body);
+    // Only a spawned thread can be given a larger stack.
+    let body = Arc::new(body);
+    builder.check(move || {
+        let body = Arc::clone(&body);
+        spawn(move || body()).join().unwrap();
+    });
+}
+
+/// loom's own stacks are too small for a build with no optimization.
+pub(crate) fn spawn<T: Send + 'static>(
+    body: impl FnOnce() -> T + Send + 'static,
+) -> loom::thread::JoinHandle<T> {
+    loom::thread::Builder::new()
+        .stack_size(1 << 15)
+        .spawn(body)
+        .unwrap()
 }
 
 pub(crate) struct Rig {

@@ -97,14 +97,13 @@ impl Soak {
     }
 
     /// Prints the progress, and returns the MiB in use on the host, pinned, and on the device.
-    fn report(&self) -> Result<[usize; 3]> {
+    async fn report(&self) -> Result<[usize; 3]> {
         let stats = self.gpu.stats();
         let [completed, cancelled] = self.counts();
         let host = memory_stats::memory_stats().context("reading the process's memory")?;
-        let device = match self.gpu.context() {
-            Ok(context) => context.mem_get_info().map(|(free, all)| all - free)?,
-            Err(_) => stats.device_bytes,
-        };
+        // The cache counts as free, as it grows with each new peak of any size, up to its own limit.
+        let memory = self.gpu.memory().await?;
+        let device = memory.total - memory.free;
         let mib = [host.physical_mem, stats.pinned_reserved_bytes, device].map(|bytes| bytes >> 20);
         println!("{completed} completed, {cancelled} cancelled; MiB host, pinned, device: {mib:?}");
         Ok(mib)
@@ -159,7 +158,7 @@ async fn main() -> Result<()> {
     let mut samples = Vec::new();
     for _ in 0..6 {
         tokio::time::sleep(length / 6).await;
-        samples.push(soak.report()?);
+        samples.push(soak.report().await?);
     }
     for task in tasks {
         task.await??;

@@ -253,7 +253,6 @@ impl Turn {
         let load = Some(Load {
             places,
             device_places: places.min(most),
-
             submitted: gate.now(),
         });
         let (fills_queue, must_wake) = gate.close(self.room.id, load);

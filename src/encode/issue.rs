@@ -113,7 +113,6 @@ impl Encoder {
         let note = Note {
             name,
             places: cost.places,
-
             initialises: target == Some(self.newest.take()),
         };
         self.has_recorded.set(true);

@@ -33,7 +33,6 @@ pub(crate) struct Load {
     pub(crate) places: usize,
     /// Its part of the context's places, which is capped for an offloaded closure.
     pub(crate) device_places: usize,
-
     pub(crate) submitted: Nanos,
 }
 

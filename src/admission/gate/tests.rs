@@ -61,7 +61,6 @@ impl History {
             let load = Load {
                 places,
                 device_places: places,
-
                 submitted: self.now,
             };
             self.state.open(id, self.now);

@@ -11,7 +11,6 @@ pub(crate) struct Note<'a> {
     pub(crate) name: &'a str,
     /// What it takes of the driver's launch queue by itself.
     pub(crate) places: usize,
-
     /// It writes a new buffer, which until then has an earlier one's contents.
     pub(crate) initialises: bool,
 }

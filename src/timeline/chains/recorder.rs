@@ -39,7 +39,6 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Flushed {
     pub(crate) places: usize,
-
     pub(crate) refusal: Option<Refusal>,
 }
 

@@ -25,7 +25,7 @@ pub async fn channel(step: Step) -> Result<()> {
 }
 
 pub async fn recv_many(step: Step) -> Result<()> {
-    let (sender, mut receiver) = step.gpu.channel::<Item>(1).await?;
+    let (sender, mut receiver) = step.queue.channel::<Item>(1).await?;
     let running = &step.demanding.running;
     let batch = Batch::of(1, 1).trying_for(0);
     let work = step.submit(|s| running.send_last(s, sender, batch)).await?;

@@ -4,6 +4,7 @@ pub mod bystander;
 pub mod figures;
 pub mod filters;
 pub mod polls;
+pub mod product;
 
 use std::time::Duration;
 

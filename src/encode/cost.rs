@@ -5,7 +5,7 @@
 
 use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Function, Graph, LaunchConfig, Params};
-
+use crate::timeline::mix;
 use crate::{Error, Result};
 
 const PLACE_BYTES: usize = 4096;
@@ -108,7 +108,7 @@ impl Cost {
         Self {
             places: self.places + command.places,
             unforeseen: self.unforeseen + command.unforeseen,
-            kind: (self.kind.rotate_left(5) ^ command.kind).wrapping_mul(0x517c_c1b7_2722_0a95),
+            kind: mix(self.kind, command.kind),
         }
     }
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::encoder::Encoder;
 use crate::Result;
-
 use crate::driver::StreamRef;
 #[cfg(feature = "nccl")]
 use crate::timeline::Kind;

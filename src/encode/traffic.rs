@@ -72,7 +72,7 @@ struct Filling;
 
 impl Resource for Filling {}
 
-/// Where a queue's kernels run. Each partition counts the stoppable blocks in it.
+/// Where a queue's kernels run. Each partition counts the long blocks in it.
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
     /// The counts of its partition, and of those that it was split off.

@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 use crate::driver::{Bound, Driver, Event, EventKeeper, EventRef, Handle, Stream, StreamRef};
 use crate::encode::Encoder;
-use crate::runtime::{Phase, Role};
+use crate::runtime::Phase;
 use crate::sync::Mutex;
-use crate::timeline::{Point, Timeline, Timelines, Trace};
+use crate::timeline::{Point, Timeline, Timelines, Trace, destroy_streams_soon};
 use crate::track::{Kept, Tracked};
 use crate::{Result, Signal};
 
@@ -229,9 +229,6 @@ impl Drop for ForeignWaits {
         let streams = helpers
             .map(|helper| helper.stream)
             .chain(self.probe.get_mut().take());
-        self.timelines.engine().defer(Role::Memory, |engine| {
-            let destroy = |stream| engine.driver().destroy_stream(stream);
-            streams.map(destroy).fold(Ok(()), Result::and)
-        });
+        destroy_streams_soon(self.timelines.engine(), streams);
     }
 }

@@ -6,7 +6,6 @@ use super::args::ArgList;
 use super::{Args, Kernel};
 use crate::driver::Params;
 use crate::encode::{Encoder, Traffic};
-
 use crate::{Dim, Error, ErrorKind, LaunchConfig, Result};
 
 /// The same on every device that CUDA 12 supports.
@@ -40,9 +39,14 @@ impl Kernel {
     /// Refuses a shape that could not be launched.
     pub fn occupancy(&self, config: impl Into<LaunchConfig>) -> Result<u32> {
         let config = config.into();
-        let occupancy = &self.0.function.occupancy;
         self.check_shape(&config)?;
-        Ok(occupancy.blocks(config.block.count() as u32, config.shared_memory))
+        Ok(self.blocks_that_fit(&config))
+    }
+
+    /// On one multiprocessor. The shape has been checked.
+    fn blocks_that_fit(&self, config: &LaunchConfig) -> u32 {
+        let occupancy = &self.0.function.occupancy;
+        occupancy.blocks(config.block.count() as u32, config.shared_memory)
     }
 
     /// Like [`occupancy`](Self::occupancy), for the whole device. It is the largest cooperative
@@ -89,15 +93,9 @@ impl Kernel {
 
     /// How many times over a launch's blocks fill so many `multiprocessors`.
     fn waves(&self, multiprocessors: u32, config: &LaunchConfig) -> u64 {
-        let each = || {
-            self.0
-                .function
-                .occupancy
-                .blocks(config.block.count() as u32, config.shared_memory)
-        };
         match config.blocks() / u64::from(multiprocessors) {
             0 => 0,
-            share => share / u64::from(each().max(1)),
+            share => share / u64::from(self.blocks_that_fit(config).max(1)),
         }
     }
 

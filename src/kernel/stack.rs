@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Loader;
 use crate::Result;
-
 use crate::runtime::Role;
 
 impl Loader {

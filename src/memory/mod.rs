@@ -11,11 +11,9 @@ mod liveness;
 mod operand;
 mod parts;
 mod pinned;
-
 mod slot;
 mod staging;
 mod streaming;
-
 mod view;
 
 use std::sync::Arc;

@@ -17,7 +17,6 @@
 mod chains;
 mod completion;
 mod crowd;
-
 mod green;
 mod in_flight;
 mod open;
@@ -33,9 +32,8 @@ mod trace;
 mod usage;
 mod watch;
 
-pub(crate) use chains::{Loan, Note, Refusal};
+pub(crate) use chains::{Loan, Note, Refusal, mix};
 pub(crate) use completion::Completion;
-
 pub(crate) use green::SharedGreen;
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};
 pub(crate) use point::{Point, Watcher};
@@ -45,6 +43,6 @@ pub(crate) use registry::Timelines;
 #[cfg(feature = "nccl")]
 pub(crate) use state::Kind;
 pub(crate) use state::{Progress, Timeline};
-pub(crate) use stream::{SharedStream, SideStream};
+pub(crate) use stream::{SharedStream, SideStream, destroy_streams_soon};
 pub(crate) use trace::{Label, Trace};
 pub use usage::QueueStats;

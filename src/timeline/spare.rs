@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
+use super::stream::destroy_streams_soon;
 use crate::Result;
 use crate::driver::Stream;
-use crate::runtime::{Engine, Role};
+use crate::runtime::Engine;
 use crate::sync::Mutex;
 
 /// With the 40 streams that a `Gpu` needs anyway, this fills the room that the driver has made.
@@ -59,9 +60,6 @@ impl SpareStreams {
 impl Drop for SpareStreams {
     fn drop(&mut self) {
         let streams = std::mem::take(self.streams.get_mut());
-        self.engine.defer(Role::Memory, |engine| {
-            let destroy = |stream| engine.driver().destroy_stream(stream);
-            streams.into_iter().map(destroy).fold(Ok(()), Result::and)
-        });
+        destroy_streams_soon(&self.engine, streams.into_iter());
     }
 }

@@ -19,6 +19,16 @@ pub(crate) struct SharedStream {
     origin: Origin,
 }
 
+pub(crate) fn destroy_streams_soon(
+    engine: &Arc<Engine>,
+    streams: impl Iterator<Item = Stream> + Send + 'static,
+) {
+    engine.defer(Role::Memory, |engine| {
+        let destroy = |stream| engine.driver().destroy_stream(stream);
+        streams.map(destroy).fold(Ok(()), Result::and)
+    });
+}
+
 /// Where a stream came from, and so where it goes.
 #[derive(Clone)]
 pub(super) enum Origin {

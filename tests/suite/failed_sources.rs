@@ -157,6 +157,13 @@ struct Variables {
 }
 
 impl Variables {
+    /// Neither a kernel nor the host can read it.
+    async fn assert_first_is_spoiled(&self, queue: &Queue) -> Result<()> {
+        assert_failed(self.sum(queue).await);
+        let first = self.module.variable::<u32>("first").await?;
+        assert_failed(queue.download(&first).await);
+        Ok(())
+    }
     async fn new(rig: &Rig) -> Result<Self> {
         const SOURCE: &str = r#"
             __device__ unsigned first, second;
@@ -217,12 +224,7 @@ async fn kernels_fail_until_the_very_variable_that_failed_is_written_anew() -> R
     doomed.fail().await;
 
     variables.set(&queue, "second", 20).await?;
-    assert_failed(variables.sum(&queue).await);
-    assert_failed(
-        queue
-            .download(&variables.module.variable::<u32>("first").await?)
-            .await,
-    );
+    variables.assert_first_is_spoiled(&queue).await?;
     variables.set(&queue, "first", 1).await?;
     assert_eq!(variables.sum(&queue).await?, 21);
     Ok(())
@@ -257,12 +259,7 @@ async fn a_kernel_passes_a_failure_on_to_its_modules_variables() -> Result<()> {
         })?);
         doomed.fail().await;
 
-        assert_failed(variables.sum(&queue).await);
-        assert_failed(
-            queue
-                .download(&variables.module.variable::<u32>("first").await?)
-                .await,
-        );
+        variables.assert_first_is_spoiled(&queue).await?;
         variables.set(&queue, "first", 1).await?;
         variables.set(&queue, "second", 2).await?;
         assert_eq!(variables.sum(&queue).await?, 3, "{way}");

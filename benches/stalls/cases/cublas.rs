@@ -6,10 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cuda_await::{DeviceBuffer, Error, Owned, Submission};
-use cudarc::cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
-use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
-use cudarc::cublas::sys::cudaDataType_t::CUDA_R_16F;
-use cudarc::cublas::{CudaBlas, result, sys};
+use cudarc::cublas::CudaBlas;
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 use futures::future::try_join_all;
 
@@ -96,33 +93,11 @@ impl Products {
         let mut output = s.device_mut(&mut *output)?;
         let (input, _reading) = input.device_ptr(stream);
         let (output, _writing) = output.device_ptr_mut(stream);
-        let alpha = 1_f32;
-        let beta = 0_f32;
+
         // SAFETY: each buffer holds a square of the longest side, and the submission holds both.
-        // The handle is on this queue's stream, and the scalars have the compute type.
-        let product = unsafe {
-            result::gemm_ex(
-                *self.blas.handle(),
-                CUBLAS_OP_N,
-                CUBLAS_OP_N,
-                m,
-                n,
-                k,
-                (&raw const alpha).cast(),
-                input as _,
-                CUDA_R_16F,
-                m,
-                input as _,
-                CUDA_R_16F,
-                k,
-                (&raw const beta).cast(),
-                output as _,
-                CUDA_R_16F,
-                m,
-                CUBLAS_COMPUTE_32F,
-                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        };
+        // The handle is on this queue's stream.
+        let product =
+            unsafe { benches::product::multiply(*self.blas.handle(), [m, n, k], input, output) };
         product.map_err(Error::other)
     }
 

@@ -203,17 +203,27 @@ impl Cache {
         );
     }
 
+    /// The blocks of these `sizes` that are kept for `claimant`, smallest first, each with its offer.
+    fn claims_of(
+        &self,
+        claimant: Claimant,
+        sizes: RangeInclusive<usize>,
+    ) -> impl Iterator<Item = (Address, &Option<Weak<Region>>)> {
+        let (least, most) = sizes.into_inner();
+        let claims = self
+            .claims
+            .range((claimant, least, 0)..=(claimant, most, Address::MAX));
+        claims.map(|(&(_, _, address), offer)| (address, offer))
+    }
+
     /// The region that has offered the smallest block of one of these `sizes` to `claimant`.
     pub(super) fn offer_of(
         &self,
         claimant: Claimant,
         sizes: RangeInclusive<usize>,
     ) -> Option<Weak<Region>> {
-        let (least, most) = sizes.into_inner();
-        let mut claims = self
-            .claims
-            .range((claimant, least, 0)..=(claimant, most, Address::MAX));
-        claims.find_map(|(_, offer)| offer.clone())
+        self.claims_of(claimant, sizes)
+            .find_map(|(_, offer)| offer.clone())
     }
 
     /// Takes a block that fits.
@@ -222,12 +232,7 @@ impl Cache {
             claimant, bytes, ..
         } = request;
         let (least, most) = self.fitting(request).into_inner();
-        let own = |claimant| {
-            let mut claims = self
-                .claims
-                .range((claimant, least, 0)..=(claimant, most, Address::MAX));
-            claims.next().map(|(&(_, _, address), _)| address)
-        };
+        let own = |claimant| Some(self.claims_of(claimant, least..=most).next()?.0);
         let unpaid = || {
             Some(claimant.unpaid())
                 .filter(|&unpaid| unpaid != claimant)

@@ -15,7 +15,7 @@ mod recorder;
 mod shelf;
 mod store;
 
-pub(crate) use record::Note;
+pub(crate) use record::{Note, mix};
 pub(super) use recorder::Recorder;
 pub(crate) use recorder::Refusal;
 pub(crate) use store::{Loan, Store};

@@ -35,7 +35,8 @@ struct Entry {
     note: Note<'static>,
 }
 
-pub(super) fn mix(hash: u64, word: u64) -> u64 {
+/// Adds a `word` to a hash of a sequence.
+pub(crate) fn mix(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(5) ^ word).wrapping_mul(0x517c_c1b7_2722_0a95)
 }
 

@@ -1,18 +1,14 @@
 //! The cuBLAS call of `request-blas`.
 
-use cudarc::cublas::result::{self, CublasError};
-use cudarc::cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
-use cudarc::cublas::sys::cublasGemmAlgo_t;
+use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys::cublasHandle_t;
-use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
-use cudarc::cublas::sys::cudaDataType_t::CUDA_R_16F;
 use cudarc::driver::sys::CUdeviceptr;
 use workloads::requests::PRODUCT;
 
 /// The `f16`s that are enough for any of the three matrices.
 pub const MATRIX_LEN: usize = PRODUCT[0] * PRODUCT[2];
 
-/// Squares `weights` into `output`, by the call that cudarc's `Gemm<f16>` makes.
+/// Squares `weights` into `output`.
 ///
 /// # Safety
 ///
@@ -22,30 +18,6 @@ pub unsafe fn multiply(
     weights: CUdeviceptr,
     output: CUdeviceptr,
 ) -> Result<(), CublasError> {
-    let [m, n, k] = PRODUCT.map(|side| side as i32);
-    let (alpha, beta) = (1_f32, 0_f32);
-    // SAFETY: the caller's promise, and the scalars have the compute type.
-    unsafe {
-        result::gemm_ex(
-            handle,
-            CUBLAS_OP_N,
-            CUBLAS_OP_N,
-            m,
-            n,
-            k,
-            (&raw const alpha).cast(),
-            weights as _,
-            CUDA_R_16F,
-            m,
-            weights as _,
-            CUDA_R_16F,
-            k,
-            (&raw const beta).cast(),
-            output as _,
-            CUDA_R_16F,
-            m,
-            CUBLAS_COMPUTE_32F,
-            cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-        )
-    }
+    // SAFETY: the caller's promise.
+    unsafe { benches::product::multiply(handle, PRODUCT.map(|side| side as i32), weights, output) }
 }

@@ -263,7 +263,6 @@ async fn a_copy_keeps_to_the_engine_while_kernels_that_can_be_told_to_end_may_fi
                 "token" => running.glance(s, &mut words),
                 "receiver" => running.send(s, &sender, batch).map(drop),
                 "unordered view" => rig.kernels.add(s, &mut flags, MIB, 1),
-
                 _ => rig.kernels.add(s, &mut flags.slice_mut(..1)?, 1, 1),
             }
         });

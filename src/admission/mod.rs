@@ -10,6 +10,8 @@ mod line;
 mod room;
 
 pub(crate) use budget::{Account, Budget, Payment};
-pub(crate) use gate::{Gate, GpuGate, LONGEST_PERIOD, MOST_PLACES, Section, Survey, Tenant};
+pub(crate) use gate::{
+    BETWEEN_SECTIONS, Gate, GpuGate, LONGEST_PERIOD, MOST_PLACES, Section, Survey, Tenant,
+};
 pub(crate) use line::{Line, Supply, Waiter};
 pub(crate) use room::{Charge, Room, Turn, Turns};

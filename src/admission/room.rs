@@ -148,6 +148,15 @@ impl Room {
         &self.device
     }
 
+    #[cfg(feature = "nccl")]
+    pub(crate) fn gate(&self) -> &Arc<Gate> {
+        &self.device.gate
+    }
+
+    pub(crate) fn id(&self) -> QueueId {
+        self.id
+    }
+
     pub(crate) fn priority(&self) -> Priority {
         self.priority
     }

@@ -53,6 +53,20 @@ pub(crate) struct PoolSize {
     pub(crate) cached: usize,
 }
 
+/// The kernels of a module whose code is not yet on the device.
+#[derive(Default)]
+pub(crate) struct UnreadyKernels {
+    handles: Vec<usize>,
+    /// Kernels of one module mostly share their answers about occupancy.
+    occupancies: OccupancyCache,
+}
+
+impl UnreadyKernels {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.handles.is_empty()
+    }
+}
+
 /// The driver has this many, unless `CUDA_DEVICE_MAX_CONNECTIONS` is set.
 pub(crate) const DEFAULT_HARDWARE_QUEUES: usize = 8;
 
@@ -187,8 +201,16 @@ pub(crate) trait Driver: Any + Send + Sync {
     fn load(&self, library: Library) -> Result<Module>;
     /// *Blocks*, and makes some calls of other threads wait too.
     fn unload(&self, module: Module) -> Result<()>;
-    /// Readies and lists a module's kernels, if this driver can tell them. *Blocks.*
-    fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>>;
+    /// Lists a module's kernels, if this driver can tell them.
+    fn list_kernels(&self, module: &Module) -> Result<Option<UnreadyKernels>>;
+    /// Sends the next kernel's code to the device, and returns it with its name. Later launches of all
+    /// streams wait for that copy, which itself waits behind kernels that fill the device. So this counts
+    /// as a call that *stalls*.
+    fn ready_next(
+        &self,
+        module: &Module,
+        kernels: &mut UnreadyKernels,
+    ) -> Result<Option<(String, Function)>>;
     /// Readies one kernel of a module whose kernels cannot be listed.
     fn function(&self, module: &Module, name: &CStr) -> Result<Function>;
     /// *Stalls.*

@@ -12,7 +12,7 @@ const WARP: u32 = 32;
 /// Shares the tables among a module's kernels that need the same resources. Measuring takes twice
 /// as long as loading a small kernel.
 #[derive(Default)]
-pub(super) struct OccupancyCache(HashMap<[u32; 4], Arc<Occupancy>>);
+pub(crate) struct OccupancyCache(HashMap<[u32; 4], Arc<Occupancy>>);
 
 impl OccupancyCache {
     /// `ask` is as for `Occupancy::measure`.

@@ -41,7 +41,11 @@ impl Encoder {
         // Apart from `call`, as an error may be that of another `Gpu`, and must not be latched
         // here.
         let order = || self.call(|_, stream| Ok(point.order_before(stream, self.engine())))?;
-        if !known && order()? {
+        if known {
+            return Ok(());
+        }
+        self.timeline.note_dependency(point);
+        if order()? {
             match index {
                 Ok(index) => waited[index].position = point.position,
                 Err(index) => waited.insert(index, point.clone()),

@@ -12,7 +12,6 @@ use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
 use crate::driver::{Context, Driver};
 use crate::memory::Limits;
 use crate::runtime::{Config, Engine, cores, exclusive_context, refuse_exclusive, spawn};
-use crate::sync::MILLISECOND;
 use crate::{Error, Result, WaitPolicy};
 
 /// More threads than this cannot copy faster than the bus.
@@ -224,15 +223,11 @@ fn drain(context: Context, is_wanted: impl Fn() -> bool) -> Result<Option<Sectio
     let Some(gate) = Gate::of(context) else {
         return Ok(None);
     };
-    let mut section = None;
+    let mut section = gate.drain();
     while is_wanted() {
-        section = section.or_else(|| gate.drain());
-        match section
-            .as_mut()
-            .map_or(Some(MILLISECOND), |it| it.advance(""))
-        {
+        match section.advance("") {
             Some(period) => std::thread::sleep(Duration::from_nanos(period)),
-            None => return Ok(section),
+            None => return Ok(Some(section)),
         }
     }
     Err(Error::other("opening the device was cancelled"))

@@ -1,15 +1,17 @@
 //! From source or an image to a module whose kernels are ready to launch.
 //!
-//! Compiling, and readying the kernels, take long and hold nobody, so they run on the compiler
-//! threads. Only the short steps that need an idle device go through the [`Loader`].
+//! Compiling takes long and holds nobody, so it runs on the compiler threads. The rest needs an idle
+//! device, and goes through the [`Loader`]. A module with hundreds of kernels takes several exclusive
+//! sections, so that no queue is held for long.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::loader::LONGEST_HOLD;
 use super::module::{Code, Owner, key};
 use super::{Loader, Module};
 use crate::driver::cuda::PendingCall;
-use crate::driver::{Image, Library, Program, canonical_name, source_text};
+use crate::driver::{self, Image, Library, Program, UnreadyKernels, canonical_name, source_text};
 use crate::runtime::{Engine, Role, span};
 use crate::{Error, ErrorKind, Result};
 
@@ -103,41 +105,71 @@ impl Module {
         let load = move || {
             let library = unloaded.library.take().expect("it is loaded once");
             let module = unloaded.engine.driver().load(library).map_err(loading)?;
-            Ok(Code::new(&owner, Owner::Ours(module), variables))
+            let mut code = Code::new(&owner, Owner::Ours(module), variables);
+            code.symbols = symbols;
+            Loading::begin(code)
+                .and_then(Loading::go_on)
+                .map_err(loading)
         };
-        let mut code = loader.exclusive(load).await?;
-        code.symbols = symbols;
-
-        let ready = move |engine: &Arc<Engine>| {
-            let lacking_stack = code.ready_kernels();
-            let lacking_stack = lacking_stack.map_err(|error| loading(engine.observe(error)))?;
-            Ok((code, lacking_stack))
-        };
-        let (code, lacking_stack) = engine.call_unless_dropped(Role::Compiler, ready)?.await?;
-        if let Some(bytes) = lacking_stack {
-            let owner = Arc::clone(loader);
-            loader
-                .exclusive(move || owner.grow_stack(bytes).map_err(loading))
+        let mut progress = loader.exclusive(load).await?;
+        while !progress.unready.is_empty() {
+            progress = loader
+                .exclusive(move || progress.go_on().map_err(loading))
                 .await?;
         }
-        Ok(Self(Arc::new(code)))
+        Ok(Self(Arc::new(progress.code)))
+    }
+}
+
+/// A module that is in the context, and those of its kernels that cannot be launched yet.
+struct Loading {
+    code: Code,
+    unready: UnreadyKernels,
+}
+
+impl Loading {
+    fn begin(mut code: Code) -> Result<Self> {
+        let listed = code.engine().driver().list_kernels(code.own_module())?;
+        code.functions = listed.is_some().then(HashMap::new);
+        Ok(Self {
+            code,
+            unready: listed.unwrap_or_default(),
+        })
+    }
+
+    /// Readies as many kernels as fit in one exclusive section, and after the last one grows the stack.
+    fn go_on(mut self) -> Result<Self> {
+        let engine = Arc::clone(self.code.engine());
+        let end = engine.now() + LONGEST_HOLD;
+        while !self.unready.is_empty() {
+            let ready = engine
+                .driver()
+                .ready_next(self.code.own_module(), &mut self.unready)?;
+            self.code.functions.get_or_insert_default().extend(ready);
+            if engine.now() > end {
+                break;
+            }
+        }
+        if self.unready.is_empty() {
+            self.code.loader.grow_stack(self.code.stack_at_load())?;
+        }
+        Ok(self)
     }
 }
 
 impl Code {
-    /// Lists the kernels, and returns the size that the stack must now grow to, if it must.
+    fn own_module(&self) -> &driver::Module {
+        match &self.owner {
+            Some(Owner::Ours(module)) => module,
+            _ => unreachable!("only our own modules are loaded"),
+        }
+    }
+
+    /// The size of stack that a load makes room for.
     ///
     /// That covers the small frames, the kernels that were asked for by name, and the smallest frame,
     /// which any use of the module needs. Other kernels get their stack when they are looked up.
-    fn ready_kernels(&mut self) -> Result<Option<usize>> {
-        let Some(Owner::Ours(module)) = &self.owner else {
-            return Ok(None);
-        };
-        self.functions = self
-            .engine()
-            .driver()
-            .functions(module)?
-            .map(HashMap::from_iter);
+    fn stack_at_load(&self) -> usize {
         let functions = self.functions.iter();
         let frames = functions
             .clone()
@@ -149,7 +181,6 @@ impl Code {
         let wanted = small
             .chain(named.map(|function| function.stack_bytes))
             .chain(frames.min());
-        let bytes = wanted.max().unwrap_or(0);
-        Ok(self.loader.lacks_stack(bytes)?.then_some(bytes))
+        wanted.max().unwrap_or(0)
     }
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures::channel::oneshot;
 
 use crate::Result;
-use crate::admission::{LONGEST_PERIOD, Section};
+use crate::admission::{BETWEEN_SECTIONS, LONGEST_PERIOD, Section};
 use crate::runtime::{Engine, Role, span};
 use crate::sync::{MILLISECOND, Mutex, Nanos, contain};
 use crate::timeline::Timelines;
@@ -20,11 +20,9 @@ use crate::timeline::Timelines;
 /// An unload holds queues only after waiting this long for an idle moment, or for a load to go with.
 /// Else `try_submit` would fail just because a value was dropped.
 const UNLOAD_PATIENCE: Nanos = 1000 * MILLISECOND;
-/// The tasks that one drain held get this long to submit before the next.
-const REST: Nanos = 2 * MILLISECOND;
 
 /// Once the queues have been held for this long, the calls that are left wait for the next drain.
-const LONGEST_HOLD: Nanos = 8 * MILLISECOND;
+pub(super) const LONGEST_HOLD: Nanos = 8 * MILLISECOND;
 
 type Unload = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
@@ -145,13 +143,8 @@ impl Loader {
 
         let loader = Arc::clone(self);
         if wants_drain {
-            if drain.is_none() {
-                *drain = self.timelines.room().gate.drain();
-            }
-            // Without one, another `Gpu` of the context is draining it.
-            let period = drain
-                .as_mut()
-                .map_or(Some(REST), |it| it.advance(engine.name()));
+            let section = drain.get_or_insert_with(|| self.timelines.room().gate.drain());
+            let period = section.advance(engine.name());
             if period.is_none() {
                 let drain = drain.take();
                 engine.defer(Role::Loader, move |_| loader.make_all(drain));
@@ -202,7 +195,11 @@ impl Loader {
             state.unloads.splice(..0, unloads);
             state.loads.splice(..0, loads);
             state.is_served = false;
-            state.rest_until = if held_any { engine.now() + REST } else { 0 };
+            state.rest_until = if held_any {
+                engine.now() + BETWEEN_SECTIONS
+            } else {
+                0
+            };
         });
         for (value, answer) in loaded {
             contain(|| _ = answer.send(value.map_err(|error| engine.observe(error))));

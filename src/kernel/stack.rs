@@ -12,19 +12,14 @@ use crate::Result;
 use crate::runtime::Role;
 
 impl Loader {
-    /// Whether the stack is smaller than `bytes`. It runs on one of our threads.
-    pub(super) fn lacks_stack(&self, bytes: usize) -> Result<bool> {
-        let size = self.engine().driver().stack_size()?;
-        self.stack_size.store(size, Release);
-        Ok(size < bytes)
-    }
-
-    /// Stalls if the stack is smaller than `bytes`.
+    /// Stalls if the stack is smaller than `bytes`. It runs on one of our threads.
     pub(super) fn grow_stack(&self, bytes: usize) -> Result<()> {
-        if self.lacks_stack(bytes)? {
-            self.engine().driver().set_stack_size(bytes)?;
-            self.stack_size.store(bytes, Release);
+        let driver = self.engine().driver();
+        let size = driver.stack_size()?;
+        if size < bytes {
+            driver.set_stack_size(bytes)?;
         }
+        self.stack_size.store(size.max(bytes), Release);
         Ok(())
     }
 

@@ -250,7 +250,7 @@ fn a_drain_against_a_closure() {
             Arc::clone(&is_exclusive),
         );
         let loader = spawn(move || {
-            let mut section = gate.drain().unwrap();
+            let mut section = gate.drain();
             while section.advance("").is_some() {
                 loom::thread::yield_now();
             }

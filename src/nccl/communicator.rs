@@ -122,8 +122,8 @@ impl Communicator {
         self.shared.state.lock().deadline = deadline;
     }
 
-    /// Fails the communicator at once. Its kernels are then aborted in the background, which waits for
-    /// the device, and other submissions wait meanwhile.
+    /// Fails the communicator at once. Its kernels are then aborted in the background, in an
+    /// [exclusive](crate::Gpu::exclusive) section. Until then its queue stands still, and others go on.
     pub fn abort(&self) {
         self.shared.fail(Error::other("it was aborted"));
     }

@@ -25,6 +25,7 @@
 //! # Ok(()) }
 //! ```
 
+mod abort;
 mod call;
 mod communicator;
 mod future;

@@ -62,7 +62,7 @@ impl Server {
         let ended = match served {
             Ok(()) => shared.destroy().await,
             Err(_) => {
-                shared.abort();
+                shared.aborted().await;
                 shared.check()
             }
         };
@@ -120,7 +120,7 @@ impl Server {
             if let Err(cause) = self.enqueue(&encoder, call) {
                 // NCCL may enqueue until it is aborted, and the submission must cover that.
                 self.shared.fail(cause.clone());
-                self.shared.abort();
+                self.shared.finish_abort();
                 return Err(cause);
             }
             let completion = encoder.commit()?;

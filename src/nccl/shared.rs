@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use super::abort::Abort;
 use super::receipts::Receipt;
 use crate::driver::nccl::Rank;
 use crate::runtime::{Begun, Engine, Phase, Pool};
@@ -35,6 +36,7 @@ pub(super) struct Shared {
     pub(super) ready: Notify,
     /// The communicator's own thread may be blocked in the driver, behind the kernel to be aborted.
     pub(super) aborter: Pool,
+    pub(super) abort: Abort,
     pub(super) state: Mutex<State>,
 }
 
@@ -68,6 +70,7 @@ impl Shared {
             library: None.into(),
             ready: Notify::new(),
             aborter: Pool::new("nccl-abort", 1, queue.engine().driver()),
+            abort: Abort::default(),
             state: Mutex::new(State {
                 called: 0,
                 passed: 0,
@@ -208,28 +211,7 @@ impl Shared {
             self.rank, self.ranks
         ));
         self.verdicts.fail(cause.with_kind(kind));
-        let shared = Arc::clone(self);
-        // If there is no thread to be had, the communicator's own aborts.
-        _ = self.engine().send(&self.aborter, move |_| shared.abort());
-    }
-
-    /// Returns once NCCL enqueues no more, on this thread or another. The verdicts have failed. Blocks.
-    pub(super) fn abort(&self) {
-        let mut library = self.library();
-        let Some(rank) = library.take() else {
-            return;
-        };
-        let receipts = std::mem::take(&mut self.state.lock().receipts);
-        receipts
-            .iter()
-            .flat_map(|(_, receipt)| receipt)
-            .for_each(Receipt::clear);
-        // The device cannot be drained first, as only this call ends the rank's kernels. `ncclCommRevoke`
-        // would end them too, but it stalls just as long.
-        let room = self.queue.timeline().room().device();
-        if let Err(error) = room.paused(|| rank.abort()) {
-            self.engine().report(error);
-        }
+        self.begin_abort();
     }
 }
 

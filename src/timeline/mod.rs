@@ -28,6 +28,7 @@ mod settle;
 mod spare;
 mod state;
 mod stream;
+mod stuck;
 mod trace;
 mod usage;
 mod watch;
@@ -46,3 +47,6 @@ pub(crate) use state::{Progress, Timeline};
 pub(crate) use stream::{SharedStream, SideStream, destroy_streams_soon};
 pub(crate) use trace::{Label, Trace};
 pub use usage::QueueStats;
+
+#[cfg(feature = "nccl")]
+pub(crate) use stuck::Stuck;

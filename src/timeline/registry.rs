@@ -166,6 +166,10 @@ impl Timelines {
 impl Tenant for Timelines {
     fn survey(&self, survey: &mut Survey) {
         for timeline in self.all() {
+            if survey.leaves_out_stuck && timeline.is_stuck() {
+                survey.stuck.push(timeline.room().id());
+                continue;
+            }
             let oldest = timeline
                 .state
                 .lock()
@@ -182,7 +186,8 @@ impl Tenant for Timelines {
                 continue;
             };
             timeline.hurry(timeline.last());
-            if timeline.kind == Kind::Follower {
+            // Other code's work may be waiting for a stuck queue, and nothing shows whether it is.
+            if timeline.kind == Kind::Follower && !survey.leaves_out_stuck {
                 let age = self.engine().now().saturating_sub(submitted);
                 survey.foreign_age = survey.foreign_age.max(Some(age));
             }

@@ -12,6 +12,7 @@ use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{Origin, SharedStream, SideStream};
+use super::stuck::Dependency;
 use super::usage::Usage;
 use crate::admission::{GpuGate, Room};
 use crate::driver::{Event, Stream};
@@ -126,6 +127,10 @@ pub(super) struct State {
     pub(super) adoptions: Vec<Arc<SharedStream>>,
     /// The timeline is one of the poller's timers.
     pub(super) scheduled: bool,
+    /// What the stream has been told to wait for, by the address of the other timeline.
+    pub(super) dependencies: foldhash::HashMap<usize, Dependency>,
+    /// How many reasons there are why its work cannot end by itself.
+    pub(super) stuck_marks: usize,
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,
 }

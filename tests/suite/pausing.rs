@@ -125,3 +125,29 @@ async fn a_dropped_module_does_not_make_a_paused_clock_wait_for_real_time() -> R
     rig.release(hold).await;
     Ok(())
 }
+
+/// On a GPU, a kernel's code would reach the device only behind that work, and every launch would wait for it.
+#[tokio::test]
+async fn a_load_is_whole_before_the_queues_that_it_held_go_on() -> Result<()> {
+    let rig = Rig::simulated(Gpu::builder()).await;
+    for _ in 0..20 {
+        let stream = rig.stream();
+        let foreign = stream.hold();
+        let mut load = Box::pin(rig.gpu.load(PTX));
+        promptly(async {
+            while !is_paused(&rig, &rig.queue) {
+                assert_pending(&mut load);
+                rig.settle().await;
+            }
+        })
+        .await;
+        rig.settle().await;
+
+        let before = rig.calls("cuFuncLoad");
+        drop(foreign);
+        rig.queue.run(|_| Ok(())).await?;
+        assert!(rig.calls("cuFuncLoad") > before);
+        promptly(load).await?;
+    }
+    Ok(())
+}

@@ -24,6 +24,10 @@ pub(crate) const CLOSURE_PATIENCE: Nanos = 100 * MILLISECOND;
 pub(crate) struct Survey {
     /// The queues whose closure has outlasted `CLOSURE_PATIENCE`, and has nothing on the device.
     pub(crate) quiet: Vec<QueueId>,
+    /// The drain is for the call that lets stuck queues go on, so it must not wait for them.
+    pub(crate) leaves_out_stuck: bool,
+    /// The queues that it leaves out for that reason.
+    pub(crate) stuck: Vec<QueueId>,
     /// For how long the oldest of other code's work has been awaited, if any is.
     pub(crate) foreign_age: Option<Nanos>,
 }
@@ -33,6 +37,8 @@ pub(super) struct Drain {
     step: Step,
     /// The greatest depth that any queue has shown.
     pub(super) deepest: Nanos,
+    /// How many sections wait for it. Each may move it on.
+    sections: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -55,28 +61,57 @@ impl State {
         self.pauses > 0 || self.drain.as_ref().is_some_and(is_drained)
     }
 
-    pub(super) fn begin_drain(&mut self, now: Nanos) {
-        self.queues
-            .iter_mut()
-            .for_each(|(_, queue)| queue.depth = 0);
-        self.wait_anew(0, now);
+    /// Adds a section to the drain, which begins if it is the first.
+    pub(super) fn join_drain(&mut self, now: Nanos) {
+        match &mut self.drain {
+            Some(drain) => drain.sections += 1,
+            None => {
+                self.queues
+                    .iter_mut()
+                    .for_each(|(_, queue)| queue.depth = 0);
+                self.drain = Some(Drain {
+                    step: Step::Wait { since: now },
+                    deepest: 0,
+                    sections: 1,
+                });
+                self.wait_anew(now);
+            }
+        }
     }
 
-    fn wait_anew(&mut self, deepest: Nanos, now: Nanos) {
+    /// Takes a section out of the drain. For any others it starts again, so that queues get a turn in between.
+    pub(super) fn leave_drain(&mut self, now: Nanos) {
+        match &mut self.drain {
+            Some(drain) if drain.sections > 1 => {
+                drain.sections -= 1;
+                self.wait_anew(now);
+            }
+            _ => self.drain = None,
+        }
+    }
+
+    fn wait_anew(&mut self, now: Nanos) {
         self.queues
             .iter_mut()
             .for_each(|(_, queue)| queue.awaited = queue.unfinished());
-        self.drain = Some(Drain {
-            step: Step::Wait { since: now },
-            deepest,
-        });
+        self.set_step(Step::Wait { since: now });
+    }
+
+    fn step(&self) -> Step {
+        self.drain.as_ref().expect("a drain has begun").step
+    }
+
+    fn set_step(&mut self, step: Step) {
+        self.drain.as_mut().expect("a drain has begun").step = step;
     }
 
     /// Goes on as far as it can, and returns when to call again. With `None`, the device is idle and
     /// every queue is held.
     pub(super) fn advance_drain(&mut self, survey: &Survey, now: Nanos) -> Option<Nanos> {
         let is_busy = |id, queue: &Queue| {
-            queue.in_flight > 0 || (queue.open.is_some() && !survey.quiet.contains(&id))
+            let has_work =
+                queue.in_flight > 0 || (queue.open.is_some() && !survey.quiet.contains(&id));
+            has_work && !survey.stuck.contains(&id)
         };
         for (_, queue) in self
             .queues
@@ -86,7 +121,7 @@ impl State {
             queue.depth = queue.depth.max(now.saturating_sub(queue.moved));
         }
         loop {
-            let Drain { step, deepest } = self.drain.clone().expect("a drain has begun");
+            let step = self.step();
             let is_awaited = |queue: &Queue| match step {
                 Step::Wait { .. } => queue.awaited > 0,
                 Step::Hold { depth, .. } => queue.depth >= depth,
@@ -103,25 +138,20 @@ impl State {
                 step,
                 awaited.map(|(_, queue)| queue.depth).chain(foreign).min(),
             ) {
-                (Step::Hold { deadline, .. }, Some(_)) if now > deadline => {
-                    self.wait_anew(deepest, now)
-                }
+                (Step::Hold { deadline, .. }, Some(_)) if now > deadline => self.wait_anew(now),
                 (_, Some(depth)) => {
                     return Some((depth / 16).clamp(SHORTEST_PERIOD, LONGEST_PERIOD));
                 }
                 (Step::Hold { depth: 0, .. }, None) => return None,
-                (_, None) => self.hold_deepest(deepest, now),
+                (_, None) => self.hold_deepest(now),
             }
         }
     }
 
-    fn hold_deepest(&mut self, deepest: Nanos, now: Nanos) {
-        let held_from = match self.drain {
-            Some(Drain {
-                step: Step::Hold { depth, .. },
-                ..
-            }) => depth,
-            _ => Nanos::MAX,
+    fn hold_deepest(&mut self, now: Nanos) {
+        let held_from = match self.step() {
+            Step::Hold { depth, .. } => depth,
+            Step::Wait { .. } => Nanos::MAX,
         };
         let depths = self.queues.iter().map(|(_, queue)| queue.depth);
         let next = depths.filter(|&depth| depth < held_from).max().unwrap_or(0);
@@ -129,7 +159,7 @@ impl State {
             depth: if next < SHALLOW { 0 } else { next / 2 },
             deadline: now + 2 * (next + SHALLOW),
         };
-        self.drain = Some(Drain { step, deepest });
+        self.set_step(step);
     }
 
     /// Whether a worker's closure is open, and may soon end.

@@ -21,7 +21,7 @@ use smallvec::SmallVec;
 
 pub(crate) use self::drain::{CLOSURE_PATIENCE, LONGEST_PERIOD, Survey};
 pub(crate) use self::rule::{IN_USE, MOST_PLACES, Verdict};
-pub(crate) use self::section::{Section, Tenant};
+pub(crate) use self::section::{BETWEEN_SECTIONS, Section, Tenant};
 use self::state::State;
 pub(crate) use self::state::{Class, Limits, Load, QueueId};
 use crate::driver::Context;

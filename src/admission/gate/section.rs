@@ -9,7 +9,10 @@ use std::time::Duration;
 use super::{Gate, GpuGate, Survey, Verdict};
 use crate::admission::line::LINE_TICK;
 use crate::runtime::{Span, span};
-use crate::sync::{self, Nanos};
+use crate::sync::{self, MILLISECOND, Nanos};
+
+/// The tasks that one section held get about this long to submit before the next.
+pub(crate) const BETWEEN_SECTIONS: Nanos = 2 * MILLISECOND;
 
 /// The work of one `Gpu`, as far as the gate cannot see it.
 pub(crate) trait Tenant: Send + Sync {
@@ -20,9 +23,17 @@ pub(crate) trait Tenant: Send + Sync {
 /// Dropping it lets all queues go.
 pub(crate) struct Section {
     gate: Arc<Gate>,
-    is_drain: bool,
-    /// Present from when every queue is held.
-    span: Option<Span>,
+    stage: Stage,
+}
+
+enum Stage {
+    Draining {
+        leaves_out_stuck: bool,
+    },
+    /// Every queue is held, for as long as the span lasts.
+    Holding {
+        _span: Span,
+    },
 }
 
 impl Gate {
@@ -32,17 +43,15 @@ impl Gate {
         tenants.push(tenant);
     }
 
-    /// Begins a section that first drains the device, unless another `Gpu` has one.
-    pub(crate) fn drain(self: &Arc<Self>) -> Option<Section> {
-        let state = &mut self.inner.lock().state;
-        state.drain.is_none().then(|| {
-            state.begin_drain(self.now());
-            Section {
-                gate: Arc::clone(self),
-                is_drain: true,
-                span: None,
-            }
-        })
+    /// Begins a section that first drains the device. Its owner must then `advance` it.
+    pub(crate) fn drain(self: &Arc<Self>) -> Section {
+        self.inner.lock().state.join_drain(self.now());
+        Section {
+            gate: Arc::clone(self),
+            stage: Stage::Draining {
+                leaves_out_stuck: false,
+            },
+        }
     }
 
     fn wait_while(&self, holds: impl Fn(&super::State, Nanos) -> bool) {
@@ -57,11 +66,10 @@ impl GpuGate {
     /// and that may be needed while a kernel runs until it is told to end.
     pub(crate) fn pause(&self) -> Section {
         self.gate.inner.lock().state.pauses += 1;
-        let span = Some(span!("pause", gpu = self.engine.name()));
+        let _span = span!("pause", gpu = self.engine.name());
         Section {
             gate: Arc::clone(&self.gate),
-            is_drain: false,
-            span,
+            stage: Stage::Holding { _span },
         }
     }
 
@@ -80,25 +88,52 @@ impl GpuGate {
 }
 
 impl Section {
+    /// Makes it the section of a call without which stuck queues cannot end.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn leaving_out_stuck_queues(mut self) -> Self {
+        self.stage = Stage::Draining {
+            leaves_out_stuck: true,
+        };
+        self
+    }
+
     /// Drains as far as it can, and returns when to call again. With `None`, none of our work is on the
     /// device, and every queue is held. `gpu` is the name for its span.
     pub(crate) fn advance(&mut self, gpu: &str) -> Option<Nanos> {
+        let Stage::Draining { leaves_out_stuck } = self.stage else {
+            return None;
+        };
         let tenants = self.gate.inner.lock().tenants.clone();
-        let mut survey = Survey::default();
+        let mut survey = Survey {
+            leaves_out_stuck,
+            ..Survey::default()
+        };
         tenants
             .iter()
             .filter_map(Weak::upgrade)
-            .for_each(|it| it.survey(&mut survey));
-        let period = self
-            .gate
-            .inner
-            .lock()
-            .state
-            .advance_drain(&survey, self.gate.now());
+            .for_each(|tenant| tenant.survey(&mut survey));
+
+        let now = self.gate.now();
+        let mut inner = self.gate.inner.lock();
+        let state = &mut inner.state;
+        // Sections take turns, but the one that holds the queues may be waiting for a stuck kernel.
+        if state.pauses > 0 && !leaves_out_stuck {
+            return Some(BETWEEN_SECTIONS);
+        }
+        let period = state.advance_drain(&survey, now);
+        if period.is_none() {
+            state.pauses += 1;
+            state.leave_drain(now);
+        }
+        drop(inner);
         match period {
-            // It may have let queues go.
+            // The drain may have let queues go.
             Some(_) => self.gate.wake(),
-            None => self.span = Some(span!("pause", gpu)),
+            None => {
+                self.stage = Stage::Holding {
+                    _span: span!("pause", gpu),
+                }
+            }
         }
         period
     }
@@ -107,9 +142,9 @@ impl Section {
 impl Drop for Section {
     fn drop(&mut self) {
         let mut inner = self.gate.inner.lock();
-        match self.is_drain {
-            true => inner.state.drain = None,
-            false => inner.state.pauses -= 1,
+        match self.stage {
+            Stage::Draining { .. } => inner.state.leave_drain(self.gate.now()),
+            Stage::Holding { .. } => inner.state.pauses -= 1,
         }
         drop(inner);
         self.gate.wake();

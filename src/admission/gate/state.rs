@@ -84,7 +84,7 @@ pub(super) struct State {
     /// The queues that wait for something that all share, in order of arrival.
     pub(super) waiting: VecDeque<QueueId>,
     pub(super) drain: Option<Drain>,
-    /// The exclusive sections that hold every queue without a drain.
+    /// The exclusive sections that hold every queue, after a drain or without one.
     pub(super) pauses: usize,
 }
 

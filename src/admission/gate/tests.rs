@@ -161,7 +161,7 @@ fn beside_a_high_queue_in_use_a_backlog_grows_only_while_it_leaves_that_a_hardwa
 fn a_drain_ends_with_nothing_in_flight_and_every_queue_held() {
     for mut history in histories() {
         (0..STEPS / 10).for_each(|_| _ = history.step());
-        history.state.begin_drain(history.now);
+        history.state.join_drain(history.now);
         while history
             .state
             .advance_drain(&Survey::default(), history.now)

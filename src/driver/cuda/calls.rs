@@ -17,7 +17,7 @@ use crate::driver::{
     Address, Capabilities, Capture, CaptureMode, Chain, Command, Compiled, Context,
     DEFAULT_HARDWARE_QUEUES, Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image,
     Library, Module, Node, OccupancyCache, PoolSize, Program, Stalling, Stream, StreamRef,
-    query_outcome,
+    UnreadyKernels, query_outcome,
 };
 use crate::error::code::{INVALID_HANDLE, NOT_SUPPORTED};
 use crate::{Error, Result};
@@ -304,8 +304,17 @@ impl Driver for Cuda {
         module::unload(&self.optional, module.library)
     }
 
-    fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
+    fn list_kernels(&self, module: &Module) -> Result<Option<UnreadyKernels>> {
         module::list(&self.optional, module)
+    }
+
+    fn ready_next(
+        &self,
+        _: &Module,
+        kernels: &mut UnreadyKernels,
+    ) -> Result<Option<(String, Function)>> {
+        // SAFETY: the kernels are of the module, which is borrowed.
+        unsafe { module::ready_next(&self.optional, kernels) }
     }
 
     fn function(&self, module: &Module, name: &CStr) -> Result<Function> {

@@ -1,12 +1,12 @@
 //! Loading modules, and readying their kernels so that a first launch has nothing left to do.
 //!
-//! A load has three steps, of which only the second needs an idle device:
+//! A load has three steps, of which the first takes longest, and needs no idle device:
 //!
 //! 1. `assemble` gives the image to the driver as a *library*, which compiles any PTX. That is the
 //!    compiler that `cuModuleLoadData` runs under the driver's lock. The linker would not hold the
 //!    lock either, but it compiles each function by itself, which takes more registers.
 //! 2. `load` makes the library a module of the context.
-//! 3. `list` loads each kernel's code, and asks the driver all that a launch must know of it.
+//! 3. `ready_next` loads each kernel's code, and asks the driver all that a launch must know of it.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -18,7 +18,7 @@ use super::library::Optional;
 use super::nvrtc::NO_DEVICE_RUNTIME;
 use super::stack::with_deep_stack;
 use super::{call, check};
-use crate::driver::{Function, Image, Library, Module, OccupancyCache};
+use crate::driver::{Function, Image, Library, Module, OccupancyCache, UnreadyKernels};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};
 
@@ -130,38 +130,46 @@ pub(super) fn find(module: &Module, name: &CStr) -> Result<CUfunction> {
 }
 
 /// Drivers before CUDA 12.4 cannot list a module's kernels.
-pub(super) fn list(
-    optional: &Optional,
-    module: &Module,
-) -> Result<Option<Vec<(String, Function)>>> {
-    let (Some(count), Some(enumerate), Some(name_of)) =
+pub(super) fn list(optional: &Optional, module: &Module) -> Result<Option<UnreadyKernels>> {
+    let (Some(count), Some(enumerate), Some(_)) =
         (optional.count, optional.enumerate, optional.name)
     else {
         return Ok(None);
     };
     let mut length = 0;
     let module = module.raw as _;
-    let mut occupancies = OccupancyCache::default();
-    // SAFETY: the module is live, the list has room for `length` handles, and a name lives as long
-    // as its module.
+    let mut kernels = UnreadyKernels::default();
+    // SAFETY: the module is live, and the list has room for `length` handles.
     unsafe {
         check("cuModuleGetFunctionCount", count(&mut length, module))?;
-        let mut functions = vec![ptr::null_mut(); length as usize];
+        kernels.handles.resize(length as usize, 0);
         if length > 0 {
-            let code = enumerate(functions.as_mut_ptr(), length, module);
+            let code = enumerate(kernels.handles.as_mut_ptr().cast(), length, module);
             check("cuModuleEnumerateFunctions", code)?;
         }
-        let named = |function| {
-            let mut name = ptr::null();
-            let ready = prepare(optional, function, &mut occupancies)?;
-            check("cuFuncGetName", name_of(&mut name, function))?;
-            Ok((CStr::from_ptr(name).to_string_lossy().into(), ready))
-        };
-        functions
-            .into_iter()
-            .map(named)
-            .collect::<Result<_>>()
-            .map(Some)
+    }
+    Ok(Some(kernels))
+}
+
+/// # Safety
+///
+/// The module of the `kernels` is live.
+pub(super) unsafe fn ready_next(
+    optional: &Optional,
+    kernels: &mut UnreadyKernels,
+) -> Result<Option<(String, Function)>> {
+    let Some((handle, name_of)) = kernels.handles.pop().zip(optional.name) else {
+        return Ok(None);
+    };
+    let mut name = ptr::null();
+    // SAFETY: the caller's promise. A name lives as long as its module.
+    unsafe {
+        let function = prepare(optional, handle as _, &mut kernels.occupancies)?;
+        check("cuFuncGetName", name_of(&mut name, handle as _))?;
+        Ok(Some((
+            CStr::from_ptr(name).to_string_lossy().into(),
+            function,
+        )))
     }
 }
 

@@ -18,7 +18,7 @@ use crate::driver::nccl::{IdBytes, Rank};
 use crate::driver::{
     self, Address, Capabilities, Capture, CaptureMode, Chain, Compiled, Context, DeclaredVariables,
     Driver, Event, EventRef, Extent, Function, Graph, GreenContext, Image, Library, Module, Node,
-    PoolSize, Program, Stalling, Stream, StreamRef, query_outcome,
+    PoolSize, Program, Stalling, Stream, StreamRef, UnreadyKernels, query_outcome,
 };
 use crate::{Error, Result};
 
@@ -391,12 +391,30 @@ impl Driver for Simulated {
         })
     }
 
-    fn functions(&self, module: &Module) -> Result<Option<Vec<(String, Function)>>> {
+    fn list_kernels(&self, module: &Module) -> Result<Option<UnreadyKernels>> {
         self.call("cuModuleEnumerateFunctions", |state| {
             Ok(match &state.code.modules[&module.raw] {
-                Contents::Listed(kernels) => Some(kernels.clone()),
+                Contents::Listed(kernels) => Some(UnreadyKernels {
+                    handles: (0..kernels.len()).rev().collect(),
+                    ..UnreadyKernels::default()
+                }),
                 Contents::Text(_) | Contents::Unknown => None,
             })
+        })
+    }
+
+    fn ready_next(
+        &self,
+        module: &Module,
+        kernels: &mut UnreadyKernels,
+    ) -> Result<Option<(String, Function)>> {
+        self.call("cuFuncLoad", |state| {
+            Ok(
+                match (&state.code.modules[&module.raw], kernels.handles.pop()) {
+                    (Contents::Listed(all), Some(index)) => Some(all[index].clone()),
+                    _ => None,
+                },
+            )
         })
     }
 

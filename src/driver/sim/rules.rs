@@ -29,6 +29,7 @@ pub(super) const BLOCKING: &[&str] = &[
     "cuMemPoolSetAccess",
     "cuMemPoolTrimTo",
     "cuModuleLoadDataEx",
+    "cuFuncLoad",
     "cuModuleUnload",
     "cuGraphInstantiateWithFlags",
     "cuGreenCtxCreate",

@@ -153,7 +153,9 @@ fn a_blocking_call_on_a_callers_thread() {
         let copied = unsafe { driver.issue(copy(pinned, pinned + 4, 4), stream) };
         bench.caught(copied, "from host to host");
 
-        let (_, deep) = driver.functions(&module).unwrap().unwrap().remove(0);
+        let mut kernels = driver.list_kernels(&module).unwrap().unwrap();
+        let ready = driver.in_background(|| driver.ready_next(&module, &mut kernels));
+        let (_, deep) = ready.unwrap().unwrap();
         bench.device.set_twin("deep", Arc::new(|_, _, _| Ok(())));
         let config = LaunchConfig::new(1, 1);
         let mut params = Params::new();

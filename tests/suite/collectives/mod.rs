@@ -285,3 +285,43 @@ async fn a_survivor_that_still_waits_when_the_other_aborts_gets_no_wrong_ok() ->
     )
     .await
 }
+
+#[tokio::test]
+async fn a_communicator_that_fails_beside_a_long_kernel_stops_no_other_queue() -> Result<()> {
+    job::run(
+        || (),
+        async |node| {
+            let rig = &node.rig;
+            let [busy, other, behind, further] = join_all([(); 4].map(|()| rig.another_queue()))
+                .await
+                .try_into()
+                .unwrap();
+            let world = node.join(&rig.queue, RANKS).await?;
+            let mut values = rig.queue.upload(&[1_u32]).await?;
+            world.all_reduce(&mut values, Reduce::Sum).await?;
+
+            node.phase.set("failing");
+            let hold = rig.hold_watched(&busy).await;
+            let from = (node.rank + 1) % RANKS;
+            let never_sent = world.recv(&mut values, from).submit().await?;
+            // Only the abort can end these two, so it must not wait for them.
+            let stuck = rig.queue.try_submit(|s| rig.kernels.empty(s))?.fence();
+            let waits = behind.try_submit(|s| s.after(&stuck))?.fence();
+            let waits_too = further.try_submit(|s| s.after(&waits))?;
+            world.abort();
+            assert_error(never_sent.await, Aborted, "");
+            for _ in 0..40 {
+                rig.settle().await;
+                other.try_submit(|s| rig.kernels.empty(s))?.await?;
+            }
+            assert!(rig.calls("ncclCommAbort").is_none_or(|calls| calls == 0));
+
+            rig.release(hold).await;
+            assert_error(promptly(world.close()).await, Aborted, "");
+            promptly(waits_too).await.ok();
+            assert!(rig.calls("ncclCommAbort").is_none_or(|calls| calls == 1));
+            Ok(())
+        },
+    )
+    .await
+}

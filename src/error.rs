@@ -8,6 +8,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, what was being done, and what to do about it.
 ///
+/// Its message stands alone. If the crate has added to an error of other code's, such as an `io::Error`,
+/// then `source` gives that error, and [`downcast_ref`](Self::downcast_ref) finds it.
+///
 /// Cloning is cheap: one fault is reported to every waiter.
 ///
 /// # Examples
@@ -30,8 +33,27 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     code: Option<u32>,
-    cause: Box<dyn std::error::Error + Send + Sync>,
+    content: Content,
 }
+
+enum Content {
+    /// The first error: a message of ours, or an error of other code's.
+    Cause(Box<dyn std::error::Error + Send + Sync>),
+    /// An earlier error, in words that add what was being done.
+    Context { message: String, earlier: Error },
+}
+
+/// An error in the crate's own words.
+#[derive(Debug)]
+struct Message(String);
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Message {}
 
 /// The class of an [`Error`], for deciding what to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,7 +105,18 @@ impl Error {
 
     /// Returns the error given to [`Error::other`], if it is an `E`.
     pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
-        self.0.cause.downcast_ref()
+        match &self.0.content {
+            Content::Cause(cause) => cause.downcast_ref(),
+            Content::Context { earlier, .. } => earlier.downcast_ref(),
+        }
+    }
+
+    /// Like `other`, but an `Error` that a user's closure passed on stays what it was.
+    pub(crate) fn from_users(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        error
+            .into()
+            .downcast()
+            .map_or_else(Self::other, |ours| *ours)
     }
 
     fn from_parts(
@@ -91,12 +124,39 @@ impl Error {
         code: Option<u32>,
         cause: Box<dyn std::error::Error + Send + Sync>,
     ) -> Self {
-        Self(Arc::new(Details { kind, code, cause }))
+        let content = Content::Cause(cause);
+        Self(Arc::new(Details {
+            kind,
+            code,
+            content,
+        }))
+    }
+
+    fn reworded(self, kind: ErrorKind, message: String) -> Self {
+        let code = self.0.code;
+        let content = Content::Context {
+            message,
+            earlier: self,
+        };
+        Self(Arc::new(Details {
+            kind,
+            code,
+            content,
+        }))
+    }
+
+    /// The error of other code's that this one wraps, under any amount of context. A message of ours is
+    /// no source, as each context already repeats it.
+    fn wrapped(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match &self.0.content {
+            Content::Cause(cause) => (!cause.is::<Message>()).then_some(&**cause as _),
+            Content::Context { earlier, .. } => earlier.wrapped(),
+        }
     }
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self::from_parts(kind, None, message.into().into())
+        Self::from_parts(kind, None, Box::new(Message(message.into())))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -117,21 +177,24 @@ impl Error {
     pub(crate) fn driver(call: &str, code: u32) -> Self {
         let (kind, meaning) = explain(code);
         let message = format!("{call} failed with CUDA error {code}: {meaning}");
-        Self::from_parts(kind, Some(code), message.into())
+        Self::from_parts(kind, Some(code), Box::new(Message(message)))
     }
 
     /// Says what was being done.
     pub(crate) fn during(self, action: impl fmt::Display) -> Self {
-        Self::from_parts(self.kind(), self.0.code, format!("{action}: {self}").into())
+        let (kind, message) = (self.kind(), format!("{action}: {self}"));
+        self.reworded(kind, message)
     }
 
     /// Appends a log or an explanation.
     pub(crate) fn with_detail(self, detail: impl fmt::Display) -> Self {
-        Self::from_parts(self.kind(), self.0.code, format!("{self}\n{detail}").into())
+        let (kind, message) = (self.kind(), format!("{self}\n{detail}"));
+        self.reworded(kind, message)
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
-        Self::from_parts(kind, self.0.code, self.to_string().into())
+        let message = self.to_string();
+        self.reworded(kind, message)
     }
 }
 
@@ -204,7 +267,10 @@ fn explain(code: u32) -> (ErrorKind, &'static str) {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.cause.fmt(f)
+        match &self.0.content {
+            Content::Cause(cause) => cause.fmt(f),
+            Content::Context { message, .. } => f.write_str(message),
+        }
     }
 }
 
@@ -216,7 +282,10 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.cause.source()
+        match &self.0.content {
+            Content::Cause(cause) => cause.source(),
+            Content::Context { earlier, .. } => earlier.wrapped(),
+        }
     }
 }
 
@@ -249,7 +318,11 @@ impl<T> fmt::Debug for Refused<T> {
     }
 }
 
-impl<T> std::error::Error for Refused<T> {}
+impl<T> std::error::Error for Refused<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
 
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {

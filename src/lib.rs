@@ -65,7 +65,9 @@ pub use future::{
     Deliver, Download, Fence, GpuFuture, Owned, RawBox, RawMut, RawRef, StopHandle, Timing,
 };
 pub use gpu::{DeviceMemory, Gpu, GpuBuilder, Partition, ShutdownReport, Stats};
-pub use interop::{CallArg, CallArgs, DeviceMut, DeviceRef, RawEvent, RawStream};
+pub use interop::{
+    CallArg, CallArgs, DeviceMut, DeviceRef, Library, LibraryRef, RawEvent, RawStream,
+};
 pub use kernel::{Arg, Args, ByValue, DynArgs, Kernel, Module};
 pub use memory::{
     BudgetStats, DeviceBuffer, Grant, HostBuffer, Lengths, MemoryBudget, Slot, Source, Target,

@@ -1,6 +1,6 @@
 //! Checks that no poll waits for the device, whatever its task does while a long kernel runs.
 //!
-//! It needs a GPU that nothing else is using, NVRTC and cuBLAS.
+//! It needs a GPU that nothing else is using, NVRTC, cuBLAS and cuFFT.
 //! `cargo bench -p benches --bench stalls -- --help` lists the cases, and `cases/mod.rs` says how
 //! to add one.
 
@@ -20,14 +20,11 @@ use workloads::bridge::PTX;
 use crate::cases::{CASES, Case};
 use crate::rig::{Figures, Rig};
 
-/// A poll that takes this long fails its case.
-const LIMIT: Duration = Duration::from_millis(20);
-
 /// A case takes about a second, unless it has to read a large library from a slow disk.
 const PATIENCE: Duration = Duration::from_secs(8);
 
 /// Prints the longest poll of a caller, and of a bystander that keeps launching, while a kernel
-/// spins. Fails if either reaches 20 ms.
+/// spins. Fails if either reaches 20 ms, or 2 ms while a library's handle is made, warmed or dropped.
 #[derive(Parser)]
 #[command(name = "stalls", after_help = format!("Cases: {}", case_names(CASES)))]
 struct Options {
@@ -63,14 +60,15 @@ async fn main() -> Result<()> {
         let start = Instant::now();
         match within_patience(measure(&gpu, &spin, case)).await {
             Ok(figures) => {
-                let over = figures.caller.max(figures.bystander) >= LIMIT;
-                let verdict = match (case.exempt, over) {
-                    (true, _) => "  exempt",
-                    (false, true) => "  OVER",
-                    (false, false) => "",
+                let longest = figures.caller.max(figures.bystander);
+                let is_over = case.limit.map(|limit| longest >= limit);
+                let verdict = match is_over {
+                    None => "  exempt",
+                    Some(true) => "  OVER",
+                    Some(false) => "",
                 };
                 print_row(case, figures, start.elapsed(), verdict);
-                if over && !case.exempt {
+                if is_over == Some(true) {
                     failures.push(case.name.to_owned());
                 }
             }
@@ -82,7 +80,7 @@ async fn main() -> Result<()> {
     }
     ensure!(
         failures.is_empty(),
-        "not under {LIMIT:?}: {}",
+        "not under the limit: {}",
         failures.join(", ")
     );
     Ok(())

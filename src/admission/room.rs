@@ -184,8 +184,22 @@ impl Room {
     }
 
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
+        self.device.engine.health.refuse_exclusive()?;
         let granted = self.line.try_take(0)?;
         Ok(granted.map(|pass| self.turn(Phase::Draining, 0, pass)))
+    }
+
+    /// Takes the turn ahead of all waiters, unless a closure has it. The caller has an exclusive section,
+    /// in which the gate would refuse.
+    pub(crate) fn seize_turn(self: &Arc<Self>) -> Option<Turn> {
+        let is_seized = self.line.change(|turns| {
+            let is_free = !std::mem::replace(&mut turns.is_taken, true);
+            if is_free {
+                turns.gate.open_in_section(turns.id);
+            }
+            is_free
+        });
+        is_seized.then(|| self.turn(Phase::Draining, 0, Pass { needs_chain: false }))
     }
 
     pub(crate) fn poll_turn(

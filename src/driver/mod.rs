@@ -165,6 +165,8 @@ pub(crate) trait Driver: Any + Send + Sync {
     /// host has synchronized with its frees. *Blocks.*
     fn trim(&self, bytes: usize) -> Result<()>;
     fn is_device_memory(&self, address: Address) -> Result<bool>;
+    /// Whether `range` lies in one allocation of pinned memory, which kernels reach at the same addresses.
+    fn is_pinned_memory(&self, range: std::ops::Range<Address>) -> Result<bool>;
     /// Gives memory that starts on a page. *Blocks.*
     fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address>;
     /// The same for a few MiB, on any thread. It waits for no work.

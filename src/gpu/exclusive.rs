@@ -1,22 +1,18 @@
 //! Running other code that stalls the driver, with no worker held.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Gpu;
 use crate::Result;
-use crate::runtime::Engine;
-use crate::sync::{MILLISECOND, Nanos, contain};
-
-/// A closure that holds every queue for this long is logged.
-const LONG: Nanos = 100 * MILLISECOND;
 
 impl Gpu {
     /// Runs `call` while the device is idle and no queue can submit.
     ///
-    /// It is for other code that loads kernels, allocates, frees or synchronizes, as making a cuFFT plan
-    /// or dropping a cuBLAS handle does. The driver makes such calls wait for the device, and stops every
+    /// It is for other code that loads kernels, allocates, frees or synchronizes, as an engine with its own
+    /// allocator does. For a library's handle, see [`Queue::library`](crate::Queue::library).
+    ///
+    /// The driver makes such calls wait for the device, and stops every
     /// thread that launches meanwhile. Here it is tasks that wait, as futures, and only briefly.
     ///
     /// First the work that is in flight ends, for which nobody is held. Then each queue is held for about as
@@ -49,11 +45,7 @@ impl Gpu {
     ) -> Result<T> {
         let engine = Arc::clone(self.engine());
         let guarded = move || {
-            let began = engine.now();
-            let outcome = engine
-                .health
-                .exclusively(|| catch_unwind(AssertUnwindSafe(call)));
-            report_if_long(&engine, engine.now() - began);
+            let outcome = engine.run_exclusively(call);
             // Other calls of the same section follow, and the closure may have changed the context.
             let driver = engine.driver();
             driver.swap_context(driver.context()).map(|_| outcome)
@@ -67,18 +59,10 @@ impl Gpu {
     }
 }
 
-fn report_if_long(engine: &Engine, held: Nanos) {
-    if held >= LONG {
-        let (gpu, held) = (engine.name(), Duration::from_nanos(held));
-        contain(
-            || tracing::warn!(target: "cuda_await", gpu, ?held, "an exclusive closure held every queue"),
-        );
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
+    use std::time::Duration;
 
     use super::*;
     use crate::driver::sim::{Device, Simulated};

@@ -46,7 +46,7 @@ impl Submission {
     /// On a GPU, `call` runs at once, with each buffer as a guard that cudarc accepts. On the
     /// simulator it never runs, and the [host twin](crate::sim::Simulator::kernel) of this `name`
     /// is launched with the operands instead. So pass the twin's sizes and scalars as operands too,
-    /// and make a library's handle inside a call.
+    /// and use a [library's handle](crate::Library) only inside `call`.
     ///
     /// # Safety
     ///
@@ -81,13 +81,9 @@ impl Submission {
     ) -> Result<()> {
         let encoder = &self.encoder;
         let Some(twin) = encoder.engine().driver().stand_in(name) else {
-            let ours = |error: E| {
-                error
-                    .into()
-                    .downcast()
-                    .map_or_else(Error::other, |ours| *ours)
-            };
-            return encoder.as_one_command(|| call(operands.lend_to_library(self)?).map_err(ours));
+            return encoder.as_one_command(|| {
+                call(operands.lend_to_library(self)?).map_err(Error::from_users)
+            });
         };
         // On a GPU, the library would have the stream.
         encoder.expose()?;

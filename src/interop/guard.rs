@@ -5,15 +5,15 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use cudarc::driver::{
-    CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg,
-    SyncOnDrop, result,
+    CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, LaunchArgs,
+    PushKernelArg, SyncOnDrop, ValidAsZeroBits, result,
 };
 
 use super::signals::event_ref;
 use crate::driver::{Address, EventRef, StreamRef};
 use crate::encode::{Encoder, Operand};
 use crate::timeline::SideStream;
-use crate::track::Use;
+use crate::track::{Use, cast_len};
 use crate::{Error, ErrorKind, Result, Signal, Source, Submission, Target};
 
 /// A buffer that cudarc may read, from [`Submission::device_ref`].
@@ -157,9 +157,53 @@ impl SideStream for Side {
     }
 }
 
+/// How many `U`s the memory holds, if whatever it contains can be seen as those.
+fn library_len<U>(address: Address, bytes: usize) -> Result<usize> {
+    // cudarc's types cannot be required to be `Pod`. But a type has invalid bit patterns just if `Option`
+    // can keep its `None` in one.
+    if size_of::<Option<U>>() == size_of::<U>() {
+        let name = std::any::type_name::<U>();
+        return Err(Error::invalid(format!(
+            "a buffer cannot be seen as {name}, as not all bits are valid for it"
+        )));
+    }
+    cast_len::<U>(address, bytes)
+}
+
 macro_rules! guards {
     ($($name:ident),*) => {$(
-        impl<T> DeviceSlice<T> for $name<'_, T> {
+        impl<'a, T> $name<'a, T> {
+            /// Lends the same memory as elements of one of cudarc's types, such as cuFFT's `float2`.
+            ///
+            /// # Errors
+            ///
+            /// Fails unless the memory is a whole number of `U`s, and is aligned for them. A type that
+            /// some bits are not valid for, such as `bool`, is refused.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// use cuda_await::{DeviceBuffer, Library, Result, Submission};
+            /// use cudarc::cufft::{CudaFft, sys::float2};
+            ///
+            /// /// `spectra` has the real and the imaginary part of each value.
+            /// unsafe fn transform(s: &Submission, plan: &Library<CudaFft>, signals: &DeviceBuffer<f32>, spectra: &mut DeviceBuffer<[f32; 2]>) -> Result<()> {
+            ///     let plan = s.library(plan)?;
+            ///     // SAFETY: the caller has sized both buffers for the plan.
+            ///     unsafe {
+            ///         s.call("fft", (signals, spectra), |(signals, spectra)| {
+            ///             anyhow::Ok(plan.exec_r2c(&signals, &mut spectra.cast::<float2>()?)?)
+            ///         })
+            ///     }
+            /// }
+            /// ```
+            pub fn cast<U: DeviceRepr + ValidAsZeroBits + Copy>(self) -> Result<$name<'a, U>> {
+                let len = library_len::<U>(self.0.address, self.0.len * size_of::<T>())?;
+                Ok($name(Guard { len, ..self.0 }, PhantomData))
+            }
+        }
+
+impl<T> DeviceSlice<T> for $name<'_, T> {
             fn len(&self) -> usize {
                 self.0.len
             }
@@ -201,5 +245,22 @@ impl<T> DevicePtrMut<T> for DeviceMut<'_, T> {
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut DeviceMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, guard: &'b mut DeviceMut<'_, T>) -> &mut Self {
         self.arg(guard.0.argument())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cudarc::cufft::sys::{double2, float2};
+
+    use super::*;
+
+    #[test]
+    fn a_cast_needs_whole_aligned_elements_that_any_bits_are_valid_for() {
+        assert_eq!(library_len::<float2>(256, 24).unwrap(), 3);
+        let refusal = |cast: Result<usize>| cast.unwrap_err().to_string();
+        assert!(refusal(library_len::<double2>(256, 24)).contains("not a whole number"));
+        assert!(refusal(library_len::<float2>(260, 24)).contains("not aligned"));
+        assert!(refusal(library_len::<bool>(256, 24)).contains("not all bits"));
+        assert!(refusal(library_len::<(u8, bool)>(256, 24)).contains("not all bits"));
     }
 }

@@ -15,6 +15,7 @@ use crate::{Result, Source, Target, View, ViewMut};
 /// |---|---|
 /// | an integer, a float, a `bool`, or the `half` feature's `f16` or `bf16` | the value |
 /// | [`ByValue(value)`](ByValue), for a struct or an array | the value |
+/// | cudarc's `CUtensorMap` | `const __grid_constant__ CUtensorMap` |
 /// | `&x`, for any [`Source`], or a [`View`] | `const T*` |
 /// | `&mut x`, for any [`Target`], or a [`ViewMut`] | `T*` |
 /// | an `Option` of any of those two | the same, or a null pointer |

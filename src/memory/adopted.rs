@@ -1,4 +1,4 @@
-//! Device memory that something else owns.
+//! Device memory, or pinned memory, that something else owns.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,11 +8,12 @@ use bytemuck::Pod;
 use crate::driver::{Address, Bound};
 use crate::runtime::Engine;
 use crate::track::{Kept, Region, Storage, Tracked, byte_size};
-use crate::{DeviceBuffer, Error, Refused, Result};
+use crate::{DeviceBuffer, Error, HostBuffer, Refused, Result};
 
 struct Adopted {
     engine: Arc<Engine>,
     owner: Arc<Kept>,
+    is_pinned: bool,
 }
 
 impl Storage for Adopted {
@@ -21,15 +22,17 @@ impl Storage for Adopted {
     }
 
     fn is_pinned(&self) -> bool {
-        false
+        self.is_pinned
     }
 
     /// Dropping the storage drops the owner.
     fn take_back(self: Arc<Self>, region: &Region) {
-        self.engine
-            .counters
-            .device_bytes
-            .fetch_sub(region.bytes(), Relaxed);
+        if !self.is_pinned {
+            self.engine
+                .counters
+                .device_bytes
+                .fetch_sub(region.bytes(), Relaxed);
+        }
     }
 
     fn write_off(&self, _: &Region) {
@@ -48,21 +51,61 @@ impl<T: Pod> DeviceBuffer<T> {
         len: usize,
         owner: O,
     ) -> Result<Self, Refused<O>> {
-        let bytes = match check::<T>(engine, address, len) {
-            Ok(bytes) => bytes,
-            Err(error) => return Err(Refused::new(error, owner)),
-        };
-        let owner = Kept::new(owner).0;
-        let engine = Arc::clone(engine);
-        owner.held_by(&engine);
-        engine.counters.device_bytes.fetch_add(bytes, Relaxed);
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(address, bytes, Arc::new(Adopted { engine, owner })) };
-        Ok(Self::new(Arc::new(region), len))
+        let region = unsafe { adopt::<T, O>(engine, address, len, owner, false) }?;
+        engine
+            .counters
+            .device_bytes
+            .fetch_add(region.bytes(), Relaxed);
+        Ok(Self::new(region, len))
     }
 }
 
-fn check<T>(engine: &Arc<Engine>, address: Address, len: usize) -> Result<usize> {
+impl<T: Pod> HostBuffer<T> {
+    /// # Safety
+    ///
+    /// See `Gpu::adopt_raw_host_memory`.
+    pub(crate) unsafe fn adopt<O: Send + 'static>(
+        engine: &Arc<Engine>,
+        start: *mut T,
+        len: usize,
+        owner: O,
+    ) -> Result<Self, Refused<O>> {
+        let address = start.expose_provenance() as Address;
+        // SAFETY: the caller's promise.
+        let region = unsafe { adopt::<T, O>(engine, address, len, owner, true) }?;
+        Ok(Self::new(region, len))
+    }
+}
+
+/// # Safety
+///
+/// If the driver knows the memory, it stays valid until `owner` is dropped.
+unsafe fn adopt<T, O: Send + 'static>(
+    engine: &Arc<Engine>,
+    address: Address,
+    len: usize,
+    owner: O,
+    is_pinned: bool,
+) -> Result<Arc<Region>, Refused<O>> {
+    let bytes = match check::<T>(engine, address, len, is_pinned) {
+        Ok(bytes) => bytes,
+        Err(error) => return Err(Refused::new(error, owner)),
+    };
+    let owner = Kept::new(owner).0;
+    let engine = Arc::clone(engine);
+    owner.held_by(&engine);
+    let storage = Arc::new(Adopted {
+        engine,
+        owner,
+        is_pinned,
+    });
+    // SAFETY: the caller's promise, and the memory is where the storage says.
+    Ok(Arc::new(unsafe { Region::new(address, bytes, storage) }))
+}
+
+/// Returns the size of the memory in bytes.
+fn check<T>(engine: &Arc<Engine>, address: Address, len: usize, is_pinned: bool) -> Result<usize> {
     let bytes = byte_size::<T>(len)?;
     let driver = &**engine.driver();
     engine.health.admitting()?;
@@ -73,20 +116,25 @@ fn check<T>(engine: &Arc<Engine>, address: Address, len: usize) -> Result<usize>
             format!("the address {address:#x} is not aligned to {align} bytes, for {name}");
         return Err(Error::invalid(message));
     }
+    if bytes == 0 {
+        return Ok(0);
+    }
     let _bound = Bound::new(driver)?;
-    let last = bytes.checked_sub(1);
-    for end in last
-        .map(|last| [address, address.saturating_add(last as Address)])
-        .into_iter()
-        .flatten()
-    {
-        if !driver
-            .is_device_memory(end)
-            .map_err(|error| engine.observe(error))?
-        {
-            let message = format!("{bytes} bytes at {address:#x} are not all device memory");
-            return Err(Error::invalid(message));
-        }
+    let end = address.saturating_add(bytes as Address);
+    let (is_right, expected) = if is_pinned {
+        (
+            driver.is_pinned_memory(address..end),
+            "one allocation of pinned memory; pin it with cuMemHostRegister, or copy it with `Queue::upload`",
+        )
+    } else {
+        let is_on_device =
+            || Ok(driver.is_device_memory(address)? && driver.is_device_memory(end - 1)?);
+        (is_on_device(), "all device memory")
+    };
+    if !is_right.map_err(|error| engine.observe(error))? {
+        return Err(Error::invalid(format!(
+            "{bytes} bytes at {address:#x} are not {expected}"
+        )));
     }
     Ok(bytes)
 }

@@ -96,7 +96,7 @@ impl<T: Pod> HostBuffer<T> {
     /// Returns the contents, or [`Busy`](crate::ErrorKind::Busy) if work is writing them.
     pub fn try_read(&self) -> Result<&[T]> {
         let start = self.region.host_pointer(Use::Read)?;
-        // SAFETY: the memory was zeroed, no work writes it, and new work would need `&mut self`.
+        // SAFETY: the memory is initialised, no work writes it, and new work would need `&mut self`.
         Ok(unsafe { slice::from_raw_parts(start, self.len) })
     }
 
@@ -106,7 +106,7 @@ impl<T: Pod> HostBuffer<T> {
     pub fn try_write(&mut self) -> Result<&mut [T]> {
         let start = self.region.host_pointer(Use::Write)?;
         self.region.renew();
-        // SAFETY: the memory was zeroed, no work uses it, and new work would need to borrow `self`.
+        // SAFETY: the memory is initialised, no work uses it, and new work would need to borrow `self`.
         Ok(unsafe { slice::from_raw_parts_mut(start, self.len) })
     }
 }

@@ -66,7 +66,7 @@ impl InlinePool {
 
     fn shrink(self: Arc<Self>) -> Option<Nanos> {
         let engine = Arc::clone(self.pinned.engine());
-        engine.health.admitting().ok()?;
+        engine.health.is_open().then_some(())?;
         if self.needed.swap(false, Relaxed) {
             return Some(QUIET);
         }

@@ -150,7 +150,7 @@ impl PinnedPool {
             [0, 0, 0, 0] => self
                 .engine()
                 .health
-                .admitting()
+                .refuse_from(Phase::Draining)
                 .map(|()| Parts::default())?,
             want => ready!(self.line.poll_take(waiter, want, cx))??,
         };
@@ -287,7 +287,7 @@ fn unpin(room: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
 }
 
 fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
-    let open = line.engine().health.admitting().is_ok();
+    let open = line.engine().health.is_open();
     let (room, empty) = line.change(|pinned| {
         let keep = pinned.reserve.filter(|_| open);
         (

@@ -30,6 +30,7 @@ use crate::{
 /// | [`submit`](Self::submit) | yes | on the calling task | a [`GpuFuture`] |
 /// | [`try_submit`](Self::try_submit) | no | at once | a [`GpuFuture`] |
 /// | [`offload`](Self::offload) | yes | on the queue's own thread | the result |
+/// | [`exclusive`](Self::exclusive) | for an idle device | on the queue's own thread | the result |
 #[derive(Clone)]
 pub struct Queue(pub(crate) Arc<Inner>, Option<Grant>);
 
@@ -87,6 +88,11 @@ impl Queue {
     /// What pays for allocations through this handle.
     pub(super) fn account(&self) -> Option<&Arc<Account>> {
         self.1.as_ref().map(Grant::account)
+    }
+
+    /// A handle to the same queue that keeps no grant alive.
+    pub(crate) fn uncharged(&self) -> Self {
+        Self(Arc::clone(&self.0), None)
     }
 
     pub(super) fn admission(&self) -> Admission {

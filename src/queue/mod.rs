@@ -3,6 +3,7 @@
 mod admission;
 mod builder;
 mod copies;
+mod exclusive;
 mod graph;
 mod handle;
 mod offload;

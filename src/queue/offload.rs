@@ -115,7 +115,8 @@ impl Queue {
         Ok(DeviceBuffer::new(zeroed.region, len))
     }
 
-    fn thread(&self) -> Result<Arc<Pool>> {
+    /// The queue's own thread, which starts when it is first needed.
+    pub(crate) fn thread(&self) -> Result<Arc<Pool>> {
         let mut thread = self.0.thread.lock();
         let start = || Pool::resident("offload", self.engine().driver());
         let started = thread.take().map_or_else(|| start().map(Arc::new), Ok)?;

@@ -139,7 +139,7 @@ impl Engine {
     pub(crate) fn reach(self: &Arc<Self>, owner: &Arc<Self>) -> Result<()> {
         let reachable = self.driver.require_family(owner.driver.family());
         reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
-        owner.health.require_before(Phase::Failed)?;
+        owner.health.refuse_from(Phase::Failed)?;
         let context = owner.driver.context();
         let mut peers = self.peers.lock();
         if context != self.driver.context() && !peers.contains(&context) {

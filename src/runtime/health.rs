@@ -132,6 +132,11 @@ impl Health {
         self.require_before(Phase::Draining)
     }
 
+    /// Whether the `Gpu` has neither failed nor begun to shut down.
+    pub(crate) fn is_open(&self) -> bool {
+        !self.has_reached(Phase::Draining)
+    }
+
     /// Runs a user's closure in an exclusive section. It does not unwind.
     pub(crate) fn exclusively<T>(&self, call: impl FnOnce() -> T) -> T {
         let before = EXCLUSIVE.replace(Some(self.context));
@@ -147,8 +152,14 @@ impl Health {
 
     /// Fails from `phase` on, and inside an exclusive closure.
     pub(crate) fn require_before(&self, phase: Phase) -> Result<()> {
+        self.refuse_from(phase)
+            .and_then(|()| self.refuse_exclusive())
+    }
+
+    /// Fails from `phase` on. It is for calls that never wait, and so may be made in an exclusive closure.
+    pub(crate) fn refuse_from(&self, phase: Phase) -> Result<()> {
         if !self.has_reached(phase) {
-            return self.refuse_exclusive();
+            return Ok(());
         }
         let message = "the Gpu was shut down and takes no new work";
         let failure = self.failure().cloned();

@@ -1,6 +1,7 @@
 //! What all parts of one `Gpu` share: its health, its threads, its timers and its counters.
 
 mod engine;
+mod exclusive;
 mod health;
 mod jobs;
 mod pace;
@@ -9,7 +10,6 @@ mod pool;
 mod priority;
 mod schedule;
 mod span;
-#[cfg(feature = "nccl")]
 mod task;
 
 pub(crate) use engine::{Config, Engine, cores};

@@ -41,6 +41,7 @@ mod held;
 mod ipc;
 mod large_closures;
 mod launching;
+mod libraries;
 mod library_calls;
 mod loading;
 mod napping;

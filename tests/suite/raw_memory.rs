@@ -160,3 +160,100 @@ async fn a_bad_address_or_length_gives_the_owner_back() -> Result<()> {
     assert_eq!(adopt(x.address(), 2).unwrap_err().error.kind(), Shutdown);
     Ok(())
 }
+
+/// Copies through adopted pinned memory in both directions, and has a kernel use it.
+async fn exercise(rig: &Rig, mut host: cuda_await::HostBuffer<u32>, drops: &Drops) -> Result<()> {
+    let len = host.len();
+    host.write().await?.fill(1);
+    let back = rig.queue.run(|s| {
+        let mut x = s.upload(&host)?;
+        rig.kernels.add(s, &mut x, len, 2)?;
+        s.download(&x, &mut host)
+    });
+    assert!(back.await?.iter().all(|&value| value == 3));
+
+    let before = drops.count();
+    let hold = rig.hold(&rig.queue).await;
+    let total = rig.queue.try_submit(|s| {
+        rig.kernels.add(s, &mut host, len, 4)?;
+        rig.kernels.sum(s, &host, len)
+    })?;
+    assert_error(
+        host.try_read(),
+        cuda_await::ErrorKind::Busy,
+        "using the buffer",
+    );
+    drop(host);
+    rig.settle().await;
+    assert_eq!(drops.count(), before);
+    drop(hold);
+    assert_eq!(total.await?, 7 * len as u32);
+    eventually(before + 1, || drops.count()).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn adopted_pinned_memory_is_a_host_buffer_whose_owner_outlives_its_work() -> Result<()> {
+    let (rig, drops) = (Rig::new().await, Drops::default());
+    let mut theirs = rig.gpu.host_buffer::<u32>(1000).await?;
+    let start = theirs.try_write()?[1..].as_mut_ptr();
+    // SAFETY: the owner has these elements, and nothing else uses them.
+    let host = unsafe {
+        rig.gpu
+            .adopt_raw_host_memory(start, 999, (theirs, drops.token()))
+    }?;
+    assert_eq!(rig.gpu.stats().device_bytes, 0);
+    exercise(&rig, host, &drops).await
+}
+
+#[tokio::test]
+async fn memory_that_is_not_all_pinned_is_refused_and_its_owner_given_back() -> Result<()> {
+    let rig = Rig::new().await;
+    let mut pageable = vec![7_u32; 1024];
+    let mut pinned = rig.gpu.host_buffer::<u32>(1024).await?;
+    let pinned = pinned.try_write()?.as_mut_ptr();
+    let on_device = rig.queue.upload(&pageable).await?;
+    for (start, len, words) in [
+        (pageable.as_mut_ptr(), 1024, "pinned memory"),
+        (on_device.address() as *mut u32, 1024, "pinned memory"),
+        (std::ptr::null_mut(), 1, "pinned memory"),
+        (pinned, 1 << 32, "pinned memory"),
+        (pinned, usize::MAX, "overflows"),
+        (pinned.wrapping_byte_add(1), 1, "not aligned"),
+    ] {
+        // SAFETY: each is refused.
+        let adopted = unsafe { rig.gpu.adopt_raw_host_memory(start, len, "owner") };
+        assert_eq!(given_back(adopted, words), "owner");
+    }
+    rig.assert_usable().await
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn memory_that_other_code_pinned_or_registered_can_be_adopted() -> Result<()> {
+    use cudarc::driver::{result, sys};
+    const LEN: usize = 1 << 16;
+    let (rig, drops) = (Rig::real().await, Drops::default());
+    rig.gpu.context()?.bind_to_thread()?;
+    // SAFETY: neither is ever freed, and each has `LEN` zeroed elements.
+    unsafe {
+        let allocated = result::malloc_host(4 * LEN, 0)?.cast::<u32>();
+        allocated.write_bytes(0, LEN);
+        let registered = vec![0_u32; LEN].leak().as_mut_ptr();
+        sys::cuMemHostRegister_v2(registered.cast(), 4 * LEN, 0).result()?;
+        for start in [allocated, registered] {
+            given_back(
+                rig.gpu.adopt_raw_host_memory(start, 1 << 28, ()),
+                "pinned memory",
+            );
+            exercise(
+                &rig,
+                rig.gpu
+                    .adopt_raw_host_memory(start.add(1), LEN - 1, drops.token())?,
+                &drops,
+            )
+            .await?;
+        }
+    }
+    Ok(())
+}

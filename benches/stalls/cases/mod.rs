@@ -4,11 +4,14 @@
 //! to be timed to `Rig::while_spinning`, and checks the result. Then list it in `CASES`.
 
 mod allocations;
-mod cublas;
+
 mod graphs;
 mod host_memory;
+mod libraries;
 mod loading;
 mod waits;
+
+use std::time::Duration;
 
 use anyhow::Result;
 use benches::filters::Named;
@@ -16,10 +19,15 @@ use futures::future::LocalBoxFuture;
 
 use crate::rig::Rig;
 
+/// A poll that takes this long fails its case, unless that has a limit of its own.
+const USUAL_LIMIT: Duration = Duration::from_millis(20);
+/// The limit beside a call that is made in an exclusive section, which should reach no worker at all.
+const SECTION_LIMIT: Duration = Duration::from_millis(2);
+
 pub struct Case {
     pub name: &'static str,
-    /// It shows a stall that the crate cannot prevent, so the limit does not apply.
-    pub exempt: bool,
+    /// Absent if it shows a stall that the crate cannot prevent.
+    pub limit: Option<Duration>,
     pub run: fn(&Rig) -> LocalBoxFuture<'_, Result<()>>,
 }
 
@@ -30,8 +38,8 @@ impl Named for Case {
 }
 
 impl Case {
-    const fn exempt(mut self) -> Self {
-        self.exempt = true;
+    const fn limit(mut self, limit: Option<Duration>) -> Self {
+        self.limit = limit;
         self
     }
 }
@@ -40,7 +48,7 @@ macro_rules! case {
     ($name:literal, $run:path) => {
         Case {
             name: $name,
-            exempt: false,
+            limit: Some(USUAL_LIMIT),
             run: |rig| Box::pin($run(rig)),
         }
     };
@@ -56,7 +64,7 @@ pub static CASES: &[Case] = &[
     case!("alloc-over-total", allocations::over_total),
     case!("alloc-over-free", allocations::over_free),
     // Growing the pool takes the caller a millisecond or two a GiB, hence the next case.
-    case!("alloc-fits-closure", allocations::fits_in_closure).exempt(),
+    case!("alloc-fits-closure", allocations::fits_in_closure).limit(None),
     case!("alloc-fits-queue", allocations::fits_on_queue),
     case!("compile", loading::compile),
     case!("load", loading::load),
@@ -65,6 +73,8 @@ pub static CASES: &[Case] = &[
     case!("capture", graphs::capture),
     case!("host-buffers", host_memory::from_warm_pool),
     // Kernels stay loaded for the life of the process, so the cold case comes first.
-    case!("cublas-cold", cublas::after_one_call).exempt(),
-    case!("cublas-warm", cublas::after_every_shape),
+    case!("cublas-cold", libraries::warm_new_shapes).limit(Some(SECTION_LIMIT)),
+    case!("cublas-warm", libraries::run_warm_shapes),
+    case!("cufft-plan", libraries::make_plans).limit(Some(SECTION_LIMIT)),
+    case!("drop-handle", libraries::drop_handle).limit(Some(SECTION_LIMIT)),
 ];

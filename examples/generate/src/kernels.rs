@@ -1,8 +1,6 @@
 //! The kernels of kernels.cu, and cuBLAS's matrix product.
 
-use std::sync::{Arc, OnceLock};
-
-use cuda_await::{DeviceBuffer, Gpu, Kernel, LaunchConfig, Result, Submission};
+use cuda_await::{DeviceBuffer, Gpu, Kernel, LaunchConfig, Library, Result, Submission};
 use cudarc::cublas::sys::{self, cublasOperation_t::*, cudaDataType_t::*};
 use cudarc::cublas::{CudaBlas, result};
 #[cfg(not(feature = "untracked"))]
@@ -47,27 +45,21 @@ pub fn by_row(rows: usize) -> LaunchConfig {
 
 /// cuBLAS, for one queue.
 pub struct Blas {
-    /// Made inside the first call, which the simulator never runs.
-    handle: Arc<OnceLock<CudaBlas>>,
+    handle: Library<CudaBlas>,
     /// Without one, cuBLAS would allocate in every replay of a graph.
     workspace: DeviceBuffer<u8>,
 }
 
 impl Blas {
     pub async fn new(queue: &cuda_await::Queue) -> Result<Self> {
-        let handle = Arc::default();
+        let handle = queue.library(CudaBlas::new).await?;
         let workspace = queue.alloc_zeroed(WORKSPACE_BYTES).await?;
         Ok(Self { handle, workspace })
     }
 
-    /// Has the work or the graph keep the handle. Dropping it blocks, so that is left to the crate.
-    pub fn keep(&self, s: &Submission) {
-        s.keep(Arc::clone(&self.handle));
-    }
-
     /// Multiplies `rows` of `input` by `weights`, which has a row of `len` for each output.
     ///
-    /// The first call for each shape may block.
+    /// The first call for each shape loads a kernel, so it belongs in `Queue::exclusive`.
     pub fn multiply(
         &mut self,
         s: &Submission,
@@ -82,6 +74,7 @@ impl Blas {
         let m = outputs as i32;
         let n = rows as i32;
         let k = len as i32;
+        let blas = s.library(&self.handle)?;
         let operands = (&input, weights, &mut output, &mut self.workspace, k);
         #[cfg(feature = "untracked")]
         let s = &crate::untracked::Untracked(s);
@@ -89,10 +82,7 @@ impl Blas {
         unsafe {
             s.call("gemm", operands, |(b, a, mut c, mut workspace, _)| {
                 let stream = s.stream()?;
-                if self.handle.get().is_none() {
-                    _ = self.handle.set(CudaBlas::new(stream.clone())?);
-                }
-                let handle = *self.handle.get().expect("it was just set").handle();
+                let handle = *blas.handle();
                 let a = a.device_ptr(stream).0 as _;
                 let b = b.device_ptr(stream).0 as _;
                 let c = c.device_ptr_mut(stream).0;

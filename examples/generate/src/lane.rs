@@ -1,7 +1,7 @@
 //! A queue with a graph of the model for each size of pass.
 //!
-//! Passes are padded to a power of two. That keeps the graphs few, and lets cuBLAS load the kernel
-//! for each shape at start-up, where the stall hurts nobody.
+//! Passes are padded to a power of two. That keeps the graphs so few that all are captured at
+//! start-up, and no request waits for one.
 
 use std::sync::Arc;
 
@@ -55,7 +55,7 @@ impl Lane {
         for count in (0..=most_rows.next_power_of_two().ilog2()).map(|power| 1 << power) {
             let shared = Arc::clone(model);
             let outputs = most_outputs.min(count);
-            let warm_up = queue.offload(move |s| {
+            let warm_up = queue.exclusive(move |s| {
                 shared.pass(s, &mut state, count, outputs)?;
                 Ok(Owned::new(state))
             });

@@ -77,7 +77,7 @@ impl Model {
         let input = &mut s.alloc_zeroed::<f16>(count * width.max(inner))?;
         let product =
             &mut s.alloc_zeroed::<f32>((count * inner.max(3 * width)).max(outputs * padded))?;
-        blas.keep(s);
+
         #[cfg(feature = "untracked")]
         let s = &crate::untracked::Untracked(s);
 

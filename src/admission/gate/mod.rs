@@ -165,6 +165,11 @@ impl Gate {
         })
     }
 
+    /// Opens a closure whatever the rule says, for the owner of an exclusive section.
+    pub(super) fn open_in_section(&self, id: QueueId) {
+        self.inner.lock().state.open(id, self.now());
+    }
+
     pub(super) fn would_admit(&self, id: QueueId, asked: usize) -> bool {
         self.inner.lock().state.verdict(id, asked, self.now()) == Verdict::Go
     }

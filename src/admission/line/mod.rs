@@ -198,7 +198,7 @@ impl<S: Supply> Line<S> {
 
     /// Takes `want` if that needs no waiting.
     pub(crate) fn try_take(self: &Arc<Self>, want: S::Want) -> Result<Option<S::Grant>> {
-        self.engine.health.admitting()?;
+        self.engine.health.refuse_from(Phase::Draining)?;
         let ticket = Ticket::new(Priority::Normal);
         Ok(self.take_if(ticket, want, State::may_overtake))
     }
@@ -421,7 +421,7 @@ impl<S: Supply> State<S> {
 
 impl<S: Supply> Recheck for Line<S> {
     fn recheck(self: Arc<Self>) {
-        if self.engine.health.admitting().is_err() {
+        if !self.engine.health.is_open() {
             // One at a time, so that a waker that blocks leaves the rest to the next poller. Those
             // that the phase does not refuse enter again, so this goes by tickets.
             let tickets: Vec<_> = self.state.lock().entries.keys().copied().collect();

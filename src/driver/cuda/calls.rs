@@ -246,6 +246,10 @@ impl Driver for Cuda {
         Ok(super::memory_type(address)? == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
     }
 
+    fn is_pinned_memory(&self, range: std::ops::Range<Address>) -> Result<bool> {
+        super::pinned::is_pinned(range)
+    }
+
     fn allocate_pinned(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
         self.pinning.allocate(bytes, stalling)
     }

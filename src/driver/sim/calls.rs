@@ -309,6 +309,12 @@ impl Driver for Simulated {
         })
     }
 
+    fn is_pinned_memory(&self, range: std::ops::Range<Address>) -> Result<bool> {
+        self.call("cuPointerGetAttributes", |state| {
+            Ok(state.memory.is_all_pinned(range))
+        })
+    }
+
     fn allocate_pinned(&self, bytes: usize, _: Stalling<'_>) -> Result<Address> {
         self.call("cuMemHostAlloc", |state| {
             let start = state.memory.allocate(bytes, true);

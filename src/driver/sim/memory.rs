@@ -104,6 +104,13 @@ impl Memory {
         block.is_some_and(|(_, block)| block.pinned)
     }
 
+    pub(super) fn is_all_pinned(&self, range: Range<Address>) -> bool {
+        let block = self.blocks.range(..=range.start).next_back();
+        block.is_some_and(|(start, block)| {
+            block.pinned && range.end - start <= block.bytes as Address
+        })
+    }
+
     pub(super) fn is_on_device(&self, address: Address) -> bool {
         let block = self.blocks.range(..=address).next_back();
         block.is_some_and(|(start, it)| {

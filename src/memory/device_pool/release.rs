@@ -92,7 +92,7 @@ impl DevicePool {
         let needed = std::mem::replace(&mut state.recent_peak, used).max(allowed);
         let excess = state.peak > needed;
         state.peak = state.peak.min(needed);
-        state.timer_is_set = state.peak > allowed && self.engine().health.admitting().is_ok();
+        state.timer_is_set = state.peak > allowed && self.engine().health.is_open();
         let again = state.timer_is_set.then_some(RELEASE_PERIOD);
         drop(state);
         if excess {

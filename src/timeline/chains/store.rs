@@ -73,7 +73,7 @@ impl Store {
     /// A failure only leaves less room, and commands then go one by one.
     fn add_blanks(&self, blanks: &mut Vec<Chain>, count: usize) {
         let blank = |_| self.engine.driver().create_chain(UNIT_NODES, None).ok();
-        if self.engine.health.admitting().is_ok() {
+        if self.engine.health.is_open() {
             blanks.extend((0..count).map_while(blank));
         }
     }

@@ -3,6 +3,7 @@
 mod budgets;
 mod captures;
 mod repeats;
+mod sections;
 
 use cuda_await::nccl::{Communicator, Id};
 use cuda_await::{
@@ -44,6 +45,7 @@ enum Step {
         queue: usize,
         buffer: usize,
         bulk: bool,
+        adopted: bool,
     },
     /// The back half takes the place of the next buffer.
     Split(usize),
@@ -93,6 +95,13 @@ enum Step {
     Hold(usize),
     LetOneThrough(usize),
     Release(usize),
+    /// Releases all holds, and adds to a buffer in an exclusive closure, which borrows a library.
+    Exclusive {
+        queue: usize,
+        buffer: usize,
+    },
+    /// Makes a channel through the queue, and drops it.
+    Channel(usize),
     Settle,
     Fault,
 }
@@ -106,8 +115,10 @@ fn step() -> impl Strategy<Value = Step> {
         15 => (queue(), buffer()).prop_map(|(queue, from)| Step::Copy { queue, from }),
         15 => (queue(), buffer(), prop::sample::select(&LENGTHS[..]), prop::bool::weighted(0.2))
             .prop_map(|(queue, buffer, len, adopted)| Step::Replace { queue, buffer, len, adopted }),
-        10 => (queue(), buffer(), prop::bool::weighted(0.3))
-            .prop_map(|(queue, buffer, bulk)| Step::ThroughHost { queue, buffer, bulk }),
+        10 => (queue(), buffer(), prop::bool::weighted(0.3), any::<bool>())
+            .prop_map(|(queue, buffer, bulk, adopted)| Step::ThroughHost { queue, buffer, bulk, adopted }),
+        2 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::Exclusive { queue, buffer }),
+        2 => queue().prop_map(Step::Channel),
         8 => buffer().prop_map(Step::Split),
         5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::CopyWithin { queue, buffer }),
         5 => (queue(), buffer()).prop_map(|(queue, buffer)| Step::AddToHalves { queue, buffer }),
@@ -245,12 +256,21 @@ impl World {
                 queue,
                 buffer,
                 bulk,
+                adopted,
             } => {
                 let len = self.model[buffer].len();
                 let taken = self.queues[queue].host_buffer(if bulk { 1 << 18 } else { len });
                 let Some(mut host) = self.check(promptly(taken).await) else {
                     return;
                 };
+                if adopted && !self.faulted {
+                    self.tokens += 1;
+                    let (start, len) = (host.try_write().unwrap().as_mut_ptr(), host.len());
+                    let owner = (host, self.drops.token());
+                    // SAFETY: the owner has the elements, and nothing else uses them.
+                    host =
+                        unsafe { self.rig.gpu.adopt_raw_host_memory(start, len, owner) }.unwrap();
+                }
                 self.submit(queue, buffer, |s, world| {
                     let values = &mut world.buffers[buffer];
                     s.copy(values, &mut host.slice_mut(..len)?)?;
@@ -356,6 +376,8 @@ impl World {
             Step::Hold(queue) => self.holds[queue] = Some(self.rig.sim().hold(&self.queues[queue])),
             Step::LetOneThrough(queue) => self.holds[queue].iter().for_each(|hold| hold.step()),
             Step::Release(queue) => self.holds[queue] = None,
+            Step::Exclusive { queue, buffer } => self.add_exclusively(queue, buffer).await,
+            Step::Channel(queue) => self.open_channel(queue).await,
             Step::Settle => self.rig.settle().await,
             Step::Fault => {
                 self.faulted = true;

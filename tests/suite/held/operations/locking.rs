@@ -47,6 +47,31 @@ pub async fn exclusive(step: Step) -> Result<()> {
     Ok(())
 }
 
+pub async fn exclusive_on_queue(step: Step) -> Result<()> {
+    let (kernels, value) = (step.kernels.clone(), step.value());
+    ensure!(
+        step.queue
+            .exclusive(move |s| kernels.echo(s, value))
+            .await?
+            == value
+    );
+    Ok(())
+}
+
+/// Makes a handle, lends it to work, and drops it while that is pending.
+pub async fn library(step: Step) -> Result<()> {
+    let (kernels, value) = (step.kernels.clone(), step.value());
+    let library = step
+        .queue
+        .local_library(|_| anyhow::Ok(std::rc::Rc::new(())))
+        .await?;
+    let work = step
+        .queue
+        .offload(move |s| s.library(&library).and_then(|_| kernels.echo(s, value)));
+    step.expect(work, value);
+    Ok(())
+}
+
 pub async fn drop_last_module(step: Step) -> Result<()> {
     let module = step.spare_module.take().ok_or(Skipped)?;
     if step.one_in(3) {

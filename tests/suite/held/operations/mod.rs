@@ -90,7 +90,8 @@ pub static OPERATIONS: &[Operation] = operations! {
     "copy_ranges_within", Plain, 300, parts::copy_ranges_within;
     "unordered", Plain, 100, parts::unordered;
     "adopt_memory", BehindLock, 2, parts::adopt_memory;
-    "reuse_scratch", Plain, 100, parts::reuse_scratch;
+    "adopt_host_memory", BehindLock, 2, parts::adopt_host_memory;
+"reuse_scratch", Plain, 100, parts::reuse_scratch;
     "into_bytes", Plain, 1, parts::into_bytes;
 
     "run", Plain, 1200, launches::run;
@@ -152,7 +153,9 @@ pub static OPERATIONS: &[Operation] = operations! {
 
     "load", LocksDriver, 1, locking::load;
     "exclusive", LocksDriver, 1, locking::exclusive;
-"create_queue", LocksDriver, 64, locking::create_queue;
+"exclusive_on_queue", LocksDriver, 1, locking::exclusive_on_queue;
+    "library", LocksDriver, 1, locking::library;
+    "create_queue", LocksDriver, 64, locking::create_queue;
     "partition", LocksDriver, 1, locking::partition;
     "grow_pinned_pool", LocksDriver, 1, locking::grow_pinned_pool;
     "capture", LocksDriver, 1, locking::capture;

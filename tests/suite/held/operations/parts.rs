@@ -147,3 +147,15 @@ pub async fn into_bytes(step: Step) -> Result<()> {
     };
     expect_all(bytemuck::cast_slice(&bytes), value)
 }
+
+pub async fn adopt_host_memory(step: Step) -> Result<()> {
+    let Known { mut buffer, value } = step.take::<Host>()?;
+    let Ok(start) = buffer.try_write().map(<[u32]>::as_mut_ptr) else {
+        step.put(buffer, value);
+        return Ok(());
+    };
+    // SAFETY: the owner has the elements, and no work is using them.
+    let adopted = unsafe { step.gpu.adopt_raw_host_memory(start, step.len, buffer) }?;
+    step.put(adopted, value);
+    Ok(())
+}

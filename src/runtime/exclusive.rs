@@ -1,0 +1,29 @@
+//! Running a user's closure while every queue is held for it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use super::Engine;
+use crate::sync::{MILLISECOND, Nanos, contain};
+
+/// A closure that holds every queue for this long is logged.
+const LONG: Nanos = 100 * MILLISECOND;
+
+impl Engine {
+    /// Runs `call`, and catches its panic. The caller has an exclusive section. Meanwhile all that would
+    /// wait for this context fails on this thread, because it would wait for ever.
+    pub(crate) fn run_exclusively<T>(&self, call: impl FnOnce() -> T) -> std::thread::Result<T> {
+        let began = self.now();
+        let outcome = self
+            .health
+            .exclusively(|| catch_unwind(AssertUnwindSafe(call)));
+        let held = self.now() - began;
+        if held >= LONG {
+            let (gpu, held) = (self.name(), Duration::from_nanos(held));
+            contain(
+                || tracing::warn!(target: "cuda_await", gpu, ?held, "an exclusive closure held every queue"),
+            );
+        }
+        outcome
+    }
+}

@@ -329,3 +329,37 @@ impl<T> From<Refused<T>> for Error {
         refused.error
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+    use std::io;
+
+    use super::*;
+
+    #[test]
+    fn context_keeps_the_cause() {
+        let error = Error::other(io::Error::from(io::ErrorKind::NotFound));
+        let error = error
+            .during("reading")
+            .with_detail("a log")
+            .with_kind(ErrorKind::Aborted)
+            .during("loading");
+        assert_eq!(
+            error.to_string(),
+            "loading: reading: entity not found\na log"
+        );
+        let source = error
+            .source()
+            .and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::NotFound));
+        assert!(error.downcast_ref::<io::Error>().is_some());
+        assert!(Refused::new(error, ()).source().is_some());
+        assert!(
+            Error::invalid("our own words")
+                .during("loading")
+                .source()
+                .is_none()
+        );
+    }
+}

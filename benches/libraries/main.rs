@@ -46,16 +46,17 @@ enum Client {
 }
 
 impl Client {
-    async fn serve(self, signals: Vec<f32>) -> Result<(Self, Vec<f32>)> {
+    async fn serve(self, sample: &Arc<Sample>) -> Result<(Self, Vec<f32>)> {
         match self {
             Self::Ours(ref pipeline, number) => {
-                let energies = pipeline.serve(number, signals).await?;
+                let energies = pipeline.serve(number, &sample.signals).await?;
                 Ok((self, energies))
             }
             Self::Plain(mut client) => {
+                let sample = Arc::clone(sample);
                 spawn_blocking(move || {
                     client
-                        .serve(&signals)
+                        .serve(&sample.signals)
                         .map(|energies| (Self::Plain(client), energies))
                 })
                 .await?
@@ -78,7 +79,7 @@ async fn load(
             let mut served = 0;
             while served == 0 || Instant::now() < end {
                 let energies;
-                (client, energies) = client.serve(sample.signals.clone()).await?;
+                (client, energies) = client.serve(&sample).await?;
                 sample.check(&energies)?;
                 served += 1;
             }

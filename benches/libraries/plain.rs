@@ -1,7 +1,8 @@
 //! The example's pipeline on cudarc alone, for `spawn_blocking`.
 //!
 //! It is written as well as that allows: each client has its own stream, handles and buffers, which are made
-//! beforehand, and cudarc's event tracking is off.
+//! beforehand, and cudarc's event tracking is off. As in the example, noise is drawn for many requests at once,
+//! and the first kernel reads the signals from pinned memory.
 
 use std::sync::Arc;
 
@@ -11,10 +12,10 @@ use cudarc::cufft::CudaFft;
 use cudarc::cufft::sys::{cufftType::CUFFT_R2C, float2};
 use cudarc::curand::CudaRng;
 use cudarc::driver::{
-    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
+    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PinnedHostSlice, PushKernelArg,
 };
 
-use crate::features::{self, BANDS, BATCH, NOISE, PTX};
+use crate::features::{self, BANDS, BATCH, NOISE, NOISE_LEN, PTX};
 
 pub struct Client {
     len: usize,
@@ -25,8 +26,10 @@ pub struct Client {
     plan: CudaFft,
     blas: CudaBlas,
     filters: CudaSlice<f32>,
-    signals: CudaSlice<f32>,
+    signals: PinnedHostSlice<f32>,
     noise: CudaSlice<f32>,
+    noise_used: usize,
+    noisy: CudaSlice<f32>,
     spectra: CudaSlice<float2>,
     powers: CudaSlice<f32>,
     energies: CudaSlice<f32>,
@@ -51,8 +54,11 @@ pub fn clients(count: usize, len: usize) -> Result<Vec<Client>> {
             plan: CudaFft::plan_1d(len as i32, CUFFT_R2C, BATCH as i32, stream.clone())?,
             blas: CudaBlas::new(stream.clone())?,
             filters: stream.clone_htod(&features::filters(len))?,
-            signals: stream.alloc_zeros(BATCH * len)?,
-            noise: stream.alloc_zeros(BATCH * len)?,
+            // SAFETY: each request writes all of it first.
+            signals: unsafe { context.alloc_pinned(BATCH * len) }?,
+            noise: stream.alloc_zeros(NOISE_LEN)?,
+            noise_used: NOISE_LEN,
+            noisy: stream.alloc_zeros(BATCH * len)?,
             spectra: stream.alloc_zeros(frequencies)?,
             powers: stream.alloc_zeros(frequencies)?,
             energies: stream.alloc_zeros(BATCH * BANDS)?,
@@ -68,14 +74,25 @@ impl Client {
         let stream = &self.stream;
         let (samples, frequencies) = (self.signals.len(), self.powers.len());
         stream.context().bind_to_thread()?;
-        stream.memcpy_htod(signals, &mut self.signals)?;
-        self.random.fill_with_normal(&mut self.noise, 0.0, NOISE)?;
+        let input = self.signals.as_mut_slice()?;
+        input.copy_from_slice(signals);
+        let input = input.as_ptr() as u64;
+        if self.noise_used + samples > NOISE_LEN {
+            self.random.fill_with_normal(&mut self.noise, 0.0, NOISE)?;
+            self.noise_used = 0;
+        }
+        let noise = self.noise.slice(self.noise_used..self.noise_used + samples);
+        self.noise_used += samples;
         // SAFETY: `clients` sized the plan and every slice for `len`. Each kernel is told its slices' length.
         unsafe {
             let mut launch = stream.launch_builder(&self.add_noise);
-            launch.arg(&mut self.signals).arg(&self.noise).arg(&samples);
+            launch
+                .arg(&input)
+                .arg(&noise)
+                .arg(&mut self.noisy)
+                .arg(&samples);
             launch.launch(LaunchConfig::for_num_elems(samples as u32))?;
-            self.plan.exec_r2c(&self.signals, &mut self.spectra)?;
+            self.plan.exec_r2c(&self.noisy, &mut self.spectra)?;
             let mut launch = stream.launch_builder(&self.power);
             launch
                 .arg(&self.spectra)

@@ -21,7 +21,7 @@ pub async fn closure(rig: &Rig) -> Result<Vec<Figure>> {
 
 pub async fn busy_queue(rig: &Rig) -> Result<Vec<Figure>> {
     let spin = |s: &Submission| launch_spin(s, &rig.spin, Duration::from_millis(150));
-    let busy = rig.queue.submit(spin).await?.fence();
+    let busy = rig.queue.submit(spin).await?.into_fence();
     let mut peak = 0;
     for _ in 0..TEMPORARIES {
         drop(rig.queue.submit(|s| temporary(rig, s, &mut peak)).await?);

@@ -68,7 +68,11 @@ impl Rig {
     pub async fn stall(&self, time: Duration) -> Result<Stall> {
         let hold = self.simulator.as_ref().map(|sim| sim.hold(&self.queue));
         let until = Instant::now() + time;
-        let fence = self.queue.submit(|s| self.spin(s, time)).await?.fence();
+        let fence = self
+            .queue
+            .submit(|s| self.spin(s, time))
+            .await?
+            .into_fence();
         Ok(Stall { fence, hold, until })
     }
 }

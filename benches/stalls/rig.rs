@@ -72,7 +72,7 @@ impl Rig {
     ) -> Result<T> {
         let stalls_before = self.gpu.stats().stalls;
         let spinning = self.queue.submit(|s| launch_spin(s, &self.spin, time));
-        let spinning = spinning.await?.fence();
+        let spinning = spinning.await?.into_fence();
         let bystander = Bystander::start(self.bystanders_queue.clone(), self.spin.clone());
         sleep(HEAD_START).await;
         ensure!(!spinning.is_done()?, "the spin ended before the case began");

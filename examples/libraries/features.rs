@@ -15,6 +15,8 @@ pub const BATCH: usize = 16;
 pub const BANDS: usize = 8;
 /// The standard deviation of the noise.
 pub const NOISE: f32 = 1e-3;
+/// How many values of noise are drawn at once. It is enough for four of the largest requests.
+pub const NOISE_LEN: usize = 1 << 20;
 
 /// How many frequencies a real signal of `len` samples has.
 pub fn frequencies(len: usize) -> usize {

@@ -39,11 +39,11 @@ async fn main() -> Result<()> {
     for client in 0..CLIENTS {
         let (pipeline, is_over) = (Arc::clone(&pipeline), Arc::clone(&is_over));
         let sample = Sample::new(USUAL_LENGTHS[client * USUAL_LENGTHS.len() / CLIENTS]);
-        sample.check(&pipeline.serve(client, sample.signals.clone()).await?)?;
+        sample.check(&pipeline.serve(client, &sample.signals).await?)?;
         clients.spawn(async move {
             let mut served = 0;
             while !is_over.load(Relaxed) {
-                sample.check(&pipeline.serve(client, sample.signals.clone()).await?)?;
+                sample.check(&pipeline.serve(client, &sample.signals).await?)?;
                 served += 1;
             }
             anyhow::Ok(served)
@@ -53,7 +53,7 @@ async fn main() -> Result<()> {
     for len in (1..=SHAPES).map(|step| 100 + 60 * step) {
         let sample = Sample::new(len);
         let began = Instant::now();
-        sample.check(&pipeline.serve(0, sample.signals.clone()).await?)?;
+        sample.check(&pipeline.serve(0, &sample.signals).await?)?;
         println!(
             "The first request of {len} samples took {:.1?}.",
             began.elapsed()

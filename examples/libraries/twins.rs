@@ -13,12 +13,9 @@ pub fn simulator() -> Simulator {
         Ok(())
     });
     simulator.kernel("add_noise", |launch| {
-        for (sample, noise) in launch
-            .slice_mut::<f32>(0)?
-            .iter_mut()
-            .zip(launch.slice::<f32>(1)?)
-        {
-            *sample += noise;
+        let terms = launch.slice::<f32>(0)?.iter().zip(launch.slice::<f32>(1)?);
+        for (noisy, (sample, noise)) in launch.slice_mut::<f32>(2)?.iter_mut().zip(terms) {
+            *noisy = sample + noise;
         }
         Ok(())
     });

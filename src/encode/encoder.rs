@@ -49,6 +49,8 @@ pub(crate) struct Encoder {
     pub(super) fills_device: Cell<bool>,
     /// The fewest waves of blocks that such a kernel has, if `High` queues need to know.
     pub(super) filling: Cell<Option<(Arc<Traffic>, u64)>>,
+    /// The bytes that it has counted as traffic of a queue that only copies, in case it launches long blocks after all.
+    pub(super) engine_bytes: Cell<usize>,
     pub(super) held: RefCell<Held>,
     /// For each other timeline, in order of address, the latest point that the stream waits for.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
@@ -136,6 +138,7 @@ impl Encoder {
             newest: Cell::new(0),
             fills_device: Cell::new(false),
             filling: Cell::new(None),
+            engine_bytes: Cell::new(0),
             held: RefCell::default(),
             waited: RefCell::default(),
             sources: RefCell::default(),

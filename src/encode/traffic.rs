@@ -8,6 +8,10 @@
 //! - It is a `High` queue's, and other queues have bulk copies in flight.
 //! - It is small and in a chain, where a kernel is faster, and no kernel in flight fills the device.
 //!
+//! There is one exception. A queue that only copies can keep an engine for as long as it likes, whereas a
+//! block that is known to take a few milliseconds does end. So beside much of such traffic, a `High` copy
+//! waits for the block.
+//!
 //! A copy counts as in flight until its whole submission is settled.
 
 use std::sync::Arc;
@@ -33,6 +37,11 @@ const LARGEST_CHAINED: usize = 256 << 10;
 /// A copy by kernel may wait for a block of up to this length, rather than for a busy engine.
 const SHORT_BLOCK: Nanos = MILLISECOND;
 
+/// It may wait for a block of up to this length, rather than for an engine that a queue may keep.
+const BEARABLE_BLOCK: Nanos = 20 * MILLISECOND;
+/// Queues that only copy, and have this many bytes in flight, are likely to keep the engine.
+const SUSTAINED: usize = 16 << 20;
+
 /// What is counted while it is in flight.
 #[derive(Clone, Copy)]
 pub(super) enum Measure {
@@ -41,10 +50,20 @@ pub(super) enum Measure {
     /// Those of kernels that may run until they are stopped, by a token, a channel or a flag, and of
     /// kernels that fill the device with blocks that are not known to be short.
     LongBlocks,
+    /// Those of the long blocks that are known to take no longer than `BEARABLE_BLOCK`.
+    BearableBlocks,
+    /// The bytes, in either direction, of queues that have long blocks too. Those leave the engine free meanwhile.
+    BytesAmongBlocks,
 }
 
 impl Measure {
-    pub(super) const ALL: [Self; 3] = [Self::BytesToDevice, Self::BytesToHost, Self::LongBlocks];
+    pub(super) const ALL: [Self; 5] = [
+        Self::BytesToDevice,
+        Self::BytesToHost,
+        Self::LongBlocks,
+        Self::BearableBlocks,
+        Self::BytesAmongBlocks,
+    ];
 
     /// Gives none unless the copy is between the host and the device.
     pub(super) fn of_copy(from: Operand<'_>, to: Operand<'_>) -> Option<Self> {
@@ -76,14 +95,14 @@ impl Resource for Filling {}
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
     /// The counts of its partition, and of those that it was split off.
-    within: Vec<Arc<AtomicUsize>>,
+    within: Vec<Arc<Counts>>,
     /// Those of the other sides of those splits.
-    apart: Vec<Arc<AtomicUsize>>,
+    apart: Vec<Arc<Counts>>,
 }
 
 impl Scope {
     pub(crate) fn split(&self) -> [Self; 2] {
-        let counts: [Arc<AtomicUsize>; 2] = Default::default();
+        let counts: [Arc<Counts>; 2] = Default::default();
         [0, 1].map(|side| {
             let mut scope = self.clone();
             scope.within.push(Arc::clone(&counts[side]));
@@ -116,6 +135,18 @@ impl Traffic {
             .chain(of_partitions(&self.scope.within, measure))
     }
 
+    /// Whether the engine is likely to be kept for longer than any block in flight runs.
+    fn engine_outlasts_blocks(&self, direction: Measure, multiprocessors: usize) -> bool {
+        let [bytes, among_blocks, long, bearable] = [
+            direction,
+            Measure::BytesAmongBlocks,
+            Measure::LongBlocks,
+            Measure::BearableBlocks,
+        ]
+        .map(|measure| self.of_others(measure));
+        bytes >= among_blocks + SUSTAINED && long < bearable + multiprocessors
+    }
+
     /// What other queues have in flight that could be in this one's way.
     fn of_others(&self, measure: Measure) -> usize {
         let apart = of_partitions(&self.scope.apart, measure);
@@ -128,15 +159,12 @@ impl Traffic {
 }
 
 /// Partitions share the copy engines, so they count only blocks.
-fn of_partitions(
-    counts: &[Arc<AtomicUsize>],
-    measure: Measure,
-) -> impl Iterator<Item = &AtomicUsize> {
-    let is_counted = matches!(measure, Measure::LongBlocks);
+fn of_partitions(counts: &[Arc<Counts>], measure: Measure) -> impl Iterator<Item = &AtomicUsize> {
+    let is_counted = matches!(measure, Measure::LongBlocks | Measure::BearableBlocks);
     counts
         .iter()
         .filter(move |_| is_counted)
-        .map(|count| &**count)
+        .map(move |counts| &counts[measure as usize])
 }
 
 /// Counts as traffic until its submission drops it.
@@ -248,9 +276,19 @@ impl Encoder {
     pub(super) fn count_long_blocks(&self) {
         if let Some((traffic, waves)) = self.filling.take() {
             let usual = self.timeline.usual_duration(self.cost.get().kind);
-            if usual.is_none_or(|usual| usual / waves > SHORT_BLOCK) {
-                self.count_traffic(&traffic, Measure::LongBlocks, self.multiprocessors());
+            let block = usual.map_or(Nanos::MAX, |usual| usual / waves);
+            if block <= SHORT_BLOCK {
+                return;
             }
+            self.count_traffic(&traffic, Measure::LongBlocks, self.multiprocessors());
+            if block <= BEARABLE_BLOCK {
+                self.count_traffic(&traffic, Measure::BearableBlocks, self.multiprocessors());
+            }
+            self.count_traffic(
+                &traffic,
+                Measure::BytesAmongBlocks,
+                self.engine_bytes.take(),
+            );
         }
     }
 
@@ -266,7 +304,8 @@ impl Encoder {
     pub(super) fn avoids_copy_engine(&self, traffic: &Traffic, direction: Measure) -> bool {
         self.is_urgent()
             && traffic.of_others(direction) >= BULK
-            && self.has_free_multiprocessor(traffic)
+            && (self.has_free_multiprocessor(traffic)
+                || traffic.engine_outlasts_blocks(direction, self.multiprocessors()))
     }
 
     /// Captures a copy both ways, as nothing says what will be in flight at a replay.
@@ -306,7 +345,7 @@ impl Encoder {
     /// Notes that the next command adds `amount` to a `measure`.
     pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, measure: Measure, amount: usize) {
         let matters = match measure {
-            Measure::LongBlocks => amount > 0,
+            Measure::LongBlocks | Measure::BearableBlocks => amount > 0,
             _ => amount >= SMALLEST_COUNTED && self.engine().has_high_queue(),
         };
         if let Some(captured) = self.captured() {
@@ -314,6 +353,13 @@ impl Encoder {
         } else if matters {
             for counter in traffic.counters(measure) {
                 counter.fetch_add(amount, Relaxed);
+            }
+            if matches!(measure, Measure::BytesToDevice | Measure::BytesToHost) {
+                if traffic.own[Measure::LongBlocks as usize].load(Relaxed) > 0 {
+                    self.count_traffic(traffic, Measure::BytesAmongBlocks, amount);
+                } else {
+                    self.engine_bytes.update(|bytes| bytes + amount);
+                }
             }
             let traffic = Arc::clone(traffic);
             self.hold(&Arc::new(Counted {

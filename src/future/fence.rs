@@ -8,7 +8,7 @@ use crate::driver::{Bound, Handle};
 use crate::timeline::Completion;
 use crate::{Error, ForeignStream, Result};
 
-/// A point in a queue, from [`GpuFuture::fence`](crate::GpuFuture::fence) or
+/// A point in a queue, from [`GpuFuture::into_fence`](crate::GpuFuture::into_fence) or
 /// [`Queue::fence`](crate::Queue::fence).
 ///
 /// Await it, ask it, or have other work wait for it on the device with
@@ -25,7 +25,7 @@ use crate::{Error, ForeignStream, Result};
 /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
 /// let first = gpu.queue().await?;
 /// let second = gpu.queue().await?;
-/// let fence = first.submit(|s| s.alloc_zeroed::<f32>(1024)).await?.fence();
+/// let fence = first.submit(|s| s.alloc_zeroed::<f32>(1024)).await?.into_fence();
 /// second.run(|s| s.after(&fence)).await?;
 /// fence.await?;
 /// # Ok(()) }

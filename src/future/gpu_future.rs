@@ -99,7 +99,30 @@ impl<D> GpuFuture<D> {
         self.stops.0.clone()
     }
 
+    /// Lets the work run to its end with no future, and returns a fence for that end.
+    ///
+    /// Unlike dropping the future, this raises no [stop token](crate::Submission::stop_token). The payload
+    /// is dropped, and all that the work uses is kept until it is done.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let queue = cuda_await::Gpu::simulated(&Default::default()).await?.queue().await?;
+    /// let mut x = queue.alloc_zeroed::<u8>(4).await?;
+    /// let filled = queue.submit(|s| s.fill(&mut x, 1)).await?.into_fence();
+    /// filled.await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn into_fence(mut self) -> Fence {
+        self.stops.disarm();
+        self.fence()
+    }
+
     /// Returns a fence for the end of this work, whether or not it is stopped.
+    ///
+    /// Keep the future too, as dropping it raises the work's stop token. To keep only the fence, call
+    /// [`into_fence`](Self::into_fence).
     pub fn fence(&self) -> Fence {
         Fence::new(match &self.state {
             State::InFlight { own, .. } => Ok(own.clone()),

@@ -147,6 +147,11 @@ impl Stops {
         self.0.0.extend(earlier.0.0.drain(..).filter(matters));
     }
 
+    /// Lets go of the flags without raising them.
+    pub(super) fn disarm(&mut self) {
+        self.0.0.clear();
+    }
+
     /// Has `early` stop this work too.
     pub(crate) fn share(&self, early: &EarlyStop) {
         self.0.0.iter().for_each(|flag| early.add(flag));

@@ -9,6 +9,8 @@ use crate::runtime::{Coop, Phase};
 use crate::timeline::{Label, Point, Trace};
 use crate::{Error, Result};
 
+pub(super) const LATE_LABEL: &str = "`label` was called after the future was first polled";
+
 pub(super) enum Destination {
     Queue(Queue),
     /// A queue is chosen at the first poll, when the loads are current.
@@ -93,6 +95,11 @@ impl Admission {
     /// Gives the turn back, to ask for it again with the same place in line.
     pub(super) fn retry(&mut self, admitted: Admitted) {
         (self.destination, self.trace) = (Destination::Queue(admitted.queue), Some(admitted.trace));
+    }
+
+    /// Whether its span has been made, with the label.
+    pub(super) fn was_polled(&self) -> bool {
+        self.trace.is_some() || self.is_over()
     }
 
     pub(super) fn is_over(&self) -> bool {

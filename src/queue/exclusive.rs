@@ -11,12 +11,11 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use super::admission::Admitted;
+use super::offload::Closure;
 use super::{Queue, Submission};
 use crate::admission::Turn;
 use crate::timeline::Trace;
 use crate::{Deliver, Error, GpuFuture, Result};
-
-type Closure<D> = Box<dyn FnOnce(&Submission) -> Result<D> + Send>;
 
 /// What became of one exclusive section.
 enum Attempt<D> {

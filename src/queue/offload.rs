@@ -1,11 +1,16 @@
 //! Running a closure that may block on the queue's own thread.
+//!
+//! The caller's first poll takes a place in the queue's line. From then on the queue's thread does the
+//! waiting, as a task of the crate's. So when one offloaded closure ends, the next starts on the same
+//! thread, and no worker has to be woken to pass the turn on.
 
 use std::borrow::Cow;
 use std::fmt;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytemuck::Pod;
 use futures::FutureExt;
@@ -13,11 +18,12 @@ use futures::channel::oneshot;
 use futures::future::{BoxFuture, FusedFuture};
 use pin_project::pin_project;
 
-use super::admission::{Admission, Admitted};
+use super::admission::{Admitted, LATE_LABEL};
 use super::{Queue, Submission};
 use crate::future::EarlyStop;
 use crate::memory::IfShort;
 use crate::runtime::Pool;
+use crate::timeline::Label;
 use crate::track::byte_size;
 use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 
@@ -25,21 +31,21 @@ use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 ///
 /// # Cancel safety
 ///
+/// Once it has been polled, the closure runs when its turn comes, whether or not it is polled again.
 /// If it is dropped before the closure has started, the closure never runs. After that, the
 /// closure runs to its end, and the rest is like dropping a [`GpuFuture`]: its stop token is
 /// raised at once.
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Offload<D> {
-    admission: Admission,
     stage: Stage<D>,
 }
 
-type Closure<D> = Box<dyn FnOnce(&Submission) -> Result<D> + Send>;
+pub(super) type Closure<D> = Box<dyn FnOnce(&Submission) -> Result<D> + Send>;
 
 enum Stage<D> {
-    Waiting(Closure<D>),
-    OnThread(BoxFuture<'static, Result<GpuFuture<D>>>),
+    Unpolled(Queue, Label, Closure<D>),
+    OnThread(Submitted<D>),
     InFlight(GpuFuture<D>),
     Failed,
 }
@@ -74,8 +80,7 @@ impl Queue {
         D: Deliver + Send + 'static,
     {
         Offload {
-            admission: self.admission(),
-            stage: Stage::Waiting(Box::new(work)),
+            stage: Stage::Unpolled(self.clone(), Label::default(), Box::new(work)),
         }
     }
 
@@ -126,8 +131,16 @@ impl Queue {
 
 impl<D> Offload<D> {
     /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the future has been polled, as its span has been made by then.
+    #[track_caller]
     pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
-        self.admission.label = label.into();
+        let Stage::Unpolled(_, own, _) = &mut self.stage else {
+            panic!("{LATE_LABEL}");
+        };
+        *own = label.into();
         self
     }
 }
@@ -146,14 +159,48 @@ impl Drop for StopOnDrop {
     }
 }
 
+/// The future of a closure's work, once the queue's thread has run the closure.
+type Submitted<D> = BoxFuture<'static, Result<GpuFuture<D>>>;
+
 impl Admitted {
     /// Like `run`, on the queue's own thread.
     pub(super) fn offload<D: Deliver + Send + 'static>(
         mut self,
         work: Closure<D>,
-    ) -> Result<BoxFuture<'static, Result<GpuFuture<D>>>> {
-        let engine = Arc::clone(self.queue.engine());
-        let thread = self.queue.thread()?;
+    ) -> Result<Submitted<D>> {
+        self.turn.offload();
+        self.queue
+            .clone()
+            .run_on_thread(std::future::ready(Ok(self)), work)
+    }
+}
+
+impl Queue {
+    fn begin_offload<D: Deliver + Send + 'static>(
+        &self,
+        label: Label,
+        work: Closure<D>,
+    ) -> Result<Submitted<D>> {
+        let mut admission = self.admission();
+        admission.label = label;
+        // The thread's first poll puts its own waker in place of this one.
+        if let Poll::Ready(admitted) = admission.poll(&mut Context::from_waker(Waker::noop())) {
+            return admitted?.offload(work);
+        }
+        let admitted = async move {
+            let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;
+            admitted.turn.offload();
+            Ok(admitted)
+        };
+        self.run_on_thread(admitted, work)
+    }
+
+    /// Has the queue's thread await `admitted`, and then run `work`.
+    fn run_on_thread<D: Deliver + Send + 'static>(
+        &self,
+        admitted: impl Future<Output = Result<Admitted>> + Send + 'static,
+        work: Closure<D>,
+    ) -> Result<Submitted<D>> {
         let (sender, answer) = oneshot::channel();
         let early = EarlyStop::new();
         let mut unless_answered = StopOnDrop(Some(Arc::clone(&early)));
@@ -161,16 +208,19 @@ impl Admitted {
             s.stopping.offload.get_or_init(|| early);
             work(s)
         };
-        self.turn.offload();
-        engine.send(&thread, move |engine| {
-            let run = || catch_unwind(AssertUnwindSafe(|| self.run(work)));
+        let engine = Arc::clone(self.engine());
+        let task = self.engine().spawn_on(self.thread()?, async move {
+            let admitted = admitted.await;
+            let run = || catch_unwind(AssertUnwindSafe(|| admitted?.run(work)));
             if !sender.is_canceled()
                 && let Err(Ok(Err(unawaited))) = sender.send(run())
             {
                 engine.report(unawaited);
             }
-        })?;
+        });
+        let engine = Arc::clone(self.engine());
         let submitted = async move {
+            let _task = task;
             let outcome = engine.receive(answer).await?;
             unless_answered.disarm();
             outcome.unwrap_or_else(|panic| resume_unwind(panic))
@@ -183,19 +233,20 @@ impl<D: Deliver + Send + 'static> Future for Offload<D> {
     type Output = Result<D::Output>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let stage = self.project().stage;
         loop {
-            match this.stage {
-                Stage::Waiting(_) => {
-                    let admitted = ready!(this.admission.poll(cx));
-                    if let Stage::Waiting(work) = std::mem::replace(this.stage, Stage::Failed) {
-                        *this.stage = Stage::OnThread(admitted?.offload(work)?);
+            match stage {
+                Stage::Unpolled(..) => {
+                    if let Stage::Unpolled(queue, label, work) =
+                        std::mem::replace(stage, Stage::Failed)
+                    {
+                        *stage = Stage::OnThread(queue.begin_offload(label, work)?);
                     }
                 }
                 Stage::OnThread(submitted) => {
                     let submitted = ready!(submitted.poll_unpin(cx));
-                    *this.stage = Stage::Failed;
-                    *this.stage = Stage::InFlight(submitted?);
+                    *stage = Stage::Failed;
+                    *stage = Stage::InFlight(submitted?);
                 }
                 Stage::InFlight(future) => return future.poll_unpin(cx),
                 Stage::Failed => panic!("`Offload` polled after completion"),
@@ -207,7 +258,7 @@ impl<D: Deliver + Send + 'static> Future for Offload<D> {
 impl<D: Deliver + Send + 'static> FusedFuture for Offload<D> {
     fn is_terminated(&self) -> bool {
         match &self.stage {
-            Stage::Waiting(_) | Stage::OnThread(_) => false,
+            Stage::Unpolled(..) | Stage::OnThread(_) => false,
             Stage::InFlight(future) => future.is_terminated(),
             Stage::Failed => true,
         }

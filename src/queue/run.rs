@@ -9,8 +9,10 @@ use futures::future::FusedFuture;
 use pin_project::pin_project;
 
 use super::Submission;
-use super::admission::Admission;
+use super::admission::{Admission, LATE_LABEL};
 use crate::{Deliver, GpuFuture, Result};
+
+const LATE_ROOM: &str = "`room` was called after the closure had run";
 
 /// The future of [`Queue::submit`](crate::Queue::submit). It is `Unpin`, and borrows no queue.
 ///
@@ -41,7 +43,13 @@ impl<F, D> Submit<F, D> {
     }
 
     /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the future has been polled, as its span has been made by then.
+    #[track_caller]
     pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
+        assert!(!self.admission.was_polled(), "{LATE_LABEL}");
         self.admission.label = label.into();
         self
     }
@@ -53,7 +61,13 @@ impl<F, D> Submit<F, D> {
     /// the queue is not full. So two in flight may have 500 each, on a queue whose
     /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
     /// microseconds.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the closure has already run.
+    #[track_caller]
     pub fn room(mut self, commands: usize) -> Self {
+        assert!(!self.admission.is_over(), "{LATE_ROOM}");
         self.admission.asked = commands;
         self
     }
@@ -98,11 +112,16 @@ impl<F, D> Run<F, D> {
     }
 
     /// Names the work in traces, profiles and warnings, with a literal or a `String`.
-    pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
-        if let Stage::Waiting(submit) = &mut self.0 {
-            submit.admission.label = label.into();
+    ///
+    /// # Panics
+    ///
+    /// Panics if the future has been polled, as its span has been made by then.
+    #[track_caller]
+    pub fn label(self, label: impl Into<Cow<'static, str>>) -> Self {
+        match self.0 {
+            Stage::Waiting(submit) => Self::new(submit.label(label)),
+            Stage::InFlight(_) => panic!("{LATE_LABEL}"),
         }
-        self
     }
 
     /// Lets the closure enqueue up to this many commands, if that is more than it otherwise may. The
@@ -112,11 +131,16 @@ impl<F, D> Run<F, D> {
     /// the queue is not full. So two in flight may have 500 each, on a queue whose
     /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
     /// microseconds.
-    pub fn room(mut self, commands: usize) -> Self {
-        if let Stage::Waiting(submit) = &mut self.0 {
-            submit.admission.asked = commands;
+    ///
+    /// # Panics
+    ///
+    /// Panics if the closure has already run.
+    #[track_caller]
+    pub fn room(self, commands: usize) -> Self {
+        match self.0 {
+            Stage::Waiting(submit) => Self::new(submit.room(commands)),
+            Stage::InFlight(_) => panic!("{LATE_ROOM}"),
         }
-        self
     }
 }
 

@@ -306,3 +306,30 @@ async fn a_closure_carries_out_an_error_of_its_own() -> Result<()> {
     );
     rig.assert_usable().await
 }
+
+#[tokio::test]
+async fn a_setting_that_comes_too_late_for_its_future_panics() -> Result<()> {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    let rig = Rig::new().await;
+    let _hold = rig.hold(&rig.queue).await;
+    let submitted = || {
+        let mut run = rig.queue.run(|_| Ok(()));
+        assert_pending(&mut run);
+        run
+    };
+    let message = |set: &dyn Fn()| {
+        *catch_unwind(AssertUnwindSafe(set))
+            .unwrap_err()
+            .downcast::<String>()
+            .unwrap()
+    };
+    assert!(message(&|| drop(submitted().room(900))).contains("`room` was called after"));
+    assert!(message(&|| drop(submitted().label("late"))).contains("`label` was called after"));
+    let offloaded = || {
+        let mut offload = rig.queue.offload(|_| Ok(()));
+        assert_pending(&mut offload);
+        drop(offload.label("late"));
+    };
+    assert!(message(&offloaded).contains("`label` was called after"));
+    Ok(())
+}

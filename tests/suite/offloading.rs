@@ -75,3 +75,28 @@ async fn errors_and_panics_reach_the_task_or_else_the_handler() -> Result<()> {
     .await;
     rig.queue.offload(|_| Ok(())).await
 }
+
+#[tokio::test]
+async fn closures_that_wait_run_in_order_with_no_further_poll() -> Result<()> {
+    let rig = Rig::new().await;
+    let (unblock, blocked) = mpsc::channel::<()>();
+    let mut first = rig
+        .queue
+        .offload(move |_| blocked.recv().map_err(Error::other));
+    assert_pending(&mut first);
+    let (ran, order) = mpsc::channel();
+    let offload = |number| {
+        let ran = ran.clone();
+        rig.queue
+            .offload(move |_| ran.send(number).map_err(Error::other))
+    };
+    let mut waiting: Vec<_> = (0..4).map(offload).collect();
+    waiting.iter_mut().for_each(assert_pending);
+    drop(waiting.remove(1));
+    unblock.send(()).unwrap();
+    assert_eq!(
+        [(); 3].map(|()| order.recv_timeout(PATIENCE).unwrap()),
+        [0, 2, 3]
+    );
+    futures::future::try_join_all(waiting).await.map(drop)
+}

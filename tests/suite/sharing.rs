@@ -92,6 +92,53 @@ async fn a_high_upload_keeps_to_the_engine_unless_the_blocks_that_fill_the_devic
 }
 
 #[tokio::test]
+async fn a_high_upload_waits_for_a_block_of_milliseconds_rather_than_for_a_queue_that_only_copies()
+-> Result<()> {
+    for (millis, is_apart, is_kernel) in [(3, true, true), (3, false, false), (60, true, false)] {
+        let rig = Rig::simulated(Gpu::builder()).await;
+        let (high, apart) = (rig.high_queue().await, rig.another_queue().await);
+        let copies = if is_apart { &apart } else { &rig.queue };
+        let bulk = rig.gpu.host_buffer::<u8>(16 * MIB).await?;
+        let resident = rig
+            .kernels
+            .empty
+            .resident_blocks(LaunchConfig::new(1, 1024))?;
+        // SAFETY: it takes no arguments.
+        let fill = |s: &Submission| unsafe {
+            s.launch(
+                &rig.kernels.empty,
+                LaunchConfig::new(1000 * resident, 1024),
+                (),
+            )
+        };
+
+        // One run shows that each of a thousand waves of blocks takes this long.
+        let hold = rig.sim().hold(&rig.queue);
+        let mut first = rig.queue.submit(fill).await?;
+        assert_pending(&mut first);
+        rig.sim().advance(Duration::from_secs(millis)).await;
+        drop(hold);
+        first.await?;
+
+        let holds = [rig.sim().hold_copy(&apart), rig.sim().hold(&rig.queue)];
+        // This keeps the engine in every case, and is too little to count as sustained.
+        drop(apart.submit(|s| s.upload(&bulk.slice(..MIB)?)).await?);
+        let filling = rig.queue.submit(fill).await?;
+        let copying = copies.submit(|s| s.upload(&bulk)).await?;
+
+        let upload = high.submit(|s| s.upload(&bulk.slice(..64 << 10)?)).await?;
+        assert_eq!(
+            rig.calls("cuMemcpyAsync") == before,
+            is_kernel,
+            "{millis} {is_apart}"
+        );
+        drop(holds);
+        futures::try_join!(filling, copying, upload)?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn sixteen_long_closures_that_are_new_never_block_a_high_queue() -> Result<()> {
     let rig = Rig::simulated(Gpu::builder()).await;
     let high = rig.high_queue().await;

@@ -506,3 +506,18 @@ async fn a_token_is_refused_while_launches_block() -> Result<()> {
     assert_error(replayed, InvalidInput, "CUDA_LAUNCH_BLOCKING");
     rig.assert_usable().await
 }
+
+#[tokio::test]
+async fn turning_the_future_into_a_fence_lets_its_kernel_run_on() -> Result<()> {
+    let (rig, running, _) = set_up().await?;
+    let (work, news) = start(&rig, &running).await?;
+    let handle = work.stop_handle();
+    let mut fence = work.into_fence();
+    for _ in 0..4 {
+        rig.settle().await;
+        assert_pending(&mut fence);
+    }
+    handle.stop();
+    assert_eq!(rest(news).await?, [STOPPED]);
+    promptly(fence).await
+}

@@ -8,7 +8,7 @@ use futures::future::{join, try_join_all};
 use tokio::time::{sleep, timeout};
 use workloads::bridge::PTX;
 
-use crate::LIMIT;
+use super::USUAL_LIMIT;
 use crate::rig::Rig;
 
 /// Its `square` has a local array of 2 KiB, twice the stack that a context starts with.
@@ -55,7 +55,7 @@ pub async fn beside_long_kernel(rig: &Rig) -> Result<()> {
         };
         let probe = async {
             let mut longest = Duration::ZERO;
-            while started.elapsed() < LONG + 5 * LIMIT {
+            while started.elapsed() < LONG + 5 * USUAL_LIMIT {
                 let asked = Instant::now();
                 shallow.run(|s| rig.launch(s)).await?;
                 longest = longest.max(asked.elapsed());
@@ -68,7 +68,7 @@ pub async fn beside_long_kernel(rig: &Rig) -> Result<()> {
         let outcome = loaded?.map_or("was dropped", |_| "ended");
         println!("a load {outcome} after {took:.3?}, and a shallow queue waited {longest:.2?}");
         ensure!(
-            longest < LIMIT && took < LONG + 5 * LIMIT,
+            longest < USUAL_LIMIT && took < LONG + 5 * USUAL_LIMIT,
             "that is too long"
         );
     }

@@ -298,11 +298,18 @@ async fn a_communicator_that_fails_beside_a_long_kernel_stops_no_other_queue() -
                 .unwrap();
             let world = node.join(&rig.queue, RANKS).await?;
             let mut values = rig.queue.upload(&[1_u32]).await?;
-            world.all_reduce(&mut values, Reduce::Sum).await?;
+            // A first receive would wait for its peer to connect, and never reach the device.
+            let (from, to) = ((node.rank + 1) % RANKS, (node.rank + 2) % RANKS);
+            let ours = rig.queue.upload(&[1_u32]).await?;
+            let ring = world.group(|group| {
+                group.send(&ours, to);
+                group.recv(&mut values, from);
+            });
+            ring.await?;
 
             node.phase.set("failing");
             let hold = rig.hold_watched(&busy).await;
-            let from = (node.rank + 1) % RANKS;
+
             let never_sent = world.recv(&mut values, from).submit().await?;
             // Only the abort can end these two, so it must not wait for them.
             let stuck = rig.queue.try_submit(|s| rig.kernels.empty(s))?.fence();

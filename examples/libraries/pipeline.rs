@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::ensure;
 use cuda_await::{
-    DeviceBuffer, Gpu, Graph, Kernel, LaunchConfig, Library, Owned, Queue, Result, Submission,
+    DeviceBuffer, DownloadVec, Gpu, Graph, HostBuffer, Kernel, LaunchConfig, Library, Owned, Queue,
+    Result, Submission,
 };
 use cudarc::cublas::{CudaBlas, Gemm};
 use cudarc::cufft::CudaFft;

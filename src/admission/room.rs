@@ -20,7 +20,7 @@ const OFFLOAD_SHARE: usize = 4;
 
 pub(crate) struct Room {
     line: Arc<Line<Turns>>,
-    device: Arc<GpuGate>,
+    gpu: Arc<GpuGate>,
     id: QueueId,
     limit: usize,
     priority: Priority,
@@ -107,8 +107,8 @@ pub(crate) struct Charge {
 }
 
 impl Room {
-    pub(crate) fn new(device: &Arc<GpuGate>, priority: Priority, limit: usize) -> Arc<Self> {
-        let gate = Arc::clone(&device.gate);
+    pub(crate) fn new(gpu: &Arc<GpuGate>, priority: Priority, limit: usize) -> Arc<Self> {
+        let gate = Arc::clone(&gpu.gate);
         let class = if priority == Priority::High {
             Class::High
         } else {
@@ -117,7 +117,7 @@ impl Room {
         let id = gate.add(Limits {
             class,
             room: limit,
-            device_room: device.device_room,
+            device_room: gpu.device_room,
         });
         let turns = Turns {
             gate,
@@ -126,13 +126,12 @@ impl Room {
             is_refused: false,
             has_timer: false,
         };
-        let line = Line::new(device.engine(), turns);
-        device
-            .gate
+        let line = Line::new(gpu.engine(), turns);
+        gpu.gate
             .set_line(id, Arc::downgrade(&line) as Weak<dyn Recheck>);
         Arc::new(Self {
             line,
-            device: Arc::clone(device),
+            gpu: Arc::clone(gpu),
             id,
             limit,
             priority,
@@ -141,16 +140,11 @@ impl Room {
 
     /// Makes this the queue of the crate's own small work.
     pub(crate) fn make_service(&self) {
-        self.device.gate.set_class(self.id, Class::Service);
+        self.gpu.gate.set_class(self.id, Class::Service);
     }
 
-    pub(crate) fn device(&self) -> &Arc<GpuGate> {
-        &self.device
-    }
-
-    #[cfg(feature = "nccl")]
-    pub(crate) fn gate(&self) -> &Arc<Gate> {
-        &self.device.gate
+    pub(crate) fn gate(&self) -> &Arc<GpuGate> {
+        &self.gpu
     }
 
     pub(crate) fn id(&self) -> QueueId {
@@ -166,7 +160,7 @@ impl Room {
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.device.gate.places(self.id)
+        self.gpu.gate.places(self.id)
     }
 
     pub(crate) fn line(&self) -> &Arc<Line<Turns>> {
@@ -180,11 +174,11 @@ impl Room {
 
     /// Its id at the gate, if an exclusive section no longer waits for the end of its closure.
     pub(crate) fn outlasting_closure(&self) -> Option<QueueId> {
-        (self.device.gate.open_for(self.id)? >= CLOSURE_PATIENCE).then_some(self.id)
+        (self.gpu.gate.open_for(self.id)? >= CLOSURE_PATIENCE).then_some(self.id)
     }
 
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
-        self.device.engine.health.refuse_exclusive()?;
+        self.gpu.engine.health.refuse_exclusive()?;
         let granted = self.line.try_take(0)?;
         Ok(granted.map(|pass| self.turn(Phase::Draining, 0, pass)))
     }
@@ -228,11 +222,11 @@ impl Room {
     pub(crate) fn give_back(&self, charge: Charge) -> bool {
         charge
             .load
-            .is_some_and(|load| self.device.gate.finish(self.id, load))
+            .is_some_and(|load| self.gpu.gate.finish(self.id, load))
     }
 
     pub(crate) fn wake_waiters(&self) {
-        self.device.gate.wake();
+        self.gpu.gate.wake();
         self.line.change(|_| ());
     }
 }
@@ -255,7 +249,7 @@ impl Turn {
     /// Notes that the closure will run on a thread of ours, so that a pause need not wait for it.
     pub(crate) fn offload(&mut self) {
         self.is_offloaded = true;
-        self.room.device.gate.move_off_worker(self.room.id);
+        self.room.gpu.gate.move_off_worker(self.room.id);
     }
 
     pub(crate) fn is_offloaded(&self) -> bool {
@@ -266,7 +260,7 @@ impl Turn {
     pub(crate) fn charge(&mut self, places: usize) -> Charge {
         let GpuGate {
             gate, device_room, ..
-        } = &*self.room.device;
+        } = &*self.room.gpu;
         let places = places.max(1);
         let most = if self.is_offloaded {
             device_room.div_ceil(OFFLOAD_SHARE)
@@ -286,7 +280,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let gate = &self.room.device.gate;
+        let gate = &self.room.gpu.gate;
         let must_wake = self
             .must_wake
             .unwrap_or_else(|| gate.close(self.room.id, None).1);

@@ -12,7 +12,7 @@ use crate::admission::MOST_PLACES;
 use crate::driver::{Address, Capture, Command, Driver, Extent, Graph};
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
-use crate::timeline::{Access, Loan, Point, Resource, Timelines};
+use crate::timeline::{Access, GraphReservation, Point, Resource, Timelines};
 use crate::track::{Region, Tracked, Use};
 use crate::{Error, Result};
 
@@ -35,7 +35,7 @@ struct Instance {
     /// Kept while `either_copies` names its nodes.
     capture: Option<Capture>,
     either_copies: Vec<EitherCopy>,
-    loan: Option<Loan>,
+    reservation: Option<GraphReservation>,
 }
 
 /// A capture that is yet to be made a graph.
@@ -80,14 +80,17 @@ impl Uninstantiated {
 
     /// Makes room for the graph in the driver, if the `Gpu` has that much set aside. It runs on the
     /// loader thread.
-    pub(crate) fn borrow_room(&self, timelines: &Timelines) -> Result<Option<Loan>> {
+    pub(crate) fn borrow_room(&self, timelines: &Timelines) -> Result<Option<GraphReservation>> {
         let (capture, captured) = self.parts.as_ref().expect("it is not instantiated");
         let nodes = self.engine.driver().count_nodes(capture)?;
         Ok(nodes.and_then(|nodes| timelines.chains()?.lend(nodes.max(captured.places))))
     }
 
-    /// *Stalls* without a `loan`.
-    pub(crate) fn instantiate(mut self, loan: Option<Loan>) -> Result<Replayable> {
+    /// *Stalls* without a `reservation`.
+    pub(crate) fn instantiate(
+        mut self,
+        reservation: Option<GraphReservation>,
+    ) -> Result<Replayable> {
         let (capture, mut captured) = self.parts.take().expect("it is instantiated once");
         let engine = &self.engine;
         let driver = engine.driver();
@@ -115,7 +118,7 @@ impl Uninstantiated {
                 graph,
                 capture,
                 either_copies,
-                loan,
+                reservation,
             })),
             captured,
         };
@@ -154,13 +157,13 @@ impl Drop for Replayable {
         if let Some(Instance {
             graph,
             capture,
-            loan,
+            reservation,
             ..
         }) = self.instance.get_mut().take()
         {
             let green = self.captured.green.take();
             self.engine.defer(Role::Loader, |engine| {
-                let _outlive_the_graph = (loan, green);
+                let _outlive_the_graph = (reservation, green);
                 let driver = engine.driver();
                 let destroyed = driver.destroy_graph(graph);
                 destroyed.and(capture.map_or(Ok(()), |it| driver.destroy_capture(it)))

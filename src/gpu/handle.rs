@@ -52,8 +52,8 @@ pub(crate) struct Inner {
 
 impl Gpu {
     /// Blocks.
-    pub(super) fn new(room: Arc<GpuGate>, limits: Limits) -> Result<Self> {
-        let timelines = Timelines::new(room);
+    pub(super) fn new(gate: Arc<GpuGate>, limits: Limits) -> Result<Self> {
+        let timelines = Timelines::new(gate);
         let pools = Arc::new(Pools::open(&timelines, limits)?);
         let service = timelines.create("service".into(), Priority::High, MOST_QUEUE_ROOM, None)?;
         service.room().make_service();

@@ -325,7 +325,7 @@ async fn destroy(queue: Queue, handle: Handle) {
 
     // A shutdown refuses sections, but empties the device itself. After a fault, cudarc's destructors would panic.
     let engine = queue.engine();
-    let gate = Arc::clone(queue.timeline().room().device());
+    let gate = Arc::clone(queue.timeline().room().gate());
     let is_sent = engine.health.failure().is_none()
         && queue
             .thread()

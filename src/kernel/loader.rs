@@ -143,7 +143,7 @@ impl Loader {
 
         let loader = Arc::clone(self);
         if wants_drain {
-            let section = drain.get_or_insert_with(|| self.timelines.room().gate.drain());
+            let section = drain.get_or_insert_with(|| self.timelines.gate().shared().drain());
             let period = section.advance(engine.name());
             if period.is_none() {
                 let drain = drain.take();
@@ -208,7 +208,7 @@ impl Loader {
     }
 
     fn is_idle(&self) -> bool {
-        self.engine().health.in_flight() == 0 && self.timelines.room().gate.is_idle()
+        self.engine().health.in_flight() == 0 && self.timelines.gate().shared().is_idle()
     }
 
     /// One at a time, as work may come meanwhile.

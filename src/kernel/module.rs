@@ -199,7 +199,7 @@ impl Kernel {
         let adopt = move |engine: &Arc<Engine>| {
             let keeper = Owner::Foreign(Arc::clone(&owner) as _);
             let code = Arc::new(Code::new(&loader, keeper, DeclaredVariables::default()));
-            loader.timelines.room().paused(|| {
+            loader.timelines.gate().paused(|| {
                 let function = ready(engine, &owner)?;
                 loader.grow_stack(function.stack_bytes)?;
                 Ok(code.kernel(name, function))

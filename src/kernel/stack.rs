@@ -29,12 +29,12 @@ impl Loader {
         if bytes <= self.stack_size.load(Acquire) {
             return;
         }
-        let pause = self.timelines.room().pause();
+        let pause = self.timelines.gate().pause();
         let loader = Arc::clone(self);
         self.engine().defer(Role::Loader, move |_| {
             let _pause = pause;
             // If the stack cannot grow, the launch fails for the same reason, and has a caller to tell.
-            _ = loader.timelines.room().paused(|| loader.grow_stack(bytes));
+            _ = loader.timelines.gate().paused(|| loader.grow_stack(bytes));
             Ok(())
         });
     }

@@ -196,7 +196,7 @@ impl Code {
         let extent = match self
             .loader
             .timelines
-            .room()
+            .gate()
             .paused(|| self.engine().driver().variable(module, &symbol))
         {
             // The driver calls an empty name invalid.

@@ -31,9 +31,9 @@ pub(crate) struct InlinePool {
 
 impl InlinePool {
     /// Blocks.
-    pub(super) fn open(room: &Arc<GpuGate>) -> Result<Arc<Self>> {
+    pub(super) fn open(gate: &Arc<GpuGate>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            pinned: PinnedPool::open(room, usize::MAX, RESERVE_BYTES, ALIGNMENT)?,
+            pinned: PinnedPool::open(gate, usize::MAX, RESERVE_BYTES, ALIGNMENT)?,
             grown: false.into(),
             needed: false.into(),
         }))

@@ -73,16 +73,16 @@ pub(crate) struct Pools {
 impl Pools {
     /// Blocks.
     pub(crate) fn open(timelines: &Timelines, limits: Limits) -> Result<Self> {
-        let room = timelines.room();
+        let gate = timelines.gate();
         let kept = MOST_KEPT.min(limits.pinned / KEPT_SHARE);
         Ok(Self {
             device: DevicePool::open(timelines, limits.kept_device)?,
-            pinned: PinnedPool::open(room, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
-            kept: PinnedPool::open(room, kept, 0, ALIGNMENT)?,
-            slots: SlotPool::open(room)?,
-            staging: StagingPool::open(room, STAGING_BYTES)?,
-            high_staging: StagingPool::open(room, 0)?,
-            inline: InlinePool::open(room)?,
+            pinned: PinnedPool::open(gate, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
+            kept: PinnedPool::open(gate, kept, 0, ALIGNMENT)?,
+            slots: SlotPool::open(gate)?,
+            staging: StagingPool::open(gate, STAGING_BYTES)?,
+            high_staging: StagingPool::open(gate, 0)?,
+            inline: InlinePool::open(gate)?,
             traffic_counts: Arc::default(),
             #[cfg(feature = "nccl")]
             promises: crate::timeline::Promises::new(),

@@ -29,7 +29,7 @@ pub(crate) struct PinnedPool {
 
 /// The supply of a pool's line.
 pub(crate) struct Pinned {
-    room: Arc<GpuGate>,
+    gate: Arc<GpuGate>,
     blocks: Blocks,
     /// The block that was pinned ahead of need, which only a shutdown trims.
     reserve: Option<Address>,
@@ -48,20 +48,20 @@ enum Growth {
 impl PinnedPool {
     /// Blocks, to pin `reserved` bytes.
     pub(super) fn open(
-        room: &Arc<GpuGate>,
+        gate: &Arc<GpuGate>,
         limit: usize,
         reserved: usize,
         granule: usize,
     ) -> Result<Arc<Self>> {
         let limit = limit.min(isize::MAX as usize).next_multiple_of(granule);
         let pinned = Pinned {
-            room: Arc::clone(room),
+            gate: Arc::clone(gate),
             blocks: Blocks::default(),
             reserve: None,
             limit,
             growth: Growth::Idle,
         };
-        let line = Line::new(room.engine(), pinned);
+        let line = Line::new(gate.engine(), pinned);
         let pool = Self {
             line,
             limit,
@@ -175,8 +175,8 @@ impl PinnedPool {
     pub(super) fn reserve(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.min(self.limit).next_multiple_of(self.granule);
         if bytes > 0 && self.line.inspect(|pinned| pinned.reserve.is_none()) {
-            let room = self.line.inspect(|pinned| Arc::clone(&pinned.room));
-            let start = pin(&room, bytes)?;
+            let gate = self.line.inspect(|pinned| Arc::clone(&pinned.gate));
+            let start = pin(&gate, bytes)?;
             self.line.change(|pinned| {
                 pinned.reserve = Some(start);
                 pinned.blocks.add(start, bytes);
@@ -256,11 +256,11 @@ impl Storage for PinnedPool {
     }
 }
 
-fn pin(room: &GpuGate, bytes: usize) -> Result<Address> {
-    let engine = room.engine();
+fn pin(gate: &GpuGate, bytes: usize) -> Result<Address> {
+    let engine = gate.engine();
     let start = engine
         .driver()
-        .allocate_pinned(bytes, &mut |call| room.paused(call));
+        .allocate_pinned(bytes, &mut |call| gate.paused(call));
     let start = start.map_err(|error| error.during(format_args!("pinning {bytes} bytes")))?;
     engine
         .counters
@@ -269,9 +269,9 @@ fn pin(room: &GpuGate, bytes: usize) -> Result<Address> {
     Ok(start)
 }
 
-fn unpin(room: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
+fn unpin(gate: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
     let free = |(start, bytes)| {
-        let engine = room.engine();
+        let engine = gate.engine();
         engine
             .counters
             .pinned_reserved_bytes
@@ -280,7 +280,7 @@ fn unpin(room: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
         unsafe {
             engine
                 .driver()
-                .free_pinned(start, bytes, &mut |call| room.paused(call))
+                .free_pinned(start, bytes, &mut |call| gate.paused(call))
         }
     };
     blocks.into_iter().map(free).fold(Ok(()), Result::and)
@@ -288,21 +288,21 @@ fn unpin(room: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
 
 fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
     let open = line.engine().health.is_open();
-    let (room, empty) = line.change(|pinned| {
+    let (gate, empty) = line.change(|pinned| {
         let keep = pinned.reserve.filter(|_| open);
         (
-            Arc::clone(&pinned.room),
+            Arc::clone(&pinned.gate),
             pinned.blocks.remove_empty(keep, enough),
         )
     });
-    unpin(&room, empty)
+    unpin(&gate, empty)
 }
 
 /// Adds blocks until `want` fits, on the memory thread. Blocks that fit nobody are freed only to
 /// make way, and a busy pool may keep twice its limit, so that a mix of sizes settles.
 fn grow(
     line: &Arc<Line<Pinned>>,
-    room: &GpuGate,
+    gate: &GpuGate,
     want: Parts<usize>,
     missing: usize,
 ) -> Result<()> {
@@ -318,7 +318,7 @@ fn grow(
     let freed = unpin_empty(line, over);
     let mut next = Some(missing);
     while let Some(bytes) = next.take().map(block_for) {
-        let start = pin(room, bytes).map_err(|error| engine.observe(error));
+        let start = pin(gate, bytes).map_err(|error| engine.observe(error));
         line.change(|pinned| match start {
             Ok(start) => {
                 pinned.blocks.add(start, bytes);
@@ -369,9 +369,9 @@ impl Supply for Pinned {
             if !matches!(self.growth, Growth::UnderWay) && self.failure(want).is_none() {
                 self.growth = Growth::UnderWay;
                 let line = Arc::clone(line);
-                let room = Arc::clone(&self.room);
-                let grow = move |_: &_| grow(&line, &room, want, missing);
-                self.room.engine().defer(Role::Memory, grow);
+                let gate = Arc::clone(&self.gate);
+                let grow = move |_: &_| grow(&line, &gate, want, missing);
+                self.gate.engine().defer(Role::Memory, grow);
             }
         }
         self.failure(want).is_some()
@@ -402,12 +402,12 @@ impl Supply for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let room = Arc::clone(&self.room);
-        let engine = self.room.engine();
+        let gate = Arc::clone(&self.gate);
+        let engine = self.gate.engine();
         // Freeing would wait for work that was given up, and that may never end.
         if engine.health.failure().is_none() {
             let empty = self.blocks.remove_empty(None, usize::MAX);
-            engine.defer(Role::Memory, move |_| unpin(&room, empty));
+            engine.defer(Role::Memory, move |_| unpin(&gate, empty));
         }
     }
 }

@@ -96,8 +96,8 @@ struct Reserve(Arc<PinnedPool>, Weak<SlotPool>);
 
 impl SlotPool {
     /// Blocks.
-    pub(super) fn open(room: &Arc<GpuGate>) -> Result<Arc<Self>> {
-        let pinned = PinnedPool::open(room, RESERVE_BYTES, RESERVE_BYTES, GRANULE)?;
+    pub(super) fn open(gate: &Arc<GpuGate>) -> Result<Arc<Self>> {
+        let pinned = PinnedPool::open(gate, RESERVE_BYTES, RESERVE_BYTES, GRANULE)?;
         Ok(Arc::new_cyclic(|pool| Self {
             reserve: Arc::new(Reserve(pinned, pool.clone())),
             spare: Mutex::new(BTreeMap::new()),

@@ -42,9 +42,9 @@ struct Uncollected {
 
 impl StagingPool {
     /// Blocks, to pin `reserved` bytes.
-    pub(super) fn open(room: &Arc<GpuGate>, reserved: usize) -> Result<Arc<Self>> {
+    pub(super) fn open(gate: &Arc<GpuGate>, reserved: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            pinned: PinnedPool::open(room, usize::MAX, reserved, ALIGNMENT)?,
+            pinned: PinnedPool::open(gate, usize::MAX, reserved, ALIGNMENT)?,
             used: 0.into(),
             uncollected: Mutex::new(Uncollected::default()),
         }))

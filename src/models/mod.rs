@@ -165,9 +165,9 @@ fn a_pause_against_a_closure() {
         let rig = Rig::new(Sleep, 9);
         let in_driver = Arc::new(AtomicBool::new(false));
         let timeline = rig.timeline(9);
-        let room = Arc::clone(rig.timelines.room());
+        let gate = Arc::clone(rig.timelines.gate());
         let flag = Arc::clone(&in_driver);
-        let loader = spawn(move || room.paused(|| [true, false].map(|it| flag.store(it, SeqCst))));
+        let loader = spawn(move || gate.paused(|| [true, false].map(|it| flag.store(it, SeqCst))));
         let turn = wait_for_turn(&timeline).unwrap();
         assert!(!in_driver.load(SeqCst));
         drop(turn);
@@ -246,7 +246,7 @@ fn a_drain_against_a_closure() {
         let is_exclusive = Arc::new(AtomicBool::new(false));
         let timeline = rig.timeline(9);
         let (gate, flag) = (
-            Arc::clone(&rig.timelines.room().gate),
+            Arc::clone(rig.timelines.gate().shared()),
             Arc::clone(&is_exclusive),
         );
         let loader = spawn(move || {

@@ -51,7 +51,12 @@ impl Shared {
         let mut stage = self.abort.stage();
         if matches!(*stage, Stage::NotBegun) {
             let timeline = self.queue.timeline();
-            let section = timeline.room().gate().drain().leaving_out_stuck_queues();
+            let section = timeline
+                .room()
+                .gate()
+                .shared()
+                .drain()
+                .leaving_out_stuck_queues();
             *stage = Stage::Draining(Some((section, timeline.mark_stuck())));
             drop(stage);
             let shared = Arc::clone(self);
@@ -111,7 +116,7 @@ impl Shared {
             .flat_map(|(_, receipt)| receipt)
             .for_each(Receipt::clear);
         // The pause is for a rank that joined after the section had ended, or whose `Gpu` has failed.
-        let gate = self.queue.timeline().room().device();
+        let gate = self.queue.timeline().room().gate();
         if let Err(error) = gate.paused(|| rank.abort()) {
             self.engine().report(error);
         }

@@ -86,7 +86,7 @@ impl Shared {
         let (began, destroyed) = match self.queue.0.loader.exclusive(begin.clone()).await {
             // A shutdown refuses loads, and empties the device itself.
             Err(error) if error.kind() == ErrorKind::Shutdown => {
-                self.queue.timeline().room().device().paused(begin)
+                self.queue.timeline().room().gate().paused(begin)
             }
             begun => begun,
         }?;

@@ -71,7 +71,7 @@ impl Queue {
         let capture = Uninstantiated::new(self.engine(), capture, captured);
         let timelines = Arc::clone(&self.0.loader.timelines);
         let at_once = move |_: &_| match capture.borrow_room(&timelines)? {
-            Some(loan) => capture.instantiate(Some(loan)).map(Ok),
+            Some(reservation) => capture.instantiate(Some(reservation)).map(Ok),
             None => Ok(Err(capture)),
         };
         let replayable = Arc::new(match self.engine().call(Role::Loader, at_once).await? {

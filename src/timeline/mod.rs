@@ -33,7 +33,7 @@ mod trace;
 mod usage;
 mod watch;
 
-pub(crate) use chains::{Loan, Note, Refusal, mix};
+pub(crate) use chains::{GraphReservation, Note, Refusal, mix};
 pub(crate) use completion::Completion;
 pub(crate) use green::SharedGreen;
 pub(crate) use in_flight::{Access, Held, InFlight, Interest, Resource};

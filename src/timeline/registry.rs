@@ -15,7 +15,7 @@ use crate::sync::{Mutex, MutexGuard, Nanos};
 use crate::{Priority, Result};
 
 pub(crate) struct Timelines {
-    room: Arc<GpuGate>,
+    gate: Arc<GpuGate>,
     chains: Option<Arc<Store>>,
     pub(crate) spare_streams: Arc<SpareStreams>,
     all: Mutex<HashMap<Key, Weak<Timeline>>>,
@@ -30,16 +30,16 @@ enum Key {
 
 impl Timelines {
     /// *Stalls.*
-    pub(crate) fn new(room: Arc<GpuGate>) -> Arc<Self> {
+    pub(crate) fn new(gate: Arc<GpuGate>) -> Arc<Self> {
         let timelines = Arc::new(Self {
-            chains: Store::open(room.engine()),
-            spare_streams: SpareStreams::new(room.engine()),
+            chains: Store::open(gate.engine()),
+            spare_streams: SpareStreams::new(gate.engine()),
             all: Mutex::new(HashMap::new()),
-            room,
+            gate,
         });
         timelines
-            .room
             .gate
+            .shared()
             .add_tenant(Arc::downgrade(&timelines) as _);
         timelines
     }
@@ -48,12 +48,12 @@ impl Timelines {
         self.chains.as_ref()
     }
 
-    pub(crate) fn room(&self) -> &Arc<GpuGate> {
-        &self.room
+    pub(crate) fn gate(&self) -> &Arc<GpuGate> {
+        &self.gate
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
-        self.room.engine()
+        self.gate.engine()
     }
 
     /// Makes a timeline on a new stream. *Stalls*, unless a spare stream has just made room.
@@ -143,7 +143,7 @@ impl Timelines {
             let timeline = Timeline::new(
                 name,
                 Arc::clone(stream),
-                Room::new(&self.room, priority, room),
+                Room::new(&self.gate, priority, room),
                 Kind::Stream,
                 recorder,
             );

@@ -191,7 +191,7 @@ impl Timeline {
         kind: Kind,
         recorder: Option<Recorder>,
     ) -> Arc<Self> {
-        let engine = Arc::clone(room.device().engine());
+        let engine = Arc::clone(room.gate().engine());
         let state = State {
             waiting: Waiting::new(engine.config.policy),
             ..State::default()

@@ -127,11 +127,8 @@ async fn a_high_upload_waits_for_a_block_of_milliseconds_rather_than_for_a_queue
         let copying = copies.submit(|s| s.upload(&bulk)).await?;
 
         let upload = high.submit(|s| s.upload(&bulk.slice(..64 << 10)?)).await?;
-        assert_eq!(
-            rig.calls("cuMemcpyAsync") == before,
-            is_kernel,
-            "{millis} {is_apart}"
-        );
+        rig.settle().await;
+        assert_eq!(upload.fence().is_done()?, is_kernel, "{millis} {is_apart}");
         drop(holds);
         futures::try_join!(filling, copying, upload)?;
     }

@@ -47,7 +47,7 @@ struct Inner {
 /// One `Gpu`'s hold on its context's gate.
 pub(crate) struct GpuGate {
     pub(super) engine: Arc<Engine>,
-    pub(crate) gate: Arc<Gate>,
+    pub(super) gate: Arc<Gate>,
     pub(super) device_room: usize,
 }
 
@@ -79,6 +79,11 @@ impl GpuGate {
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.engine
+    }
+
+    /// The gate that all `Gpu`s of the context share.
+    pub(crate) fn shared(&self) -> &Arc<Gate> {
+        &self.gate
     }
 }
 

@@ -46,7 +46,7 @@ impl DevicePool {
         if self.stream_ordered {
             free_all()
         } else {
-            self.service.room().device().paused(free_all)
+            self.service.room().gate().paused(free_all)
         }
     }
 

@@ -18,4 +18,4 @@ mod store;
 pub(crate) use record::{Note, mix};
 pub(super) use recorder::Recorder;
 pub(crate) use recorder::Refusal;
-pub(crate) use store::{Loan, Store};
+pub(crate) use store::{GraphReservation, Store};

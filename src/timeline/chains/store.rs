@@ -37,12 +37,12 @@ pub(crate) struct Store {
 }
 
 /// The room of a user's graph. It is dropped on one of our threads, after that graph was destroyed.
-pub(crate) struct Loan {
+pub(crate) struct GraphReservation {
     store: Arc<Store>,
     units: usize,
 }
 
-impl Drop for Loan {
+impl Drop for GraphReservation {
     fn drop(&mut self) {
         self.store
             .add_blanks(&mut self.store.blanks.lock(), self.units);
@@ -89,12 +89,12 @@ impl Store {
 
     /// Makes room for a user's graph of so many `nodes`, which the caller then makes at once. It runs on
     /// the loader thread.
-    pub(crate) fn lend(self: &Arc<Self>, nodes: usize) -> Option<Loan> {
+    pub(crate) fn lend(self: &Arc<Self>, nodes: usize) -> Option<GraphReservation> {
         let units = units(nodes) + 1;
         (self.units_lent.load(Relaxed) + units <= UNITS / 2).then_some(())?;
         self.make_room(&mut self.blanks.lock(), units)?;
         self.units_lent.fetch_add(units, Relaxed);
-        Some(Loan {
+        Some(GraphReservation {
             store: Arc::clone(self),
             units,
         })

@@ -31,14 +31,33 @@ use plan::Plan;
 /// Each blocked call costs the watchdog's whole patience.
 const MOST_FAILURES: usize = 6;
 
+const SIMULATED_SEEDS: u64 = 20;
+
 fn number(variable: &str, default: u64) -> u64 {
     std::env::var(variable).map_or(default, |number| number.parse().unwrap())
+}
+
+#[test]
+fn the_usual_seeds_have_every_operation() {
+    let steps: Vec<_> = (0..SIMULATED_SEEDS)
+        .flat_map(|seed| Plan::new(seed, &[]).steps)
+        .collect();
+    for operation in operations::OPERATIONS {
+        assert!(
+            steps.iter().any(|(step, _)| step.name == operation.name),
+            "no program has {}",
+            operation.name
+        );
+    }
 }
 
 #[tokio::test]
 async fn every_call_returns_while_the_device_is_held() -> anyhow::Result<()> {
     let first = number("CUDA_AWAIT_TEST_FIRST_SEED", 0);
-    let count = number("CUDA_AWAIT_TEST_SEEDS", if on_gpu() { 60 } else { 20 });
+    let count = number(
+        "CUDA_AWAIT_TEST_SEEDS",
+        if on_gpu() { 60 } else { SIMULATED_SEEDS },
+    );
     let skip = std::env::var("CUDA_AWAIT_TEST_SKIP").unwrap_or_default();
     let mut skipped: Vec<_> = skip.split_terminator(',').map(operations::named).collect();
 

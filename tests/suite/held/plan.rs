@@ -108,7 +108,8 @@ impl Plan {
             steps.truncate(rng.usize(1..10));
             steps.push(locking[turn % locking.len()]);
             let mut behind = others;
-            behind.extend([(); 2].map(|()| pick(&mut rng, &locking)));
+            // Four such programs in a row have every locking operation between them.
+            behind.extend(locking.iter().skip(turn % 4).step_by(4));
             rng.shuffle(&mut behind);
             steps.extend(behind);
         }

@@ -1,6 +1,8 @@
 //! Runs a test on the simulator, or on the GPU if `CUDA_AWAIT_TEST_GPU=1`.
 
 pub mod device;
+#[cfg(target_os = "linux")]
+pub mod direct;
 pub mod kernels;
 mod probes;
 mod process;

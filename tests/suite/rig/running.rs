@@ -115,7 +115,7 @@ impl Running {
         Self::of(&gpu.compile(other + include_str!("running.cu")).await?)
     }
 
-    fn of(module: &Module) -> Result<Self> {
+    pub fn of(module: &Module) -> Result<Self> {
         Ok(Self {
             glance: module.kernel("glance")?,
             until_stopped: module.kernel("until_stopped")?,

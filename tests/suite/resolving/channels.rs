@@ -563,7 +563,7 @@ async fn a_ring_goes_round_though_the_devices_clock_stands_still() -> Result<()>
 /// No device is known to show the race, so this reads the code.
 #[test]
 fn a_cell_is_written_only_after_the_host_has_read_it() {
-    let ptx = include_str!("rig/running.ptx");
+    let ptx = include_str!("../rig/running.ptx");
     let (_, send) = ptx.split_once(".entry send(").unwrap();
     let (before_tickets, _) = send.split_once("atom.global.add").unwrap();
     assert!(before_tickets.contains("ld.acquire.gpu"));

@@ -130,26 +130,12 @@ async fn buffers_of_a_page_or_more_start_on_one() -> Result<()> {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[ignore = "needs a file system that enforces O_DIRECT"]
 async fn a_file_is_read_into_a_buffer_with_o_direct() -> anyhow::Result<()> {
-    use std::os::unix::fs::{FileExt, OpenOptionsExt};
-    #[repr(align(4096))]
-    struct Pages([u8; 2 * PAGE]);
+    use std::os::unix::fs::FileExt;
 
-    let file = tempfile::NamedTempFile::new()?;
-    let contents: Vec<_> = (0..2 * PAGE).map(|index| (index % 251) as u8).collect();
-    std::fs::write(&file, &contents)?;
-    let mut options = std::fs::File::options();
-    let direct = options.read(true).custom_flags(libc::O_DIRECT).open(&file);
-    let tried = direct.and_then(|direct| {
-        let mut pageable = Pages([0; _]);
-        direct.read_exact_at(&mut pageable.0, 0).map(|()| direct)
-    });
-    let Ok(direct) = tried else {
-        // The test harness shows this only with `--nocapture`.
-        eprintln!("skipped: {:?} has no O_DIRECT: {tried:?}", file.path());
-        return Ok(());
-    };
-
+    let contents = noise(2 * PAGE);
+    let (_path, direct) = direct::direct_file(&contents);
     let rig = Rig::new().await;
     let _small = take(&rig, 1, 1).await?;
     let mut host = rig.gpu.host_buffer(contents.len()).await?;

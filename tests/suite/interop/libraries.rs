@@ -232,10 +232,8 @@ async fn a_tensor_map_goes_by_value() -> Result<()> {
         Ok(())
     });
     if on_gpu() {
-        if device::DEVICE.context.compute_capability()?.0 < 9 {
-            println!("skipped: tensor maps need compute capability 9");
-            return Ok(());
-        }
+        let (major, _) = rig.gpu.context()?.compute_capability()?;
+        assert!(major >= 9, "tensor maps need compute capability 9");
         rig.gpu.context()?.bind_to_thread()?;
         // SAFETY: it describes the 64 values, in tiles of 8.
         unsafe {

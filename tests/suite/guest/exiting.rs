@@ -207,7 +207,7 @@ async fn work_and_end(Ending { phase, after, way }: Ending) -> Result<()> {
             Phase::Opening | Phase::FirstCompile | Phase::LaterCompile => {
                 reach(Phase::FirstCompile);
                 loop {
-                    gpu.compile(include_str!("rig/kernels.cu")).await?;
+                    gpu.compile(include_str!("../rig/kernels.cu")).await?;
                     reach(Phase::LaterCompile);
                 }
             }

@@ -10,7 +10,7 @@ use crate::rig::device::DEVICE;
 use crate::rig::kernels::one;
 use crate::rig::*;
 
-const PTX: &str = include_str!("rig/loading.ptx");
+const PTX: &str = include_str!("../rig/loading.ptx");
 const CUBE_FRAME: usize = 16 << 10;
 
 /// Returns `true` if the test has run in a child, with this role.

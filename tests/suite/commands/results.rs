@@ -230,7 +230,7 @@ async fn assert_stores(rig: &Rig, module: cuda_await::Module) -> Result<()> {
 #[tokio::test]
 async fn code_loads_however_it_was_saved() -> Result<()> {
     let rig = Rig::new().await;
-    let source = include_str!("rig/kernels.cu").replace("unsigned value)", "\\\nVALUE value)");
+    let source = include_str!("../rig/kernels.cu").replace("unsigned value)", "\\\nVALUE value)");
     let saved = |text: &str| {
         let utf16 = "\u{feff}".encode_utf16().chain(text.encode_utf16());
         [
@@ -252,7 +252,9 @@ async fn code_loads_however_it_was_saved() -> Result<()> {
     }
     assert_stores(
         &rig,
-        rig.gpu.load(include_bytes!("rig/kernels.fatbin")).await?,
+        rig.gpu
+            .load(include_bytes!("../rig/kernels.fatbin"))
+            .await?,
     )
     .await
 }
@@ -260,7 +262,10 @@ async fn code_loads_however_it_was_saved() -> Result<()> {
 #[tokio::test]
 async fn a_cubin_loads_on_its_own_architecture() -> Result<()> {
     let rig = Rig::new().await;
-    let loaded = rig.gpu.load(include_bytes!("rig/store.sm_90.cubin")).await;
+    let loaded = rig
+        .gpu
+        .load(include_bytes!("../rig/store.sm_90.cubin"))
+        .await;
     match rig
         .gpu
         .context()

@@ -191,18 +191,12 @@ async fn a_file_that_was_opened_to_append_is_refused() -> Result<()> {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[ignore = "needs a file system that enforces O_DIRECT"]
 async fn any_range_of_a_file_opened_with_o_direct_is_read_and_written() -> Result<()> {
-    use std::os::unix::fs::OpenOptionsExt;
     const LEN: usize = 3 * MIB + 100;
 
-    // The system's folder for temporary files may be in memory, which takes any alignment.
-    let path = NamedTempFile::new_in(".")?;
-    let mut options = File::options();
-    options.read(true).write(true).custom_flags(libc::O_DIRECT);
-    let Ok(file) = options.open(&path).map(Arc::new) else {
-        eprintln!("skipped: {:?} has no O_DIRECT", path.path());
-        return Ok(());
-    };
+    let (path, file) = direct::direct_file(&[]);
+    let file = Arc::new(file);
     let rig = Rig::new().await;
     let sent = noise(LEN);
     rig.queue

@@ -63,7 +63,7 @@ async fn a_cubin_from_triton() -> Result<()> {
     let folder = folder.path();
     fs::write(
         folder.join("kernel.py"),
-        include_str!("rig/triton_kernel.py"),
+        include_str!("../rig/triton_kernel.py"),
     )?;
     let args = ["kernel.py", &capability(&rig)?];
     let printed = run("CUDA_AWAIT_TEST_PYTHON", "python3", &args, folder)?;

@@ -53,8 +53,8 @@ async fn bad_code() -> Result<()> {
     assert_error(gpu.load("not PTX").await, Compile, "loading a module");
     assert_error(gpu.load("").await, Compile, "is empty");
     assert_error(gpu.load("a\0b").await, Compile, "NUL at byte 1");
-    let cubin = &include_bytes!("rig/store.sm_90.cubin")[..];
-    for image in [cubin, include_bytes!("rig/kernels.fatbin")] {
+    let cubin = &include_bytes!("../rig/store.sm_90.cubin")[..];
+    for image in [cubin, include_bytes!("../rig/kernels.fatbin")] {
         for len in [4, 15, 70, image.len() - 1] {
             assert_error(gpu.load(&image[..len]).await, Compile, "cut short");
         }

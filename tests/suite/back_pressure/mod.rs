@@ -1,0 +1,6 @@
+//! Overload is back-pressure.
+
+mod budgets;
+mod fairness;
+mod overload;
+mod pinned_memory;

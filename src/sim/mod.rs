@@ -1,4 +1,4 @@
-#![doc = include_str!("../../docs/testing.md")]
+#![doc = include_str!(concat!(env!("OUT_DIR"), "/testing.md"))]
 
 mod foreign;
 #[cfg(feature = "nccl")]

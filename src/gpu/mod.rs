@@ -1,10 +1,16 @@
 //! The handle to one context, and all that is done with it as a whole.
 
+// Declared first, so that the reference lists the basic methods of `Gpu` before the others.
+mod handle;
+
+mod adopt;
 mod builder;
+mod channel;
 mod exclusive;
 mod foreign;
-mod handle;
 mod health;
+mod host;
+mod load;
 mod memory;
 #[cfg(feature = "metrics")]
 mod metrics;

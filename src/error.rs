@@ -1,4 +1,4 @@
-//! The crate's error type.
+//! The crate's error type, and the translation of the driver's error codes into it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,12 +6,16 @@ use std::sync::Arc;
 /// A result whose error is [`Error`] unless stated otherwise.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, what was being done, and what to do about it.
+/// The error type of this crate's operations.
 ///
-/// Its message stands alone. If the crate has added to an error of other code's, such as an `io::Error`,
-/// then `source` gives that error, and [`downcast_ref`](Self::downcast_ref) finds it.
+/// Match on its [`kind`](Self::kind) to decide what to do next. Its message is complete by itself:
+/// it says what went wrong, what was being done, and often what to do about it.
 ///
-/// Cloning is cheap: one fault is reported to every waiter.
+/// An `Error` may wrap another library's error, such as an `io::Error`, which
+/// [`downcast_ref`](Self::downcast_ref) finds. If the crate has added context to the wrapped error,
+/// `source` returns it too.
+///
+/// Cloning is cheap, so that one fault can be reported to every waiter.
 ///
 /// # Examples
 ///
@@ -32,14 +36,16 @@ pub struct Error(Arc<Details>);
 
 struct Details {
     kind: ErrorKind,
+    /// The `CUresult`, if the error came from the driver.
     code: Option<u32>,
     content: Content,
 }
 
+/// One link in a chain of errors. The chain ends with the original cause.
 enum Content {
-    /// The first error: a message of ours, or an error of other code's.
+    /// The original error: a [`Message`] of ours, or another library's error.
     Cause(Box<dyn std::error::Error + Send + Sync>),
-    /// An earlier error, in words that add what was being done.
+    /// An earlier error with context added. `message` includes the earlier error's whole message.
     Context { message: String, earlier: Error },
 }
 
@@ -56,6 +62,9 @@ impl fmt::Display for Message {
 impl std::error::Error for Message {}
 
 /// The class of an [`Error`], for deciding what to do next.
+///
+/// Two kinds are permanent: after [`Faulted`](Self::Faulted) or [`Shutdown`](Self::Shutdown), the
+/// `Gpu` takes no more work. See [`Error`] for an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -67,9 +76,11 @@ pub enum ErrorKind {
     Compile,
     /// There is no room for more work right now. Trying again later may succeed.
     Full,
-    /// Work in flight is using the buffer.
+    /// The call would have to wait, and cannot. Usually, work in flight is using the buffer. A call
+    /// that would wait for the `Gpu` inside its own [`exclusive`](crate::Gpu::exclusive) closure
+    /// also fails with this.
     Busy,
-    /// Device or pinned memory ran out.
+    /// Device or host memory ran out, or an allocation did not fit in its [`Grant`](crate::Grant).
     OutOfMemory,
     /// The CUDA context is dead. Only a new process can use the device again.
     Faulted,
@@ -77,7 +88,7 @@ pub enum ErrorKind {
     Shutdown,
     /// The driver refused a call for another reason; see [`Error::driver_code`].
     Driver,
-    /// The caller's own error, from [`Error::other`], or one of the operating system.
+    /// An error of your own, from [`Error::other`], or an error of the operating system.
     Other,
     /// The work was [asked to stop](crate::GpuFuture::stop), and may be incomplete.
     Stopped,
@@ -86,24 +97,67 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Wraps an error of your own, to carry it out of a closure.
+    /// Wraps an error of your own, so that a closure can return it.
     ///
-    /// [`downcast_ref`](Self::downcast_ref) gets it back.
+    /// The result has the kind [`Other`](ErrorKind::Other), and
+    /// [`downcast_ref`](Self::downcast_ref) finds the original.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::{Error, ErrorKind};
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let work = gpu.run(|s| {
+    ///     let len = "many".parse().map_err(Error::other)?;
+    ///     s.alloc_zeroed::<f32>(len)
+    /// });
+    /// assert_eq!(work.await.unwrap_err().kind(), ErrorKind::Other);
+    /// # Ok(()) }
+    /// ```
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::from_parts(ErrorKind::Other, None, error.into())
     }
 
     /// Returns the class of this error.
+    ///
+    /// See [`Error`] for an example.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// Returns the `CUresult` behind this error, if the driver reported it.
+    /// Returns the CUDA error code, a `CUresult`, if the error has one.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// simulator.set_memory(1 << 20);
+    /// let error = gpu.run(|s| s.alloc_zeroed::<u8>(2 << 20)).await.unwrap_err();
+    /// assert_eq!(error.driver_code(), Some(2)); // CUDA_ERROR_OUT_OF_MEMORY
+    /// # Ok(()) }
+    /// ```
     pub fn driver_code(&self) -> Option<u32> {
         self.0.code
     }
 
-    /// Returns the error given to [`Error::other`], if it is an `E`.
+    /// Returns the error that this one wraps, if it is an `E`.
+    ///
+    /// It finds an error that was given to [`Error::other`], and the `io::Error` of a failed file
+    /// transfer.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use std::io;
+    ///
+    /// let error = cuda_await::Error::other(io::Error::from(io::ErrorKind::NotFound));
+    /// let original = error.downcast_ref::<io::Error>().unwrap();
+    /// assert_eq!(original.kind(), io::ErrorKind::NotFound);
+    /// ```
     pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
         match &self.0.content {
             Content::Cause(cause) => cause.downcast_ref(),
@@ -111,7 +165,8 @@ impl Error {
         }
     }
 
-    /// Like `other`, but an `Error` that a user's closure passed on stays what it was.
+    /// Converts an error that a user's closure returned. One of our own `Error`s is passed through
+    /// with its kind, and any other is wrapped as by `other`.
     pub(crate) fn from_users(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         error
             .into()
@@ -132,6 +187,7 @@ impl Error {
         }))
     }
 
+    /// Wraps this error in one with another kind and message. The driver's code is kept.
     fn reworded(self, kind: ErrorKind, message: String) -> Self {
         let code = self.0.code;
         let content = Content::Context {
@@ -145,8 +201,8 @@ impl Error {
         }))
     }
 
-    /// The error of other code's that this one wraps, under any amount of context. A message of ours is
-    /// no source, as each context already repeats it.
+    /// Returns the other library's error at the end of the chain, if there is one. A [`Message`] of
+    /// ours does not count, as every later link already repeats its text.
     fn wrapped(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match &self.0.content {
             Content::Cause(cause) => (!cause.is::<Message>()).then_some(&**cause as _),
@@ -172,7 +228,7 @@ impl Error {
         Err(Self::invalid(message))
     }
 
-    /// The driver answered `call` with `code`.
+    /// Makes the error for a driver function, named by `call`, that returned `code`.
     #[cold]
     pub(crate) fn driver(call: &str, code: u32) -> Self {
         let (kind, meaning) = explain(code);
@@ -180,13 +236,13 @@ impl Error {
         Self::from_parts(kind, Some(code), Box::new(Message(message)))
     }
 
-    /// Says what was being done.
+    /// Puts what was being done in front of the message, as in "loading a module: ...".
     pub(crate) fn during(self, action: impl fmt::Display) -> Self {
         let (kind, message) = (self.kind(), format!("{action}: {self}"));
         self.reworded(kind, message)
     }
 
-    /// Appends a log or an explanation.
+    /// Appends a log or an explanation to the message, on a new line.
     pub(crate) fn with_detail(self, detail: impl fmt::Display) -> Self {
         let (kind, message) = (self.kind(), format!("{self}\n{detail}"));
         self.reworded(kind, message)
@@ -198,7 +254,7 @@ impl Error {
     }
 }
 
-/// The `CUresult`s that the crate acts on, or gives itself.
+/// The `CUresult`s that the crate tests for, or reports without the driver having returned them.
 pub(crate) mod code {
     pub(crate) const INVALID_VALUE: u32 = 1;
     pub(crate) const OUT_OF_MEMORY: u32 = 2;
@@ -208,7 +264,10 @@ pub(crate) mod code {
     pub(crate) const NOT_SUPPORTED: u32 = 801;
 }
 
-/// Our own words for a `CUresult`. The driver's need the driver, which may be what is missing.
+/// Returns the kind of a `CUresult`, and a description of it.
+///
+/// The descriptions are our own because `cuGetErrorString` needs the driver, and a missing driver
+/// may be the very error.
 fn explain(code: u32) -> (ErrorKind, &'static str) {
     use ErrorKind::{Compile, Driver, Faulted, InvalidInput, OutOfMemory, Unavailable};
     match code {
@@ -289,14 +348,28 @@ impl std::error::Error for Error {
     }
 }
 
-/// A call that failed, with the value that it was given.
+/// The error of a call that took ownership of a value, together with that value.
 ///
-/// `?` turns it into an [`Error`] and drops the value.
+/// The caller can try again with the value, or use it for something else. `?` converts a `Refused`
+/// into a plain [`Error`], and drops the value.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let mut too_short = queue.alloc_zeroed::<u8>(2).await?;
+/// let refused = queue.upload_owned_into(vec![1_u8, 2, 3], &mut too_short).await.unwrap_err();
+/// assert_eq!(refused.error.kind(), cuda_await::ErrorKind::InvalidInput);
+/// assert_eq!(refused.value, [1, 2, 3]);
+/// # Ok(()) }
+/// ```
 #[non_exhaustive]
 pub struct Refused<T> {
     /// Why the call failed.
     pub error: Error,
-    /// The value that it was given.
+    /// The value that the call was given.
     pub value: T,
 }
 

@@ -6,22 +6,29 @@ use super::Gpu;
 use crate::{DeviceBuffer, HostBuffer, Refused, Result};
 
 impl Gpu {
-    /// Makes a buffer of `len` elements of device memory that something else owns, such as a
-    /// PyTorch tensor, a DLPack capsule or an IPC mapping.
+    /// Makes a [`DeviceBuffer`] of device memory that something else owns, without copying it.
     ///
-    /// `owner` is dropped once, off the workers and with the context bound, after the buffer and
-    /// all work that uses it. [`DeviceBuffer::address`] goes the other way.
+    /// Use it for a PyTorch tensor, a DLPack capsule or an IPC mapping. The buffer has `len`
+    /// elements, starting at `address`. To give other code one of this crate's buffers instead, see
+    /// [`DeviceBuffer::address`].
+    ///
+    /// `owner` is whatever keeps the memory alive. It is dropped once the buffer is gone and all
+    /// work that uses the buffer is done, on a background thread that has the context current.
     ///
     /// # Safety
     ///
-    /// The memory must be usable in this context, and stay valid until `owner` is dropped. Its
-    /// other users are not ordered with ours: wait for them with [`when`](Self::when) or
-    /// [`Submission::join`], and have them wait for a [`Fence`](crate::Fence).
+    /// The memory must be usable in this context, and must stay valid until `owner` is dropped.
+    ///
+    /// The crate cannot see other code's uses of the memory, so you must order them. Wait for them
+    /// with [`when`](Self::when) or [`Submission::join`](crate::Submission::join), and make them
+    /// wait for a [`Fence`](crate::Fence).
     ///
     /// # Errors
     ///
-    /// Gives the owner back if the address is misaligned, or does not begin and end in device
-    /// memory.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `address` is not aligned for
+    /// `T`, or if the range does not begin and end in device memory. Fails with
+    /// [`Shutdown`](crate::ErrorKind::Shutdown) or [`Faulted`](crate::ErrorKind::Faulted) if the
+    /// `Gpu` no longer takes work. Every error gives `owner` back, in a [`Refused`].
     ///
     /// # Examples
     ///
@@ -45,24 +52,29 @@ impl Gpu {
         unsafe { DeviceBuffer::adopt(self.engine(), address, len, owner) }
     }
 
-    /// Makes a host buffer of `len` elements of pinned memory that something else owns, such as an engine's
-    /// staging area or a pinned PyTorch tensor.
+    /// Makes a [`HostBuffer`] of pinned memory that something else owns, without copying it.
     ///
-    /// It is a source and a target like any other host buffer, keeps its contents, and does not count against
-    /// the [limit](GpuBuilder::pinned_limit). `owner` is dropped once, off the workers and with the context
-    /// bound, after the buffer and all work that uses it.
+    /// Use it for an inference engine's staging area or a pinned PyTorch tensor. The buffer has the
+    /// `len` elements at `start`, with their current contents. It works like any other host buffer,
+    /// but does not count against the [pinned limit](crate::GpuBuilder::pinned_limit).
     ///
-    /// Unpinning memory stalls the driver. If dropping the owner would do that while you serve, pass an `Arc` of
-    /// it, and drop the last one in [`exclusive`](Self::exclusive).
+    /// `owner` is whatever keeps the memory alive. It is dropped once the buffer is gone and all
+    /// work that uses the buffer is done, on a background thread that has the context current.
+    /// Unpinning memory stalls the driver. If dropping the owner would unpin memory while you
+    /// serve, pass an `Arc` of it, and drop the last clone in [`exclusive`](Self::exclusive).
     ///
     /// # Safety
     ///
-    /// The memory must be initialised, and stay pinned and writable until `owner` is dropped. Until then, other
-    /// code may use it only as a borrow from [`read`](HostBuffer::read) or [`write`](HostBuffer::write) would allow.
+    /// The memory must be initialised, and stay pinned and writable until `owner` is dropped. Until
+    /// then, other code may use it only as a borrow from [`read`](HostBuffer::read) or
+    /// [`write`](HostBuffer::write) would allow.
     ///
     /// # Errors
     ///
-    /// Gives the owner back if the pointer is misaligned, or the elements are not in one allocation of pinned memory.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `start` is not aligned for
+    /// `T`, or if the elements do not lie in one allocation of pinned memory. Fails with
+    /// [`Shutdown`](crate::ErrorKind::Shutdown) or [`Faulted`](crate::ErrorKind::Faulted) if the
+    /// `Gpu` no longer takes work. Every error gives `owner` back, in a [`Refused`].
     ///
     /// # Examples
     ///

@@ -1,4 +1,4 @@
-//! Settings, and opening a device.
+//! A `Gpu`'s settings, and opening a device with them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,24 +14,27 @@ use crate::memory::Limits;
 use crate::runtime::{Config, Engine, cores, exclusive_context, refuse_exclusive, spawn};
 use crate::{Error, Result, WaitPolicy};
 
-/// More threads than this cannot copy faster than the bus.
+/// The most copy threads that a `Gpu` has by default. This many already keep the bus full.
 const DEFAULT_COPY_THREADS: usize = 16;
-/// With the queues' last closures on top, this stays under what the driver holds.
+/// The largest value that [`GpuBuilder::room`] takes. Each queue's last closure may go over the
+/// limit, so it is well below the roughly 8,000 pending commands at which the driver blocks a
+/// launch.
 const MOST_ROOM: usize = 4096;
 
 /// Settings for a [`Gpu`], from [`Gpu::builder`].
 ///
+/// Finish with [`open`](Self::open) for a real device, or with [`simulated`](Self::simulated) in a
+/// test. The settings are checked then.
+///
 /// # Examples
 ///
-/// ```no_run
-/// use cuda_await::Gpu;
+/// ```
+/// use cuda_await::{Gpu, sim::Simulator};
 ///
-/// # async fn open() -> cuda_await::Result<()> {
-/// let gpu = Gpu::builder()
-///     .pinned_limit(256 << 20)
-///     .on_error(|error| eprintln!("GPU work failed: {error}"))
-///     .open(0)
-///     .await?;
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// let builder = Gpu::builder().name("search").room(1024).pinned_limit(256 << 20);
+/// let gpu = builder.simulated(&Simulator::new()).await?; // Or `builder.open(0)`.
+/// assert_eq!(gpu.name(), "search");
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
@@ -74,17 +77,31 @@ impl GpuBuilder {
         self
     }
 
-    /// Sets how CPU time is traded against delay.
+    /// Sets how much CPU time is spent to notice finished work sooner.
+    ///
+    /// See [`WaitPolicy`] for the choices and the default.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::{Gpu, WaitPolicy};
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let builder = Gpu::builder().wait_policy(WaitPolicy::Spin);
+    /// # builder.simulated(&Default::default()).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
         self.config.policy = policy;
         self
     }
 
-    /// Sets whether a closure's launches, fills and small copies may go to the driver as one graph,
-    /// called a *chain*. By default they do, which is up to several times as fast.
+    /// Sets whether a closure's commands may go to the driver as one CUDA graph, called a *chain*.
     ///
-    /// Without chains, each command is issued by its own call, as a profiler or a debugger may want.
-    /// `CUDA_LAUNCH_BLOCKING=1` turns them off too.
+    /// Chains are on by default. They cover launches, fills and small copies, and make a closure of
+    /// many small commands up to several times as fast. Without them each command is issued by its
+    /// own driver call, which a profiler or a debugger may need. Setting `CUDA_LAUNCH_BLOCKING=1`
+    /// also turns them off.
     ///
     /// # Examples
     ///
@@ -99,88 +116,149 @@ impl GpuBuilder {
         self
     }
 
-    /// Sets how many driver commands may be in flight on all queues together before submitters
-    /// wait: 1 to 4,096, and by default 2,048. [`High`](crate::Priority::High) queues have an eighth
-    /// of that each, on top. A queue with nothing in flight need not wait for this room.
+    /// Sets how many commands may be in flight on all queues together before new submissions wait.
+    ///
+    /// The range is 1 to 4,096, and the default is 2,048. Each [`High`](crate::Priority::High)
+    /// queue gets an eighth of this number on top. A queue with nothing in flight does not wait for
+    /// this limit. Each queue also has [a limit of its own](crate::QueueBuilder::room).
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self
     }
 
-    /// Sets how many bytes [`HostBuffer`](crate::HostBuffer)s may take at once before requests
-    /// wait. The default is 1 GiB. Each buffer, and the limit, is rounded up to 256 bytes.
+    /// Sets how many bytes all [`HostBuffer`](crate::HostBuffer)s may take before requests for more
+    /// wait.
     ///
-    /// Pinning is slow, so a busy pool keeps idle blocks up to twice the
-    /// limit. Slots and staging have 24 MiB or more of their own. Leaked buffers do not count once
-    /// they are dropped.
+    /// The default is 1 GiB. The limit and each buffer's size are rounded up to a multiple of 256
+    /// bytes. A leaked buffer stops counting once it is dropped.
+    ///
+    /// The `Gpu` may pin more than this. Pinning is slow, so a busy pool keeps idle blocks, up to
+    /// twice the limit. Result slots and the staging for transfers have 24 MiB or more of their
+    /// own.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::{ErrorKind, Gpu};
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let gpu = Gpu::builder().pinned_limit(1 << 20).simulated(&Default::default()).await?;
+    /// let too_large = gpu.host_buffer::<u8>(2 << 20).await;
+    /// assert_eq!(too_large.unwrap_err().kind(), ErrorKind::InvalidInput);
+    /// # Ok(()) }
+    /// ```
     pub fn pinned_limit(mut self, bytes: usize) -> Self {
         self.limits.pinned = bytes;
         self
     }
 
-    /// Pins this many bytes for host buffers when the `Gpu` opens, and keeps them until it shuts
-    /// down, so that no request waits for the pool to grow that far. The default is none, and the
-    /// most is the [limit](Self::pinned_limit).
+    /// Sets how many bytes are pinned for host buffers when the `Gpu` opens.
+    ///
+    /// They stay pinned until it shuts down, so no request waits for the pool to grow to this size.
+    /// The default is 0, and the most is the [limit](Self::pinned_limit).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let builder = cuda_await::Gpu::builder().pinned_reserve(64 << 20);
+    /// let gpu = builder.simulated(&Default::default()).await?;
+    /// assert!(gpu.stats().pinned_reserved_bytes >= 64 << 20);
+    /// # Ok(()) }
+    /// ```
     pub fn pinned_reserve(mut self, bytes: usize) -> Self {
         self.limits.pinned_reserve = bytes;
         self
     }
 
-    /// Sets how many bytes of dropped device buffers stay cached for later ones. The default is
-    /// 1 GiB, and `usize::MAX` keeps everything.
+    /// Sets how many bytes of dropped device buffers stay cached for later allocations.
     ///
-    /// The rest returns to the system within 2 seconds, unless it is needed again meanwhile.
+    /// The default is 1 GiB, and `usize::MAX` keeps everything. Memory above this amount returns to
+    /// the system within 2 seconds, unless it is needed again meanwhile.
     ///
-    /// With 0, each buffer is an allocation of the driver's of exactly its size, so that
-    /// `compute-sanitizer` sees any overrun.
+    /// With 0, each buffer is a driver allocation of exactly its size, so that `compute-sanitizer`
+    /// sees any overrun.
     pub fn device_cache(mut self, bytes: usize) -> Self {
         self.limits.kept_device = bytes;
         self
     }
 
-    /// Sets how many threads copy for [`Queue::upload_owned`](crate::Queue::upload_owned),
-    /// [`Queue::read_file`](crate::Queue::read_file) and the like: 1 to 64. The default is half of
-    /// the cores, and at most 16.
+    /// Sets how many background threads copy data for large transfers.
     ///
-    /// They exist only while they are needed. The staging that they use grows to 4 MiB for each.
+    /// They serve [`Queue::upload_owned`](crate::Queue::upload_owned),
+    /// [`Queue::read_file`](crate::Queue::read_file) and the like, and exist only while they are
+    /// needed. The range is 1 to 64. The default is half of the cores, and at most 16. The pinned
+    /// staging memory grows by up to 4 MiB for each thread.
     pub fn copy_threads(mut self, threads: usize) -> Self {
         self.config.copy_threads = threads;
         self
     }
 
-    /// Sets how long work may be pending before a `tracing` warning names its queue and label. The
-    /// default is 30 seconds.
+    /// Sets how long work may stay in flight before a `tracing` warning names its queue and label.
+    ///
+    /// The default is 30 seconds. The warning does not stop the work.
     pub fn warn_after(mut self, pending: Duration) -> Self {
         self.config.warn_after = pending;
         self
     }
 
-    /// Sets what is called with an error that nobody awaits. The default logs it with `tracing`.
+    /// Sets the handler for errors that no future can return, as when work fails after its future
+    /// was dropped.
     ///
-    /// It runs on a thread of this crate's, and hears of a fault only once.
+    /// The default handler logs them with `tracing`. The handler runs on one of the crate's
+    /// background threads. It is told of a fault only once, and never of
+    /// [`Shutdown`](crate::ErrorKind::Shutdown) errors.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let builder = cuda_await::Gpu::builder().on_error(|error| eprintln!("GPU: {error}"));
+    /// # builder.simulated(&Default::default()).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn on_error(mut self, handler: impl Fn(Error) + Send + Sync + 'static) -> Self {
         self.config.handler = Arc::new(handler);
         self
     }
 
-    /// Opens the primary context of a device, counted from 0.
+    /// Opens the primary context of the device with the given ordinal, counted from 0.
+    ///
+    /// Starting the driver takes about a second, which is spent on a background thread. If the
+    /// context already has a `Gpu`, opening another waits for an idle device, as a
+    /// [load](Gpu::load) does.
     ///
     /// # Errors
     ///
-    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if there is no driver or no such
-    /// device.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if there is no CUDA driver or no such
+    ///   device.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a setting is out of its range.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is too little memory for what a
+    ///   `Gpu` sets aside.
+    /// - [`Busy`](crate::ErrorKind::Busy) inside an [`exclusive`](Gpu::exclusive) closure of the
+    ///   same context.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, the device is closed again.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// let gpu = cuda_await::Gpu::builder().name("second card").open(1).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn open(self, ordinal: usize) -> Result<Gpu> {
         self.open_real(ContextSource::Ordinal(ordinal)).await
     }
 
-    /// Starting the driver takes about a second, and binds the thread: it gets one of its own.
+    /// Opens a real context on a new thread. Starting the driver takes about a second and changes
+    /// the thread's current context, neither of which may happen to a worker.
     pub(crate) async fn open_real(self, source: ContextSource) -> Result<Gpu> {
         let (sender, opened) = oneshot::channel();
         let pending = PendingCall::new();
+        // This is thread-local, so it must be read on the caller's thread.
         let exclusive = exclusive_context();
         spawn("open", move || {
             let open = || {
@@ -196,7 +274,7 @@ impl GpuBuilder {
         opened.await.map_err(panicked)?
     }
 
-    /// Blocks.
+    /// Checks the settings, and builds a `Gpu` on an open driver. This blocks.
     pub(crate) fn start(self, driver: Arc<dyn Driver>) -> Result<Gpu> {
         Error::require_at_most("a device's room", self.room, MOST_ROOM)?;
         Error::require_at_most("the number of copy threads", self.config.copy_threads, 64)?;
@@ -217,8 +295,11 @@ impl GpuBuilder {
     }
 }
 
-/// Opening stalls the driver. So if the context has another `Gpu`, this blocks until an exclusive section
-/// has begun there, for as long as the result `is_wanted`.
+/// Blocks until an exclusive section has begun in `context`, and returns the section.
+///
+/// Opening a `Gpu` stalls the driver, which would block the workers of another `Gpu` in the same
+/// context. Returns `None` if the context has no other `Gpu`. Gives up with an error once
+/// `is_wanted` returns false.
 fn drain(context: Context, is_wanted: impl Fn() -> bool) -> Result<Option<Section>> {
     let Some(gate) = Gate::of(context) else {
         return Ok(None);

@@ -8,22 +8,31 @@ use crate::{Priority, Receiver, Result, Sender};
 impl Gpu {
     /// Makes a channel from running kernels to one task, with room for `capacity` items.
     ///
-    /// Any thread of a kernel calls `try_send`, which never waits: it returns false if the ring is
-    /// full. The ring is pinned memory, so this waits as [`host_buffer`](Self::host_buffer) does.
-    /// A channel may serve any queue, so while there is a `High` one, it waits as
-    /// [that would](Queue::host_buffer).
+    /// Pass the [`Sender`] to a kernel as an argument, and read the [`Receiver`] as a stream. Any
+    /// thread of the kernel may call `try_send`, which never waits: it returns false if the channel
+    /// is full.
     ///
-    /// A kernel that tries again until there is room waits for your task. That task must then wait
-    /// for nothing that waits for the device, such as loading a module.
+    /// The items are kept in a ring of pinned memory, so this call waits for the pool as
+    /// [`host_buffer`](Self::host_buffer) does. A channel may serve any queue, so while the `Gpu`
+    /// has a [`High`](Priority::High) queue, the request is served with [that
+    /// priority](crate::Queue::host_buffer).
+    ///
+    /// A kernel that repeats `try_send` until it succeeds is waiting for your task. The task must
+    /// then not await anything that needs an idle device, such as loading a module, or both wait
+    /// for ever.
     ///
     /// # Errors
     ///
-    /// Refuses a capacity of zero, a ring above the [limit](GpuBuilder::pinned_limit), and items of
-    /// no size or of over 4 KiB.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `capacity` is zero, if the
+    /// ring would be larger than the [pinned limit](crate::GpuBuilder::pinned_limit), or if `T` has
+    /// no size or takes over 4 KiB. Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if
+    /// its memory cannot be allocated. Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
     ///
     /// # Cancel safety
     ///
-    /// As for `host_buffer`.
+    /// If the future is dropped, no channel is made, and the next waiter for pinned memory moves
+    /// up.
     ///
     /// # Examples
     ///

@@ -1,4 +1,4 @@
-//! Running other code that stalls the driver, with no worker held.
+//! Running other code's blocking driver calls without blocking any worker.
 
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -7,36 +7,50 @@ use super::Gpu;
 use crate::Result;
 
 impl Gpu {
-    /// Runs `call` while the device is idle and no queue can submit.
+    /// Runs `call` on a background thread, while the device is idle and no queue can submit.
     ///
-    /// It is for other code that loads kernels, allocates, frees or synchronizes, as an engine with its own
-    /// allocator does. For a library's handle, see [`Queue::library`](crate::Queue::library).
+    /// Some driver calls wait for an idle device, and block every thread that launches work
+    /// meanwhile. Loading kernels, allocating, freeing and synchronizing can all do so. If other
+    /// code makes such calls, as an engine with its own allocator does, run it here. Submitters
+    /// then wait briefly as futures, and no executor thread is blocked. To create a library's
+    /// handle, see [`Queue::library`](crate::Queue::library).
     ///
-    /// The driver makes such calls wait for the device, and stops every
-    /// thread that launches meanwhile. Here it is tasks that wait, as futures, and only briefly.
+    /// The time in which `call` runs is an *exclusive section*. It is reached in two steps:
     ///
-    /// First the work that is in flight ends, for which nobody is held. Then each queue is held for about as
-    /// long as its own work takes. `call` runs on a thread of this crate's, with the context current. If it
-    /// takes 100 ms, that is logged. If it panics, so does the task that awaits it.
+    /// 1. The work that is now in flight finishes, while all queues go on serving.
+    /// 2. The queues are paused, each for about as long as its own work takes, until the device is
+    ///    idle.
     ///
-    /// Beside a kernel that never ends it waits for ever, so give it a timeout.
+    /// `call` then runs with the context current, and is logged if it takes 100 ms or more. If a
+    /// kernel never ends, the section never begins, so give this future a timeout.
     ///
     /// # Errors
     ///
-    /// Fails if the `Gpu` takes no more work. Inside `call`, all that would wait for this `Gpu` fails with
-    /// [`Busy`](crate::ErrorKind::Busy). Do not wait there for another thread that uses it.
+    /// Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
+    ///
+    /// Inside `call`, anything that would wait for this `Gpu` fails with
+    /// [`Busy`](crate::ErrorKind::Busy), as it could never finish. For the same reason, `call` must
+    /// not wait for another thread that uses this `Gpu`.
+    ///
+    /// # Panics
+    ///
+    /// If `call` panics, the panic resumes in the task that awaits this future.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped while it waits, `call` never runs. Once that has begun, it runs to its end.
+    /// If the future is dropped while it waits, `call` never runs. Once `call` has begun, it runs
+    /// to its end.
     ///
     /// # Examples
     ///
     /// ```
-    /// # fn make_a_plan(len: usize) -> usize { len }
+    /// # fn make_fft_plan(len: usize) -> usize { len }
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-    /// let plan = gpu.exclusive(|| make_a_plan(4096)).await?;
+    /// // Making a cuFFT plan loads kernels, which would stall every launch.
+    /// let plan = gpu.exclusive(|| make_fft_plan(4096)).await?;
+    /// # assert_eq!(plan, 4096);
     /// # Ok(()) }
     /// ```
     pub async fn exclusive<T: Send + 'static>(
@@ -46,7 +60,8 @@ impl Gpu {
         let engine = Arc::clone(self.engine());
         let guarded = move || {
             let outcome = engine.run_exclusively(call);
-            // Other calls of the same section follow, and the closure may have changed the context.
+            // `call` may have changed the current context, and this thread goes on to make the
+            // section's other calls, so restore it.
             let driver = engine.driver();
             driver.swap_context(driver.context()).map(|_| outcome)
         };
@@ -67,7 +82,8 @@ mod tests {
     use super::*;
     use crate::driver::sim::{Device, Simulated};
 
-    /// The test kit gives each `Gpu` a context of its own.
+    /// The public test kit gives each `Gpu` its own context, so this test, which needs two in one
+    /// context, uses the simulated driver directly.
     #[tokio::test]
     async fn a_section_waits_for_every_gpu_of_its_context_and_holds_them_all() -> Result<()> {
         let device = Device::new();

@@ -1,13 +1,36 @@
-//! Timelines for waits on foreign work, called followers.
+//! Tracking work that other code launched, for `Gpu::when`.
 //!
-//! A wait for a stream records our event on that stream, and all waits for one stream share a
-//! follower, as they finish in order.
+//! A wait for foreign work is a submission with no commands of its own: only an event that marks
+//! its end. Every submission needs a timeline, and a timeline that only has such waits is a
+//! *follower*. A timeline's submissions must finish in order, which decides how followers are
+//! shared.
 //!
-//! Events finish in any order, so each wait for one has a follower to itself. An event that was given
-//! by value is asked directly. A borrowed one may be destroyed or recorded again, so unless it has
-//! happened, the wait takes a *snapshot*: a helper stream waits for the event, and our event is
-//! recorded after that. Creating a stream, or destroying a busy one, can stall every thread. So when
-//! helpers run short, snapshots share them.
+//! # Waiting for a stream
+//!
+//! One of our events is recorded on the foreign stream. Waits for one stream finish in order, so
+//! they all share a follower.
+//!
+//! # Waiting for an event
+//!
+//! Events finish in any order, so each wait has a follower to itself. There are three cases:
+//!
+//! - The event has already happened. The wait ends at once.
+//! - The event is of this context and was given by value. Nobody else can destroy it or record it
+//!   again, so it becomes the submission's own event.
+//! - Any other event may be destroyed or recorded again as soon as `when` returns, or belongs to
+//!   another context. The wait takes a *snapshot*: one of our helper streams waits for the event,
+//!   and one of our events is recorded on the helper after that.
+//!
+//! Creating a stream, or destroying a busy one, can stall every thread in the driver. So the
+//! helpers are made when the `Gpu` opens, and snapshots share them when they run short. A snapshot
+//! on a shared helper may end late, but never early.
+//!
+//! # Threads
+//!
+//! Any thread may open a wait. It picks a follower under the lock of the follower's list, and
+//! clones it there, which stops the follower from looking idle. It then holds the follower's
+//! `opening` lock until the wait is in flight, because a timeline has one open submission at a
+//! time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,26 +43,31 @@ use crate::timeline::{Point, Timeline, Timelines, Trace, destroy_streams_soon};
 use crate::track::{Kept, Tracked};
 use crate::{Result, Signal};
 
-/// Each takes half a MiB.
+/// The number of helper streams that a `Gpu` makes when it opens. Each takes half a MiB.
 const HELPERS: usize = 32;
-/// Kept for other events, however many waits there are for one.
+/// When only this many helpers are idle, a snapshot prefers a helper that already waits for the
+/// same event. Many waits for one event therefore leave some helpers for other events.
 const SPARE_HELPERS: usize = 4;
 
+/// The followers and helper streams of one `Gpu`.
 pub(crate) struct ForeignWaits {
     timelines: Arc<Timelines>,
-    /// Each with the id of the stream that it last waited for.
-    of_streams: Mutex<Vec<(u64, Follower)>>,
-    /// Least recently used first.
-    of_events: Mutex<VecDeque<Follower>>,
-    /// Least recently used first.
+    /// The followers for streams, each with the id of the stream that it last followed.
+    stream_followers: Mutex<Vec<(u64, Follower)>>,
+    /// The followers for events, least recently used first.
+    event_followers: Mutex<VecDeque<Follower>>,
+    /// The streams that take snapshots, least recently used first.
     helpers: Mutex<Vec<Helper>>,
-    /// It only ever waits, to find out whether an event is part of a capture. Taken only by `drop`.
+    /// A stream on which `has_happened` tests whether an event is part of a graph capture. Nothing
+    /// ever waits for this stream. It is `None` only during `drop`.
     probe: Mutex<Option<Stream>>,
 }
 
+/// A stream of ours that waits for foreign events, so that one of our events can be recorded after
+/// them.
 struct Helper {
     stream: Stream,
-    /// The handle of the event that it last waited for, and the end of that wait.
+    /// The raw handle of the event that this helper last waited for, and the end of that wait.
     last: Option<(usize, Point)>,
 }
 
@@ -49,33 +77,37 @@ impl Helper {
         Ok(Self { stream, last: None })
     }
 
-    /// The event that it still waits for.
+    /// Returns the raw handle of the event that this helper still waits for, or `None` if it is
+    /// idle.
     fn awaited(&self) -> Option<usize> {
         let (event, end) = self.last.as_ref()?;
         (!end.is_done()).then_some(*event)
     }
 }
 
+/// A timeline whose submissions only wait for foreign work.
 #[derive(Clone)]
 struct Follower {
     timeline: Arc<Timeline>,
-    /// Locked while a wait is opened. It is shared from the moment that the follower is chosen.
+    /// Locked while a wait is being opened on the timeline. A thread clones this `Arc` as it picks
+    /// the follower, so the count also shows a wait that is about to be opened.
     opening: Arc<Mutex<()>>,
 }
 
 impl Follower {
+    /// Returns whether no wait is in flight and no thread has picked this follower for a new one.
     fn is_idle(&self) -> bool {
         Arc::strong_count(&self.opening) == 1 && self.timeline.is_idle()
     }
 }
 
 impl ForeignWaits {
-    /// Blocks.
+    /// Creates the probe and the helper streams. This blocks in the driver.
     pub(super) fn open(timelines: &Arc<Timelines>) -> Result<Self> {
         let mut waits = Self {
             timelines: Arc::clone(timelines),
-            of_streams: Mutex::new(Vec::new()),
-            of_events: Mutex::new(VecDeque::new()),
+            stream_followers: Mutex::new(Vec::new()),
+            event_followers: Mutex::new(VecDeque::new()),
             helpers: Mutex::new(Vec::new()),
             probe: Mutex::new(Some(timelines.engine().driver().create_stream(false)?)),
         };
@@ -86,8 +118,10 @@ impl ForeignWaits {
         Ok(waits)
     }
 
-    /// Calls `finish` with a submission that ends when all that `signal` now stands for is done.
-    /// Fails if that work cannot be tracked.
+    /// Opens a submission that ends when the work that `signal` now stands for is done, and passes
+    /// it to `finish` to be committed.
+    ///
+    /// Fails, without calling `finish`, if that work cannot be tracked.
     pub(crate) fn follow<T>(
         &self,
         signal: impl Signal,
@@ -98,11 +132,14 @@ impl ForeignWaits {
         engine.health.require_before(Phase::Failed)?;
         let foreign = signal.describe();
         let handle = foreign.handle_for(&**engine.driver())?;
-        // An error of another context's event would be taken for a fault of this context.
+        // Only an event of this context may become a submission's own. If another context's event
+        // reported an error, the poller would take it for a fault of this context.
         let is_of_this_context = foreign.context == Some(engine.driver().context());
         let trace = Trace::new(engine, "foreign", label.into());
         let follower = match handle {
-            Handle::Stream(stream) => self.follower_of(stream).map_err(|it| engine.observe(it))?,
+            Handle::Stream(stream) => self
+                .follower_of_stream(stream)
+                .map_err(|error| engine.observe(error))?,
             Handle::Event(_) => self.idle_follower(),
         };
         let _opening = follower.opening.lock();
@@ -115,30 +152,38 @@ impl ForeignWaits {
                     let raw = event.raw();
                     match signal.into_owner() {
                         Ok(owner) => encoder.end_with(self.keep(raw, owner)),
-                        // SAFETY: the signal is still there.
-                        Err(_signal) => self.end_after(unsafe { EventRef::new(raw) }, &encoder)?,
+                        Err(_signal) => {
+                            // SAFETY: `_signal` keeps the event alive until this arm ends.
+                            let event = unsafe { EventRef::new(raw) };
+                            self.end_with_snapshot(event, &encoder)?;
+                        }
                     }
                 }
-                _ => self.end_after(event, &encoder)?,
+                _ => self.end_with_snapshot(event, &encoder)?,
             },
         }
         Ok(finish(encoder))
     }
 
-    /// Asks about an event, if that is safe. Asking a captured event would destroy the capture, while
-    /// waiting for it only draws the waiting stream in.
+    /// Returns whether `event` has happened, or `None` if that cannot safely be asked.
+    ///
+    /// Querying an event that was recorded in a graph capture would invalidate that capture. Making
+    /// a stream wait for the event is harmless: the stream only becomes part of the capture. So the
+    /// probe stream waits first, and the event is queried only if the probe is still not capturing.
     fn has_happened(&self, event: EventRef<'_>, encoder: &Encoder) -> Option<bool> {
         let driver = encoder.engine().driver();
         let probe = self.probe.lock();
         let stream = probe.as_ref()?.borrow();
-        // While an earlier capture has the stream, a wait would become part of that capture.
+        // The probe may still be part of an earlier event's capture. A wait would then be added to
+        // that capture's graph.
         driver.refuse_capturing(stream).ok()?;
         driver.wait(stream, event).ok()?;
         driver.refuse_capturing(stream).ok()?;
         driver.query_foreign(event).ok()
     }
 
-    /// Keeps the event `raw` with its owner, which is then dropped off the workers.
+    /// Wraps the foreign event `raw` together with the `owner` that keeps it alive. The owner is
+    /// later dropped on a background thread.
     fn keep(&self, raw: usize, owner: EventKeeper) -> Event {
         let (kept, _) = Kept::new(owner.0);
         kept.held_by(self.timelines.engine());
@@ -153,14 +198,15 @@ impl ForeignWaits {
         }
     }
 
-    fn follower_of(&self, stream: StreamRef<'_>) -> Result<Follower> {
+    /// Returns the follower that last followed `stream`, or else an idle one, or else a new one.
+    fn follower_of_stream(&self, stream: StreamRef<'_>) -> Result<Follower> {
         let driver = &**self.timelines.engine().driver();
         let _bound = Bound::new(driver)?;
         driver.refuse_capturing(stream)?;
         let id = driver.stream_id(stream)?;
-        let mut all = self.of_streams.lock();
+        let mut all = self.stream_followers.lock();
         let same = all.iter().position(|(last, _)| *last == id);
-        let index = same.or_else(|| all.iter().position(|(_, it)| it.is_idle()));
+        let index = same.or_else(|| all.iter().position(|(_, follower)| follower.is_idle()));
         let index = index.unwrap_or_else(|| {
             all.push((id, self.new_follower()));
             all.len() - 1
@@ -169,9 +215,12 @@ impl ForeignWaits {
         Ok(all[index].1.clone())
     }
 
-    /// Looks at the two oldest, so that the list shrinks again after a burst of waits.
+    /// Returns a follower with no wait in flight, for a wait on an event.
+    ///
+    /// It examines the two least recently used followers. If both are idle, one is dropped, so the
+    /// list shrinks again after a burst of waits.
     fn idle_follower(&self) -> Follower {
-        let mut all = self.of_events.lock();
+        let mut all = self.event_followers.lock();
         let mut idle = None;
         for _ in 0..all.len().min(2) {
             match all.pop_front() {
@@ -184,12 +233,15 @@ impl ForeignWaits {
         follower
     }
 
-    fn end_after(&self, event: EventRef<'_>, encoder: &Encoder) -> Result<()> {
+    /// Ends the submission with a snapshot of `event`: a helper stream waits for the event, and the
+    /// submission's own event is recorded on the helper.
+    fn end_with_snapshot(&self, event: EventRef<'_>, encoder: &Encoder) -> Result<()> {
         let mut helpers = self.helpers.lock();
         let mut helper = encoder.call(|driver, _| {
             let mut chosen = None;
-            for index in best_first(&helpers, event.raw()) {
-                // One that a captured event drew in is of no use until that capture ends.
+            for index in helpers_by_preference(&helpers, event.raw()) {
+                // A helper that waited for a captured event has become part of that capture, and
+                // cannot be used until the capture ends.
                 if !driver.is_capturing(helpers[index].stream.borrow())? {
                     chosen = Some(index);
                     break;
@@ -201,6 +253,8 @@ impl ForeignWaits {
 
         let waited = encoder.call(|driver, _| {
             driver.wait(stream, event)?;
+            // If the helper is capturing now, the event belongs to a capture, and stands for no
+            // work that is running.
             driver.refuse_capturing(stream)
         });
         let ended = waited.and_then(|()| encoder.end_on(stream));
@@ -212,10 +266,16 @@ impl ForeignWaits {
     }
 }
 
-/// An idle helper cannot delay the wait. One that waits for the same event does only if that was
-/// recorded again, and of the rest, the oldest is likely to end first.
-fn best_first(helpers: &[Helper], event: usize) -> impl Iterator<Item = usize> {
-    let awaiting = move |it| (0..helpers.len()).filter(move |&i| helpers[i].awaited() == it);
+/// Returns the indices of `helpers`, best first, for a snapshot of `event`. An index may repeat.
+///
+/// 1. Idle helpers beyond the spare ones. An idle helper cannot delay the wait.
+/// 2. Helpers that wait for the same event. They delay the wait only if the event has been recorded
+///    again since.
+/// 3. The spare idle helpers.
+/// 4. Any helper, least recently used first, as the oldest wait is likely to end first.
+fn helpers_by_preference(helpers: &[Helper], event: usize) -> impl Iterator<Item = usize> {
+    let awaiting =
+        move |awaited| (0..helpers.len()).filter(move |&i| helpers[i].awaited() == awaited);
     let plentiful = awaiting(None).skip(SPARE_HELPERS);
     plentiful
         .chain(awaiting(Some(event)))

@@ -1,4 +1,17 @@
-//! Faults, and shutting down.
+//! Finding faults, and shutting down.
+//!
+//! A shutdown moves the engine through its [`Phase`]s, which never go back:
+//!
+//! 1. `Draining`, at the first poll. New work is refused, but transfers and collectives that have
+//!    begun may submit the rest of their parts.
+//! 2. `Closed`, once those are over, have stopped making progress, or the deadline has passed.
+//!    Nothing more is admitted.
+//! 3. `Failed`, only if work is still in flight at the deadline. That work is given up: its waiters
+//!    get an error, and what it uses is leaked.
+//!
+//! Both the `shutdown` future and a [`Deadline`] timer on the poller thread move the phase on. The
+//! timer does not depend on the future, so the deadline holds even if the future is dropped. The
+//! future waits for each step with `Health::until`, and frees the pools if no work was given up.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,66 +26,112 @@ use crate::runtime::{Coop, Engine, Phase, Role};
 use crate::sync::{MILLISECOND, Nanos, nanos};
 use crate::{Error, ErrorKind, Result};
 
-/// How often a shutdown looks at its deadline. Short steps let its timer end soon after it does.
+/// How often the deadline's timer runs. The step is short so that the timer ends soon after the
+/// shutdown does.
 const SHUTDOWN_STEP: Nanos = 10 * MILLISECOND;
 /// A shutdown stops waiting for transfers that have submitted nothing for this long, as their
 /// futures may never be polled again.
 const TRANSFER_PATIENCE: Nanos = 1000 * MILLISECOND;
 
-/// What [`Gpu::shutdown`] left behind.
+/// What [`Gpu::shutdown`] could not finish or free.
+///
+/// All fields are zero after a clean shutdown of a `Gpu` that never leaked. See [`Gpu::shutdown`]
+/// for an example.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ShutdownReport {
     /// Submissions and transfers that did not finish during the shutdown. Their waiters got an
     /// error.
     pub unfinished: usize,
-    /// Bytes of buffers that can never be freed, since the `Gpu` was opened.
+    /// Bytes of buffers that can never be freed, counted since the `Gpu` was opened.
     pub leaked_bytes: usize,
-    /// Payloads and kept values that can never be dropped, since the `Gpu` was opened.
+    /// Payloads and kept values that can never be dropped, counted since the `Gpu` was opened.
     pub leaked_values: usize,
 }
 
 impl Gpu {
-    /// Resolves when the `Gpu` stops taking work, and says why.
+    /// Waits until the `Gpu` stops taking work, and returns the reason.
     ///
-    /// The kind is [`Faulted`](ErrorKind::Faulted) or [`Shutdown`](ErrorKind::Shutdown). An idle
-    /// `Gpu` makes no driver call, so only [`check_health`](Self::check_health) or new work finds a
-    /// fault that other code caused.
+    /// The error's kind is [`Faulted`](ErrorKind::Faulted) or [`Shutdown`](ErrorKind::Shutdown).
+    /// Only a new process can use the device after a fault, so a service usually races this future
+    /// against its main loop, and exits when it resolves.
+    ///
+    /// An idle `Gpu` makes no driver call. So a fault that other code caused is found only by new
+    /// work, or by [`check_health`](Self::check_health).
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::ErrorKind;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// simulator.fault();
+    /// assert!(gpu.run(|s| s.alloc_zeroed::<u8>(1)).await.is_err());
+    /// assert_eq!(gpu.faulted().await.kind(), ErrorKind::Faulted);
+    /// # Ok(()) }
+    /// ```
     pub async fn faulted(&self) -> Error {
         let health = &self.engine().health;
         health.until(|| health.admitting().err()).await
     }
 
-    /// Asks the device whether the context still works, without waiting for any queue.
+    /// Asks the driver whether the context still works, without waiting for any queue.
     ///
-    /// A fault is latched: from then on this fails, and so does all new work. It also fails after a
-    /// shutdown.
+    /// Use it for a service's liveness probe.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Faulted`](ErrorKind::Faulted) if the context is dead. A fault is permanent:
+    /// from then on this call fails, and so does all new work. Fails with
+    /// [`Shutdown`](ErrorKind::Shutdown) once a shutdown has begun.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::ErrorKind;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// gpu.check_health().await?;
+    /// simulator.fault();
+    /// assert_eq!(gpu.check_health().await.unwrap_err().kind(), ErrorKind::Faulted);
+    /// # Ok(()) }
+    /// ```
     pub async fn check_health(&self) -> Result<()> {
         Coop::proceed().await;
         self.engine().health.admitting()?;
         self.engine().probe()
     }
 
-    /// Stops admission, waits up to `deadline` for work in flight, and frees the pools.
+    /// Refuses new work, waits up to `deadline` for the work in flight, and frees the memory pools.
     ///
-    /// Those waiting for room or memory get [`Shutdown`](ErrorKind::Shutdown) at once. Those whose
-    /// work is still running at the deadline get it then, its stop tokens are raised, and what
-    /// it uses is leaked. The deadline is in real time, also under a paused Tokio clock.
+    /// Futures that are still waiting for room or memory fail with
+    /// [`Shutdown`](ErrorKind::Shutdown) at once. So does the next closure of a request that is
+    /// between two closures, so let requests finish first.
     ///
-    /// An upload or download that has begun goes on to its end, unless its future is not polled
-    /// for a second. So do collectives that have been called, and those that are stuck are aborted.
+    /// An upload or download that has begun goes on to its end, unless its future is not polled for
+    /// a second. Collectives that have been called go on too, and any that are stuck are aborted.
+    ///
+    /// Work that is still running at the deadline is given up. Its futures fail with `Shutdown`,
+    /// its stop tokens are raised, and the memory that it uses is leaked. The
+    /// [report](ShutdownReport) counts such work. The deadline is in real time, even under a paused
+    /// Tokio clock.
     ///
     /// # Cancel safety
     ///
-    /// Once polled, admission stays closed and the deadline holds even if the future is dropped.
+    /// Once the future has been polled, new work stays refused and the deadline holds, even if the
+    /// future is dropped.
     ///
     /// # Examples
     ///
@@ -110,7 +169,10 @@ impl Gpu {
         }
     }
 
-    /// Users' values go first, as they may hold buffers.
+    /// Frees the pools' memory.
+    ///
+    /// The empty job waits for the destructors that are queued on the cleanup thread. They must run
+    /// first, as users' values may own buffers.
     async fn free_all(&self) {
         let engine = self.engine();
         let destructors = engine.call(Role::Cleanup, |_| Ok(())).await;
@@ -120,22 +182,27 @@ impl Gpu {
     }
 }
 
+/// A shutdown's deadline, shared by the `shutdown` future and the timer that enforces it.
 struct Deadline {
+    /// When work in flight is given up, on the engine's clock.
     due: Nanos,
-    /// It has passed, or no longer matters.
+    /// Set by the timer once the deadline has passed, or by the future once the shutdown is
+    /// complete.
     over: AtomicBool,
-    /// How many submissions were completed at the last look, and when something last moved.
+    /// How many submissions had completed at the timer's last tick.
     completed: AtomicU64,
-    moved: AtomicU64,
+    /// When the timer last saw work that was running or had newly completed.
+    last_progress: AtomicU64,
 }
 
 impl Deadline {
+    /// Starts the timer for a deadline that is `after` from now.
     fn set(engine: &Arc<Engine>, after: Duration) -> Arc<Self> {
         let deadline = Arc::new(Self {
             due: engine.now() + nanos(after),
             over: false.into(),
             completed: 0.into(),
-            moved: engine.now().into(),
+            last_progress: engine.now().into(),
         });
         let timer = Arc::clone(&deadline);
         let weak = Arc::downgrade(engine);
@@ -143,6 +210,8 @@ impl Deadline {
         deadline
     }
 
+    /// Closes admission and gives up work when their times have come. Returns the delay until the
+    /// next tick, or `None` to end the timer.
     fn tick(&self, engine: &Arc<Engine>) -> Option<Nanos> {
         if self.over.load(Acquire) {
             return None;
@@ -152,9 +221,10 @@ impl Deadline {
         let completed = engine.counters.completed.load(Relaxed);
         let is_working = health.in_flight() > 0 || engine.has_jobs();
         if self.completed.swap(completed, Relaxed) != completed || is_working {
-            self.moved.store(now, Relaxed);
+            self.last_progress.store(now, Relaxed);
         }
-        if now >= self.due.min(self.moved.load(Relaxed) + TRANSFER_PATIENCE) {
+        let patience_ends = self.last_progress.load(Relaxed) + TRANSFER_PATIENCE;
+        if now >= self.due.min(patience_ends) {
             engine.close(Phase::Closed);
         }
         if now < self.due {

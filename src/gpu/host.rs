@@ -6,29 +6,56 @@ use super::Gpu;
 use crate::{HostBuffer, Lengths, Priority, Result};
 
 impl Gpu {
-    /// Takes `len` zeroed elements from the pinned pool, waiting while it is at its
-    /// [limit](GpuBuilder::pinned_limit).
+    /// Takes a [`HostBuffer`] of `len` zeroed elements from the pool of pinned memory.
     ///
-    /// A task that needs several should take them [at once](Self::host_buffers). Growing the pool
-    /// takes about half a millisecond a MiB, which [`GpuBuilder::pinned_reserve`] spends at
-    /// start-up. Urgent work should use [`Queue::host_buffer`], which has its queue's priority.
+    /// If the pool is at its [limit](crate::GpuBuilder::pinned_limit), this waits until other
+    /// buffers are dropped. A task that needs several buffers should take them together with
+    /// [`host_buffers`](Self::host_buffers), or it can deadlock with another such task.
+    ///
+    /// Growing the pool takes about half a millisecond for each MiB, which
+    /// [`pinned_reserve`](crate::GpuBuilder::pinned_reserve) can spend at start-up. The request has
+    /// normal priority, so urgent work should use [`Queue::host_buffer`](crate::Queue::host_buffer)
+    /// instead.
     ///
     /// # Errors
     ///
-    /// A request above the limit fails at once.
+    /// Fails at once with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffer alone is
+    /// larger than the limit, and with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the system
+    /// cannot pin more memory. Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, its place in line passes on.
+    /// If the future is dropped, it takes no memory, and the next waiter moves up.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let mut host = gpu.host_buffer::<u32>(3).await?;
+    /// host.write().await?[0] = 7;
+    /// assert_eq!(host.read().await?, [7, 0, 0]);
+    /// # Ok(()) }
+    /// ```
     pub async fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
         self.0.pools.host(Priority::Normal).buffer(len).await
     }
 
-    /// Takes two to four buffers at once, so that tasks cannot each hold one and wait for another.
+    /// Takes two to four [`HostBuffer`]s in one step, given a tuple of their lengths.
+    ///
+    /// Tasks that take their buffers one by one can deadlock at the pool's
+    /// [limit](crate::GpuBuilder::pinned_limit), each holding one buffer and waiting for another.
+    /// This call holds none of the buffers until it can have them all.
+    ///
+    /// # Errors
+    ///
+    /// Fails at once with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffers together
+    /// are larger than the limit, and otherwise as [`host_buffer`](Self::host_buffer) does.
     ///
     /// # Cancel safety
     ///
-    /// As for [`host_buffer`](Self::host_buffer).
+    /// If the future is dropped, it takes no memory, and the next waiter moves up.
     ///
     /// # Examples
     ///
@@ -37,7 +64,9 @@ impl Gpu {
     ///
     /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
-    /// let (pixels, scores): (HostBuffer<u8>, HostBuffer<f32>) = gpu.host_buffers((4096, 10)).await?;
+    /// let (pixels, scores): (HostBuffer<u8>, HostBuffer<f32>) =
+    ///     gpu.host_buffers((4096, 10)).await?;
+    /// assert_eq!((pixels.len(), scores.len()), (4096, 10));
     /// # Ok(()) }
     /// ```
     pub async fn host_buffers<B>(&self, lengths: impl Lengths<B>) -> Result<B> {

@@ -19,7 +19,8 @@ macro_rules! publish {
     };
 }
 
-/// Those that tell which `Gpu` it is, and then one for a `part` of it.
+/// Returns the labels that identify the `Gpu`, followed by one for `part`, such as a queue or a
+/// budget.
 fn labels(engine: &Engine, part: Option<(&'static str, &str)>) -> Vec<Label> {
     let mut labels = vec![Label::new("gpu", engine.name().to_owned())];
     let ordinal = engine
@@ -32,17 +33,34 @@ fn labels(engine: &Engine, part: Option<(&'static str, &str)>) -> Vec<Label> {
 }
 
 impl Gpu {
-    /// Sends a [snapshot](Self::stats) to the `metrics` crate's recorder.
+    /// Sends a [snapshot](Self::stats) of the counters to the `metrics` crate's recorder.
     ///
-    /// Call it before each scrape, so that an idle `Gpu` costs nothing. Each field becomes
-    /// `cuda_await_<field>`, with this `Gpu`'s name as the label `gpu`. Devices of one model
-    /// have one name, so unless the builder gave it a name, a real device also gets its ordinal as
-    /// the label `device`. Counters end in `_total`, and `oldest` is `cuda_await_oldest_seconds`.
+    /// Nothing is published in the background, so that an idle `Gpu` costs nothing. Call this
+    /// before each scrape.
     ///
-    /// Each queue's [statistics](crate::QueueStats) become `cuda_await_queue_<field>`, with its name
-    /// as the label `queue`. The two times end in `_microseconds_total`. Queues of one name are
-    /// added up, so name them after their tenant. Those with a default name are `unnamed`. A
-    /// queue that is gone keeps the counts that were last published for it.
+    /// Each field of [`Stats`](crate::Stats) becomes `cuda_await_<field>`. Counters end in
+    /// `_total`, and `oldest` is `cuda_await_oldest_seconds`. The label `gpu` has this `Gpu`'s
+    /// name. Devices of one model share their default name, so a real device that the builder did
+    /// not name also gets its ordinal as the label `device`.
+    ///
+    /// Each field of a queue's [`QueueStats`] becomes `cuda_await_queue_<field>`, with the queue's
+    /// name as the label `queue`. The durations `waited` and `busy` end in `_microseconds_total`.
+    /// Queues with the same name are added up, so name them after their tenant. Queues with a
+    /// default name are published as `unnamed`. A dropped queue keeps the counts that were last
+    /// published for it.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use metrics_exporter_prometheus::PrometheusBuilder;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let recorder = PrometheusBuilder::new().build_recorder();
+    /// metrics::with_local_recorder(&recorder, || gpu.publish_metrics());
+    /// assert!(recorder.handle().render().contains("cuda_await_in_flight"));
+    /// # Ok(()) }
+    /// ```
     pub fn publish_metrics(&self) {
         let stats = self.stats();
         let labels = labels(self.engine(), None);
@@ -79,21 +97,25 @@ impl Gpu {
     }
 }
 
-/// What keeps a name's counters from falling, and its gauges from going stale, when a queue goes.
+/// The queue statistics of earlier calls. Without them, dropping a queue would make its name's
+/// counters fall, and leave its gauges at their last values.
 #[derive(Default)]
 pub(super) struct Published {
+    /// Each queue that was alive at the last call, with its published name and its statistics then.
     last: Vec<(Weak<Timeline>, String, QueueStats)>,
+    /// The summed counters of dropped queues, by published name.
     gone: BTreeMap<String, QueueStats>,
 }
 
 impl Published {
-    /// Returns the totals for every name that there has been.
+    /// Notes which queues are `live` now, and returns the totals for every name that has ever been
+    /// published.
     fn update(&mut self, live: &[Arc<Timeline>]) -> BTreeMap<String, QueueStats> {
-        let look = |it: &Arc<Timeline>| {
+        let look = |timeline: &Arc<Timeline>| {
             (
-                Arc::downgrade(it),
-                published_name(it.name()).to_owned(),
-                it.stats(),
+                Arc::downgrade(timeline),
+                published_name(timeline.name()).to_owned(),
+                timeline.stats(),
             )
         };
         let last = std::mem::replace(&mut self.last, live.iter().map(look).collect());
@@ -114,7 +136,8 @@ impl Published {
     }
 }
 
-/// A program that makes a queue for each session would otherwise add series without end.
+/// Maps the default names, `queue-0` and so on, to `unnamed`. A program that makes a queue for each
+/// session would otherwise add time series without end.
 fn published_name(name: &str) -> &str {
     match name.strip_prefix("queue-").map(str::parse::<usize>) {
         Some(Ok(_)) => "unnamed",
@@ -131,10 +154,25 @@ fn add_counters(total: &mut QueueStats, more: &QueueStats) {
 }
 
 impl MemoryBudget {
-    /// Sends a [snapshot](Self::stats) to the `metrics` crate's recorder.
+    /// Sends a [snapshot](Self::stats) of this budget to the `metrics` crate's recorder.
     ///
-    /// The gauges are `cuda_await_budget_waiting`, and the same with `limit_bytes`, `used_bytes` and
-    /// `peak_bytes`. They have the labels of [`Gpu::publish_metrics`], and `name` as `budget`.
+    /// The gauges are `cuda_await_budget_limit_bytes`, `cuda_await_budget_used_bytes`,
+    /// `cuda_await_budget_peak_bytes` and `cuda_await_budget_waiting`. They have the labels that
+    /// identify the `Gpu` in [`Gpu::publish_metrics`], and `name` as the label `budget`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use metrics_exporter_prometheus::PrometheusBuilder;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let budget = gpu.memory_budget(1 << 20)?;
+    /// let recorder = PrometheusBuilder::new().build_recorder();
+    /// metrics::with_local_recorder(&recorder, || budget.publish_metrics("search"));
+    /// assert!(recorder.handle().render().contains(r#"budget="search""#));
+    /// # Ok(()) }
+    /// ```
     pub fn publish_metrics(&self, name: &str) {
         let stats = self.stats();
         let labels = labels(self.0.engine(), Some(("budget", name)));

@@ -1,7 +1,25 @@
-//! The handle to one context, and all that is done with it as a whole.
+//! [`Gpu`], the handle to one CUDA context, and everything that is done with the context as a
+//! whole.
+//!
+//! `builder` opens a device and starts the engine, which is the driver, health state and background
+//! threads that all parts of a `Gpu` share. `handle` defines the `Gpu` that owns those parts. Each
+//! other file adds the methods for one job, and most only pass the call on to a lower layer.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `load` | Compiling and loading modules. |
+//! | `host`, `adopt`, `memory` | Pinned buffers, memory that other code owns, budgets and trimming. |
+//! | `channel` | Opening channels from kernels. |
+//! | `when`, `foreign` | Awaiting other code's streams and events, and the machinery for it. |
+//! | `exclusive` | Running other code's blocking driver calls while the device is idle. |
+//! | `partition` | Splitting the device's multiprocessors. |
+//! | `health` | Finding faults, and shutting down. |
+//! | `stats`, `metrics` | Counters, and publishing them. |
 
 // Declared first, so that the reference lists the basic methods of `Gpu` before the others.
 mod handle;
+mod host;
+mod load;
 
 mod adopt;
 mod builder;
@@ -9,8 +27,6 @@ mod channel;
 mod exclusive;
 mod foreign;
 mod health;
-mod host;
-mod load;
 mod memory;
 #[cfg(feature = "metrics")]
 mod metrics;

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use super::Gpu;
 
-/// A snapshot from [`Gpu::stats`]. Its fields are read one after another, not at one instant.
+/// A snapshot of a `Gpu`'s counters.
+///
+/// The fields are read one after another, so under load they may not add up exactly. See
+/// [`Gpu::stats`] for an example.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -19,16 +22,16 @@ pub struct Stats {
     pub cancelled: u64,
     /// Submissions that were given up after a fault, or at a shutdown's deadline.
     pub failed: u64,
-    /// Closures that held their worker for 10 ms or more. Each is also logged, with its queue and
-    /// label. Either it blocked, or other code made the driver wait, as cuBLAS does to load a
-    /// kernel.
+    /// Closures that kept their executor thread for 10 ms or more. Each is also logged, with its
+    /// queue and label. Either the closure blocked, or other code made the driver wait, as cuBLAS
+    /// does when it loads a kernel.
     pub stalls: u64,
-    /// How long the oldest work in flight has been so.
+    /// How long the oldest unfinished submission has been in flight, if there is one.
     pub oldest: Option<Duration>,
     /// Bytes in device buffers.
     pub device_bytes: usize,
-    /// Bytes in host buffers. The [limit](crate::GpuBuilder::pinned_limit) bounds them, but for
-    /// the little that is [kept for `High` queues](crate::Queue::host_buffer).
+    /// Bytes in host buffers. They stay within the [limit](crate::GpuBuilder::pinned_limit), plus
+    /// the small reserve [for `High` queues](crate::Queue::host_buffer).
     pub pinned_bytes: usize,
     /// All bytes that are pinned: host buffers, idle blocks, slots and staging.
     pub pinned_reserved_bytes: usize,
@@ -36,11 +39,12 @@ pub struct Stats {
     pub chain_bytes: usize,
     /// Bytes of buffers that are never freed, as the device may still be using them.
     pub leaked_bytes: usize,
-    /// Payloads and kept values that are never dropped, for the same reason.
+    /// Payloads and kept values that are never dropped, as the device may still be using them.
     pub leaked_values: usize,
-    /// Times that the poller has asked the driver about an event.
+    /// How often the poller has asked the driver about an event. The poller is the background
+    /// thread that watches for finished work.
     pub queries: u64,
-    /// Times that the poller has woken up.
+    /// How often the poller thread has woken up.
     pub wakeups: u64,
 }
 

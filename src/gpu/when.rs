@@ -5,25 +5,34 @@ use crate::future::Visit;
 use crate::{Deliver, GpuFuture, Signal};
 
 impl Gpu {
-    /// Returns a future for all the work that an event or a stream stands for right now.
+    /// Returns a future for work that other code launched, given a stream or an event.
     ///
-    /// It takes the place of `synchronize`. A per-thread stream means this thread's, so put no `.await`
-    /// between the launch and this call. Any [payload](Deliver) may be given.
+    /// Use it in place of a blocking `synchronize`. For a stream, the future covers all that is on
+    /// the stream at the time of this call. For an event, it covers the work that the event was
+    /// last recorded after. Awaiting it delivers `payload`, which may be any [payload](Deliver):
+    /// pass what the work uses as an [`Owned`](crate::Owned) to keep it alive, or `()` for nothing.
     ///
-    /// Any number of waits may be pending. Those for streams, for events that have happened, and for
-    /// this context's events that are given by value never delay each other.
+    /// The per-thread stream means the calling thread's, and a task can change threads at an
+    /// `.await`. So put no `.await` between the launch and this call.
     ///
-    /// A borrowed or shared event may be destroyed or recorded again as soon as this returns, so its
-    /// wait takes a snapshot. Past 28 pending snapshots, one may also wait for an earlier one.
+    /// Any number of waits may be pending. Waits for streams, for events that have already
+    /// happened, and for events of this context that are given by value never delay each other. Any
+    /// other event, such as a borrowed or shared one, may be destroyed or recorded again as soon as
+    /// this call returns. Its wait therefore uses one of a fixed set of helper streams. With more
+    /// than 28 such waits pending, a new one may also have to wait for an earlier one.
     ///
-    /// This is a plain call into the driver, so like a launch through cudarc it waits while other
-    /// code loads a module, or while a load of ours waits for other code's work.
+    /// This method calls the driver directly. Like a launch through cudarc, it blocks while other
+    /// code loads a module, or while one of this crate's loads waits for other code's work.
     ///
     /// # Errors
     ///
-    /// The future carries any error. It is refused if the source is being captured into a graph,
-    /// or if a stream is of another context. Such work cannot be tracked, so the payload is then
-    /// leaked and [counted](crate::Stats).
+    /// This call does not fail: the future carries any error.
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the stream or event is being captured
+    ///   into a graph, or if the stream belongs to another context. The end of such work cannot be
+    ///   seen, so the payload is leaked, and counted in [`Stats`](crate::Stats).
+    /// - [`Faulted`](crate::ErrorKind::Faulted) or [`Shutdown`](crate::ErrorKind::Shutdown) if the
+    ///   `Gpu` no longer takes work, or gives this wait up.
     ///
     /// # Cancel safety
     ///
@@ -31,10 +40,26 @@ impl Gpu {
     ///
     /// # Examples
     ///
+    /// With the simulator's stand-in for a foreign stream:
+    ///
+    /// ```
+    /// use cuda_await::Owned;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// stream.launch(|| println!("this stands in for a kernel"))?;
+    /// assert_eq!(gpu.when(&stream, Owned::new("done")).await?, "done");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// With cudarc:
+    ///
     /// ```no_run
     /// use cuda_await::{Gpu, Owned};
     ///
-    /// # async fn example() -> cuda_await::Result<()> {
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
     /// let context = cuda_await::cudarc::driver::CudaContext::new(0)?;
     /// let stream = context.default_stream();
     /// let gpu = Gpu::adopt(context).await?;
@@ -48,6 +73,8 @@ impl Gpu {
         let engine = self.engine();
         let followed = self.0.foreign.follow(signal, "when", |encoder| {
             Visit::attach(&mut payload, &encoder);
+            // If new work is refused, dropping the encoder still puts the wait in flight, so the
+            // payload is kept until the foreign work ends.
             engine.health.admitting().and_then(|()| encoder.commit())
         });
         match followed {

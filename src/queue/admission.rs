@@ -1,4 +1,11 @@
-//! Waiting for room and for the turn at a queue.
+//! Waiting until a closure may run on a queue.
+//!
+//! Every way to submit work begins with an [`Admission`]. It chooses a queue if it has none, waits
+//! for earlier collectives to be issued, and then waits in the queue's line until there is room and
+//! the turn is free. `crate::admission` keeps that line and decides who is next.
+//!
+//! An admission takes the turn only inside its own `poll`. So dropping one just leaves the line,
+//! and one that is never polled again cannot keep the turn from others.
 
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,30 +16,36 @@ use crate::runtime::{Coop, Phase};
 use crate::timeline::{Label, Point, Trace};
 use crate::{Error, Result};
 
+/// The panic message of the futures' `label` methods.
 pub(super) const LATE_LABEL: &str = "`label` was called after the future was first polled";
 
+/// The queue that an [`Admission`] is for.
 pub(super) enum Destination {
     Queue(Queue),
-    /// A queue is chosen at the first poll, when the loads are current.
+    /// One of the shared queues. It is chosen at the first poll, so that the choice sees their
+    /// current loads.
     Shared(Arc<SharedQueues>),
-    Reached,
+    /// The admission has resolved, with the turn or with an error.
+    Resolved,
 }
 
+/// A wait for a queue's turn, and for room on the queue.
 pub(super) struct Admission {
+    /// The work's name in traces. It moves into `trace` at the first poll.
     pub(super) label: Label,
-    /// The places that the closure asks for beforehand.
-    pub(super) asked: usize,
+    /// The number of commands that `Submit::room` asked for, or zero.
+    pub(super) requested_room: usize,
     destination: Destination,
-    /// The collectives that were called on its queue before its first poll, and are not issued.
+    /// The collectives that must be issued on the queue first.
     #[cfg(feature = "nccl")]
-    pub(super) promises: super::promises::Awaited,
+    pub(super) promises: super::promises::EarlierPromises,
     coop: Coop,
     waiter: Waiter<Turns>,
-    /// Present while it waits.
+    /// The submission's tracing span. It is made at the first poll, and kept here between polls.
     trace: Option<Trace>,
 }
 
-/// A submission that may be opened.
+/// The right to open one submission on a queue. Dropping it passes the turn on.
 pub(super) struct Admitted {
     pub(super) queue: Queue,
     pub(super) turn: Turn,
@@ -40,10 +53,13 @@ pub(super) struct Admitted {
 }
 
 impl Admission {
+    /// Makes an admission that fails once the `Gpu` reaches the phase `refused_from`. New work
+    /// passes `Draining`. The rest of a transfer or collective passes `Closed`, so that a shutdown
+    /// lets it finish.
     pub(super) fn new(destination: Destination, refused_from: Phase) -> Self {
         Self {
             label: Label::default(),
-            asked: 0,
+            requested_room: 0,
             destination,
             #[cfg(feature = "nccl")]
             promises: Default::default(),
@@ -56,13 +72,13 @@ impl Admission {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Admitted>> {
         // A task that always finds room must still let its worker's other tasks run.
         ready!(self.coop.poll(cx));
-        let queue = match std::mem::replace(&mut self.destination, Destination::Reached) {
+        let queue = match std::mem::replace(&mut self.destination, Destination::Resolved) {
             Destination::Queue(queue) => queue,
             Destination::Shared(queues) => queues.least_loaded()?,
-            Destination::Reached => panic!("a submission was polled after completion"),
+            Destination::Resolved => panic!("a submission was polled after completion"),
         };
-        if self.asked > 0 {
-            Error::require_at_most("a submission's room", self.asked, MOST_PLACES)?;
+        if self.requested_room > 0 {
+            Error::require_at_most("a submission's room", self.requested_room, MOST_PLACES)?;
         }
         let trace = self.trace.take();
         let mut trace = trace.unwrap_or_else(|| {
@@ -74,7 +90,8 @@ impl Admission {
         });
         let Poll::Ready(turn) = self.poll_turn(&queue, cx) else {
             if queue.timeline().room().is_refused() {
-                // The end of the queue's own work lets it in, and nobody may be awaiting that.
+                // The queue gets room when its earlier work is seen to be done. No task may be
+                // awaiting that work, so have the poller look for it.
                 Point::end_of(queue.timeline()).hurry();
             }
             (self.destination, self.trace) = (Destination::Queue(queue), Some(trace));
@@ -89,25 +106,27 @@ impl Admission {
         #[cfg(feature = "nccl")]
         ready!(self.promises.poll(queue, cx))?;
         let room = queue.timeline().room();
-        room.poll_turn(&mut self.waiter, self.asked, cx)
+        room.poll_turn(&mut self.waiter, self.requested_room, cx)
     }
 
-    /// Gives the turn back, to ask for it again with the same place in line.
+    /// Gives the turn back and makes this admission pending again, so that the next poll asks anew
+    /// with the same place in line.
     pub(super) fn retry(&mut self, admitted: Admitted) {
         (self.destination, self.trace) = (Destination::Queue(admitted.queue), Some(admitted.trace));
     }
 
-    /// Whether its span has been made, with the label.
+    /// Returns whether the span has been made, after which it is too late to set the label.
     pub(super) fn was_polled(&self) -> bool {
         self.trace.is_some() || self.is_over()
     }
 
     pub(super) fn is_over(&self) -> bool {
-        matches!(self.destination, Destination::Reached)
+        matches!(self.destination, Destination::Resolved)
     }
 }
 
 impl Drop for Admission {
+    /// Records how long the admission waited, if it is dropped before it resolves.
     fn drop(&mut self) {
         if let (Destination::Queue(queue), Some(trace)) = (&self.destination, &self.trace) {
             trace.waited(queue.engine());

@@ -1,4 +1,4 @@
-//! Making a queue.
+//! A queue's settings, and making a queue from a new or an adopted stream.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::timeline::{SharedGreen, SharedStream, Timeline};
 use crate::{Error, ForeignStream, Priority, Result};
 
 const DEFAULT_ROOM: usize = 128;
-/// With one closure's commands on top, this stays under what the driver holds for a stream.
+/// The largest value that [`QueueBuilder::room`] takes. The driver blocks a launch at about 1,000
+/// pending commands on a stream, and the last closure to be admitted needs the rest of those.
 pub(crate) const MOST_QUEUE_ROOM: usize = 512;
 
 /// Settings for a [`Queue`], from [`Gpu::queue_builder`](crate::Gpu::queue_builder).
@@ -37,6 +38,7 @@ pub struct QueueBuilder {
     name: String,
     priority: Priority,
     room: usize,
+    /// The green context of the partition that the queue is in, if any.
     green: Option<Arc<SharedGreen>>,
     scope: Scope,
 }
@@ -54,42 +56,77 @@ impl QueueBuilder {
         }
     }
 
-    /// Keeps the queue to a partition.
+    /// Makes the queue run its kernels only in the partition with this green context and scope.
     pub(crate) fn within(mut self, green: &Arc<SharedGreen>, scope: &Scope) -> Self {
         self.green = Some(Arc::clone(green));
         self.scope = scope.clone();
         self
     }
 
-    /// Names the queue in logs and errors.
+    /// Sets the name that logs, errors and metrics use for the queue.
+    ///
+    /// The default is `queue-` followed by a number.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = name.into();
         self
     }
 
-    /// Sets the priority. An adopted stream keeps its own on the device, and has this one in all else.
+    /// Sets the queue's [`Priority`]. The default is `Normal`.
+    ///
+    /// An adopted stream keeps the priority on the device that it was created with. This setting
+    /// then applies to everything else, such as waiting for room and for pinned memory.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.priority = priority;
         self
     }
 
-    /// Sets how many driver commands may be in flight before submitters wait: 1 to 512, and by
-    /// default 128.
+    /// Sets how many commands may be in flight on this queue before new submissions wait.
     ///
-    /// A launch, copy, fill, allocation or replay is one command. A launch with over 1.7 KiB of
-    /// arguments, a copy of over 10,000 ranges, or a graph with thousands of nodes or with a
-    /// library's memsets, counts as several. A closure is admitted while there is any room, and
-    /// may then go over. A [chain](crate::GpuBuilder::chains) counts as one, and one more for every five
-    /// nodes that changed.
+    /// The range is 1 to 512, and the default is 128. A closure is admitted while there is any room
+    /// at all, and may then go over the limit.
+    ///
+    /// A launch, copy, fill, allocation or graph replay counts as one command, with these
+    /// exceptions:
+    ///
+    /// - A launch with over 1.7 KiB of arguments, a copy of over 10,000 ranges, and a graph with
+    ///   thousands of nodes or with a library's memsets each count as several.
+    /// - A [chain](crate::GpuBuilder::chains) counts as one, plus one for every five nodes that
+    ///   changed since its last launch.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::ErrorKind;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let queue = gpu.queue_builder().room(1).create().await?;
+    /// # let _hold = simulator.hold(&queue);
+    /// let running = queue.submit(|s| s.alloc_zeroed::<u8>(1)).await?;
+    /// // Until the device has finished that, the queue is full.
+    /// assert_eq!(queue.try_submit(|_| Ok(())).unwrap_err().kind(), ErrorKind::Full);
+    /// # Ok(()) }
+    /// ```
     pub fn room(mut self, commands: usize) -> Self {
         self.room = commands;
         self
     }
 
-    /// Creates a stream.
+    /// Creates the queue, with a new CUDA stream.
     ///
-    /// It may be called while serving. The `Gpu` has 24 streams made ahead, and a queue that is dropped
-    /// leaves one. When none is left, more are made in an [exclusive](crate::Gpu::exclusive) section.
+    /// This may be called while other queues are serving. Creating a stream can stall the driver,
+    /// so the `Gpu` keeps 24 spare streams, and a dropped queue leaves its stream as a spare. Only
+    /// when none is left does this call wait for an [exclusive section](crate::Gpu::exclusive), to
+    /// make more.
+    ///
+    /// See [`QueueBuilder`] for an example.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the [room](Self::room) is out
+    /// of its range. Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
     ///
     /// # Cancel safety
     ///
@@ -97,6 +134,7 @@ impl QueueBuilder {
     pub async fn create(self) -> Result<Queue> {
         self.check()?;
         let loader = Arc::clone(&self.loader);
+        // Other callers may use up the new spares before this one gets any, hence the loop.
         loop {
             let builder = self.clone();
             let create = move |_: &_| {
@@ -111,7 +149,8 @@ impl QueueBuilder {
         }
     }
 
-    /// *Stalls*, unless a spare stream has just made room.
+    /// Creates the queue on the calling thread. This can stall every launch in the context, unless
+    /// a spare stream has just been destroyed to make room in the driver.
     pub(crate) fn create_here(self) -> Result<Queue> {
         let timeline = self.loader.timelines.create(
             self.name.clone(),
@@ -126,15 +165,36 @@ impl QueueBuilder {
         Ok(queue)
     }
 
-    /// Makes a queue of a stream that other code created, and may go on using.
+    /// Makes the queue from a stream that other code created, and may go on using.
     ///
-    /// Only work that is submitted through the queue counts against its room. Queues of one
-    /// stream take turns, and share the room and the priority of the first.
+    /// Only work that is submitted through the queue counts against its room. If a stream is
+    /// adopted several times, its queues take turns, and share the room and the priority of the
+    /// first.
     ///
     /// # Errors
     ///
-    /// Refuses a stream of another context, one that is being captured, and the per-thread stream.
-    /// A [partition](crate::Partition)'s builder refuses all.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if:
+    ///
+    /// - the stream belongs to another context, is being captured into a graph, or is the
+    ///   per-thread stream;
+    /// - this builder came from a [`Partition`](crate::Partition), as a stream cannot be moved into
+    ///   one; or
+    /// - the [room](Self::room) is out of its range.
+    ///
+    /// Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?; // On a GPU, one of cudarc's streams.
+    /// let queue = gpu.queue_builder().name("candle").adopt(stream)?;
+    /// assert_eq!(queue.name(), "candle");
+    /// # Ok(()) }
+    /// ```
     pub fn adopt(self, stream: impl ForeignStream + Send + Sync + 'static) -> Result<Queue> {
         self.check()?;
         if self.green.is_some() {
@@ -148,6 +208,7 @@ impl QueueBuilder {
                 .adopt(self.name.clone(), stream, self.priority, self.room)?;
         let queue = self.finish(timeline, Some(stream));
         if queue.priority() == Priority::High {
+            // Pinning the reserve blocks, and this may be a worker.
             let pools = Arc::clone(&queue.0.pools);
             queue.engine().defer(Role::Loader, move |_| {
                 pools.reserve_for_high();
@@ -159,7 +220,7 @@ impl QueueBuilder {
 
     fn finish(self, timeline: Arc<Timeline>, adopted: Option<Arc<SharedStream>>) -> Queue {
         let is_high = timeline.room().priority() == Priority::High;
-        let counted = is_high.then(|| HighQueue::new(timeline.engine()));
+        let high_queue = is_high.then(|| HighQueue::new(timeline.engine()));
         Queue::new(
             self.name,
             timeline,
@@ -167,7 +228,7 @@ impl QueueBuilder {
             self.pools,
             self.loader,
             self.scope,
-            counted,
+            high_queue,
         )
     }
 

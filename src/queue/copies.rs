@@ -9,12 +9,34 @@ use crate::encode::Operand;
 use crate::{DeviceBuffer, Download, Error, HostBuffer, Result, Rows, Source, Target, Upload};
 
 impl Submission {
-    /// Copies between buffers, views or slots of equal length, in any direction.
+    /// Copies all elements of `from` into `to`, which must have the same length.
     ///
-    /// In a copy between device buffers, either may belong to another `Gpu`. It is ordered and kept
-    /// alive there as it is here, and the copy is direct if the two devices allow it. If work that
-    /// it waits for there fails, so does this submission, and all that reads what it wrote, until a
-    /// fill, copy or upload has written all of that buffer anew.
+    /// Each side may be a buffer, a view or a slot, on the device or in pinned host memory.
+    ///
+    /// In a copy between device buffers, either buffer may belong to another `Gpu`. It is kept
+    /// alive and ordered with that `Gpu`'s work as usual, and the copy is direct if the two devices
+    /// allow it. If work that the copy waits for on the other `Gpu` fails, so does this submission.
+    /// So does any work that reads what this submission wrote, until a fill, copy or upload has
+    /// overwritten that whole buffer.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ, if the
+    /// two sides overlap, or if a [capture](crate::Queue::capture) uses a buffer of another `Gpu`.
+    /// The [errors of any command](Self#errors) also apply.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let from = queue.upload(&[1, 2, 3]).await?;
+    /// let mut to = queue.alloc_zeroed(2).await?;
+    /// queue.run(|s| s.copy(&from.slice(1..)?, &mut to)).await?;
+    /// assert_eq!(queue.download(&to).await?, [2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub fn copy<T: Pod>(
         &self,
         from: &impl Source<Element = T>,
@@ -27,11 +49,24 @@ impl Submission {
         self.encoder.copy(from, to, &self.queue.0.traffic)
     }
 
-    /// Copies a range of a buffer or view to another place in it, which starts at `to`.
+    /// Copies the range `from` of a buffer or view to the position `to` in the same buffer or view.
     ///
     /// # Errors
     ///
-    /// Fails if either range is out of bounds, or the two overlap.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if either range is out of
+    /// bounds, or if the two overlap. The [errors of any command](Self#errors) also apply.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.upload(&[1, 2, 0, 0]).await?;
+    /// queue.run(|s| s.copy_within(&mut x, ..2, 2)).await?;
+    /// assert_eq!(queue.download(&x).await?, [1, 2, 1, 2]);
+    /// # Ok(()) }
+    /// ```
     pub fn copy_within<T: Pod>(
         &self,
         buffer: &mut impl Target<Element = T>,
@@ -43,16 +78,19 @@ impl Submission {
         self.copy_operand(from, all.slice::<T>(to..to.saturating_add(from.len))?)
     }
 
-    /// Copies any number of ranges of `from`, each to the index of `to` that it comes with.
+    /// Copies many ranges of `from` into `to` with one command.
     ///
-    /// It counts as one command for each 10,000 ranges, and moves blocks of a few KiB at nearly the
-    /// speed of one large copy. It is fastest if each range starts at a multiple of 16 bytes on
-    /// both sides.
+    /// Each item of `ranges` is a range of `from`, and the index in `to` at which its copy starts.
+    ///
+    /// Blocks of a few KiB move at nearly the speed of one large copy, and fastest if each starts
+    /// at a multiple of 16 bytes on both sides. Against the queue's room, the copy counts as one
+    /// command for each 10,000 ranges.
     ///
     /// # Errors
     ///
-    /// Copies nothing if a range is out of bounds, two targets overlap, or there are more than 2²⁰
-    /// ranges.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput), and copies nothing, if a range
+    /// is out of bounds, two targets overlap, or there are more than 2²⁰ ranges. The [errors of any
+    /// command](Self#errors) also apply.
     ///
     /// # Examples
     ///
@@ -77,8 +115,26 @@ impl Submission {
             .copy_ranges::<T>(Some(from.operand()), to.operand(), ranges.into_iter(), pin)
     }
 
-    /// Like [`copy_ranges`](Self::copy_ranges), within one buffer or view. No source may overlap
-    /// any target.
+    /// Copies many ranges of a buffer or view to other positions in it, with one command.
+    ///
+    /// `ranges` and the cost are as for [`copy_ranges`](Self::copy_ranges).
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput), and copies nothing, if any
+    /// source overlaps any target. Otherwise it fails as [`copy_ranges`](Self::copy_ranges) does.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut cache = queue.upload(&[1, 2, 3, 0, 0, 0]).await?;
+    /// queue.run(|s| s.copy_ranges_within(&mut cache, [(0..2, 4), (2..3, 3)])).await?;
+    /// assert_eq!(queue.download(&cache).await?, [1, 2, 3, 3, 1, 2]);
+    /// # Ok(()) }
+    /// ```
     pub fn copy_ranges_within<T: Pod>(
         &self,
         buffer: &mut impl Target<Element = T>,
@@ -89,12 +145,17 @@ impl Submission {
             .copy_ranges::<T>(None, buffer.operand(), ranges.into_iter(), pin)
     }
 
-    /// Copies rows that lie a fixed distance apart, as one command. The first row of each side is
-    /// at its start.
+    /// Copies rows that lie a fixed distance apart, such as some columns of a matrix, with one
+    /// command.
+    ///
+    /// [`Rows`] gives the shape. On each side the first row starts at the first element, so pass a
+    /// view to start elsewhere.
     ///
     /// # Errors
     ///
-    /// Copies nothing if a pitch is below the width, or the rows do not fit in either side.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput), and copies nothing, if a pitch
+    /// is less than the width, or if the rows do not fit in either side. The [errors of any
+    /// command](Self#errors) also apply.
     ///
     /// # Examples
     ///
@@ -121,16 +182,21 @@ impl Submission {
             .copy_rows::<T>(from.operand(), to.operand(), rows)
     }
 
-    /// Copies a plain slice of up to 1 MiB, or a [`Source`] such as a [`HostBuffer`], into a new buffer
+    /// Copies a slice of up to 1 MiB, or a [`Source`] such as a [`HostBuffer`], into a new buffer
     /// on the device.
     ///
-    /// A slice, an array or a `Vec` is read now, so nothing stays borrowed. It goes through pinned
-    /// memory that counts against the queue's [room](crate::QueueBuilder::room).
+    /// A slice, an array or a `Vec` is copied to pinned memory during this call, so it does not
+    /// stay borrowed. Each 256 KiB of that memory counts as a command against the queue's
+    /// [room](crate::QueueBuilder::room). For a larger slice, use
+    /// [`Queue::upload`](crate::Queue::upload).
     ///
     /// # Errors
     ///
-    /// Refuses a larger slice, for which there is [`Queue::upload`](crate::Queue::upload), and any slice
-    /// in a [capture](crate::Queue::capture). Fails as [`alloc_zeroed`](Self::alloc_zeroed) does.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) for a slice of over 1 MiB, and
+    /// for any slice inside a [capture](crate::Queue::capture). Fails with
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the queue's
+    /// [grant](crate::Queue::charged_to) has too little left. The [errors of any
+    /// command](Self#errors) also apply.
     ///
     /// # Examples
     ///
@@ -149,10 +215,30 @@ impl Submission {
         from.upload(self)
     }
 
-    /// Copies all of `from` to the start of `to`, which may be longer.
+    /// Copies all of `from` to the start of a host buffer, which may be longer.
     ///
-    /// Return the [`Download`], and `.await` gives the copied elements as a slice of `to`. For a
-    /// future that borrows nothing, [`copy`](Self::copy) instead, and return the buffer itself.
+    /// Return the [`Download`] from the closure, and `.await` gives the copied elements as a slice
+    /// of `to`, with no further copy. The future then borrows `to`. For a future that borrows
+    /// nothing, move the buffer into the closure, [`copy`](Self::copy) into it, and return the
+    /// buffer itself.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `to` is shorter than `from`.
+    /// The [errors of any command](Self#errors) also apply.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let x = queue.upload(&[1, 2, 3]).await?;
+    /// let mut host = gpu.host_buffer(1024).await?;
+    /// let copied = queue.run(|s| s.download(&x, &mut host)).await?;
+    /// assert_eq!(copied, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub fn download<'a, T: Pod>(
         &self,
         from: &impl Source<Element = T>,
@@ -169,7 +255,23 @@ impl Submission {
         Ok(Download { host: to, len })
     }
 
-    /// Sets every element to `value`.
+    /// Sets every element of a buffer, view or slot to `value`.
+    ///
+    /// # Errors
+    ///
+    /// Fails only with the [errors of any command](Self#errors).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.alloc_zeroed::<f32>(3).await?;
+    /// queue.run(|s| s.fill(&mut x, 1.5)).await?;
+    /// assert_eq!(queue.download(&x).await?, [1.5; 3]);
+    /// # Ok(()) }
+    /// ```
     pub fn fill<T: Pod>(&self, target: &mut impl Target<Element = T>, value: T) -> Result<()> {
         self.encoder
             .fill(target.operand(), bytemuck::bytes_of(&value))

@@ -1,9 +1,18 @@
 //! Running a closure on the queue's own thread, in an exclusive section.
 //!
-//! The closure needs both the section and the queue's turn. The section comes first, as it may take long
-//! to get, and the queue must go on serving meanwhile. The turn is then free, unless the drain has
-//! stopped waiting for a long closure of this very queue. In that case the section is given up, the turn
-//! is awaited like any other, and it is kept through a second drain.
+//! The closure needs two things: the section, in which the device is idle and no other closure may
+//! open, and the queue's turn. It waits for the section first, because that can take long and the
+//! queue should go on serving meanwhile. Three threads take part:
+//!
+//! 1. The calling task asks the loader for a section, and awaits the answer.
+//! 2. The loader thread, once the section has begun, seizes the turn and sends the closure to the
+//!    queue's thread. It blocks until the closure has run, which keeps the section open.
+//! 3. The queue's thread runs the closure, and sends back the future of its work.
+//!
+//! The turn is normally free in step 2. But a section stops waiting for a closure that stays open
+//! for long, and such a closure may have this queue's turn. The loader then ends the section and
+//! gives the closure back. The task waits for the turn like any submission, and keeps it while it
+//! asks for a second section, so the second attempt always has the turn.
 
 use std::future::poll_fn;
 use std::panic::resume_unwind;
@@ -17,37 +26,42 @@ use crate::admission::Turn;
 use crate::timeline::Trace;
 use crate::{Deliver, Error, GpuFuture, Result};
 
-/// What became of one exclusive section.
+/// The outcome of one attempt to run the closure in an exclusive section.
 enum Attempt<D> {
+    /// The closure ran. The outer `Err` has its panic.
     Ran(thread::Result<Result<GpuFuture<D>>>),
-    /// Another closure had the queue's turn.
+    /// Another closure had the queue's turn, so this one is given back.
     Occupied(Closure<D>),
 }
 
 impl Queue {
-    /// Like [`offload`](Self::offload), but the closure runs while the device is idle and no other
-    /// closure can open.
+    /// Runs a closure on this queue's own thread, while the device is idle and no other closure can
+    /// start.
     ///
-    /// It is for work whose first run loads kernels, such as a cuBLAS product of a new shape. The driver
-    /// makes such a load wait for the device, and stops every thread that launches meanwhile. Here the wait
-    /// comes first, and holds nobody: this queue too goes on serving. Then all queues are held, as for
-    /// [`Gpu::exclusive`](crate::Gpu::exclusive), until the closure returns. Its work goes on after that.
+    /// Use it for work whose first run loads kernels, such as a cuBLAS product of a new shape. The
+    /// driver makes such a load wait for an idle device, and blocks every thread that launches
+    /// meanwhile.
     ///
-    /// Beside a kernel that never ends it waits for ever, so give it a timeout.
+    /// This is [`offload`](Self::offload) inside the exclusive section that
+    /// [`Gpu::exclusive`](crate::Gpu::exclusive) describes. It first waits for the work in flight,
+    /// while all queues, including this one, go on serving. All queues are then paused until the
+    /// closure returns. They resume without waiting for the work that the closure enqueued.
+    ///
+    /// If a kernel never ends, the closure never runs, so give this future a timeout.
     ///
     /// # Errors
     ///
-    /// As for [`run`](Self::run). Inside the closure, all that would wait for this `Gpu` fails with
-    /// [`Busy`](crate::ErrorKind::Busy).
+    /// Fails in the same cases as [`run`](Self::run). Inside the closure, anything that would wait
+    /// for this `Gpu` fails with [`Busy`](crate::ErrorKind::Busy).
     ///
     /// # Panics
     ///
-    /// If the closure panics, so does the task that awaits it.
+    /// If the closure panics, the panic resumes in the task that awaits this future.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped while it waits, the closure never runs. After that it is like dropping a
-    /// [`GpuFuture`].
+    /// If the future is dropped while it waits for the section, the closure never runs. Dropping it
+    /// later is like dropping a [`GpuFuture`].
     ///
     /// # Examples
     ///
@@ -86,6 +100,8 @@ impl Queue {
         submitted?.await
     }
 
+    /// Waits for the queue's turn as an ordinary submission does, for a closure that will not run
+    /// on a worker.
     async fn wait_for_turn(&self) -> Result<Turn> {
         let mut admission = self.admission();
         let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;
@@ -93,7 +109,8 @@ impl Queue {
         Ok(admitted.turn)
     }
 
-    /// Runs on the loader thread, and blocks until the queue's thread has run `work`.
+    /// Has the queue's thread run `work`, and blocks until it has. This runs on the loader thread,
+    /// inside the section. `turn` is `Some` on the second attempt.
     fn run_in_section<D: Deliver + Send + 'static>(
         self,
         turn: Option<Turn>,

@@ -1,8 +1,20 @@
 //! Running a closure that may block on the queue's own thread.
 //!
-//! The caller's first poll takes a place in the queue's line. From then on the queue's thread does the
-//! waiting, as a task of the crate's. So when one offloaded closure ends, the next starts on the same
-//! thread, and no worker has to be woken to pass the turn on.
+//! An [`Offload`] goes through these stages:
+//!
+//! 1. `Unpolled`. The caller's first poll takes a place in the queue's line, and spawns a task on
+//!    the queue's thread.
+//! 2. `OnThread`. The spawned task waits for the turn, runs the closure, and sends the work's
+//!    `GpuFuture` back through a oneshot channel. Since the waiting happens on the queue's thread,
+//!    the next offloaded closure starts as soon as one ends, and no worker has to wake to pass the
+//!    turn on.
+//! 3. `InFlight`. The caller awaits the `GpuFuture` as usual.
+//!
+//! The caller may drop the future in any stage. In stage 2 that cancels the spawned task, which
+//! leaves the line. It also closes the channel, which a task that is just being polled checks
+//! before it runs the closure. If the closure has already started, its stop flags are not yet in
+//! any future, so the drop raises them through an [`EarlyStop`] that both sides share. An error
+//! that can no longer be sent goes to the `Gpu`'s error handler.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -27,35 +39,50 @@ use crate::timeline::Label;
 use crate::track::byte_size;
 use crate::{Deliver, DeviceBuffer, GpuFuture, Result};
 
-/// The future of [`Queue::offload`]. It is `Unpin`, and borrows no queue.
+/// A future that runs a closure on its queue's own thread, and waits for the closure's work.
+///
+/// [`Queue::offload`] returns it, and has an example. It is `Unpin`, and does not borrow the queue.
 ///
 /// # Cancel safety
 ///
-/// Once it has been polled, the closure runs when its turn comes, whether or not it is polled again.
-/// If it is dropped before the closure has started, the closure never runs. After that, the
-/// closure runs to its end, and the rest is like dropping a [`GpuFuture`]: its stop token is
-/// raised at once.
+/// Once the future has been polled, the closure runs when its turn comes, whether or not the future
+/// is polled again. If the future is dropped before the closure has started, the closure never
+/// runs. A closure that has started runs to its end. Dropping the future then raises the work's
+/// stop token at once, and is otherwise like dropping a [`GpuFuture`].
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Offload<D> {
     stage: Stage<D>,
 }
 
+/// A user's closure, boxed to be sent to the queue's thread.
 pub(super) type Closure<D> = Box<dyn FnOnce(&Submission) -> Result<D> + Send>;
 
 enum Stage<D> {
     Unpolled(Queue, Label, Closure<D>),
     OnThread(Submitted<D>),
     InFlight(GpuFuture<D>),
+    /// The future has resolved with an error before any work was in flight, or a poll panicked.
     Failed,
 }
 
 impl Queue {
-    /// Like [`run`](Self::run), but the closure runs on this queue's own thread, and may block.
+    /// Runs a closure that may block on this queue's own thread, and waits for the work that it
+    /// enqueues.
     ///
-    /// It is for code that synchronizes, copies pageable memory or launches without bound, such as
-    /// candle's. The closure has the queue to itself, and no limit on its commands. If it panics,
-    /// so does the task that awaits it.
+    /// This is [`run`](Self::run) for code that must stay off the executor's threads, because it
+    /// synchronizes, copies pageable memory or launches without bound, as candle's does. The
+    /// closure may enqueue any number of commands, and no other closure can use the queue
+    /// meanwhile. As it moves to another thread, it must own what it uses.
+    ///
+    /// # Errors
+    ///
+    /// The future fails in the same cases as that of [`run`](Self::run), and with
+    /// [`Other`](crate::ErrorKind::Other) if the queue's thread cannot be started.
+    ///
+    /// # Panics
+    ///
+    /// If the closure panics, the panic resumes in the task that awaits the future.
     ///
     /// # Cancel safety
     ///
@@ -84,12 +111,21 @@ impl Queue {
         }
     }
 
-    /// Allocates `len` zeroed elements on the device, off the workers.
+    /// Allocates a [`DeviceBuffer`] of `len` zeroed elements, without blocking the calling thread.
     ///
-    /// Growing device memory takes about a millisecond a GiB. For small buffers,
-    /// [`Submission::alloc_zeroed`] is quicker.
+    /// Growing device memory takes about a millisecond for each GiB, which this spends on the
+    /// queue's own thread. For small buffers, [`Submission::alloc_zeroed`] is quicker.
     ///
-    /// If it would fit in the memory of dropped buffers that work still uses, it waits for that.
+    /// If memory is short, but the buffer would fit in that of dropped buffers which work still
+    /// uses, this waits for that work.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the queue's
+    /// [grant](Self::charged_to) has too little left. Fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size in bytes overflows, or `T` is
+    /// aligned to more than 256 bytes. Fails with [`Shutdown`](crate::ErrorKind::Shutdown) or
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the `Gpu` no longer takes work.
     ///
     /// # Cancel safety
     ///
@@ -120,7 +156,7 @@ impl Queue {
         Ok(DeviceBuffer::new(zeroed.region, len))
     }
 
-    /// The queue's own thread, which starts when it is first needed.
+    /// Returns the queue's own thread, and starts it if this is the first use.
     pub(crate) fn thread(&self) -> Result<Arc<Pool>> {
         let mut thread = self.0.thread.lock();
         let start = || Pool::resident("offload", self.engine().driver());
@@ -130,11 +166,22 @@ impl Queue {
 }
 
 impl<D> Offload<D> {
-    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    /// Names the work in traces, profiles and warnings. The name may be a literal or a `String`.
     ///
     /// # Panics
     ///
-    /// Panics if the future has been polled, as its span has been made by then.
+    /// Panics if the future has already been polled, as its tracing span is made at the first poll.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let work = queue.offload(|s| s.alloc_zeroed::<f32>(8)).label("forward pass");
+    /// assert_eq!(work.await?.len(), 8);
+    /// # Ok(()) }
+    /// ```
     #[track_caller]
     pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
         let Stage::Unpolled(_, own, _) = &mut self.stage else {
@@ -145,6 +192,8 @@ impl<D> Offload<D> {
     }
 }
 
+/// Raises an offloaded closure's stop flags if the caller's future is dropped before the closure
+/// has returned. After that, the `GpuFuture` has the flags, and this guard is disarmed.
 struct StopOnDrop(Option<Arc<EarlyStop>>);
 
 impl StopOnDrop {
@@ -159,11 +208,12 @@ impl Drop for StopOnDrop {
     }
 }
 
-/// The future of a closure's work, once the queue's thread has run the closure.
+/// A future that resolves when the queue's thread has run the closure, with the future of the
+/// closure's work.
 type Submitted<D> = BoxFuture<'static, Result<GpuFuture<D>>>;
 
 impl Admitted {
-    /// Like `run`, on the queue's own thread.
+    /// Runs `work` on the queue's own thread, with the turn that this has already taken.
     pub(super) fn offload<D: Deliver + Send + 'static>(
         mut self,
         work: Closure<D>,
@@ -176,6 +226,8 @@ impl Admitted {
 }
 
 impl Queue {
+    /// Takes a place in the queue's line now, and has the queue's thread do the rest of the
+    /// waiting.
     fn begin_offload<D: Deliver + Send + 'static>(
         &self,
         label: Label,
@@ -183,7 +235,8 @@ impl Queue {
     ) -> Result<Submitted<D>> {
         let mut admission = self.admission();
         admission.label = label;
-        // The thread's first poll puts its own waker in place of this one.
+        // Polling here fixes the order of offloaded closures. No wake-up is lost to the no-op
+        // waker, as the queue's thread polls again at once, with its own waker.
         if let Poll::Ready(admitted) = admission.poll(&mut Context::from_waker(Waker::noop())) {
             return admitted?.offload(work);
         }
@@ -203,9 +256,9 @@ impl Queue {
     ) -> Result<Submitted<D>> {
         let (sender, answer) = oneshot::channel();
         let early = EarlyStop::new();
-        let mut unless_answered = StopOnDrop(Some(Arc::clone(&early)));
+        let mut stop_on_drop = StopOnDrop(Some(Arc::clone(&early)));
         let work = move |s: &Submission| {
-            s.stopping.offload.get_or_init(|| early);
+            s.stopping.early_stop.get_or_init(|| early);
             work(s)
         };
         let engine = Arc::clone(self.engine());
@@ -222,7 +275,7 @@ impl Queue {
         let submitted = async move {
             let _task = task;
             let outcome = engine.receive(answer).await?;
-            unless_answered.disarm();
+            stop_on_drop.disarm();
             outcome.unwrap_or_else(|panic| resume_unwind(panic))
         };
         Ok(submitted.boxed())

@@ -1,4 +1,8 @@
-//! Small plain slices in a closure, which go through the inline pool.
+//! Uploading and downloading small slices and `Vec`s inside a closure.
+//!
+//! The device cannot copy ordinary memory without blocking the host, so the data goes through
+//! pinned memory from the inline pool. A closure cannot wait for that pool, so each copy is limited
+//! to 1 MiB and counts against the queue's room.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -23,6 +27,10 @@ use crate::{Deliver, DeviceBuffer, Error, Result, Source};
     message = "`{Self}` cannot be uploaded",
     note = "pass a slice as `&values[..]`, or a buffer as `&buffer`"
 )]
+/// Data that [`Submission::upload`] can copy to the device: a slice, an array, a `Vec`, or any
+/// [`Source`].
+///
+/// This trait is sealed. See [`Submission::upload`] for an example.
 pub trait Upload {
     /// The type of its elements.
     type Element: Pod;
@@ -64,27 +72,31 @@ impl<T: Pod> Upload for Vec<T> {
     }
 }
 
-/// A copy into a new `Vec`, from [`Submission::download_vec`].
+/// A payload that delivers downloaded elements as a new `Vec`.
 ///
-/// Return it from the closure, and `.await` gives the `Vec`.
+/// Return it from the closure, and `.await` gives the `Vec`. See [`Submission::download_vec`],
+/// which makes it, for an example.
 #[must_use = "return it from the closure to get the elements"]
 pub struct DownloadVec<T> {
-    arrival: Arc<Arrival>,
+    downloaded: Arc<Downloaded>,
     len: usize,
     element: PhantomData<T>,
 }
 
-/// The bytes of a download, which its submission holds too.
-struct Arrival {
+/// The bytes of a download, shared by the payload and the submission that copies them.
+struct Downloaded {
     pool: Arc<InlinePool>,
     bytes: Mutex<Bytes>,
-    /// The payload waits for these, and fails with their sources, wherever the bytes are.
+    /// Says which work the payload must wait for, and whose failure fails it. The region's own
+    /// marks cannot serve, as the bytes may move out of the region.
     marks: Marks,
 }
 
+/// Where a download's bytes are.
 enum Bytes {
+    /// In the pinned memory that the device copies to.
     Pinned(Arc<Region>),
-    /// The copy is done, and its pinned memory was needed.
+    /// On the heap. They were moved there after the copy, to free the pinned memory.
     Moved(Vec<u8>),
 }
 
@@ -104,13 +116,13 @@ impl Bytes {
     }
 }
 
-impl Tracked for Arrival {
+impl Tracked for Downloaded {
     fn marks(&self) -> &Marks {
         &self.marks
     }
 }
 
-impl Resource for Arrival {
+impl Resource for Downloaded {
     fn depend_on(&self, sources: &[Point], _: Access) {
         self.marks.add_sources(sources);
     }
@@ -118,8 +130,11 @@ impl Resource for Arrival {
     fn leak(&self, _: &Engine, cause: &Error, access: Access) {
         self.marks.set_leaked(cause, access);
     }
-    /// Room no longer bounds the pinned memory from here on, and the future may not be polled for
-    /// long. So if the pool is short, the bytes move out of it now.
+
+    /// Moves the bytes to the heap when the submission ends, if the inline pool is short of memory.
+    ///
+    /// From here on the queue's room no longer limits this pinned memory, and the future may not be
+    /// polled for a long time. If the payload is already gone, there is nothing to move.
     fn release(self: Arc<Self>) {
         if !self.pool.has_grown() || Arc::strong_count(&self) == 1 {
             return;
@@ -138,11 +153,11 @@ impl<T: Pod> Deliver for DownloadVec<T> {
     type Output = Vec<T>;
 
     fn visit(&mut self, visit: &mut Visit<'_>) {
-        visit.marks(&self.arrival.marks);
+        visit.marks(&self.downloaded.marks);
     }
 
     fn deliver(self, _: &Done) -> Result<Vec<T>> {
-        let bytes = self.arrival.bytes.lock();
+        let bytes = self.downloaded.bytes.lock();
 
         // SAFETY: all work that the payload was given to is done.
         let all = unsafe { bytes.get() };
@@ -169,15 +184,18 @@ impl<T> fmt::Debug for DownloadVec<T> {
 }
 
 impl Submission {
-    /// Copies a buffer or view of up to 1 MiB to the host.
+    /// Copies a buffer or view of up to 1 MiB to the host, as a new `Vec`.
     ///
-    /// Return the [`DownloadVec`], and `.await` gives the elements as a `Vec`. They go through pinned
-    /// memory that counts against the queue's [room](crate::QueueBuilder::room).
+    /// Return the [`DownloadVec`] from the closure, and `.await` gives the `Vec`. The elements go
+    /// through pinned memory, each 256 KiB of which counts as a command against the queue's
+    /// [room](crate::QueueBuilder::room). For more data, use [`download`](Self::download) or
+    /// [`Queue::download`](crate::Queue::download).
     ///
     /// # Errors
     ///
-    /// Refuses a larger source, for which there are [`download`](Self::download) and
-    /// [`Queue::download`](crate::Queue::download), and any in a [capture](crate::Queue::capture).
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `from` is larger than 1 MiB,
+    /// or inside a [capture](crate::Queue::capture). The [errors of any command](Self#errors) also
+    /// apply.
     ///
     /// # Examples
     ///
@@ -192,19 +210,19 @@ impl Submission {
         self.download_operand(from.operand())
     }
 
-    /// The operand's elements are `T`s.
+    /// Does the work of `download_vec`. The caller makes sure that the operand's elements are `T`s.
     pub(super) fn download_operand<T: Pod>(&self, from: Operand<'_>) -> Result<DownloadVec<T>> {
         let instead = "`Submission::download` into a `HostBuffer`, or `Queue::download`";
         let staged = Arc::new(self.inline_memory(from.bytes, instead)?);
         self.copy_operand(from, Operand::whole(&staged, from.len))?;
-        let arrival = Arc::new(Arrival {
+        let downloaded = Arc::new(Downloaded {
             pool: Arc::clone(&self.queue.0.pools.inline),
             bytes: Mutex::new(Bytes::Pinned(staged)),
             marks: Marks::new(),
         });
-        self.encoder.hold_and_mark(Arc::clone(&arrival) as _);
+        self.encoder.hold_and_mark(Arc::clone(&downloaded) as _);
         Ok(DownloadVec {
-            arrival,
+            downloaded,
             len: from.len,
             element: PhantomData,
         })
@@ -228,7 +246,8 @@ impl Submission {
         Ok(buffer)
     }
 
-    /// Takes pinned memory for a plain slice. If that is refused, the error says what to use `instead`.
+    /// Takes pinned memory for a plain slice. If the slice is too large, the error suggests
+    /// `instead`.
     fn inline_memory(&self, bytes: usize, instead: &str) -> Result<Region> {
         if self.encoder.is_capturing() {
             return Err(Error::invalid(

@@ -1,4 +1,4 @@
-//! The futures of `submit` and `run`.
+//! The futures of `submit` and `run`, which call their closure on the task that polls them.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,19 +14,37 @@ use crate::{Deliver, GpuFuture, Result};
 
 const LATE_ROOM: &str = "`room` was called after the closure had run";
 
-/// The future of [`Queue::submit`](crate::Queue::submit). It is `Unpin`, and borrows no queue.
+/// A future that waits for room on a queue, runs a closure, and gives the [`GpuFuture`] of its
+/// work.
+///
+/// [`Queue::submit`](crate::Queue::submit) and [`Gpu::submit`](crate::Gpu::submit) return it. It is
+/// `Unpin`, and does not borrow the queue.
 ///
 /// # Cancel safety
 ///
-/// The closure runs in the poll that resolves this future. If it is dropped before then, nothing
-/// was enqueued, and its place in line passes on.
+/// The closure runs in the same poll that resolves this future. So if the future is dropped before
+/// it resolves, nothing was enqueued, and the next waiter moves up.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let submit = queue.submit(|s| s.alloc_zeroed::<f32>(8)).label("scratch");
+/// let in_flight = submit.await?; // The closure has run.
+/// let zeros = in_flight.await?; // The device is done.
+/// assert_eq!(zeros.len(), 8);
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Submit<F, D> {
     admission: Admission,
+    /// The closure, until it has run.
     work: Option<F>,
-    /// Calls `work`. A bound on `F` in the `Future` impl would keep a task that borrows through
-    /// the closure from being `Send`.
+    /// Calls `work`. With this pointer the `Future` impl needs no `FnOnce` bound on `F`. Such a
+    /// bound would stop a task whose closure borrows from being `Send`.
     call: fn(F, &Submission) -> Result<D>,
 }
 
@@ -42,11 +60,13 @@ impl<F, D> Submit<F, D> {
         }
     }
 
-    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    /// Names the work in traces, profiles and warnings. The name may be a literal or a `String`.
+    ///
+    /// See [`Submit`] for an example.
     ///
     /// # Panics
     ///
-    /// Panics if the future has been polled, as its span has been made by then.
+    /// Panics if the future has already been polled, as its tracing span is made at the first poll.
     #[track_caller]
     pub fn label(mut self, label: impl Into<Cow<'static, str>>) -> Self {
         assert!(!self.admission.was_polled(), "{LATE_LABEL}");
@@ -54,13 +74,9 @@ impl<F, D> Submit<F, D> {
         self
     }
 
-    /// Lets the closure enqueue up to this many commands, if that is more than it otherwise may. The
-    /// most is 1,000, which is what the driver safely holds for a stream.
+    /// Raises the number of commands that the closure may enqueue to `commands`.
     ///
-    /// The submission waits until the queue has that many places free, and like any other until
-    /// the queue is not full. So two in flight may have 500 each, on a queue whose
-    /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
-    /// microseconds.
+    /// See [`Run::room`] for the limits, and for an example.
     ///
     /// # Panics
     ///
@@ -68,7 +84,7 @@ impl<F, D> Submit<F, D> {
     #[track_caller]
     pub fn room(mut self, commands: usize) -> Self {
         assert!(!self.admission.is_over(), "{LATE_ROOM}");
-        self.admission.asked = commands;
+        self.admission.requested_room = commands;
         self
     }
 }
@@ -90,13 +106,34 @@ impl<F, D: Deliver> FusedFuture for Submit<F, D> {
     }
 }
 
-/// The future of [`Queue::run`](crate::Queue::run). It is `Unpin`, and borrows no queue.
+/// A future that waits for room on a queue, runs a closure, and waits for the closure's work.
+///
+/// [`Queue::run`](crate::Queue::run) and [`Gpu::run`](crate::Gpu::run) return it. It is `Unpin`,
+/// and does not borrow the queue.
 ///
 /// # Cancel safety
 ///
-/// Polling by reference, as in `select!`, loses nothing. If it is dropped while it waits for room,
-/// the closure never runs. After that, dropping it is like dropping a [`GpuFuture`]: its stop token
-/// is raised, and all that the work uses is kept until it is done.
+/// Polling it by reference, as in `select!`, loses nothing. If it is dropped while it waits for
+/// room, the closure never runs. Dropping it later is like dropping a [`GpuFuture`]: the work's
+/// stop token is raised, and everything that the work uses is kept until the device is done.
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let mut host = gpu.host_buffer::<u32>(4).await?;
+/// let work = queue.run(|s| s.fill(&mut host, 7));
+/// match tokio::time::timeout(Duration::from_secs(10), work).await {
+///     Ok(outcome) => outcome?,
+///     Err(_) => println!("gave up, which is safe even while the fill runs"),
+/// }
+/// assert_eq!(host.read().await?, [7; 4]);
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing is submitted until this is awaited"]
 #[pin_project]
 pub struct Run<F, D>(Stage<F, D>);
@@ -111,11 +148,23 @@ impl<F, D> Run<F, D> {
         Self(Stage::Waiting(submit))
     }
 
-    /// Names the work in traces, profiles and warnings, with a literal or a `String`.
+    /// Names the work in traces, profiles and warnings. The name may be a literal or a `String`.
     ///
     /// # Panics
     ///
-    /// Panics if the future has been polled, as its span has been made by then.
+    /// Panics if the future has already been polled, as its tracing span is made at the first poll.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # let request = 7;
+    /// let work = queue.run(|s| s.alloc_zeroed::<f32>(8));
+    /// assert_eq!(work.label(format!("request {request}")).await?.len(), 8);
+    /// # Ok(()) }
+    /// ```
     #[track_caller]
     pub fn label(self, label: impl Into<Cow<'static, str>>) -> Self {
         match self.0 {
@@ -124,17 +173,33 @@ impl<F, D> Run<F, D> {
         }
     }
 
-    /// Lets the closure enqueue up to this many commands, if that is more than it otherwise may. The
-    /// most is 1,000, which is what the driver safely holds for a stream.
+    /// Raises the number of commands that the closure may enqueue to `commands`.
     ///
-    /// The submission waits until the queue has that many places free, and like any other until
-    /// the queue is not full. So two in flight may have 500 each, on a queue whose
-    /// [room](crate::QueueBuilder::room) is over 500. Each command takes the worker a few
-    /// microseconds.
+    /// Without this, a closure may enqueue 1,000 commands less its queue's
+    /// [room](crate::QueueBuilder::room), and asking for fewer does not lower that. The most is
+    /// 1,000, which is what the driver holds for a stream without blocking. With more, the future
+    /// fails with [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    ///
+    /// The future waits until that many commands fit beside those in flight, as well as for the
+    /// queue to have room. For example, two closures of 500 commands can be in flight together if
+    /// the queue's room is over 500. Each command takes the calling thread a few microseconds.
     ///
     /// # Panics
     ///
     /// Panics if the closure has already run.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.alloc_zeroed::<u32>(1).await?;
+    /// let work = queue.run(|s| (1..=950).try_for_each(|step| s.fill(&mut x, step)));
+    /// work.room(950).await?;
+    /// assert_eq!(queue.download(&x).await?, [950]);
+    /// # Ok(()) }
+    /// ```
     #[track_caller]
     pub fn room(self, commands: usize) -> Self {
         match self.0 {

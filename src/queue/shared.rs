@@ -10,18 +10,19 @@ use crate::runtime::{Engine, Phase};
 use crate::sync::Mutex;
 use crate::{Deliver, Result};
 
-/// The queues behind `Gpu::run`: half of the device's hardware queues, which leaves some for the
-/// program's own streams.
+/// The number of shared queues. It is half of the device's eight hardware queues, which leaves some
+/// for the program's own streams.
 const SHARED_QUEUES: usize = 4;
 
+/// The queues that a `Gpu` spreads independent jobs over.
 pub(crate) struct SharedQueues {
     engine: Arc<Engine>,
-    /// Emptied by a shutdown.
+    /// Emptied by a shutdown, after it has stopped admission.
     queues: Mutex<Vec<Queue>>,
 }
 
 impl SharedQueues {
-    /// Blocks.
+    /// Creates the queues. This blocks in the driver.
     pub(crate) fn open(loader: &Arc<Loader>, pools: &Arc<Pools>) -> Result<Arc<Self>> {
         let create = |n| QueueBuilder::new(loader, pools, format!("pool-{n}")).create_here();
         Ok(Arc::new(Self {
@@ -47,6 +48,7 @@ impl SharedQueues {
         Run::new(self.submit(work))
     }
 
+    /// Returns the queue with the fewest commands in flight and futures waiting, taken together.
     pub(super) fn least_loaded(&self) -> Result<Queue> {
         self.engine.health.admitting()?;
         let load = |queue: &&Queue| {
@@ -54,10 +56,12 @@ impl SharedQueues {
             room.used() + room.line().waiting()
         };
         let chosen = self.queues.lock().iter().min_by_key(load).cloned();
+        // A shutdown may have emptied the list since the first check.
         self.engine.health.admitting()?;
         Ok(chosen.expect("they are dropped only after admission has stopped"))
     }
 
+    /// Drops the queues, outside the lock.
     pub(crate) fn clear(&self) {
         let queues = std::mem::take(&mut *self.queues.lock());
         drop(queues);

@@ -1,8 +1,11 @@
 //! The stop token: a kernel argument that says when nobody wants the result any more.
 //!
-//! The host raises a word in pinned memory. The kernel finds that word through a state in device
-//! memory, which a fill sets up just before it. A graph has a state of its own, which each replay
-//! fills anew, so that each has its own submission's word.
+//! The host asks for a stop by setting a word in pinned memory, which a [`StopFlag`] owns. A
+//! kernel's token points to a `StopState` in device memory, which holds the address of that word. A
+//! fill sets the state up before the first kernel that uses it.
+//!
+//! The indirection is what lets a graph take a token. A graph's arguments are fixed, so it keeps
+//! one state, and each replay fills that with the address of the replaying submission's word.
 
 use std::cell::{OnceCell, RefCell};
 use std::fmt;
@@ -18,48 +21,64 @@ use crate::memory::IfShort;
 use crate::track::{Region, Use};
 use crate::{Arg, Error, Result};
 
-/// A kernel argument that says when to stop, from [`Submission::stop_token`].
+/// A kernel argument that tells the kernel when to stop early.
 ///
-/// The kernel takes a `cuda_await::StopToken`, from `<cuda_await.cuh>`.
+/// The kernel takes it as a `cuda_await::StopToken`, from `<cuda_await.cuh>`, and calls
+/// `should_stop()` now and then. See [`Submission::stop_token`], which makes it, for an example.
 #[derive(Clone, Copy)]
 pub struct StopToken<'a> {
+    /// The submission that made the token. No other submission may use it.
     encoder: &'a Encoder,
     state: &'a Arc<Region>,
 }
 
-/// What an open submission has made for its tokens.
+/// The parts of an open submission's stop token. Each is made when it is first needed.
 #[derive(Default)]
 pub(super) struct Stopping {
+    /// The address of this submission's stop flag in pinned memory.
     host_words: OnceCell<Address>,
+    /// The `StopState` in device memory that this submission's tokens point to.
     pub(super) state: OnceCell<Arc<Region>>,
+    /// The flags that the submission's future will raise: its own, and those of chained work.
     pub(super) stops: RefCell<Stops>,
-    pub(super) offload: OnceCell<Arc<EarlyStop>>,
+    /// Set in an offloaded closure, whose future may be dropped while the closure still runs.
+    pub(super) early_stop: OnceCell<Arc<EarlyStop>>,
 }
 
 impl Stopping {
-    /// Has these flags of earlier work raised with this submission's.
+    /// Takes the stop flags of `earlier` work, so that stopping this submission stops that work
+    /// too.
     pub(super) fn take_over(&self, earlier: &mut Stops) {
-        if let Some(offload) = self.offload.get() {
-            earlier.share(offload);
+        if let Some(early_stop) = self.early_stop.get() {
+            earlier.share(early_stop);
         }
         self.stops.borrow_mut().take_over(earlier);
     }
 }
 
 impl Submission {
-    /// Returns a kernel argument that says when this work should stop.
+    /// Returns a kernel argument that tells the kernel when this work should stop.
     ///
-    /// The token is raised when the work's future is dropped, by
-    /// [`GpuFuture::stop`](crate::GpuFuture::stop), if this closure fails, and at a
-    /// [shutdown's](crate::Gpu::shutdown) deadline. A kernel that checks it every 100 µs loses a
-    /// few percent of its speed. All tokens of one closure are the same, and the first takes two
-    /// commands.
+    /// CUDA cannot interrupt a kernel, so a long one has to check the token and return by itself.
+    /// The token is raised when:
     ///
-    /// In a graph, it is the token of the submission that replays the graph.
+    /// - the work's future is dropped;
+    /// - [`GpuFuture::stop`](crate::GpuFuture::stop) or
+    ///   [`StopHandle::stop`](crate::StopHandle::stop) is called;
+    /// - this closure fails; or
+    /// - a [shutdown](crate::Gpu::shutdown) reaches its deadline.
+    ///
+    /// A kernel that checks every 100 µs loses a few percent of its speed. All tokens of one
+    /// closure are the same, and the first costs two commands. In a [`Graph`](crate::Graph), the
+    /// token follows the submission that replays the graph.
     ///
     /// # Errors
     ///
-    /// Fails while `CUDA_LAUNCH_BLOCKING` is set, as the kernel could then never be stopped.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) while `CUDA_LAUNCH_BLOCKING` is
+    /// set, as the launch would then wait for a kernel that nothing could stop. A token takes a
+    /// [slot](Self::slot) and a few bytes of device memory, so this can also fail with
+    /// [`Full`](crate::ErrorKind::Full) or [`OutOfMemory`](crate::ErrorKind::OutOfMemory). The
+    /// [errors of any command](Self#errors) also apply.
     ///
     /// # Examples
     ///
@@ -92,6 +111,7 @@ impl Submission {
         let pool = &self.queue.0.pools.device;
         let state = match self.stopping.state.get() {
             Some(state) => state,
+            // A graph's state is filled by each replay, and so not here.
             None if encoder.is_capturing() => {
                 let state =
                     pool.allocate(encoder, size_of::<StopState>(), None, IfShort::MakeDo)?;
@@ -108,7 +128,8 @@ impl Submission {
         Ok(StopToken { encoder, state })
     }
 
-    /// What a state must be set to, to follow this submission's flag.
+    /// Returns the contents of a `StopState` that points to this submission's stop flag. The first
+    /// call makes the flag.
     pub(super) fn initial_stop_state(&self) -> Result<StopState> {
         if self.encoder.engine().driver().launches_block() {
             return Err(Error::invalid(
@@ -121,8 +142,8 @@ impl Submission {
             None => {
                 let flag = StopFlag::new(self.slot()?, &self.encoder);
                 let address = *self.stopping.host_words.get_or_init(|| flag.address());
-                if let Some(offload) = self.stopping.offload.get() {
-                    offload.add(&flag);
+                if let Some(early_stop) = self.stopping.early_stop.get() {
+                    early_stop.add(&flag);
                 }
                 self.stopping.stops.borrow_mut().add(flag);
                 address

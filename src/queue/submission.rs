@@ -1,4 +1,4 @@
-//! What a closure enqueues work with.
+//! `Submission`, the handle through which a closure enqueues work, and running a closure with one.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -19,31 +19,73 @@ use crate::{
     Result, Slot, Source, Timing,
 };
 
-/// What a closure enqueues work with. It records all that the device will touch.
+/// The handle through which a closure enqueues work on a [`Queue`].
 ///
-/// Each call checks its command, and returns at once. Commands may reach the driver together, as a
-/// [chain](crate::GpuBuilder::chains), so what only the driver can refuse fails the whole submission.
-/// One event covers the whole closure. While the closure runs, the `Gpu`'s context is current on
-/// its thread.
+/// [`Queue::run`] and its relatives pass one to your closure. Each method checks its command,
+/// enqueues it and returns at once, and the device runs the commands later, in order. One event
+/// marks the end of all of them.
 ///
-/// A closure may enqueue 1,000 commands less its queue's [room](crate::QueueBuilder::room), which
-/// is 872 by default. Beyond that, ask for [more](crate::Run::room), or use [`Queue::offload`] or a [`Graph`](crate::Graph).
+/// The submission keeps every buffer and kernel that its commands use alive until the device is
+/// done, even if the future is dropped. If another queue is using one of the buffers in a
+/// conflicting way, the command waits for that work on the device.
+///
+/// The `Gpu`'s context is current on the closure's thread while it runs.
+///
+/// # Errors
+///
+/// Besides the errors that each method lists, any command can fail with:
+///
+/// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the closure has enqueued too many
+///   commands. The limit is 1,000 less the queue's [room](crate::QueueBuilder::room), so 872 by
+///   default. For more, use [`Run::room`](crate::Run::room), [`Queue::offload`] or a
+///   [`Graph`](crate::Graph).
+/// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a buffer belongs to another `Gpu`, except
+///   in a [`copy`](Self::copy) between device buffers.
+/// - [`Busy`](crate::ErrorKind::Busy) if waiting for a buffer could deadlock with a closure on
+///   another thread, or if the buffer is given to a collective that has yet to be issued.
+/// - The error of a failed collective, or of failed work on another `Gpu`, whose output it reads.
+/// - [`Faulted`](crate::ErrorKind::Faulted) if the context is dead, or the driver's error if the
+///   driver refuses the command.
+///
+/// Commands may reach the driver together after the closure has ended, as a
+/// [chain](crate::GpuBuilder::chains). So an error that only the driver can find fails the whole
+/// submission, but not always the call that caused it.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let result = queue.run(|s| {
+///     let input = s.upload(&[1, 2, 3])?;
+///     let mut output = s.alloc_zeroed(4)?;
+///     s.copy(&input, &mut output.slice_mut(1..)?)?;
+///     s.download_vec(&output)
+/// });
+/// assert_eq!(result.await?, [0, 1, 2, 3]);
+/// # Ok(()) }
+/// ```
 pub struct Submission {
     pub(crate) encoder: Encoder,
     pub(crate) queue: Queue,
+    /// The timings that the closure has started. They are stopped when it returns.
     stopwatches: RefCell<SmallVec<[Arc<Stopwatch>; 1]>>,
     pub(super) stopping: Stopping,
 }
 
 impl Admitted {
-    /// Apart from `run`, so that it is not compiled again for each closure.
+    /// Opens the submission. This is kept out of the generic `run`, so that it is not compiled
+    /// again for each closure.
     fn open(self) -> Result<Submission> {
         let encoder = Encoder::live(self.queue.timeline(), self.turn, self.trace)?;
         Ok(Submission::new(self.queue, encoder))
     }
 
-    /// Runs a closure and puts its work in flight. If the closure fails or panics, dropping the
-    /// encoder does the latter.
+    /// Runs a closure and puts its work in flight.
+    ///
+    /// If the closure fails or panics, dropping the encoder still puts what was enqueued in flight,
+    /// so that its memory is held until the device is done.
     pub(super) fn run<D: Deliver>(
         self,
         closure: impl FnOnce(&Submission) -> Result<D>,
@@ -70,18 +112,82 @@ impl Submission {
         }
     }
 
-    /// Launches a kernel with a tuple of [arguments](crate::Arg), which are copied at once.
+    /// Launches a kernel with the given shape and arguments.
+    ///
+    /// `config` gives the grid and the block: see [`LaunchConfig`]. `args` is a tuple with one
+    /// [argument](crate::Arg) for each of the kernel's parameters. Write a single argument as
+    /// `(x,)`, and none as `()`.
+    ///
+    /// | The kernel takes | Pass |
+    /// |---|---|
+    /// | `const T*` | `&buffer` |
+    /// | `T*` | `&mut buffer` |
+    /// | a number | a number of the same type, such as `2.0_f32` for a `float` |
+    /// | a struct | [`ByValue(value)`](crate::ByValue) |
+    ///
+    /// The arguments are copied at once, so their borrows end with this call. The crate keeps each
+    /// buffer alive until the kernel is done, and uses the difference between `&` and `&mut` to
+    /// order the kernel with work on other queues.
     ///
     /// # Safety
     ///
-    /// The arguments must have the types that the kernel expects. The kernel must stay inside the
-    /// memory that it is given, and write only what is passed as `&mut`. Memory that it reaches by
-    /// any other pointer must stay valid until the work is done: see [`keep`](Self::keep).
+    /// Nothing can check what a kernel does, so the caller must make sure that:
+    ///
+    /// - the arguments have the types that the kernel expects;
+    /// - the kernel stays inside the memory that it is given, and writes only what is passed as
+    ///   `&mut`; and
+    /// - memory that the kernel reaches through any other pointer stays valid until the work is
+    ///   done. [`keep`](Self::keep) can hold its owner for that long.
     ///
     /// # Errors
     ///
-    /// Refuses an impossible shape, and a kernel or buffer of another `Gpu`. With a driver for CUDA
-    /// 12.4 or later, it also refuses the wrong number or size of arguments.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if:
+    ///
+    /// - the grid, block, cluster or shared memory is more than the kernel or the device allows, or
+    ///   a dimension is zero;
+    /// - the kernel or an argument belongs to another `Gpu`; or
+    /// - the number or the sizes of the arguments are wrong. This check needs a driver for CUDA
+    ///   12.4 or later.
+    ///
+    /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if `config` asks for a cluster,
+    /// cooperative or programmatic launch that the device does not support. The [errors of any
+    /// command](Self#errors) also apply.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::LaunchConfig;
+    ///
+    /// const SOURCE: &str = r#"
+    ///     extern "C" __global__ void saxpy(float a, const float *x, float *y, size_t len) {
+    ///         size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+    ///         if (i < len) y[i] += a * x[i];
+    ///     }"#;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # simulator.kernel("saxpy", |launch| {
+    /// #     let (a, x) = (launch.value::<f32>(0)?, launch.slice::<f32>(1)?);
+    /// #     launch.slice_mut::<f32>(2)?.iter_mut().zip(x).for_each(|(y, x)| *y += a * x);
+    /// #     Ok(())
+    /// # });
+    /// let saxpy = gpu.compile(SOURCE).await?.kernel("saxpy")?;
+    ///
+    /// let result = queue.run(|s| {
+    ///     let x = s.upload(&[1.0_f32, 2.0, 3.0])?;
+    ///     let mut y = s.upload(&[10.0_f32, 20.0, 30.0])?;
+    ///     let len = y.len();
+    ///     let config = LaunchConfig::for_elements(len);
+    ///     // SAFETY: the arguments have the kernel's types, both buffers have `len`
+    ///     // elements, and the kernel writes only `y`.
+    ///     unsafe { s.launch(&saxpy, config, (2.0_f32, &x, &mut y, len)) }?;
+    ///     s.download_vec(&y)
+    /// });
+    /// assert_eq!(result.await?, [12.0, 24.0, 36.0]);
+    /// # Ok(()) }
+    /// ```
     pub unsafe fn launch(
         &self,
         kernel: &Kernel,
@@ -94,29 +200,49 @@ impl Submission {
         unsafe { kernel.launch(&self.encoder, &config.into(), args, traffic, has_token) }
     }
 
-    /// Allocates `len` zeroed elements on the device.
+    /// Allocates a [`DeviceBuffer`] of `len` zeroed elements.
     ///
-    /// Once the buffer is dropped, later commands on this queue may reuse its memory at once, so a
-    /// request that repeats calls the driver for none. Growing device memory takes about a millisecond
-    /// a GiB, so for large buffers
-    /// use [`Queue::alloc_zeroed`]. One that cannot fit fails at once.
+    /// Later commands on this queue can reuse a dropped buffer's memory at once, so a request that
+    /// repeats soon allocates without calling the driver. Growing device memory takes the calling
+    /// thread about a millisecond for each GiB, so for large buffers use [`Queue::alloc_zeroed`].
+    ///
+    /// # Errors
+    ///
+    /// Fails at once with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the
+    /// queue's [grant](Queue::charged_to) has too little left. Fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size in bytes overflows, or `T` is
+    /// aligned to more than 256 bytes. The [errors of any command](Self#errors) also apply.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let zeros = queue.run(|s| s.alloc_zeroed::<f32>(3)).await?;
+    /// assert_eq!(queue.download(&zeros).await?, [0.0; 3]);
+    /// # Ok(()) }
+    /// ```
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.zeroed(self.allocate(len, IfShort::MakeDo)?)
     }
 
-    /// Like [`alloc_zeroed`](Self::alloc_zeroed), with no command that zeroes the elements. It is for an
-    /// output that a kernel writes whole.
+    /// Allocates a [`DeviceBuffer`] of `len` elements without initialising them.
+    ///
+    /// This saves the command with which [`alloc_zeroed`](Self::alloc_zeroed) clears the buffer.
+    /// Use it for an output that a kernel overwrites completely.
     ///
     /// # Safety
     ///
-    /// The buffer holds whatever an earlier one left, which may be another request's data. Each
-    /// element must be written before anything reads it. That also goes for a closure that fails, and
-    /// for work that is stopped.
+    /// Each element must be written before anything reads it, even if the closure fails or the work
+    /// is stopped. Until then the buffer holds whatever an earlier buffer left there, which may be
+    /// another request's data.
     ///
     /// # Errors
     ///
     /// Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the queue's
-    /// [grant](Queue::charged_to) has too little left.
+    /// [grant](Queue::charged_to) has too little left, and otherwise as
+    /// [`alloc_zeroed`](Self::alloc_zeroed) does.
     ///
     /// # Examples
     ///
@@ -136,7 +262,7 @@ impl Submission {
         self.allocate(len, IfShort::MakeDo)
     }
 
-    /// The caller writes the elements before a user sees them.
+    /// Allocates uninitialised elements. The caller must write them before a user can read them.
     pub(super) fn allocate<T: Pod>(
         &self,
         len: usize,
@@ -156,19 +282,63 @@ impl Submission {
         self.encoder.fill(new.operand(), &[0]).map(|()| new)
     }
 
-    /// Returns a zeroed [`Slot`] for a result of at most 4 KiB.
+    /// Returns a zeroed [`Slot`], which brings one small value back from the device.
+    ///
+    /// Pass the slot to a kernel as `&mut`, or copy into it. Then return it from the closure, and
+    /// `.await` gives the value.
     ///
     /// # Errors
     ///
-    /// Fails with [`Full`](crate::ErrorKind::Full) once live slots take 4 MiB, at 64 bytes or more
-    /// each.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `T` takes over 4 KiB or is aligned to
+    ///   more than 64 bytes, or inside a [capture](Queue::capture).
+    /// - [`Full`](crate::ErrorKind::Full) if live slots already take 4 MiB. Each counts as at least
+    ///   64 bytes.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let scores = queue.upload(&[0.25_f32, 0.75]).await?;
+    /// let last = queue.run(|s| {
+    ///     let mut last = s.slot()?;
+    ///     s.copy(&scores.slice(1..)?, &mut last)?;
+    ///     Ok(last)
+    /// });
+    /// assert_eq!(last.await?, 0.75);
+    /// # Ok(()) }
+    /// ```
     pub fn slot<T: Pod>(&self) -> Result<Slot<T>> {
         Slot::new(&self.queue.0.pools, &self.encoder)
     }
 
-    /// Holds `value` until the work is done, and then drops it off the workers.
+    /// Keeps `value` alive until the work is done, and returns a reference to it for use in the
+    /// closure.
     ///
-    /// Call it before the launch that uses the value, so that a later `?` frees nothing early.
+    /// Use it for something that the device needs but the crate cannot see, such as the owner of
+    /// memory that a kernel reaches through a raw pointer. The value is dropped afterwards on a
+    /// background thread. To get it back instead, use [`own`](Self::own).
+    ///
+    /// Call this before the launch that uses the value. Otherwise a `?` in between could drop the
+    /// value while the kernel runs.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let budget = gpu.memory_budget(1 << 20)?;
+    /// let grant = budget.reserve(4096).await?;
+    /// let work = queue.run(|s| {
+    ///     // The bytes stay reserved until the device is done, even if `work` is dropped.
+    ///     let grant = s.keep(grant);
+    ///     Ok(grant.bytes())
+    /// });
+    /// assert_eq!(work.await?, 4096);
+    /// # Ok(()) }
+    /// ```
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn keep<T: Send + 'static>(&self, value: T) -> &mut T {
         let (kept, mut address) = Kept::new(value);
@@ -177,9 +347,29 @@ impl Submission {
         unsafe { address.as_mut() }
     }
 
-    /// Like [`keep`](Self::keep), but also returns a payload that hands the value back.
+    /// Keeps `value` alive until the work is done, and returns a reference to it and a payload that
+    /// gives it back.
     ///
-    /// A graph could use the value for good, so it is delivered only once that is gone.
+    /// Use the reference in the closure, as with [`keep`](Self::keep). Return the [`Owned`] from
+    /// the closure, and `.await` gives the value.
+    ///
+    /// Inside a [capture](Queue::capture), the graph holds the value for all of its replays. The
+    /// payload can then be delivered only after the graph has been dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let work = queue.run(|s| {
+    ///     let (batch, payload) = s.own(vec![1, 2]);
+    ///     batch.push(3);
+    ///     Ok(payload)
+    /// });
+    /// assert_eq!(work.await?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     #[allow(clippy::mut_from_ref, reason = "each call lends another value")]
     pub fn own<T: Send + 'static>(&self, value: T) -> (&mut T, Owned<T>) {
         let owned = Owned::new(value);
@@ -188,14 +378,40 @@ impl Submission {
         (unsafe { { owned.value }.as_mut() }, owned)
     }
 
-    /// Gives access to a payload's value, so that this work can use it too.
+    /// Returns a reference to the value in an [`Owned`] payload, so that this work can use it too.
     ///
-    /// This work waits on the device for all that the payload was given to, and holds it.
+    /// The following commands wait, on the device, for all earlier work that was given the payload.
+    /// This submission also keeps the value alive until it is done.
     ///
     /// # Safety
     ///
-    /// Earlier work may still be running, so the host must not read, write or free memory that it
-    /// uses. No reference from [`own`](Self::own) to the same value may be in use.
+    /// The earlier work may still be running, so the host must not read, write or free any memory
+    /// that it uses. No reference to the same value from [`own`](Self::own) may be in use.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) inside a
+    /// [capture](Queue::capture), and with the earlier work's error if that is known to have
+    /// failed.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Owned;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let first = queue.submit(|_| Ok(Owned::new(vec!["encode"]))).await?;
+    /// let second = queue.run(|s| {
+    ///     let mut steps = s.chain(first)?;
+    ///     // SAFETY: no work on the device uses the vector's memory.
+    ///     unsafe { s.get_mut(&mut steps) }?.push("decode");
+    ///     Ok(steps)
+    /// });
+    /// assert_eq!(second.await?, ["encode", "decode"]);
+    /// # Ok(()) }
+    /// ```
     pub unsafe fn get_mut<'a, T>(&self, owned: &'a mut Owned<T>) -> Result<&'a mut T> {
         self.encoder.refuse_in_graph("a payload")?;
         self.encoder
@@ -204,16 +420,49 @@ impl Submission {
         Ok(unsafe { owned.value.as_mut() })
     }
 
-    /// Makes what follows wait, on the device, for a fence of any queue or `Gpu`.
+    /// Makes the commands that follow wait, on the device, for a [`Fence`] of any queue or `Gpu`.
+    ///
+    /// The host does not wait. Work that shares a buffer is ordered without this, so use it for
+    /// dependencies that the crate cannot see.
+    ///
+    /// # Errors
+    ///
+    /// Fails with the error of the fence's work, if that is known to have failed, and with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) inside a [capture](Queue::capture).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let (first, second) = (gpu.queue().await?, gpu.queue().await?);
+    /// let mut x = first.alloc_zeroed::<u8>(4).await?;
+    /// let filled = first.submit(|s| s.fill(&mut x, 1)).await?.into_fence();
+    /// let later = second.run(|s| {
+    ///     s.after(&filled)?;
+    ///     s.alloc_zeroed::<u8>(4) // This starts only after the fill.
+    /// });
+    /// assert_eq!(later.await?.len(), 4);
+    /// # Ok(()) }
+    /// ```
     pub fn after(&self, fence: &Fence) -> Result<()> {
         let mut points = fence.completion()?.points();
         points.try_for_each(|point| self.encoder.after(point))
     }
 
-    /// Makes what follows wait, on the device, for `future`'s work, and takes over its payload.
+    /// Makes the commands that follow wait, on the device, for `future`'s work, and returns its
+    /// payload at once.
     ///
-    /// Stopping this work also stops that. If only that is stopped, this still runs, and then fails
-    /// with [`Stopped`](crate::ErrorKind::Stopped).
+    /// This passes a result from one submission to the next with no round trip through the host.
+    ///
+    /// Stopping this work also stops the earlier work. If only the earlier work is stopped, this
+    /// work still runs, and its future then fails with [`Stopped`](crate::ErrorKind::Stopped).
+    ///
+    /// # Errors
+    ///
+    /// Fails with the error of the earlier work, if that is known to have failed. Fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `future` has already resolved, or inside
+    /// a [capture](Queue::capture).
     ///
     /// # Examples
     ///
@@ -235,11 +484,40 @@ impl Submission {
         future.chain(&self.encoder, |stops| self.stopping.take_over(stops))
     }
 
-    /// Makes what follows, and so this work's end, wait for all that is now on `stream`.
+    /// Makes the commands that follow wait, on the device, for all that is now on another stream.
     ///
-    /// Call it after foreign code has launched there, and before any `?`. If the stream cannot be
-    /// waited for, nothing can prove the end of that work, so all that this closure holds is
-    /// leaked, and its future fails even if the closure ignores the error.
+    /// The end of this submission then covers that work too. Call it right after other code has
+    /// launched on `stream`, before any `?` can leave the closure.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the stream belongs to another
+    /// context or is being captured, or if this closure is a [capture](Queue::capture) and the
+    /// stream is not the queue's own.
+    ///
+    /// After an error, nothing can show when the other stream's work ends. So everything that this
+    /// closure holds is leaked, and its future fails even if the closure ignores the error.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use std::sync::mpsc;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let stream = simulator.stream(&gpu)?; // On a GPU, one of cudarc's streams.
+    /// let (sender, ran) = mpsc::channel();
+    /// let work = queue.run(|s| {
+    ///     let launched = stream.launch(move || sender.send(()).unwrap());
+    ///     s.join(&stream)?;
+    ///     launched
+    /// });
+    /// work.await?;
+    /// assert!(ran.try_recv().is_ok());
+    /// # Ok(()) }
+    /// ```
     pub fn join(&self, stream: &impl ForeignStream) -> Result<()> {
         let stream = stream
             .describe()
@@ -248,7 +526,15 @@ impl Submission {
         joined.inspect_err(|error| self.encoder.uncover(error.clone()))
     }
 
-    /// Starts timing, on the device, what this closure enqueues from here on.
+    /// Starts timing, on the device, the commands that this closure enqueues from here on.
+    ///
+    /// Return the [`Timing`] from the closure, and `.await` gives a `Duration`. A timing counts as
+    /// two commands.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) inside a
+    /// [capture](Queue::capture). The [errors of any command](Self#errors) also apply.
     ///
     /// # Examples
     ///

@@ -13,22 +13,41 @@ use crate::timeline::Access;
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Target};
 
-/// A download up to this size stays in the cache, as its caller will likely read it next.
+/// A download of up to this many bytes is written through the CPU's cache, as the caller will
+/// likely read it next. A larger one bypasses the cache.
 const CACHED_DOWNLOAD: usize = 4 << 20;
 
-/// An upload or a download of up to this size is one closure, and needs no share of the staging.
+/// An `upload` or `download` of up to this many bytes is a single submission. It uses the inline
+/// pool, and so does not wait for staging.
 const ONE_CLOSURE: usize = 256 << 10;
 
 impl Queue {
-    /// Copies a slice into a new buffer on the device.
+    /// Copies a slice of any size into a new [`DeviceBuffer`].
     ///
-    /// It goes through pinned staging, and lets other tasks run after each MiB. A
-    /// [`HostBuffer`](crate::HostBuffer) spares that copy, and [`upload_owned`](Self::upload_owned)
-    /// makes it on other threads.
+    /// The calling task copies the data into pinned staging memory, and lets other tasks run after
+    /// each MiB. Data in a [`HostBuffer`](crate::HostBuffer) needs no such copy, and
+    /// [`upload_owned`](Self::upload_owned) makes it on several other threads.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`OutOfMemory`](ErrorKind::OutOfMemory) if the device or the queue's
+    /// [grant](Self::charged_to) has too little left. The [errors of any transfer](Self#transfers)
+    /// also apply.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future frees the new buffer.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let weights = queue.upload(&[0.5_f32; 1000]).await?;
+    /// assert_eq!(weights.len(), 1000);
+    /// # Ok(()) }
+    /// ```
     pub async fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
         let len = from.len();
         let transfer = Transfer::begin(self, "upload")?;
@@ -55,11 +74,31 @@ impl Queue {
         Ok(DeviceBuffer::new(buffer.region, len))
     }
 
-    /// Copies a slice into a buffer or view of the same length.
+    /// Copies a slice into an existing buffer or view of the same length.
+    ///
+    /// The data moves as in [`upload`](Self::upload).
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the lengths differ, or if `to`
+    /// belongs to another `Gpu`. The [errors of any transfer](Self#transfers) also apply.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the first part of `to` may still be written.
+    /// If the future is dropped, the pieces that it has submitted are still copied, so the first
+    /// part of `to` may be overwritten.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.alloc_zeroed::<u32>(4).await?;
+    /// queue.upload_into(&[8, 9], &mut x.slice_mut(2..)?).await?;
+    /// assert_eq!(queue.download(&x).await?, [0, 0, 8, 9]);
+    /// # Ok(()) }
+    /// ```
     pub async fn upload_into<T: Pod>(
         &self,
         from: &[T],
@@ -71,15 +110,34 @@ impl Queue {
         transfer.upload_slice(bytemuck::cast_slice(from), to).await
     }
 
-    /// Copies a buffer or view into a new `Vec`.
+    /// Copies a buffer or view of any size into a new `Vec`.
     ///
-    /// It goes through pinned staging, and lets other tasks run after each MiB.
-    /// [`Submission::download`](crate::Submission::download) spares that copy, and
-    /// [`download_owned_into`](Self::download_owned_into) makes it on other threads.
+    /// The copy waits for earlier work that writes `from`, on any queue. The calling task copies
+    /// the data out of pinned staging memory, and lets other tasks run after each MiB.
+    /// [`Submission::download`](crate::Submission::download) needs no such copy, and
+    /// [`download_owned_into`](Self::download_owned_into) makes it on several other threads.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if `from` belongs to another `Gpu`, and
+    /// with [`OutOfMemory`](ErrorKind::OutOfMemory) if the host has no memory for the `Vec`. The
+    /// [errors of any transfer](Self#transfers) also apply.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect on `from`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let x = queue.upload(&[1, 2, 3]).await?;
+    /// assert_eq!(queue.download(&x).await?, [1, 2, 3]);
+    /// assert_eq!(queue.download(&x.slice(1..)?).await?, [2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub async fn download<T: Pod>(&self, from: &impl Source<Element = T>) -> Result<Vec<T>> {
         let from = from.operand();
         if from.bytes <= ONE_CLOSURE {
@@ -100,12 +158,32 @@ impl Queue {
         Ok(to)
     }
 
-    /// Copies a buffer or view into a slice of the same length.
+    /// Copies a buffer or view into an existing slice of the same length.
+    ///
+    /// The data moves as in [`download`](Self::download).
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the lengths differ, or if `from`
+    /// belongs to another `Gpu`. The [errors of any transfer](Self#transfers) also apply.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the first part of `to` may have been written. It is not written
-    /// after that.
+    /// If the future is dropped, the first part of `to` may already have been written. Nothing
+    /// writes to it after the drop.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let x = queue.upload(&[1, 2, 3]).await?;
+    /// let mut values = [0; 3];
+    /// queue.download_into(&x, &mut values).await?;
+    /// assert_eq!(values, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub async fn download_into<T: Pod>(
         &self,
         from: &impl Source<Element = T>,
@@ -118,6 +196,7 @@ impl Queue {
         self.download_bytes(from, bytes).await
     }
 
+    /// Downloads `from` piece by piece. On success, all of `to` is initialised.
     async fn download_bytes(&self, from: Operand<'_>, to: &mut [MaybeUninit<u8>]) -> Result<()> {
         let transfer = Transfer::begin(self, "download")?;
         let side = transfer.device_side(from, Access::Read).await?;
@@ -126,10 +205,12 @@ impl Queue {
             while let Some((range, piece)) = arrivals.next().await? {
                 let bytes = piece.bytes()?;
                 let to = &mut to[range.clone()];
-                match from.bytes <= CACHED_DOWNLOAD {
-                    true => write_through_cache(to, bytes),
-                    false => write_past_cache(to, bytes),
+                if from.bytes <= CACHED_DOWNLOAD {
+                    write_through_cache(to, bytes);
+                } else {
+                    write_past_cache(to, bytes);
                 }
+                // Give the staging back before yielding to other tasks.
                 drop(piece);
                 self.engine().pace(range.len()).await;
             }
@@ -140,6 +221,7 @@ impl Queue {
 }
 
 impl Transfer<'_> {
+    /// Uploads `from` piece by piece, with at most `WINDOW` pieces in flight.
     async fn upload_slice(&self, from: &[u8], to: Operand<'_>) -> Result<()> {
         let side = self.device_side(to, Access::Write).await?;
         let mut submitted = 0;

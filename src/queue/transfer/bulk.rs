@@ -1,4 +1,9 @@
-//! Transfers whose pieces are copied to and from staging by threads of ours.
+//! Transfers whose pieces are copied to and from staging by the crate's copy threads.
+//!
+//! The transfer's future takes the staging and submits every piece. A copy thread only ever gets a
+//! job for one piece: to fill it before an upload, or to empty it after a download. Jobs finish in
+//! any order, but the future awaits them oldest first, so pieces are submitted in order. Dropping
+//! the future cancels the jobs that have not started.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -12,24 +17,27 @@ use crate::runtime::{PIECE_BYTES, Role};
 use crate::timeline::Access;
 use crate::{GpuFuture, Priority, Queue, Result};
 
-/// The pieces that a bulk transfer has waiting for each thread, so that none idles while the task
-/// wakes.
+/// How many jobs a transfer keeps queued for each copy thread, so that no thread idles while the
+/// task wakes up.
 const JOBS_PER_THREAD: usize = 2;
 
+/// The source of an upload: it fills a piece with the bytes at the given offset.
 pub(super) trait ReadAt:
     Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static
 {
 }
 impl<F: Fn(usize, &mut [u8]) -> Result<()> + Clone + Send + 'static> ReadAt for F {}
 
+/// The target of a download: it stores a piece at the given offset.
 pub(super) trait WriteAt: Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static {}
 impl<F: Fn(usize, &[u8]) -> Result<()> + Clone + Send + 'static> WriteAt for F {}
 
 impl<'a> Transfer<'a> {
+    /// Begins a transfer with enough staging to keep all copy threads busy.
     pub(super) fn begin_bulk(queue: &'a Queue, label: &'static str) -> Result<Self> {
         let mut transfer = Self::begin(queue, label)?;
-        // Threads empty a window faster than the task can wake to fill it, so it is as large as all
-        // their jobs.
+        // The threads empty a small window faster than the task can wake to refill it, so the
+        // window has a piece for each of their jobs.
         transfer.window = transfer.window.max(transfer.most_jobs());
         transfer.staging_limit += 2 * transfer.most_jobs() * PIECE_BYTES;
         Ok(transfer)
@@ -39,6 +47,7 @@ impl<'a> Transfer<'a> {
         self.queue.engine().config.copy_threads * JOBS_PER_THREAD
     }
 
+    /// Returns which threads copy for this transfer. `High` queues have their own.
     fn copier(&self) -> Role {
         match self.queue.priority() {
             Priority::Normal => Role::Copier,
@@ -46,7 +55,7 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Writes `to` with what `read` gives for each offset.
+    /// Fills `to`, calling `read` on the copy threads for each piece.
     pub(super) async fn upload_bulk(&self, to: Operand<'_>, read: impl ReadAt) -> Result<()> {
         self.liveness.watch(self.upload_pieces(to, read)).await
     }
@@ -62,7 +71,8 @@ impl<'a> Transfer<'a> {
             while jobs.len() < self.most_jobs()
                 && let Some(range) = piece_at(started, to.bytes)
             {
-                // With jobs under way it must go on to submit those, and so does not wait.
+                // Wait for staging only if no job is under way. Otherwise go on and submit those
+                // jobs' pieces, which is what frees staging.
                 let mut waiter = StagingWaiter::new();
                 let may_wait = jobs.is_empty();
                 let staged = poll_fn(|cx| match self.poll_staging(&mut waiter, range.len(), cx) {
@@ -87,6 +97,7 @@ impl<'a> Transfer<'a> {
             };
             let target = to.slice::<u8>(range.clone())?;
             let Some(submitted) = self.upload_filled(job.await?, target).await? else {
+                // The pool took this piece's staging back, so start again from this piece.
                 started = range.start;
                 jobs.clear();
                 continue;
@@ -123,7 +134,8 @@ impl<'a> Transfer<'a> {
             }
             Ok(())
         };
-        // Also after an error, so that nothing is written once this has returned.
+        // Wait for every job even after an error, so that nothing is written once this function has
+        // returned.
         let mut outcome = started.await;
         for job in jobs {
             outcome = outcome.and(job.await);

@@ -21,21 +21,26 @@ const READ_AT: fn(&File, &mut [u8], u64) -> io::Result<usize> = File::seek_read;
 const WRITE_AT: fn(&File, &[u8], u64) -> io::Result<usize> = File::seek_write;
 
 impl Queue {
-    /// Fills a buffer or view with the bytes of `file` from `offset` on.
+    /// Fills a buffer or view with the bytes of `file` that start at `offset`.
     ///
-    /// The file is read on [several threads](crate::GpuBuilder::copy_threads) and on no worker, and
-    /// memory use does not grow with its size. Many small reads, as of a checkpoint's tensors, are
-    /// as fast as one large one if they are awaited together.
+    /// [Several background threads](crate::GpuBuilder::copy_threads) read the file, so no executor
+    /// thread blocks, and memory use does not grow with the file's size. Many small reads, such as
+    /// those of a checkpoint's tensors, are as fast as one large read if they are awaited together.
     ///
     /// # Errors
     ///
-    /// If the file is too short or cannot be read, the error names the offset, and
-    /// [downcasts](Error::downcast_ref) to an [`io::Error`]. The first part of `to` may have been
-    /// written.
+    /// Fails with [`Other`](crate::ErrorKind::Other) if the file is too short or cannot be read.
+    /// The error names the offset, and [downcasts](Error::downcast_ref) to an [`io::Error`]. The
+    /// first part of `to` may have been written by then.
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range ends past
+    /// `i64::MAX`, or if `to` belongs to another `Gpu`. The [errors of any
+    /// transfer](Self#transfers) also apply.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the transfer stops within a few pieces.
+    /// If the future is dropped, the transfer stops within a few MiB, and the first part of `to`
+    /// may be overwritten.
     ///
     /// # Examples
     ///
@@ -66,27 +71,48 @@ impl Queue {
             let cached = reopen_if_unaligned(&file, offset, len);
             let file = cached.as_ref().unwrap_or(&file);
             let step = |done: usize, at| READ_AT(file, &mut piece[done..], at);
-            repeat("reading", offset, len, ErrorKind::UnexpectedEof, step)
+            move_all("reading", offset, len, ErrorKind::UnexpectedEof, step)
         };
         Transfer::begin_bulk(self, "read_file")?
             .upload_bulk(to, read)
             .await
     }
 
-    /// Writes the bytes of a buffer or view to `file`, from `offset` on.
+    /// Writes the bytes of a buffer or view to `file`, starting at `offset`.
     ///
-    /// Several threads write pieces in any order, so the file must not have been opened to append.
-    /// On Linux such a file is refused. Like any write, it is on the disk only after
-    /// [`File::sync_all`].
+    /// [Several background threads](crate::GpuBuilder::copy_threads) write pieces in any order, so
+    /// the file must not have been opened to append. As with any write, the data is sure to be on
+    /// the disk only after [`File::sync_all`].
     ///
     /// # Errors
     ///
-    /// If the file cannot be written, as on a full disk, the error names the offset, and
-    /// [downcasts](Error::downcast_ref) to an [`io::Error`]. Other parts may have been written.
+    /// Fails with [`Other`](crate::ErrorKind::Other) if the file cannot be written, as on a full
+    /// disk. The error names the offset, and [downcasts](Error::downcast_ref) to an [`io::Error`].
+    /// Other parts of the range may have been written.
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range ends past
+    /// `i64::MAX`, if `from` belongs to another `Gpu`, or, on Linux, if the file was opened to
+    /// append. The [errors of any transfer](Self#transfers) also apply.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, pieces that threads have begun to write are still finished.
+    /// If the future is dropped, the threads still finish the pieces that they have begun to write.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use std::{fs, fs::File, sync::Arc};
+    ///
+    /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+    /// # let queue = cuda_await::Gpu::simulated(&Default::default()).await?.queue().await?;
+    /// # let directory = tempfile::tempdir()?;
+    /// # let path = directory.path().join("checkpoint");
+    /// let weights = queue.upload(&[1_u8, 2, 3]).await?;
+    /// let file = Arc::new(File::create(&path)?);
+    /// queue.write_file(&file, 0, &weights).await?;
+    /// assert_eq!(fs::read(&path)?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub async fn write_file(
         &self,
         file: &Arc<File>,
@@ -104,7 +130,7 @@ impl Queue {
             let cached = reopen_if_unaligned(&file, offset, len);
             let file = cached.as_ref().unwrap_or(&file);
             let step = |done: usize, at| WRITE_AT(file, &piece[done..], at);
-            repeat("writing", offset, len, ErrorKind::WriteZero, step)
+            move_all("writing", offset, len, ErrorKind::WriteZero, step)
         };
         Transfer::begin_bulk(self, "write_file")?
             .download_bulk(from, write)
@@ -112,6 +138,8 @@ impl Queue {
     }
 }
 
+/// Fails if the range ends past the largest file offset. Pieces can then add to `offset` without
+/// overflow.
 fn require_in_range(offset: u64, bytes: usize) -> Result<()> {
     if offset.saturating_add(bytes as u64) <= i64::MAX as u64 {
         return Ok(());
@@ -121,7 +149,8 @@ fn require_in_range(offset: u64, bytes: usize) -> Result<()> {
     )))
 }
 
-/// Each piece would go to the end of such a file, whatever its offset.
+/// Fails if `file` was opened to append. Linux would put each piece at the end of such a file,
+/// whatever its offset.
 #[cfg(target_os = "linux")]
 fn refuse_appending(file: &File) -> Result<()> {
     use rustix::fs::{OFlags, fcntl_getfl};
@@ -131,8 +160,10 @@ fn refuse_appending(file: &File) -> Result<()> {
     Ok(())
 }
 
-/// A file that was opened with `O_DIRECT` takes only whole pages. This opens it again, for a piece
-/// that must go through the page cache.
+/// Opens `file` again without `O_DIRECT`, if it has that flag and the piece is not whole pages.
+///
+/// Direct I/O takes only whole pages, so such a piece must go through the page cache. Returns
+/// `None` if the piece can use `file` as it is, or if reopening fails.
 #[cfg(target_os = "linux")]
 fn reopen_if_unaligned(file: &File, offset: u64, len: usize) -> Option<File> {
     use std::os::fd::AsRawFd;
@@ -144,7 +175,7 @@ fn reopen_if_unaligned(file: &File, offset: u64, len: usize) -> Option<File> {
     }
     let flags = fcntl_getfl(file)
         .ok()
-        .filter(|it| it.contains(OFlags::DIRECT))?;
+        .filter(|flags| flags.contains(OFlags::DIRECT))?;
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let flags = flags & (OFlags::ACCMODE | OFlags::SYNC) | OFlags::CLOEXEC;
     let reopened = rustix::fs::open(path, flags, rustix::fs::Mode::empty());
@@ -156,8 +187,11 @@ fn reopen_if_unaligned(_: &File, _offset: u64, _len: usize) -> Option<File> {
     None
 }
 
-/// Calls `step` until it has moved `len` bytes. Unlike `read_exact_at`, it knows where it failed.
-fn repeat(
+/// Calls `step` with the bytes done so far and the file offset, until it has moved `len` bytes.
+///
+/// Unlike `read_exact_at`, this can name the offset at which it failed. A step that moves nothing
+/// is an error of the kind `if_none_move`.
+fn move_all(
     doing: &str,
     offset: u64,
     len: usize,

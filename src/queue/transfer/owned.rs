@@ -1,4 +1,9 @@
-//! Transfers that own their side on the host, so that other threads can copy it.
+//! Transfers that own their data on the host, so that the copy threads can work on it.
+//!
+//! Threads cannot safely borrow from a future, which might be forgotten. So the value moves into an
+//! `Arc<Lent>`, and each job has a clone. Whoever drops the last clone sends the value back to the
+//! future, which therefore returns it only when no thread can touch it. If the future is gone by
+//! then, the value is dropped on the cleanup thread.
 
 use std::sync::Arc;
 
@@ -12,13 +17,14 @@ use crate::runtime::{Engine, Role};
 use crate::track::byte_size;
 use crate::{DeviceBuffer, Queue, Refused, Result, Source, Target};
 
-/// A user's value, which is dropped off the workers unless it is taken out.
-struct Owned<O: Send + 'static> {
+/// A user's value that is dropped on the cleanup thread, unless it is taken out first. Its
+/// destructor may be slow, as for a large `Vec` or a memory map.
+struct DeferredDrop<O: Send + 'static> {
     value: Option<O>,
     engine: Arc<Engine>,
 }
 
-impl<O: Send + 'static> Drop for Owned<O> {
+impl<O: Send + 'static> Drop for DeferredDrop<O> {
     fn drop(&mut self) {
         if let Some(value) = self.value.take() {
             self.engine.defer(Role::Cleanup, |_| {
@@ -29,8 +35,9 @@ impl<O: Send + 'static> Drop for Owned<O> {
     }
 }
 
-/// A user's value while threads have it. The last to let go sends it back to the transfer.
-struct Lent<O: Send + 'static>(Option<(Owned<O>, oneshot::Sender<Owned<O>>)>);
+/// A user's value while the copy threads share it. Dropping this sends the value back to the
+/// transfer's future.
+struct Lent<O: Send + 'static>(Option<(DeferredDrop<O>, oneshot::Sender<DeferredDrop<O>>)>);
 
 impl<O: Send + 'static> Lent<O> {
     /// Runs `transfer` with a share of `value`, and then waits to get the value back.
@@ -42,8 +49,8 @@ impl<O: Send + 'static> Lent<O> {
         let (back, returned) = oneshot::channel();
         let value = Some(value);
         let engine = Arc::clone(engine);
-        let outcome = transfer(Arc::new(Self(Some((Owned { value, engine }, back))))).await;
-        let value = returned.await.ok().and_then(|mut it| it.value.take());
+        let outcome = transfer(Arc::new(Self(Some((DeferredDrop { value, engine }, back))))).await;
+        let value = returned.await.ok().and_then(|mut owned| owned.value.take());
         let value = value.expect("the value is sent before its sender is dropped");
         match outcome {
             Ok(made) => Ok((made, value)),
@@ -52,7 +59,7 @@ impl<O: Send + 'static> Lent<O> {
     }
 
     fn get(&self) -> &O {
-        let value = self.0.as_ref().and_then(|(it, _)| it.value.as_ref());
+        let value = self.0.as_ref().and_then(|(owned, _)| owned.value.as_ref());
         value.expect("it is not dropped")
     }
 }
@@ -80,20 +87,23 @@ impl Transfer<'_> {
 }
 
 impl Queue {
-    /// Copies anything that owns its elements into a new buffer on the device, and gives it back.
+    /// Copies owned data into a new [`DeviceBuffer`] on background threads, and returns the buffer
+    /// and the data.
     ///
-    /// It takes a `Vec`, an `Arc<[T]>`, `Bytes` or a memory map. Unlike [`upload`](Self::upload) it
-    /// copies on [several threads](crate::GpuBuilder::copy_threads) and on no worker, so it is
-    /// several times as fast for large data.
+    /// `from` may be a `Vec`, an `Arc<[T]>`, `Bytes`, a memory map, or anything else that owns a
+    /// slice. [Several threads](crate::GpuBuilder::copy_threads) copy it in place of the calling
+    /// task, so for large data this is several times as fast as [`upload`](Self::upload).
     ///
     /// # Errors
     ///
-    /// Every error gives `from` back.
+    /// Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device or the queue's
+    /// [grant](Self::charged_to) has too little left. The [errors of any transfer](Self#transfers)
+    /// also apply. Every error gives `from` back, in a [`Refused`].
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped after its first poll, the transfer stops within a few pieces, the
-    /// new buffer is freed, and `from` is dropped off the workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few MiB, the new
+    /// buffer is freed, and `from` is dropped on a background thread.
     ///
     /// # Examples
     ///
@@ -122,11 +132,32 @@ impl Queue {
         Ok((DeviceBuffer::new(region, len), from))
     }
 
-    /// Like [`upload_owned`](Self::upload_owned), into a buffer or view of the same length.
+    /// Copies owned data into an existing buffer or view of the same length, and returns the data.
+    ///
+    /// Background threads do the copying, as in [`upload_owned`](Self::upload_owned).
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ, or if
+    /// `to` belongs to another `Gpu`. The [errors of any transfer](Self#transfers) also apply.
+    /// Every error gives `from` back, in a [`Refused`].
     ///
     /// # Cancel safety
     ///
-    /// As for `upload_owned`. The first part of `to` may still be written.
+    /// If the future is dropped after its first poll, the transfer stops within a few MiB, and
+    /// `from` is dropped on a background thread. The first part of `to` may be overwritten.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut weights = queue.alloc_zeroed::<f32>(1000).await?;
+    /// let values = queue.upload_owned_into(vec![0.5_f32; 1000], &mut weights).await?;
+    /// assert_eq!(queue.download(&weights).await?, values);
+    /// # Ok(()) }
+    /// ```
     pub async fn upload_owned_into<T: Pod, O>(
         &self,
         from: O,
@@ -146,18 +177,33 @@ impl Queue {
         Ok(Lent::during(self.engine(), from, upload).await?.1)
     }
 
-    /// Copies a buffer or view into a `Vec` of the same length, and gives that back.
+    /// Copies a buffer or view into a `Vec` of the same length on background threads, and returns
+    /// the `Vec`.
     ///
-    /// Like [`upload_owned`](Self::upload_owned), it copies on several threads and on no worker.
+    /// [Several threads](crate::GpuBuilder::copy_threads) do the copying in place of the calling
+    /// task, as in [`upload_owned`](Self::upload_owned).
     ///
     /// # Errors
     ///
-    /// Every error gives `to` back, perhaps partly written.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ, or if
+    /// `from` belongs to another `Gpu`. The [errors of any transfer](Self#transfers) also apply.
+    /// Every error gives `to` back in a [`Refused`], perhaps partly written.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped after its first poll, the transfer stops within a few pieces, and
-    /// `to` is dropped off the workers.
+    /// If the future is dropped after its first poll, the transfer stops within a few MiB, and `to`
+    /// is dropped on a background thread.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let x = queue.upload(&[1, 2, 3]).await?;
+    /// assert_eq!(queue.download_owned_into(&x, vec![0; 3]).await?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub async fn download_owned_into<T: Pod + Send + Sync>(
         &self,
         from: &impl Source<Element = T>,

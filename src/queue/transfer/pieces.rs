@@ -16,32 +16,39 @@ use crate::timeline::{Access, Point};
 use crate::track::{Region, Tracked};
 use crate::{DeviceBuffer, Error, ErrorKind, GpuFuture, Queue, Result, Source, Submission};
 
-/// From this size on, an upload allocates off the workers. Growing takes a millisecond a GiB.
+/// An allocation of at least this many bytes is made on the queue's own thread, as growing device
+/// memory takes a millisecond for each GiB.
 const OFFLOADED_ALLOCATION: usize = 256 << 20;
-/// The pieces that one transfer keeps in flight: enough that the bus never waits for the task.
+/// How many pieces one transfer keeps in flight. This is enough that the bus never waits for the
+/// task.
 pub(super) const WINDOW: usize = 4;
 
-/// One upload or download. A shutdown lets it submit the rest of its pieces.
+/// One upload or download that has begun.
 pub(super) struct Transfer<'a> {
     pub(super) queue: &'a Queue,
     label: &'static str,
-    /// The staging that all queues may hold for it to take a second piece.
+    /// The most staging, in bytes, that all queues together may hold after this transfer takes a
+    /// piece. A queue that holds none may always take one.
     pub(super) staging_limit: usize,
-    /// The pieces of a download that it keeps in flight.
+    /// How many pieces a download keeps in flight.
     pub(super) window: usize,
+    /// Tells the staging pool whether this transfer's future is still being polled.
     pub(super) liveness: Arc<Liveness>,
+    /// Makes a shutdown wait for the rest of this transfer's pieces.
     _begun: Begun<&'a Engine>,
 }
 
-/// The device's side of a transfer, in bytes.
+/// The device memory that a transfer's pieces are copied to or from, as bytes.
 ///
-/// A graph uses buffers that it does not borrow, and a kernel its module's variables, so either
-/// could run between two pieces. A transfer of such a buffer goes through a temporary one on the
-/// device, in one copy.
+/// Borrowing a buffer normally keeps other work from using it between two pieces. But a graph uses
+/// its buffers without borrowing them, and a kernel does the same with its module's variables.
+/// Either could see a half-written buffer, or change a half-read one. So the pieces of such a
+/// buffer go to or from a temporary buffer, and a single copy on the device connects the two.
 pub(super) struct DeviceSide<'a> {
     buffer: Operand<'a>,
     temporary: Option<DeviceBuffer<u8>>,
-    /// How often the buffer had been replayed, if there was no memory for the temporary.
+    /// Set if a temporary was needed but did not fit: the number of graph replays that had used the
+    /// buffer when the transfer began.
     replays: Option<u64>,
 }
 
@@ -54,6 +61,7 @@ impl DeviceSide<'_> {
         self.buffer.region().map(|region| region.marks().replayed())
     }
 
+    /// Fails if a graph used the buffer during a transfer that had to do without its temporary.
     pub(super) fn require_no_replay(&self) -> Result<()> {
         if self.replays.is_none() || self.replays == self.replayed() {
             return Ok(());
@@ -66,7 +74,8 @@ impl DeviceSide<'_> {
     }
 }
 
-/// The piece of `bytes` that starts at `start`, if any is left.
+/// Returns the range of the piece that begins at `start`, in a transfer of `bytes` in all, or
+/// `None` at the end.
 pub(super) fn piece_at(start: usize, bytes: usize) -> Option<Range<usize>> {
     (start < bytes).then(|| start..bytes.min(start + PIECE_BYTES))
 }
@@ -103,9 +112,10 @@ impl<'a> Transfer<'a> {
         let allocate = move |s: &Submission| s.allocate(bytes, IfShort::Wait);
         let attempt = || async move {
             let admitted = self.admit().await?;
-            match bytes < OFFLOADED_ALLOCATION {
-                true => admitted.run(allocate),
-                false => admitted.offload(Box::new(allocate))?.await,
+            if bytes < OFFLOADED_ALLOCATION {
+                admitted.run(allocate)
+            } else {
+                admitted.offload(Box::new(allocate))?.await
             }
         };
         let pool = &self.queue.0.pools.device;
@@ -115,7 +125,8 @@ impl<'a> Transfer<'a> {
             .into_payload())
     }
 
-    /// Gets `buffer` ready to be read, or written. An upload then ends with `finish_upload`.
+    /// Prepares `buffer` to be read or written in pieces, with a temporary if it needs one. An
+    /// upload must end with `finish_upload`.
     pub(super) async fn device_side<'b>(
         &self,
         buffer: Operand<'b>,
@@ -147,6 +158,8 @@ impl<'a> Transfer<'a> {
         Ok(side)
     }
 
+    /// Copies the temporary into the real buffer, if there is one. A buffer that was overwritten
+    /// whole no longer carries the failure of earlier work.
     pub(super) async fn finish_upload(&self, side: DeviceSide<'_>) -> Result<()> {
         match &side.temporary {
             Some(temporary) => self.copy(temporary.operand(), side.buffer).await?.await,
@@ -170,15 +183,17 @@ impl<'a> Transfer<'a> {
             .staging
             .poll_take(waiter, bytes, self.staging_limit, cx);
         if staged.is_pending() {
-            // Staging comes back when earlier pieces are settled, and nobody may be awaiting those.
+            // Staging comes back when earlier pieces are seen to be done. No task may be awaiting
+            // them, so have the poller look.
             Point::end_of(self.queue.timeline()).hurry();
         }
         staged
     }
 
-    /// Takes the turn and staging together. It holds neither while it waits for the other, as this
-    /// future may never be polled again. Gives nothing if there is no staging and it may not
-    /// `wait`.
+    /// Takes the queue's turn and staging for one piece, both in the same poll.
+    ///
+    /// It holds neither while it waits for the other, as this future may never be polled again.
+    /// Returns `None` if no staging is free and `wait` is false.
     async fn admit_piece(&self, bytes: usize, wait: bool) -> Result<Option<(Admitted, Region)>> {
         let mut admission = self.admission();
         let mut waiter = StagingWaiter::new();
@@ -209,14 +224,16 @@ impl<'a> Transfer<'a> {
         admitted.run(|s| s.copy_operand(Operand::whole(&staged, bytes.len()), to))
     }
 
-    /// Submits a piece that another thread has filled, unless its staging has been reclaimed.
+    /// Submits a piece that a copy thread has filled. Returns `None` if the pool has taken the
+    /// piece's staging back.
     pub(super) async fn upload_filled(
         &self,
         piece: Arc<Piece>,
         to: Operand<'_>,
     ) -> Result<Option<GpuFuture<()>>> {
         let admitted = self.admit().await?;
-        let copy = |Staged(it)| admitted.run(|s| s.copy_operand(Operand::whole(&it, to.len), to));
+        let copy =
+            |Staged(region)| admitted.run(|s| s.copy_operand(Operand::whole(&region, to.len), to));
         piece.take().map(copy).transpose()
     }
 }
@@ -225,7 +242,10 @@ impl<'a> Transfer<'a> {
 pub(super) struct Arrivals<'a> {
     transfer: &'a Transfer<'a>,
     from: Operand<'a>,
+    /// The offset of the first byte that has not been submitted.
     submitted: usize,
+    /// The submitted pieces, oldest first, each with its range of `from` and the future of its
+    /// copy.
     in_flight: VecDeque<(Range<usize>, Arc<Piece>, GpuFuture<()>)>,
 }
 
@@ -239,6 +259,8 @@ impl<'a> Arrivals<'a> {
         }
     }
 
+    /// Waits for the next piece in order, and returns its range and its bytes, or `None` at the
+    /// end.
     pub(super) async fn next(&mut self) -> Result<Option<(Range<usize>, Staged)>> {
         loop {
             self.fill_window().await?;
@@ -249,7 +271,8 @@ impl<'a> Arrivals<'a> {
             if let Some(staged) = piece.take() {
                 return Ok(Some((range, staged)));
             }
-            // Its staging was reclaimed, and likely that of the rest.
+            // The pool took this piece's staging back, and likely that of the later pieces too.
+            // Download them all again.
             self.submitted = range.start;
             for (.., copied) in self.in_flight.drain(..) {
                 copied.into_payload();
@@ -257,8 +280,10 @@ impl<'a> Arrivals<'a> {
         }
     }
 
+    /// Submits pieces until the window is full, or no staging is free.
     async fn fill_window(&mut self) -> Result<()> {
-        // A download that holds staging never waits for more, or many could wait for each other.
+        // A download that holds staging never waits for more. Otherwise several downloads could
+        // each hold some and wait for the others'.
         while self.in_flight.len() < self.transfer.window
             && let Some(range) = piece_at(self.submitted, self.from.bytes)
             && let Some((admitted, staged)) = self

@@ -1,4 +1,10 @@
 //! What a payload becomes once its work is done.
+//!
+//! A payload is a tree of parts, such as a tuple of buffers. A [`Visit`] walks the parts, normally
+//! for two purposes. When the closure returns, the first walk has the submission hold each part and
+//! mark it as in use. When the submission is done, the second walk looks in those marks for other
+//! work that still uses a part. Only when it finds none does the future make a [`Done`], and call
+//! `deliver`.
 
 use std::sync::Arc;
 
@@ -32,6 +38,45 @@ use crate::{DeviceBuffer, Error, HostBuffer, Result, Slot};
     message = "`{Self}` is not a payload",
     note = "wrap a value of your own as `Owned::new(value)`"
 )]
+/// A *payload*: a value that a closure returns, and that `.await` turns into a result once the work
+/// is done.
+///
+/// [`Gpu::when`](crate::Gpu::when) takes a payload too. This trait is sealed. To return a value of
+/// any other type, wrap it in an [`Owned`](crate::Owned).
+///
+/// | The payload | `.await` gives | If the future is dropped early |
+/// |---|---|---|
+/// | `()`, a number or a `bool` | the value | nothing happens |
+/// | [`Owned<T>`](crate::Owned) | `T` | the value is dropped after the work, on a background thread |
+/// | `&T`, `&mut T` | the reference | the borrow ends, so the owner must not free what the work still uses |
+/// | [`RawRef`](crate::RawRef), [`RawMut`](crate::RawMut) | `&T`, `&mut T` | nothing happens |
+/// | [`Slot<T>`] | `T` | the slot is reused after the work |
+/// | [`Download`](crate::Download) | `&mut [T]` | the buffer stays busy until the work is done |
+/// | [`DownloadVec`](crate::DownloadVec) | `Vec<T>` | the elements are discarded |
+/// | [`DeviceBuffer`], [`HostBuffer`] | the buffer | the buffer returns to its pool after the work |
+/// | [`Timing`](crate::Timing) | a `Duration` | nothing happens |
+/// | a tuple, array, `Vec` or `Option` of these | the same shape | each part as above |
+///
+/// A payload may be given to several submissions, as with
+/// [`Submission::chain`](crate::Submission::chain). It is then delivered only after all of them are
+/// done.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::Owned;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let work = queue.run(|s| {
+///     let x = s.upload(&[1, 2])?;
+///     Ok((s.download_vec(&x)?, x, Owned::new("request 7")))
+/// });
+/// let (values, buffer, name) = work.await?;
+/// assert_eq!((values, buffer.len(), name), (vec![1, 2], 2, "request 7"));
+/// # Ok(()) }
+/// ```
 pub trait Deliver: Sized {
     /// What `.await` gives.
     type Output;
@@ -43,7 +88,8 @@ pub trait Deliver: Sized {
     fn deliver(self, done: &Done) -> Result<Self::Output>;
 }
 
-/// Proof that a visit found no unfinished work.
+/// Proof that no unfinished work uses a payload. Only this folder can make one, so users cannot
+/// call `deliver` early.
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Done(pub(super) ());
 
@@ -51,14 +97,18 @@ pub struct Done(pub(super) ());
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Visit<'a>(Purpose<'a>);
 
+/// What a [`Visit`] does with each part.
 enum Purpose<'a> {
+    /// Has this submission hold the part, and marks the part as in use by it.
     Attach(&'a Encoder),
+    /// Stores the first unfinished work that uses a part, or the first error.
     FindBlocker(&'a mut Result<Option<Point>>),
+    /// Keeps the part for ever, because of this error.
     Leak(&'a Engine, &'a Error),
 }
 
 impl Visit<'_> {
-    /// Has the submission hold all of `payload`.
+    /// Has the submission hold and mark every part of `payload`.
     pub(crate) fn attach(payload: &mut impl Deliver, encoder: &Encoder) {
         payload.visit(&mut Visit(Purpose::Attach(encoder)));
     }
@@ -68,13 +118,14 @@ impl Visit<'_> {
         payload.visit(&mut Visit(Purpose::Leak(engine, cause)));
     }
 
-    /// Work that must finish before `payload` is delivered.
+    /// Returns some unfinished work that uses `payload`, or `None` if the payload can be delivered.
     pub(super) fn blocker(payload: &mut impl Deliver) -> Result<Option<Point>> {
         let mut found = Ok(None);
         payload.visit(&mut Visit(Purpose::FindBlocker(&mut found)));
         found
     }
 
+    /// Visits a part that must be kept alive while work uses it.
     pub(super) fn resource<R: Tracked + 'static>(&mut self, resource: &Arc<R>) {
         match self.0 {
             Purpose::Attach(encoder) => encoder.hold_and_mark(Arc::clone(resource) as _),
@@ -94,7 +145,8 @@ impl Visit<'_> {
     }
 }
 
-/// Implements a payload that is delivered as it is.
+/// Implements `Deliver` for types that are delivered unchanged. `holding` names a field with a
+/// region that the submission must hold.
 macro_rules! itself {
     ($(impl[$($generics:tt)*] $type:ty $(, holding $field:ident)?;)*) => {$(
         impl<$($generics)*> Deliver for $type {

@@ -5,9 +5,11 @@ use bytemuck::Pod;
 use super::deliver::{Deliver, Done, Visit};
 use crate::{HostBuffer, Result};
 
-/// A copy into a [`HostBuffer`], from [`Submission::download`](crate::Submission::download).
+/// A payload that delivers downloaded elements as a slice of a [`HostBuffer`].
 ///
-/// Return it from the closure, and `.await` gives exactly the elements that were copied.
+/// Return it from the closure, and `.await` gives exactly the elements that were copied. It borrows
+/// the buffer, so nothing can read them early. See
+/// [`Submission::download`](crate::Submission::download), which makes it, for an example.
 #[derive(Debug)]
 pub struct Download<'a, T> {
     pub(crate) host: &'a mut HostBuffer<T>,

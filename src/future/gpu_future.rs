@@ -1,4 +1,4 @@
-//! Work in flight, with its payload.
+//! `GpuFuture`: the future of work in flight, which delivers the work's payload.
 
 use std::fmt;
 use std::pin::Pin;
@@ -15,16 +15,31 @@ use crate::runtime::Engine;
 use crate::timeline::{Completion, Watcher};
 use crate::{Error, Fence, Result};
 
-/// Work that is already on the device. Awaiting it gives what its payload `D` [delivers](Deliver).
+/// A future for work that has been submitted to the device.
 ///
-/// It is `Unpin`, and `Send` and `'static` when `D` is. It works on any executor.
+/// [`Queue::submit`](crate::Queue::submit) and [`Gpu::when`](crate::Gpu::when) give one. The work
+/// runs whether or not the future is polled. Awaiting it waits for the work to end, and gives what
+/// the payload `D` [delivers](Deliver).
+///
+/// It works on any executor. It is `Unpin`, and is `Send` and `'static` when `D` is.
+///
+/// # Errors
+///
+/// Awaiting it fails with:
+///
+/// - [`Faulted`](crate::ErrorKind::Faulted) if the context died, or
+///   [`Shutdown`](crate::ErrorKind::Shutdown) if a shutdown gave the work up.
+/// - [`Stopped`](crate::ErrorKind::Stopped) if the work was [asked to stop](Self::stop).
+/// - The error of a failed collective, or of failed work on another `Gpu`, that the work depends
+///   on.
+/// - The reason for which [`Gpu::when`](crate::Gpu::when) refused the wait.
 ///
 /// # Cancel safety
 ///
-/// Polling by reference, as in `select!`, loses nothing. Dropping it raises the work's
-/// [stop token](crate::Submission::stop_token), and otherwise the work goes on. Dropped or
-/// forgotten, all that the work uses is kept until the device is done with it, and an error then
-/// goes to the [handler](crate::GpuBuilder::on_error).
+/// Polling it by reference, as in `select!`, loses nothing. Dropping it raises the work's [stop
+/// token](crate::Submission::stop_token), and work that has no token runs to its end. If the future
+/// is dropped or forgotten, everything that the work uses is still kept until the device is done
+/// with it. An error of dropped work goes to the [error handler](crate::GpuBuilder::on_error).
 ///
 /// # Panics
 ///
@@ -46,23 +61,26 @@ use crate::{Error, Fence, Result};
 #[pin_project(PinnedDrop)]
 pub struct GpuFuture<D> {
     state: State,
-    /// Gone once it has resolved.
+    /// `None` once the future has resolved or the payload was taken, and for refused work.
     payload: Option<D>,
+    /// The stop flags of this work and of all that it is chained to. Dropping them raises them.
     stops: Stops,
 }
 
 enum State {
     InFlight {
+        /// The end of this future's own submission.
         own: Completion,
-        /// Other work that the payload was given to.
+        /// Other work that still uses the payload, which must also end before delivery.
         other: Option<Watcher>,
     },
-    /// The engine is there until someone has seen the error.
+    /// The work was never tracked. The engine is taken out when the error is returned. If it is
+    /// still there on drop, nobody has seen the error, so it goes to the engine's handler.
     Refused(Error, Option<Arc<Engine>>),
 }
 
 impl<D> GpuFuture<D> {
-    /// The work holds the payload.
+    /// Makes the future of a submission. The payload must already be attached to that submission.
     pub(crate) fn new(own: Completion, payload: D) -> Self {
         Self {
             state: State::InFlight { own, other: None },
@@ -76,6 +94,7 @@ impl<D> GpuFuture<D> {
         self
     }
 
+    /// Makes a future that fails with `error` at its first poll.
     pub(crate) fn refused(error: Error, engine: &Arc<Engine>) -> Self {
         Self {
             state: State::Refused(error, Some(Arc::clone(engine))),
@@ -84,25 +103,32 @@ impl<D> GpuFuture<D> {
         }
     }
 
-    /// Raises the work's [stop token](crate::Submission::stop_token), and those of the work that it
-    /// is [chained](crate::Submission::chain) to. It makes no driver call.
+    /// Asks the work to stop, by raising its [stop token](crate::Submission::stop_token).
     ///
-    /// The future then resolves when the work has ended, with
-    /// [`Stopped`](crate::ErrorKind::Stopped), even if the kernel finished without noticing. Work
-    /// that has no token, or is known to have ended, is not affected.
+    /// The tokens of work that this work is [chained](crate::Submission::chain) to are raised too.
+    /// The call returns at once, and makes no driver call.
+    ///
+    /// The future still resolves only when the work has ended. It then fails with
+    /// [`Stopped`](crate::ErrorKind::Stopped), even if the kernel finished without noticing the
+    /// token. Work that has no token, or is known to have ended, is not affected.
+    ///
+    /// See [`Submission::stop_token`](crate::Submission::stop_token) for an example.
     pub fn stop(&self) {
         self.stops.0.stop();
     }
 
     /// Returns a handle with which other tasks and threads can [`stop`](Self::stop) this work.
+    ///
+    /// See [`StopHandle`] for an example.
     pub fn stop_handle(&self) -> StopHandle {
         self.stops.0.clone()
     }
 
-    /// Lets the work run to its end with no future, and returns a fence for that end.
+    /// Gives up the result but lets the work run to its end, and returns a [`Fence`] for that end.
     ///
-    /// Unlike dropping the future, this raises no [stop token](crate::Submission::stop_token). The payload
-    /// is dropped, and all that the work uses is kept until it is done.
+    /// Unlike dropping the future, this does not raise the [stop
+    /// token](crate::Submission::stop_token). The payload is dropped, and everything that the work
+    /// uses is kept until it is done.
     ///
     /// # Examples
     ///
@@ -112,6 +138,7 @@ impl<D> GpuFuture<D> {
     /// let mut x = queue.alloc_zeroed::<u8>(4).await?;
     /// let filled = queue.submit(|s| s.fill(&mut x, 1)).await?.into_fence();
     /// filled.await?;
+    /// assert_eq!(queue.download(&x).await?, [1; 4]);
     /// # Ok(()) }
     /// ```
     pub fn into_fence(mut self) -> Fence {
@@ -119,10 +146,24 @@ impl<D> GpuFuture<D> {
         self.fence()
     }
 
-    /// Returns a fence for the end of this work, whether or not it is stopped.
+    /// Returns a [`Fence`] for the end of this work, and keeps the future.
     ///
-    /// Keep the future too, as dropping it raises the work's stop token. To keep only the fence, call
+    /// The fence is reached when the work ends, whether or not it was stopped. Dropping the future
+    /// still raises the work's stop token, so to keep only the fence, call
     /// [`into_fence`](Self::into_fence).
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let work = queue.submit(|s| s.alloc_zeroed::<f32>(16)).await?;
+    /// let fence = work.fence();
+    /// assert_eq!(work.await?.len(), 16);
+    /// assert!(fence.is_done()?);
+    /// # Ok(()) }
+    /// ```
     pub fn fence(&self) -> Fence {
         Fence::new(match &self.state {
             State::InFlight { own, .. } => Ok(own.clone()),
@@ -130,19 +171,23 @@ impl<D> GpuFuture<D> {
         })
     }
 
-    /// Takes the payload of a submission at once. It still carries its marks.
+    /// Takes the payload without waiting, and without counting the work as cancelled. The payload's
+    /// marks still order later uses after this work.
     pub(crate) fn into_payload(mut self) -> D {
         self.payload.take().expect("it has not resolved")
     }
 
-    /// Orders the open submission after this, and takes the payload and the stop flags.
+    /// Makes `encoder`'s submission wait for this work, passes the stop flags to `take_over`, and
+    /// returns the payload.
     pub(crate) fn chain(
         mut self,
         encoder: &Encoder,
         take_over: impl FnOnce(&mut Stops),
     ) -> Result<D> {
         match &mut self.state {
-            State::InFlight { own, .. } => own.points().try_for_each(|it| encoder.after(it))?,
+            State::InFlight { own, .. } => {
+                own.points().try_for_each(|point| encoder.after(point))?
+            }
             State::Refused(error, unseen) => {
                 *unseen = None;
                 return Err(error.clone());
@@ -170,6 +215,8 @@ impl<D: Deliver> Future for GpuFuture<D> {
         let payload = this.payload.as_mut().expect(RESOLVED);
         let mut wait = || -> Poll<Result<()>> {
             ready!(Pin::new(&mut *own).poll(cx))?;
+            // The payload may have been given to other submissions too. Wait for them one at a
+            // time, until its marks show none.
             loop {
                 if let Some(other) = other {
                     ready!(Pin::new(other).poll(cx))?;

@@ -1,4 +1,16 @@
 //! Futures of work in flight, and the payloads that they deliver.
+//!
+//! A [`GpuFuture`] pairs the end of one submission with a *payload*, the value that the closure
+//! returned. The future does not keep anything alive for the device: the submission does, until its
+//! event has happened. That is why a future can be dropped or forgotten at any time.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `gpu_future` | The future, which waits for the work and then delivers the payload. |
+//! | `fence` | The end of some work with no payload, which can be cloned and waited for on the device. |
+//! | `deliver` | The [`Deliver`] trait of payloads, and its impls for buffers, numbers and containers. |
+//! | `download`, `owned`, `raw`, `timing` | The other kinds of payload. |
+//! | `stop` | The host's side of stop tokens. |
 
 mod deliver;
 mod download;

@@ -10,10 +10,14 @@ use crate::timeline::Access;
 use crate::track::{Kept, Tracked};
 use crate::{Error, Result};
 
-/// A value that is out of reach while work may be using it.
+/// A payload that holds any value, and keeps it out of reach while work may be using it.
 ///
-/// `.await` hands it back. If the future is dropped first, the value is dropped once, after the
-/// work, on a thread of this crate's that has the context bound. After a fault it is leaked.
+/// Return it from a closure or give it to [`Gpu::when`](crate::Gpu::when), and `.await` hands the
+/// value back. If the future is dropped first, the value is dropped after the work has ended, on a
+/// background thread that has the context current. After a fault the value is leaked, as the device
+/// may still be using it.
+///
+/// To use the value inside the closure as well, see [`Submission::own`](crate::Submission::own).
 ///
 /// # Examples
 ///
@@ -27,10 +31,11 @@ use crate::{Error, Result};
 /// # Ok(()) }
 /// ```
 pub struct Owned<T> {
+    /// Owns the boxed value, and is shared with each submission that holds it.
     pub(crate) kept: Arc<Kept>,
     /// Points into a box that `kept` owns.
     pub(crate) value: NonNull<T>,
-    /// `&mut T` can be had from it.
+    /// Makes the type invariant in `T`, as `Submission::get_mut` gives out a `&mut T`.
     invariant: PhantomData<fn(T) -> T>,
 }
 
@@ -40,7 +45,10 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T: Send + 'static> Owned<T> {
-    /// Wraps a value. A `Box` with an allocator of its own goes back to that allocator.
+    /// Wraps `value` as a payload.
+    ///
+    /// The value is dropped in the ordinary way, so a `Box` with its own allocator is freed by that
+    /// allocator. See [`Owned`] for an example.
     pub fn new(value: T) -> Self {
         let (kept, value) = Kept::new(value);
         Self {

@@ -1,4 +1,19 @@
-//! Asking work to stop, and knowing whether it was asked.
+//! Asking work to stop, and knowing afterwards whether it was asked.
+//!
+//! A submission that takes a stop token has one [`StopFlag`], which owns a word in pinned memory
+//! that its kernels poll. The flag has two states:
+//!
+//! - `Running`. Any thread may raise the flag, which sets the word to 1.
+//! - `Ended`. Once the work is done, the thread that settles the submission, or the future if it
+//!   comes first, reads the word and stores the outcome. The word's memory goes back to its pool.
+//!
+//! The host touches the word only under the flag's lock and while `Running`, so a late request can
+//! neither change the outcome nor write to memory that has been reused. If the work is given up
+//! instead, the word is set and its memory is leaked, as a kernel may still be reading it.
+//!
+//! Three types share flags. A future owns a [`Stops`], which raises them when it is dropped. A
+//! [`StopHandle`] raises them only when asked. An [`EarlyStop`] stands in for the future while an
+//! offloaded closure is still running.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,14 +29,18 @@ use crate::{Error, ErrorKind, Result, Slot};
 
 /// The host's side of one submission's stop token.
 pub(crate) struct StopFlag {
+    /// The address of the pinned words, for the device.
     address: Address,
+    /// The end of the flag's submission.
     end: Point,
     state: Mutex<State>,
 }
 
 enum State {
+    /// The work may be running. The slot holds the pinned words.
     Running(Slot<[u64; 2]>),
-    /// The slot is given back, as handles may be kept for long, and asking later changes nothing.
+    /// The work has ended with this outcome. The slot has been given back, as a `StopHandle` may
+    /// keep the flag alive for long.
     Ended(Result<()>),
 }
 
@@ -45,8 +64,10 @@ impl StopFlag {
         self.address
     }
 
+    /// Asks the work to stop, unless it is known to have ended.
     fn raise(&self) {
-        // The child of a `fork` may not have the memory.
+        // This check also covers the child of a `fork`, where all work counts as failed, and the
+        // pinned memory may not be mapped.
         if self.end.outcome().is_some() {
             return;
         }
@@ -59,7 +80,9 @@ impl StopFlag {
         }
     }
 
-    /// The work has ended.
+    /// Returns `Stopped` if the flag was raised in time, or any error that the device's side
+    /// reported in the words. The first call fixes the answer, so call it only after the work has
+    /// ended.
     fn outcome(&self) -> Result<()> {
         let mut state = self.state.lock();
         let outcome = match &*state {
@@ -81,7 +104,7 @@ impl Resource for StopFlag {
         _ = self.outcome();
     }
 
-    /// Nobody will have the work's result, as after a shutdown's deadline.
+    /// Raises the flag and leaks its memory, as the work was given up and may still be running.
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
         if let State::Running(slot) = &*self.state.lock() {
             slot.region().leak(engine, cause, access);
@@ -90,7 +113,10 @@ impl Resource for StopFlag {
     }
 }
 
-/// Lets a future stop work whose closure is still running, on another thread.
+/// Lets a future stop work whose closure is still running on another thread.
+///
+/// It holds the flags that the closure has made so far, or `None` once the future has asked for a
+/// stop.
 pub(crate) struct EarlyStop(Mutex<Option<StopHandle>>);
 
 impl EarlyStop {
@@ -98,6 +124,7 @@ impl EarlyStop {
         Arc::new(Self(Mutex::new(Some(StopHandle::default()))))
     }
 
+    /// Remembers `flag`, or raises it at once if a stop has already been asked for.
     pub(crate) fn add(&self, flag: &Arc<StopFlag>) {
         match &mut *self.0.lock() {
             Some(handle) => handle.0.push(Arc::clone(flag)),
@@ -112,15 +139,42 @@ impl EarlyStop {
     }
 }
 
-/// Asks work to stop, from anywhere. It comes from
-/// [`GpuFuture::stop_handle`](crate::GpuFuture::stop_handle).
+/// A handle that asks work to stop, from any task or thread.
 ///
-/// Cloning is cheap, and dropping it does nothing.
+/// [`GpuFuture::stop_handle`](crate::GpuFuture::stop_handle) makes one. Cloning is cheap, and
+/// dropping a handle does nothing. The default handle belongs to no work.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{ErrorKind, LaunchConfig};
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # simulator.kernel("search", |launch| Ok(if !launch.should_stop(0)? { launch.another_step() }));
+/// # let source = r#"extern "C" __global__ void search(cuda_await::StopToken token) {}"#;
+/// # let search = gpu.compile(source).await?.kernel("search")?;
+/// let work = queue.submit(|s| {
+///     // SAFETY: the kernel takes only a stop token.
+///     unsafe { s.launch(&search, LaunchConfig::new(1, 1), (s.stop_token()?,)) }
+/// });
+/// let work = work.await?;
+///
+/// let handle = work.stop_handle();
+/// tokio::spawn(async move { handle.stop() });
+/// assert_eq!(work.await.unwrap_err().kind(), ErrorKind::Stopped);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 pub struct StopHandle(Vec<Arc<StopFlag>>);
 
 impl StopHandle {
-    /// Does what [`GpuFuture::stop`](crate::GpuFuture::stop) does.
+    /// Asks the work to stop, by raising its stop token.
+    ///
+    /// This has the same effect as [`GpuFuture::stop`](crate::GpuFuture::stop). See [`StopHandle`]
+    /// for an example.
     pub fn stop(&self) {
         self.0.iter().for_each(|flag| flag.raise());
     }
@@ -141,7 +195,8 @@ impl Stops {
         self.0.0.push(flag);
     }
 
-    /// Leaves out those of work that is complete, so that a long chain does not collect them.
+    /// Moves the flags of `earlier` here. Flags of work that has ended well are dropped, so that a
+    /// long series of chained submissions does not collect them.
     pub(crate) fn take_over(&mut self, earlier: &mut Self) {
         let matters = |flag: &Arc<StopFlag>| !matches!(*flag.state.lock(), State::Ended(Ok(())));
         self.0.0.extend(earlier.0.0.drain(..).filter(matters));
@@ -152,12 +207,12 @@ impl Stops {
         self.0.0.clear();
     }
 
-    /// Has `early` stop this work too.
+    /// Adds all these flags to `early`, so that it stops their work too.
     pub(crate) fn share(&self, early: &EarlyStop) {
         self.0.0.iter().for_each(|flag| early.add(flag));
     }
 
-    /// All the work has ended.
+    /// Returns the first error among the flags' outcomes. All of their work must have ended.
     pub(super) fn outcome(&self) -> Result<()> {
         self.0.0.iter().try_for_each(|flag| flag.outcome())
     }

@@ -11,19 +11,21 @@ use crate::timeline::{Resource, Timeline};
 use crate::track::{Marks, Tracked};
 use crate::{Error, Result};
 
-/// A measurement under way, from [`Submission::time`](crate::Submission::time).
+/// A payload that delivers how long a closure's commands took on the device.
 ///
-/// Return it from the closure, and `.await` gives the time that passed on the device, from when
-/// the queue reached that call to the end of the closure's work.
+/// [`Submission::time`](crate::Submission::time) makes one, and has an example. Return it from the
+/// closure, and `.await` gives the time from when the queue reached that call to the end of the
+/// closure's work.
 ///
-/// That includes any wait in between, for other queues' work or for the device to have room. Four
-/// queues that each run a kernel of 50 ms that fills the device are told 50, 100, 150 and 200 ms.
+/// The time includes any waiting in between, for other queues' work or for free multiprocessors. If
+/// four queues each run a 50 ms kernel that fills the device, they report 50, 100, 150 and 200 ms.
 /// To learn what work costs, time it while the device is otherwise idle.
 pub struct Timing(pub(crate) Arc<Stopwatch>);
 
+/// The pair of timed events behind a [`Timing`], shared with the submission that records them.
 pub(crate) struct Stopwatch {
     timeline: Arc<Timeline>,
-    /// The events at its start and its end, each once it is recorded.
+    /// The start event and the end event. Each is set once it has been recorded.
     events: [OnceLock<Event>; 2],
     marks: Marks,
 }
@@ -31,6 +33,7 @@ pub(crate) struct Stopwatch {
 impl Stopwatch {
     pub(crate) fn start(encoder: &Encoder) -> Result<Arc<Self>> {
         encoder.refuse_in_graph("a timing")?;
+        // Count both events now, so that `stop` cannot go over the closure's limit.
         (0..2).try_for_each(|_| encoder.count(Cost::plain(0)))?;
         let stopwatch = Arc::new(Self {
             timeline: Arc::clone(encoder.timeline()),
@@ -41,7 +44,8 @@ impl Stopwatch {
         stopwatch.record(0, encoder).map(|()| stopwatch)
     }
 
-    /// Called once, by the submission that started it.
+    /// Records the end event. The submission that started the stopwatch calls this once, when its
+    /// closure has returned.
     pub(crate) fn stop(&self, encoder: &Encoder) -> Result<()> {
         encoder.join_side_streams()?;
         self.record(1, encoder)

@@ -1,8 +1,10 @@
 //! The commands that the crate puts on a stream. Each has this one form, whether it then goes
 //! alone, in a chain or into a capture.
 
-use super::FILL_BYTES;
 use super::launch::{Arguments, Extent, Function, LaunchConfig, Pitched};
+
+/// The most bytes of an element that one fill command carries.
+pub(crate) const FILL_BYTES: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Command<'a> {

@@ -12,6 +12,9 @@ use cudarc::driver::{CudaEvent, CudaStream};
 
 use super::Image;
 
+/// An address in the space that the host and the device share.
+pub(crate) type Address = u64;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Context(pub(crate) usize);
 

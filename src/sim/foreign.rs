@@ -7,7 +7,10 @@ use cudarc::driver::sys::CUstreamCaptureMode;
 
 use super::{Hold, Simulator};
 use crate::driver::sim::{Command, Device, Simulated};
-use crate::driver::{self, Bound, CaptureMode, Driver, EventKeeper, Foreign, Handle, StreamRef};
+use crate::driver::{
+    self, Bound, CaptureMode, Driver, EventCalls, EventKeeper, Foreign, GraphCalls, Handle,
+    StreamRef,
+};
 use crate::{ForeignStream, Gpu, Result, Signal};
 
 /// A stream that stands in for one of cudarc's, from [`Simulator::stream`].

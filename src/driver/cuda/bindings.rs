@@ -10,7 +10,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUDA_VERSION, CUresult, CUstream};
 
-use super::check;
+use super::status::check;
 use crate::Result;
 
 const _: () = assert!(

@@ -1,28 +1,18 @@
 //! Making a chain, and changing its nodes.
 
-use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys;
 
+use super::abi::NodeParams;
+use super::context::Cuda;
 use super::launch::KernelCall;
-use super::{Cuda, call, check};
-use crate::driver::{Capture, Chain, Command, Context, Dim, Driver, Graph, GreenContext, Node};
+use super::status::{call, check};
+use crate::driver::{
+    Capture, Chain, Command, Context, ContextCalls, Dim, Graph, GreenContext, Node,
+};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};
-
-/// A `CUDA_KERNEL_NODE_PARAMS` of CUDA 12, which older bindings lack.
-#[repr(C)]
-pub(super) struct NodeParams {
-    function: usize,
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_memory: u32,
-    arguments: *mut *mut c_void,
-    extra: usize,
-    kernel: usize,
-    context: usize,
-}
 
 impl NodeParams {
     /// It is used before `call`'s arguments go.

@@ -10,12 +10,13 @@ use super::exit::{self, Call, PendingCall};
 use super::green::Green;
 use super::kernels::Kernels;
 use super::library::{self, Optional};
+use super::module;
 use super::pinned::Pinning;
 use super::pool::Pools;
-use super::{call, module};
+use super::status::call;
 use crate::driver::{
-    Capabilities, CaptureMode, Context, Driver, Event, Function, GreenContext, OccupancyCache,
-    Stream,
+    Capabilities, CaptureMode, CodeCalls, Context, Driver, Event, EventCalls, Function,
+    GreenContext, OccupancyCache, Stream, StreamCalls,
 };
 use crate::{Error, ErrorKind, Result};
 

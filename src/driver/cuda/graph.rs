@@ -6,7 +6,8 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUgraphNodeType as NodeType};
 
 use super::library::find;
-use super::{call, check, memory_type};
+use super::pointer::memory_type;
+use super::status::{call, check};
 use crate::driver::{Address, Capture, Extent, Graph, Node, StreamRef};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};

@@ -4,8 +4,8 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUdevice, CUstream};
 
-use super::check;
 use super::library::find;
+use super::status::check;
 use crate::driver::GreenContext;
 use crate::{Error, ErrorKind, Result};
 

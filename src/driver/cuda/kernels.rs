@@ -10,10 +10,10 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::call;
 use super::launch::KernelCall;
 use super::library::Optional;
 use super::module::{assemble, find, load, prepare};
+use super::status::call;
 use crate::Result;
 use crate::driver::{
     Address, Command, Extent, FILL_BYTES, Image, LaunchConfig, Module, OccupancyCache, Operation,

@@ -6,30 +6,12 @@ use std::ptr;
 use cudarc::driver::sys;
 use smallvec::SmallVec;
 
+use super::abi::{Attribute, Extended};
 use super::library::Optional;
-use super::{Cuda, call, check, kernels};
+use super::status::{call, check};
 use crate::Result;
-use crate::driver::{Arguments, Command, Dim, Driver, LaunchConfig, Operation, Route, StreamRef};
+use crate::driver::{Arguments, Dim, LaunchConfig, StreamRef};
 use crate::error::code::NOT_SUPPORTED;
-
-/// A `CUlaunchAttribute`, whose fields are named differently across cudarc's bindings.
-#[repr(C, align(8))]
-struct Attribute {
-    id: u32,
-    padding: u32,
-    value: [u32; 16],
-}
-
-/// A `CUlaunchConfig`.
-#[repr(C)]
-pub(super) struct Extended {
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_memory: u32,
-    stream: usize,
-    attributes: *const Attribute,
-    count: u32,
-}
 
 /// Part of an argument that needs more alignment than `Params` gives, as a tensor map does.
 #[derive(Clone, Copy)]
@@ -77,7 +59,7 @@ impl KernelCall<'_> {
     /// # Safety
     ///
     /// As for `Driver::issue`.
-    unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
+    pub(super) unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
         let f = self.function as _;
         let args = self.arguments.as_mut_ptr();
         let none = ptr::null_mut();
@@ -120,45 +102,6 @@ impl KernelCall<'_> {
             .launch
             .map(|launch| unsafe { launch(&extended, f, args, none) });
         check("cuLaunchKernelEx", launch.unwrap_or(NOT_SUPPORTED))
-    }
-}
-
-/// # Safety
-///
-/// As for `Driver::issue`.
-pub(super) unsafe fn issue(cuda: &Cuda, command: Command<'_>, stream: StreamRef<'_>) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let launch = |kernel: KernelCall<'_>| unsafe { kernel.launch(&cuda.optional, stream) };
-    // SAFETY: the caller's promise.
-    let copy = |to, from, bytes| unsafe { call!(cuMemcpyAsync(to, from, bytes, stream.0 as _)) };
-    match (command.operation, cuda.kernels()) {
-        (
-            Operation::Launch {
-                function, config, ..
-            },
-            _,
-        ) => KernelCall::lend(function, &config, command.arguments, launch),
-        (
-            Operation::Copy {
-                to,
-                from,
-                route: Route::Engine | Route::Either,
-            },
-            _,
-        ) => copy(to.start, from.start, to.bytes),
-        (_, Ok(kernels)) => kernels.of(command, launch),
-        // The driver could not load our kernels, so its own calls do what they can.
-        (Operation::Copy { to, from, .. }, Err(_))
-            if cuda.is_device_memory(to.start)? || cuda.is_device_memory(from.start)? =>
-        {
-            copy(to.start, from.start, to.bytes)
-        }
-        (Operation::Fill { to }, Err(cause)) => {
-            // SAFETY: the caller's promise.
-            unsafe { kernels::memset(to, command.arguments.all_bytes(), stream) }
-                .unwrap_or(Err(cause.clone()))
-        }
-        (_, Err(cause)) => Err(cause.clone()),
     }
 }
 

@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_char, c_void};
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUjit_option, CUmodule};
 
-use super::call;
-use super::chain::NodeParams;
-use super::launch::Extended;
+use super::abi::{Extended, NodeParams};
+use super::status::call;
+use super::{bindings, log};
 use crate::{Error, ErrorKind, Result};
 
 /// Defines a function that tells whether cudarc can load a library.
@@ -51,7 +51,10 @@ pub(super) fn init() -> Result<i32> {
             version % 1000 / 10
         )));
     }
-    super::log::open(version);
+    // SAFETY: `log::Dump` is the function's signature as of `log::VERSION`.
+    if let Some(dump) = unsafe { find(c"cuLogsDumpToMemory", version.min(log::VERSION)) } {
+        log::open(dump);
+    }
     Ok(version)
 }
 
@@ -120,7 +123,7 @@ impl Optional {
 pub(super) unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
     // SAFETY: the caller vouches for `F`.
     unsafe {
-        let found = super::bindings::address(name.as_ptr(), version).ok()?;
+        let found = bindings::address(name.as_ptr(), version).ok()?;
         (!found.is_null()).then(|| std::mem::transmute_copy(&found))
     }
 }

@@ -3,9 +3,7 @@
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
-use super::library::find;
-
-const VERSION: i32 = 12_090;
+pub(super) const VERSION: i32 = 12_090;
 /// The driver keeps 100 lines of up to 256 bytes.
 const LOG_BYTES: usize = 25_600;
 
@@ -14,16 +12,12 @@ const LOG_BYTES: usize = 25_600;
 const FRESH_MILLIS: u64 = 20;
 const MINUTE_MILLIS: u64 = 60_000;
 
-type Dump = unsafe extern "C" fn(*mut u32, *mut u8, &mut usize, u32) -> u32;
+pub(super) type Dump = unsafe extern "C" fn(*mut u32, *mut u8, &mut usize, u32) -> u32;
 
 static DUMP: OnceLock<Dump> = OnceLock::new();
 
-pub(super) fn open(driver_version: i32) {
-    // SAFETY: that is the function's signature.
-    let dump = unsafe { find(c"cuLogsDumpToMemory", driver_version.min(VERSION)) };
-    if let Some(dump) = dump {
-        DUMP.get_or_init(|| dump);
-    }
+pub(super) fn open(dump: Dump) {
+    DUMP.get_or_init(|| dump);
 }
 
 /// Why `function` has just failed with `code` on this thread, if the log says.

@@ -17,7 +17,7 @@ use super::exit::{self, Call};
 use super::library::Optional;
 use super::nvrtc::NO_DEVICE_RUNTIME;
 use super::stack::with_deep_stack;
-use super::{call, check};
+use super::status::{call, check};
 use crate::driver::{Function, Image, Library, Module, OccupancyCache, UnreadyKernels};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};

@@ -5,10 +5,11 @@
 
 use cudarc::driver::sys;
 
+use super::context::Cuda;
 use super::pool::Pool;
-use super::{Cuda, call};
+use super::status::call;
 use crate::Result;
-use crate::driver::{Address, Bound, Driver, Extent};
+use crate::driver::{Address, Bound, ContextCalls, Extent, MemoryCalls, StreamCalls};
 
 const PROOF: [u8; 16] = *b"there and back\r\n";
 

@@ -15,7 +15,7 @@ use std::{mem, ptr};
 
 use cudarc::driver::sys;
 
-use super::call;
+use super::status::call;
 use crate::driver::{Address, Stalling};
 use crate::error::code::OUT_OF_MEMORY;
 use crate::{Error, Result};
@@ -245,39 +245,11 @@ fn host_alloc(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
     Ok(start as Address)
 }
 
-/// Whether `range` lies in one allocation of pinned memory, which kernels reach at the same addresses.
-pub(super) fn is_pinned(range: std::ops::Range<Address>) -> Result<bool> {
-    use sys::CUpointer_attribute as Attribute;
-    if super::memory_type(range.start)? != sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 {
-        return Ok(false);
-    }
-    let mut names = [
-        Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-        Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-        Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-    ];
-    let mut values = [0_u64; 3];
-    let mut answers = values
-        .each_mut()
-        .map(|value| std::ptr::from_mut(value).cast());
-    // SAFETY: each of the three attributes has 64 bits.
-    unsafe {
-        call!(cuPointerGetAttributes(
-            3,
-            names.as_mut_ptr(),
-            answers.as_mut_ptr(),
-            range.start
-        ))
-    }?;
-    let [on_device, start, bytes] = values;
-    Ok(on_device == range.start && range.end <= start + bytes)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::driver::cuda::{ContextSource, Cuda, PendingCall};
-    use crate::driver::{Command, Driver, Extent, Route};
+    use crate::driver::{Command, Extent, MemoryCalls, Route, StreamCalls};
 
     #[test]
     fn only_nodes_with_memory_are_tried_and_the_nearest_first() {

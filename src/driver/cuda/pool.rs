@@ -9,7 +9,7 @@ use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
-use super::call;
+use super::status::call;
 use crate::driver::{Address, PoolSize, StreamRef};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, ErrorKind, Result};

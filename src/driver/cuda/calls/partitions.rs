@@ -1,0 +1,24 @@
+//! [`PartitionCalls`] on CUDA.
+
+use crate::Result;
+use crate::driver::cuda::context::Cuda;
+use crate::driver::{GreenContext, PartitionCalls};
+
+impl PartitionCalls for Cuda {
+    fn split_sizes(&self, whole: Option<&GreenContext>) -> Result<Vec<u32>> {
+        self.green()?.split_sizes(whole)
+    }
+
+    fn split(&self, whole: Option<&GreenContext>, size: u32) -> Result<[GreenContext; 2]> {
+        self.green()?.split(whole, size)
+    }
+
+    fn destroy_green(&self, green: GreenContext) -> Result<()> {
+        self.reap_streams(None)?;
+        // Other code may use its stream at any time, so the context is then leaked.
+        match self.has_lent_stream(&green) {
+            true => Ok(()),
+            false => self.green()?.destroy(green),
+        }
+    }
+}

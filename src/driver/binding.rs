@@ -1,22 +1,30 @@
-//! Binding a thread to the context, and leaving its context and capture mode as they were.
+//! Making the driver's context current on a thread, and restoring what the thread had before.
+//!
+//! CUDA keeps a current context and a stream capture mode for each thread. The crate makes calls on
+//! its users' threads, so it sets both for the duration of its calls and then puts them back. A
+//! thread in that state is called *bound*. No guard here is `Send`, as each must be undone on the
+//! thread that made it.
 
 use std::marker::PhantomData;
 
 use super::{Context, Driver};
 use crate::Result;
 
-/// A `CUstreamCaptureMode`.
+/// A `CUstreamCaptureMode`, which says whose graph captures a thread's calls can break.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct CaptureMode(pub(crate) u32);
 
 impl CaptureMode {
+    /// The mode that every thread starts in.
     pub(crate) const GLOBAL: Self = Self(0);
+    /// The mode in which a thread may query and allocate while captures are under way.
     pub(crate) const RELAXED: Self = Self(2);
 }
 
-/// Keeps this thread in relaxed capture mode.
+/// Keeps this thread in relaxed capture mode until it is dropped.
 ///
-/// Otherwise a query or an allocation here would destroy a global-mode capture on any other thread.
+/// In any other mode, a query or an allocation could destroy a graph capture that other code is
+/// making.
 pub(crate) struct RelaxedCapture<'a> {
     driver: &'a dyn Driver,
     previous: CaptureMode,
@@ -39,7 +47,10 @@ impl Drop for RelaxedCapture<'_> {
     }
 }
 
-/// What a thread had before it was bound, for an owner that cannot borrow the driver.
+/// The context and capture mode that a thread had before it was bound.
+///
+/// This is [`Bound`] without the destructor, for an owner that cannot borrow the driver. The owner
+/// must call `restore`.
 #[derive(Clone, Copy)]
 pub(crate) struct Saved {
     context: Context,
@@ -48,6 +59,7 @@ pub(crate) struct Saved {
 }
 
 impl Saved {
+    /// Makes the driver's context current, in relaxed capture mode.
     pub(crate) fn bind(driver: &dyn Driver) -> Result<Self> {
         Ok(Self {
             context: driver.swap_context(driver.context())?,
@@ -56,6 +68,7 @@ impl Saved {
         })
     }
 
+    /// Gives the thread its earlier context and capture mode back.
     pub(crate) fn restore(self, driver: &dyn Driver) {
         driver.swap_capture_mode(self.mode);
         // This fails only if the previous context was destroyed meanwhile.

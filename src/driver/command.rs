@@ -1,37 +1,44 @@
-//! The commands that the crate puts on a stream. Each has this one form, whether it then goes
-//! alone, in a chain or into a capture.
+//! The commands that the crate puts on a stream.
+//!
+//! A command has the same form whether it is issued by itself, patched into a chain, or captured
+//! into a graph. So the code that makes commands need not know which will happen.
 
 use super::launch::{Arguments, Extent, Function, LaunchConfig, Pitched};
 
-/// The most bytes of an element that one fill command carries.
+/// The most bytes of an element that one fill kernel takes as its argument.
 pub(crate) const FILL_BYTES: usize = 1024;
 
+/// One launch, copy or fill, with its borrowed arguments.
 #[derive(Clone, Copy)]
 pub(crate) struct Command<'a> {
     pub(crate) operation: Operation,
-    /// Those of a launch. A fill has its element as the bytes.
+    /// The kernel's arguments for a launch, or the bytes of the element for a fill. Copies have
+    /// none.
     pub(crate) arguments: Arguments<'a>,
 }
 
-/// All of a command that has a fixed size.
+/// The part of a command that has a fixed size, and so can be stored and compared cheaply.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Operation {
-    /// *Stalls* if the kernel needs more stack than is reserved.
+    /// Runs a kernel. Issuing it *stalls* if the kernel needs more stack than the context has
+    /// reserved.
     Launch {
-        /// The driver gives an unloaded kernel's handle to a new one, so commands are compared by
-        /// this as well.
+        /// The kernel's [`Function::id`]. The driver reuses the handle of an unloaded kernel, so
+        /// `function` alone could make two different launches compare equal.
         id: u64,
         function: usize,
         stack_bytes: usize,
         config: LaunchConfig,
     },
-    /// By the copy engine it *blocks* if both sides are on the host.
+    /// Copies contiguous bytes. On a copy engine, issuing it *blocks* if both sides are on the
+    /// host.
     Copy {
         to: Extent,
         from: Extent,
         route: Route,
     },
-    /// `on_host` says that a side is, so that the bus sets the pace.
+    /// Copies `rows` rows of `width` bytes. `on_host` says that one side is host memory, so that
+    /// the bus limits the speed and a few blocks are enough.
     CopyRows {
         to: Pitched,
         from: Pitched,
@@ -39,24 +46,26 @@ pub(crate) enum Operation {
         rows: usize,
         on_host: bool,
     },
-    /// Copies each `Span` of a `table` in pinned memory.
+    /// Copies each `Span` of a `table` in pinned memory. `on_host` is as for `CopyRows`.
     CopySpans {
         to: Extent,
         from: Extent,
         table: Extent,
         on_host: bool,
     },
-    /// Repeats an element over `to`. That takes a place for each `FILL_BYTES` of the element, and one
-    /// more if those are several.
+    /// Repeats an element over `to`. An element of up to [`FILL_BYTES`] takes one kernel. A larger
+    /// element takes one kernel for each such part, and one more to repeat it.
     Fill { to: Extent },
 }
 
-/// What makes a copy.
+/// Which hardware makes a copy.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Route {
+    /// A copy engine, which needs no multiprocessor but ignores stream priority.
     Engine,
+    /// One of the crate's kernels.
     Kernel,
-    /// A kernel in a chain, and the engine by itself.
+    /// A kernel if the copy is part of a chain, and a copy engine if it is issued by itself.
     Either,
 }
 
@@ -89,7 +98,8 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// Whether it can be one kernel with no attributes, which is all that a chain's node holds.
+    /// Returns whether the command can be a chain's node, which holds one kernel with no launch
+    /// attributes.
     pub(crate) fn fits_in_node(&self) -> bool {
         match self.operation {
             Operation::Launch { config, .. } => !config.has_attributes(),

@@ -1,4 +1,8 @@
 //! Streams and events that belong to other code.
+//!
+//! cudarc's types, raw handles and the simulator's stand-ins all describe themselves as a
+//! [`Foreign`], which is checked against a driver before its handle is used. Users cannot name that
+//! type, which is what seals the public traits.
 
 use std::sync::Arc;
 
@@ -12,11 +16,30 @@ use crate::{Error, Result};
 /// This trait is sealed. It covers cudarc's `CudaEvent` and `CudaStream`,
 /// [`RawEvent`](crate::RawEvent), [`RawStream`](crate::RawStream), the simulator's events and
 /// streams, and references and `Arc`s of all these.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{Gpu, Owned, Result, Signal};
+///
+/// async fn finished(gpu: &Gpu, work: impl Signal) -> Result<&'static str> {
+///     gpu.when(work, Owned::new("done")).await
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// let stream = simulator.stream(&gpu)?;
+/// assert_eq!(finished(&gpu, stream.record_event()?).await?, "done");
+/// assert_eq!(finished(&gpu, &stream).await?, "done");
+/// # Ok(()) }
+/// ```
 pub trait Signal {
     #[doc(hidden)]
     fn describe(&self) -> Foreign<'_>;
 
-    /// Gives up a value that is the only handle to its event. Any other is given back.
+    /// Gives up `self` if it is the only handle to its event, so that nobody can record the event
+    /// again. Any other signal is given back as the error.
     #[doc(hidden)]
     fn into_owner(self) -> Result<EventKeeper, Self>
     where
@@ -30,10 +53,35 @@ pub trait Signal {
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct EventKeeper(pub(crate) Box<dyn Signal + Send>);
 
-/// A stream that belongs to other code: every [`Signal`] that is not an event.
+/// A CUDA stream that belongs to other code.
 ///
-/// This trait is sealed.
+/// This trait is sealed. It covers cudarc's `CudaStream` and `Arc<CudaStream>`,
+/// [`RawStream`](crate::RawStream), the simulator's [`Stream`](crate::sim::Stream), and references
+/// to these.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{ForeignStream, Queue, Result};
+///
+/// /// Waits, in the order of `queue`, for the work that is now on `stream`.
+/// async fn catch_up(queue: &Queue, stream: &impl ForeignStream) -> Result<()> {
+///     queue.run(|s| s.join(stream)).await
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// let stream = simulator.stream(&gpu)?;
+/// let (sender, receiver) = std::sync::mpsc::channel();
+/// stream.launch(move || sender.send(7).unwrap())?;
+/// catch_up(&queue, &stream).await?;
+/// assert_eq!(receiver.try_recv(), Ok(7));
+/// # Ok(()) }
+/// ```
 pub trait ForeignStream: Signal {
+    /// Returns cudarc's own shared handle, if `self` is one. The parameter only seals the method.
     #[doc(hidden)]
     fn cudarc(&self, _: &Foreign<'_>) -> Option<Arc<CudaStream>> {
         None
@@ -61,12 +109,14 @@ impl<S: ForeignStream> ForeignStream for &S {
 /// What is known of a foreign stream or event.
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Foreign<'a> {
+    /// The family of the drivers that can wait for it. See `ContextCalls::family`.
     pub(crate) family: usize,
-    /// Unknown for a raw handle.
+    /// The context that it belongs to, or `None` for a raw handle, which does not tell.
     pub(crate) context: Option<Context>,
     pub(crate) handle: Handle<'a>,
 }
 
+/// The borrowed handle of a foreign stream or event.
 #[derive(Clone, Copy)]
 pub(crate) enum Handle<'a> {
     Stream(StreamRef<'a>),
@@ -74,7 +124,8 @@ pub(crate) enum Handle<'a> {
 }
 
 impl<'a> Foreign<'a> {
-    /// The handle, if `driver` can wait for it. An event may be of any context.
+    /// Returns the handle, if `driver` can wait for it. A stream must be of the driver's context,
+    /// while an event may be of any context of its family.
     pub(crate) fn handle_for(&self, driver: &dyn Driver) -> Result<Handle<'a>> {
         driver.require_family(self.family)?;
         let elsewhere = self.context.is_some_and(|its| its != driver.context());
@@ -86,7 +137,7 @@ impl<'a> Foreign<'a> {
         Ok(self.handle)
     }
 
-    /// The stream, if it is of `driver`'s context.
+    /// Returns the handle, if it is a stream of `driver`'s context.
     pub(crate) fn stream_in(&self, driver: &dyn Driver) -> Result<StreamRef<'a>> {
         match self.handle_for(driver)? {
             Handle::Stream(stream) => Ok(stream),
@@ -96,7 +147,8 @@ impl<'a> Foreign<'a> {
 }
 
 impl dyn Driver {
-    /// Keeps a stream of this context, and returns it with its id.
+    /// Takes over a foreign stream of this context, and returns it with its id. The result keeps
+    /// `owner`, and so the stream, alive.
     pub(crate) fn adopt_stream(
         &self,
         owner: impl ForeignStream + Send + Sync + 'static,
@@ -118,7 +170,8 @@ impl dyn Driver {
         if adopted.cudarc.is_none() {
             let context = self.real().ok().map(|real| real.cudarc());
             // SAFETY: `Stream::release` keeps the owner for as long as this view lives.
-            adopted.cudarc = context.map(|it| unsafe { it.wrap_borrowed_stream(raw as _) });
+            adopted.cudarc =
+                context.map(|context| unsafe { context.wrap_borrowed_stream(raw as _) });
             adopted.owner = Some(Box::new(owner));
         }
         Ok((adopted, id))

@@ -1,4 +1,7 @@
-//! The host's side of the layout in `include/cuda_await.cuh`.
+//! The host's side of the memory layout in `include/cuda_await.cuh`.
+//!
+//! Stop tokens and channels let the host and a running kernel talk through memory. The structs here
+//! must match those of the header field for field. docs/device-format.md describes the protocol.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -6,34 +9,40 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::Address;
 use crate::{Error, Result};
 
-/// The version of the layout.
+/// The version of the layout. A kernel compares it with its own, and reports a mismatch.
 pub(crate) const FORMAT: u32 = 1;
 
 /// The pinned words through which the host and a running kernel signal each other.
 #[repr(C)]
 pub(crate) struct HostWords {
-    /// Zero, until a kernel finds that it was built for something else than it was given.
+    /// Zero, until a kernel finds that its layout or item size is not the host's. It then stores
+    /// its own format here, after `kernel_item_size`.
     kernel_format: AtomicU32,
+    /// The item size of the kernel that reported a mismatch.
     kernel_item_size: AtomicU32,
+    /// Written by the host. For a stop token it is non-zero once the token is raised. For a channel
+    /// it counts the items received, and has the bit [`RECEIVER_GONE`].
     pub(crate) word: AtomicU64,
 }
 
 impl HostWords {
+    /// Borrows the words at `address`.
+    ///
     /// # Safety
     ///
-    /// The address is that of such words, which are allocated for the lifetime.
+    /// `address` must point to a `HostWords` that stays allocated for `'a`.
     pub(crate) unsafe fn at<'a>(address: Address) -> &'a Self {
         // SAFETY: the caller's promise.
         unsafe { &*(address as *const Self) }
     }
 
-    /// Does what a kernel does that has items of this size.
+    /// Reports a wrong item size, as a kernel would. The simulator's twins use this.
     pub(crate) fn report_mismatch(&self, item_size: usize) {
         self.kernel_item_size.store(item_size as u32, Relaxed);
         self.kernel_format.store(FORMAT, Release);
     }
 
-    /// Fails if a kernel has reported a mismatch. `item_size` is ours.
+    /// Fails if a kernel has reported a mismatch. `item_size` is the host's, for the message.
     pub(crate) fn check(&self, item_size: u32) -> Result<()> {
         let message = match self.kernel_format.load(Acquire) {
             0 => return Ok(()),
@@ -50,10 +59,11 @@ impl HostWords {
     }
 }
 
-/// A stop token's state on the device: the address of its `HostWords`, and a mirror that is zeroed.
+/// A stop token's state in device memory: the address of its [`HostWords`], and then the device's
+/// copy of the host's word, which starts zeroed.
 pub(crate) type StopState = [u64; 4];
 
-/// The kernel's `StopToken`.
+/// The argument that a kernel receives as a `cuda_await::StopToken`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct StopArg {
@@ -62,18 +72,22 @@ pub(crate) struct StopArg {
     pub(crate) checked: u32,
 }
 
-/// A channel's state on the device, which starts zeroed: a mirror, reservations, and tickets.
+/// A channel's state in device memory, which starts zeroed: the device's copy of the host's word,
+/// and the counts of reservations and of tickets. A ticket is an item's number in the stream.
 pub(crate) type SenderState = [u64; 5];
 
-/// The kernel's `Sender`.
+/// The argument that a kernel receives as a `cuda_await::Sender`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct SenderArg {
+    /// The channel's [`HostWords`].
     pub(crate) host: Address,
     pub(crate) format: u32,
     pub(crate) item_size: u32,
     pub(crate) state: Address,
+    /// The ring's `capacity` cells.
     pub(crate) items: Address,
+    /// A 32-bit word for each cell, which says on which lap of the ring the cell was last filled.
     pub(crate) laps: Address,
     pub(crate) capacity: u64,
 }
@@ -82,7 +96,8 @@ pub(crate) struct SenderArg {
 pub(crate) const RECEIVER_GONE: u64 = 1 << 63;
 
 impl SenderArg {
-    /// Where the item with this ticket goes, the word that says so, and the value that it then has.
+    /// Locates the item with this ticket. Returns the address of its cell, the cell's lap word, and
+    /// the value that the word has once the item is there.
     pub(crate) fn cell(&self, ticket: u64) -> (Address, *const AtomicU32, u32) {
         let lap = ticket / self.capacity;
         let index = ticket % self.capacity;

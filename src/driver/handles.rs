@@ -1,9 +1,10 @@
-//! The driver's objects.
+//! Handles to the driver's objects.
 //!
-//! Each is owned by one value, which the driver's `destroy` call consumes, or borrowed for a
-//! lifetime. So every handle that a call is given is live. None has a destructor, because
-//! destroying needs the context bound and may wait for the driver's lock: owners send them to one
-//! of our threads.
+//! Each object is owned by one value, which the driver's `destroy` call consumes, or is borrowed
+//! for a lifetime. So every handle that a call is given is live.
+//!
+//! No handle destroys its object when it is dropped. Destroying needs a bound context and may wait
+//! for the driver's lock, so owners send their handles to one of the crate's threads.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -15,12 +16,13 @@ use super::Image;
 /// An address in the space that the host and the device share.
 pub(crate) type Address = u64;
 
+/// A `CUcontext`, or a simulated context. Zero stands for no context.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Context(pub(crate) usize);
 
 /// Code that the driver has compiled, and that is in no context yet.
 pub(crate) struct Library {
-    /// Zero while the driver has not been given the image.
+    /// The `CUlibrary`, or zero while the driver has not been given the image.
     pub(super) raw: usize,
     pub(super) image: Image,
     /// Where the driver's compiler writes its errors, for as long as the library lives.
@@ -44,27 +46,28 @@ pub(crate) struct Module {
 }
 
 impl Module {
-    /// Frees the image, which the driver has copied.
+    /// Wraps a loaded module, and frees the library's image, which the driver has copied.
     pub(super) fn new(raw: usize, mut library: Library) -> Self {
         library.image.0 = Vec::new();
         Self { raw, library }
     }
 }
 
-/// Some of the device's multiprocessors. Its streams run their kernels only there.
+/// A share of the device's multiprocessors. Streams that are made in it run their kernels only
+/// there.
 pub(crate) struct GreenContext {
     pub(super) raw: usize,
     pub(crate) multiprocessors: u32,
 }
 
-/// The commands that a stream capture collected.
+/// The commands that a stream capture collected: a `CUgraph`.
 pub(crate) struct Capture(pub(super) usize);
 
-/// One command of a capture. It lives as long as that does.
+/// One command of a capture. The handle is valid for as long as the capture is.
 #[derive(Clone, Copy)]
 pub(crate) struct Node(pub(super) usize);
 
-/// A capture in the form that can be launched.
+/// A capture in the form that can be launched: a `CUgraphExec`.
 pub(crate) struct Graph {
     pub(super) raw: usize,
     pub(crate) nodes: usize,
@@ -74,30 +77,30 @@ pub(crate) struct Graph {
 
 /// A graph of kernels in a straight line, any of which can be changed between launches.
 pub(crate) struct Chain {
-    /// Its nodes live as long as this does.
+    /// Kept because `nodes` are valid only for as long as their capture is.
     pub(super) capture: Capture,
     pub(super) graph: Graph,
     pub(super) nodes: Vec<Node>,
-    /// The green context that its kernels run in, as a context, or zero.
+    /// The `CUcontext` of the green context that the kernels run in, or zero for the whole device.
     pub(super) context: usize,
 }
 
+/// A `CUevent`, and whatever keeps it alive.
 pub(crate) struct Event(pub(super) usize, pub(super) EventOwner);
 
+/// Who destroys an event, and who may record it.
 pub(super) enum EventOwner {
+    /// The crate created the event, and destroys it.
     Ours,
-    /// cudarc's, which is about to record it.
-    Recorder {
-        _event: Arc<CudaEvent>,
-    },
-    /// A value that a user has given up, so nobody records the event again.
-    Given {
-        _value: Arc<dyn Send + Sync>,
-    },
+    /// cudarc owns the event, and is about to record it.
+    Recorder { _event: Arc<CudaEvent> },
+    /// A user has handed over the only handle to the event, so nobody records it again.
+    Given { _value: Arc<dyn Send + Sync> },
 }
 
 impl Event {
-    /// A new, timed event that cudarc is about to record. Until then it counts as pending.
+    /// Wraps a new, timed event that cudarc is about to record. Until then, a query says that it is
+    /// pending.
     pub(crate) fn awaiting_record(event: Arc<CudaEvent>) -> Self {
         Self(
             event.cu_event() as usize,
@@ -105,14 +108,16 @@ impl Event {
         )
     }
 
+    /// Wraps an event that `value` owns.
+    ///
     /// # Safety
     ///
-    /// The event is live for as long as `value` is.
+    /// The event must be live for as long as `value` is.
     pub(crate) unsafe fn given(raw: usize, value: Arc<dyn Send + Sync>) -> Self {
         Self(raw, EventOwner::Given { _value: value })
     }
 
-    /// Whether we created it, and so may record it again.
+    /// Returns whether the crate created the event, and so may record it again.
     pub(crate) fn is_ours(&self) -> bool {
         matches!(self.1, EventOwner::Ours)
     }
@@ -122,6 +127,7 @@ impl Event {
     }
 }
 
+/// An event that someone else keeps alive for `'a`.
 #[derive(Clone, Copy)]
 pub(crate) struct EventRef<'a>(pub(super) usize, PhantomData<&'a ()>);
 
@@ -141,10 +147,11 @@ impl EventRef<'_> {
 /// A stream that we created or adopted.
 pub(crate) struct Stream {
     pub(super) raw: usize,
-    /// cudarc's view of it, unless it is simulated.
+    /// cudarc's view of the stream. A simulated stream has none.
     pub(crate) cudarc: Option<Arc<CudaStream>>,
+    /// Whether other code created the stream, in which case the crate must not destroy it.
     pub(crate) adopted: bool,
-    /// The green context that we made it in.
+    /// The green context that the crate made the stream in, if any.
     pub(super) green: Option<usize>,
     /// What keeps an adopted stream alive, unless cudarc's view does.
     pub(super) owner: Option<Box<dyn Send + Sync>>,
@@ -161,7 +168,7 @@ impl Stream {
         }
     }
 
-    /// Stands for no stream in particular. Nothing is enqueued on it.
+    /// Returns a placeholder for an owner that never enqueues anything.
     pub(crate) fn none() -> Self {
         Self {
             adopted: true,
@@ -173,15 +180,17 @@ impl Stream {
         StreamRef(self.raw, PhantomData)
     }
 
-    /// Whether other code still has cudarc's view of it.
+    /// Returns whether other code still holds a clone of cudarc's view of the stream.
     pub(crate) fn is_lent(&self) -> bool {
         self.cudarc
             .as_ref()
             .is_some_and(|view| Arc::strong_count(view) > 1)
     }
 
-    /// Drops an adopted stream. Returns `false` if its owner had to be leaked instead, because
-    /// someone has a clone of our view, which would dangle.
+    /// Lets go of an adopted stream.
+    ///
+    /// If other code has a clone of the view that the crate made, dropping the owner would leave
+    /// that clone dangling. The owner is then leaked, and this returns `false`.
     pub(crate) fn release(self) -> bool {
         let cloned = |view| Arc::into_inner(view).is_none();
         let leak = self.cudarc.is_some_and(cloned) && self.owner.is_some();
@@ -192,10 +201,12 @@ impl Stream {
     }
 }
 
+/// A stream that someone else keeps alive for `'a`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct StreamRef<'a>(pub(super) usize, PhantomData<&'a ()>);
 
 impl StreamRef<'_> {
+    /// `CU_STREAM_PER_THREAD`. The handles below it are the null stream and `CU_STREAM_LEGACY`.
     const PER_THREAD: usize = 2;
 
     /// # Safety
@@ -209,12 +220,14 @@ impl StreamRef<'_> {
         self.0
     }
 
-    /// Whether it names another stream on each thread.
+    /// Returns whether this is the per-thread handle, which names a different stream on each
+    /// thread.
     pub(crate) fn is_per_thread(self) -> bool {
         self.0 == Self::PER_THREAD
     }
 
-    /// Whether it names another stream in each context.
+    /// Returns whether this is one of the default handles, which name a different stream in each
+    /// context.
     pub(crate) fn is_default(self) -> bool {
         self.0 <= Self::PER_THREAD
     }

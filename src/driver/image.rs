@@ -18,6 +18,8 @@ const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 pub(crate) struct Image(pub(super) Vec<u8>);
 
 impl Image {
+    /// Checks that a cubin or a fatbin is whole. Anything else is taken for PTX, and is given the
+    /// NUL that the driver looks for.
     pub(crate) fn check(bytes: Vec<u8>) -> Result<Self> {
         let (format, is_whole) = if bytes.starts_with(ELF_MAGIC) {
             ("cubin", is_whole_cubin(&bytes))
@@ -40,7 +42,8 @@ impl Image {
     }
 }
 
-/// Source text without the marks that editors and other tools leave in it.
+/// Decodes source text, and removes what editors and other tools leave in it: a byte order mark,
+/// CRLF line endings and trailing NULs. `language` names the text in errors.
 pub(crate) fn source_text(bytes: &[u8], language: &str) -> Result<CString> {
     let refuse = |why: &str| Error::new(ErrorKind::Compile, format!("the {language} {why}"));
     let (decoded, _, _) = encoding_rs::UTF_8.decode(bytes);
@@ -56,7 +59,8 @@ pub(crate) fn source_text(bytes: &[u8], language: &str) -> Result<CString> {
     })
 }
 
-/// A fatbin's header ends with its own size and that of the rest.
+/// Returns whether a fatbin is as long as its header says. The header has its own size at byte 6,
+/// and the size of the rest at byte 8.
 fn is_whole_fatbin(image: &[u8]) -> bool {
     let (Some(header), Some(rest)) = (image.get(6..8), image.get(8..16)) else {
         return false;
@@ -66,7 +70,7 @@ fn is_whole_fatbin(image: &[u8]) -> bool {
     rest.saturating_add(header.into()) <= image.len() as u64
 }
 
-/// Whether it holds all of its header tables, and of the sections that have contents.
+/// Returns whether a cubin holds all of its header tables, and all sections that have contents.
 fn is_whole_cubin(image: &[u8]) -> bool {
     let Ok(file) = ElfBytes::<LittleEndian>::minimal_parse(image) else {
         return false;
@@ -92,15 +96,17 @@ pub(crate) struct Program {
     pub(crate) kernels: Vec<String>,
 }
 
+/// The result of compiling a [`Program`].
 pub(crate) struct Compiled {
     pub(crate) image: Vec<u8>,
-    /// What the image calls each of the program's `kernels`.
+    /// The symbol in the image for each of the program's `kernels`, in the same order.
     pub(crate) symbols: Vec<String>,
-    /// The likely cause if the driver refuses the image, where the compiler is too new for it.
+    /// Set if the compiler is newer than the driver. It is the likely cause if the driver then
+    /// refuses the image.
     pub(crate) mismatch: Option<String>,
 }
 
-/// A C++ name with only the spaces that it needs, so that its spellings compare equal.
+/// Removes the spaces that a C++ name does not need, so that its spellings compare equal.
 pub(crate) fn canonical_name(name: &str) -> String {
     let is_word = |character: char| character.is_alphanumeric() || character == '_';
     name.split_whitespace().fold(String::new(), |all, next| {
@@ -109,7 +115,8 @@ pub(crate) fn canonical_name(name: &str) -> String {
     })
 }
 
-/// How the symbol of a C++ function such as `math::scale` starts. Its parameters' types follow.
+/// Returns how the symbol of a C++ function such as `math::scale` starts. In the whole symbol, the
+/// types of the parameters follow.
 pub(crate) fn mangled_prefix(name: &str) -> String {
     let parts = name.split("::").filter(|part| !part.is_empty());
     let parts: Vec<_> = parts.map(|part| format!("{}{part}", part.len())).collect();

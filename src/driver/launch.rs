@@ -8,7 +8,17 @@ use smallvec::SmallVec;
 
 use super::Address;
 
-/// The size of a grid or a block. Converts from `x`, `(x, y)` and `(x, y, z)`.
+/// The size of a grid, a block or a cluster, in three dimensions.
+///
+/// It converts from `x`, `(x, y)` and `(x, y, z)`. A dimension that is left out is 1.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::Dim;
+///
+/// assert_eq!(Dim::from((16, 8)), Dim { x: 16, y: 8, z: 1 });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dim {
     /// The first dimension.
@@ -20,6 +30,7 @@ pub struct Dim {
 }
 
 impl Dim {
+    /// Returns the product of the dimensions, saturating at `u64::MAX`.
     pub(crate) fn count(self) -> u64 {
         (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
     }
@@ -43,7 +54,10 @@ impl From<(u32, u32, u32)> for Dim {
     }
 }
 
-/// The shape of a kernel launch.
+/// The shape of a kernel launch: its grid, its blocks, and how they are scheduled.
+///
+/// Making a shape checks nothing. [`Submission::launch`](crate::Submission::launch) checks it
+/// against the kernel and the device. cudarc's `LaunchConfig` converts to this type.
 ///
 /// # Examples
 ///
@@ -68,12 +82,21 @@ pub struct LaunchConfig {
     pub cluster: Option<Dim>,
     /// Whether all blocks run at once.
     pub cooperative: bool,
-    /// Whether the kernel may start before the one before it has ended.
+    /// Whether the kernel may start before the previous kernel on its queue has ended.
     pub programmatic: bool,
 }
 
 impl LaunchConfig {
-    /// A grid of blocks, with no dynamic shared memory.
+    /// Makes a shape of `grid` blocks with `block` threads each, and no dynamic shared memory.
+    ///
+    /// This is CUDA's `<<<grid, block>>>`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let config = cuda_await::LaunchConfig::new((8, 4), 128);
+    /// assert_eq!((config.grid.x, config.grid.y, config.block.x), (8, 4, 128));
+    /// ```
     pub fn new(grid: impl Into<Dim>, block: impl Into<Dim>) -> Self {
         Self {
             grid: grid.into(),
@@ -85,12 +108,32 @@ impl LaunchConfig {
         }
     }
 
-    /// At least one thread for each of `count` elements, in one or more blocks of 256.
+    /// Makes a shape with at least one thread for each of `count` elements, in blocks of 256.
+    ///
+    /// The last block may have threads to spare, and a `count` of zero still gives one block. So
+    /// the kernel must compare its index with `count`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let config = cuda_await::LaunchConfig::for_elements(1000);
+    /// assert_eq!((config.grid.x, config.block.x), (4, 256));
+    /// ```
     pub fn for_elements(count: usize) -> Self {
         Self::new(blocks_for(count, 256), 256)
     }
 
-    /// At least one thread for each cell of `width` by `height`, in blocks of 16 by 16.
+    /// Makes a shape with at least one thread for each cell of `width` by `height`, in blocks of 16
+    /// by 16.
+    ///
+    /// Blocks at the edges may have threads to spare, so the kernel must check both of its indices.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let config = cuda_await::LaunchConfig::for_elements_2d(1920, 1080);
+    /// assert_eq!((config.grid.x, config.grid.y), (120, 68));
+    /// ```
     pub fn for_elements_2d(width: usize, height: usize) -> Self {
         Self::new((blocks_for(width, 16), blocks_for(height, 16)), (16, 16))
     }
@@ -100,12 +143,20 @@ impl LaunchConfig {
         self.grid.count()
     }
 
-    /// Whether it needs more than the driver's plain launch.
+    /// Returns whether the launch needs `cuLaunchKernelEx`, as the plain call has no attributes.
     pub(crate) fn has_attributes(&self) -> bool {
         self.cluster.is_some() || self.cooperative || self.programmatic
     }
 
     /// Gives each block `bytes` of dynamic shared memory, up to all that the device has.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// // One `f32` for each thread of a block.
+    /// let config = cuda_await::LaunchConfig::new(32, 256).with_shared_memory(256 * 4);
+    /// assert_eq!(config.shared_memory, 1024);
+    /// ```
     #[must_use]
     pub fn with_shared_memory(mut self, bytes: u32) -> Self {
         self.shared_memory = bytes;
@@ -116,15 +167,38 @@ impl LaunchConfig {
     ///
     /// A cluster must divide the grid, and needs compute capability 9.0. It has at most 8 blocks,
     /// or 16 on a device that allows that, such as an H100.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let config = cuda_await::LaunchConfig::new(32, 256).with_cluster(4);
+    /// assert_eq!(config.cluster, Some(4.into()));
+    /// ```
     #[must_use]
     pub fn with_cluster(mut self, blocks: impl Into<Dim>) -> Self {
         self.cluster = Some(blocks.into());
         self
     }
 
-    /// Runs all blocks at once, so that the grid can synchronize.
+    /// Makes this a cooperative launch, which runs all blocks at once so that the whole grid can
+    /// synchronize.
     ///
-    /// There may be at most [`Kernel::resident_blocks`](crate::Kernel::resident_blocks).
+    /// The grid may have at most [`Kernel::resident_blocks`](crate::Kernel::resident_blocks)
+    /// blocks.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use cuda_await::LaunchConfig;
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let kernel = gpu.compile("__global__ void relax();").await?.kernel("relax")?;
+    /// let blocks = kernel.resident_blocks(LaunchConfig::new(1, 256))?;
+    /// let config = LaunchConfig::new(blocks, 256).cooperative();
+    /// assert!(config.cooperative);
+    /// # Ok(()) }
+    /// ```
     #[must_use]
     pub fn cooperative(mut self) -> Self {
         self.cooperative = true;
@@ -136,6 +210,13 @@ impl LaunchConfig {
     ///
     /// The kernel must call `cudaGridDependencySynchronize` before it touches any memory that
     /// earlier work on its queue uses, new buffers included.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let config = cuda_await::LaunchConfig::for_elements(4096).programmatic();
+    /// assert!(config.programmatic);
+    /// ```
     #[must_use]
     pub fn programmatic(mut self) -> Self {
         self.programmatic = true;
@@ -143,21 +224,22 @@ impl LaunchConfig {
     }
 }
 
-/// A grid too large for `u32` stays too large, and the launch refuses it.
+/// Returns how many blocks of `threads` cover `count` elements, and at least one. A count beyond
+/// `u32` saturates, so that the launch is refused instead of running a smaller grid.
 fn blocks_for(count: usize, threads: usize) -> u32 {
     u32::try_from(count.div_ceil(threads).max(1)).unwrap_or(u32::MAX)
 }
 
-/// What the device has, and can do.
+/// The device's size and features.
 #[derive(Clone, Copy)]
 pub(crate) struct Capabilities {
-    /// Such as 90, for compute capability 9.0.
+    /// The compute capability, such as 90 for 9.0.
     pub(crate) version: u32,
     pub(crate) multiprocessors: u32,
     pub(crate) cooperative: bool,
-    /// In bytes.
+    /// The size of device memory, in bytes.
     pub(crate) memory: usize,
-    /// Its memory is the host's, of which the system can free more on demand.
+    /// Whether the device uses the host's memory, of which the system can free more on demand.
     pub(crate) shares_memory: bool,
 }
 
@@ -165,11 +247,11 @@ pub(crate) struct Capabilities {
 #[derive(Clone)]
 pub(crate) struct Function {
     pub(crate) raw: usize,
-    /// No other kernel ever has it.
+    /// A number that no other kernel ever has, whereas the driver reuses `raw` after an unload.
     pub(crate) id: u64,
-    /// Its code sets a cluster size, which a graph's node would not take over from it.
+    /// Whether the kernel's code sets a cluster size. A graph's node would not take that size over.
     pub(crate) has_cluster: bool,
-    /// The stack that each of its threads needs.
+    /// The bytes of stack that each of the kernel's threads needs.
     pub(crate) stack_bytes: usize,
     /// The size of each parameter, where the driver can tell.
     pub(crate) param_sizes: Option<Vec<usize>>,
@@ -204,13 +286,14 @@ impl TypeTag {
     }
 }
 
-/// Memory that a command reads, or reads and writes.
+/// A range of memory that a command uses, and how it uses it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Extent {
     pub(crate) start: Address,
     pub(crate) bytes: usize,
+    /// Whether the command may write the memory, and not only read it.
     pub(crate) write: bool,
-    /// The user vouches that it races with nothing, though no event says so.
+    /// The memory is meant to be used concurrently, so the simulator does not check it for races.
     pub(crate) unordered: bool,
 }
 
@@ -246,16 +329,20 @@ pub(crate) struct Span {
     pub(crate) bytes: u64,
 }
 
+/// Describes one argument in a [`Params`].
 #[derive(Clone, Copy)]
 pub(crate) struct Param {
+    /// Where the argument starts, in units of 8 bytes.
     first_word: usize,
     pub(crate) size: usize,
     /// The type of the value, or of the elements if it points to memory.
     pub(crate) tag: TypeTag,
+    /// The memory that the argument points to, or `None` if it is a plain value.
     pub(crate) memory: Option<Extent>,
 }
 
-/// A copy of a launch's arguments.
+/// An owned copy of a launch's arguments, each of which starts on a multiple of 8 bytes. A typical
+/// launch fits without allocating.
 #[derive(Clone)]
 pub(crate) struct Params {
     words: SmallVec<[u64; 24]>,
@@ -263,7 +350,7 @@ pub(crate) struct Params {
 }
 
 impl Params {
-    /// Inlined, so that it is built in place: it is large.
+    /// Makes an empty list. It is inlined so that this large value is built in place.
     #[inline]
     pub(crate) fn new() -> Self {
         Self {
@@ -272,7 +359,8 @@ impl Params {
         }
     }
 
-    /// Inlined, as the size is nearly always a constant of up to one word.
+    /// Adds an argument. It is inlined because the size is nearly always a constant of up to one
+    /// word, which leaves only the first branch.
     #[inline(always)]
     pub(crate) fn push(&mut self, bytes: &[u8], tag: TypeTag, memory: Option<Extent>) {
         // Padded as the driver will, so that `size` is at least what the driver takes.
@@ -294,7 +382,7 @@ impl Params {
         });
     }
 
-    /// Adds a struct of ours, which points to `memory`.
+    /// Adds one of the crate's own structs, such as a stop token, which points to `memory`.
     pub(crate) fn push_pointing<T: bytemuck::Pod>(&mut self, value: &T, memory: Extent) {
         self.push(bytemuck::bytes_of(value), TypeTag::of::<T>(), Some(memory));
     }
@@ -333,7 +421,7 @@ impl From<Arguments<'_>> for Params {
     }
 }
 
-/// A launch's arguments, wherever they are kept.
+/// A borrowed view of a launch's arguments, or of a fill's element.
 #[derive(Clone, Copy)]
 pub(crate) struct Arguments<'a> {
     bytes: &'a [u8],
@@ -341,7 +429,8 @@ pub(crate) struct Arguments<'a> {
 }
 
 impl<'a> Arguments<'a> {
-    /// If there is a `list`, both come from one `Params`, and the bytes are aligned as they are there.
+    /// Unless `list` is empty, both slices must come from one [`Params`], and `bytes` must be
+    /// aligned as it is there.
     pub(crate) fn new(bytes: &'a [u8], list: &'a [Param]) -> Self {
         Self { bytes, list }
     }

@@ -1,6 +1,21 @@
-//! The boundary to the device: one thin trait, on CUDA and on a simulated device.
+//! The boundary between the crate and the device.
 //!
-//! All policy and checking sits above it, so tests on the simulator run the code that ships.
+//! The rest of the crate reaches the device through a `dyn` [`Driver`], which stands for one CUDA
+//! context. The trait is thin: most of its methods are one driver call each. Scheduling, ordering
+//! and checking all sit above it, so a test on the simulator runs the same code as a program on a
+//! GPU.
+//!
+//! | Module | What it has |
+//! |---|---|
+//! | [`calls`] | The trait, in groups of calls, and the rules for making them. Start here. |
+//! | [`cuda`] | The implementation on NVIDIA's driver. |
+//! | [`sim`] | The implementation on a simulated device. |
+//! | [`binding`] | Guards that make the context current on a thread. |
+//! | [`handles`], [`foreign`] | Streams, events and other objects: the crate's own, and other code's. |
+//! | [`command`], [`launch`] | What goes on a stream: launches with their arguments, copies and fills. |
+//! | [`image`], [`variables`], [`occupancy`] | What is known of code before and after it is loaded. |
+//! | [`mod@format`] | The memory layout that the host shares with running kernels. |
+//! | `nccl` | One rank of a communicator, which both implementations also provide. |
 
 mod binding;
 mod calls;

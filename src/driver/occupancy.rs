@@ -15,7 +15,8 @@ const WARP: u32 = 32;
 pub(crate) struct OccupancyCache(HashMap<[u32; 4], Arc<Occupancy>>);
 
 impl OccupancyCache {
-    /// `ask` is as for `Occupancy::measure`.
+    /// Returns the tables for a kernel with these limits, and measures them if they are new. `ask`
+    /// is as for [`Occupancy::measure`].
     pub(super) fn get(
         &mut self,
         registers: u32,
@@ -23,13 +24,15 @@ impl OccupancyCache {
         max_bytes: u32,
         ask: impl Fn(u32, u32) -> u32,
     ) -> Arc<Occupancy> {
-        // The blocks of one thread show the limits that no attribute does, as that of barriers.
+        // The answer for blocks of one thread is part of the key, because it reveals limits that no
+        // attribute reports, such as the number of barriers.
         let tables = self.0.entry([registers, max_threads, max_bytes, ask(1, 0)]);
         let measure = || Arc::new(Occupancy::measure(max_threads, max_bytes, ask));
         Arc::clone(tables.or_insert_with(measure))
     }
 }
 
+/// One kernel's answers for every block size and amount of shared memory.
 pub(crate) struct Occupancy {
     /// The blocks that fit with 1, 2, ... warps each, and no dynamic shared memory.
     blocks_by_warps: Vec<u32>,
@@ -38,12 +41,14 @@ pub(crate) struct Occupancy {
 }
 
 impl Occupancy {
-    /// `ask` gives the blocks that fit with so many threads and bytes of dynamic shared memory.
+    /// Builds the tables. `ask(threads, bytes)` returns how many blocks fit with that many threads
+    /// and bytes of dynamic shared memory each.
     fn measure(max_threads: u32, max_bytes: u32, ask: impl Fn(u32, u32) -> u32) -> Self {
         let threads = |warps: u32| (warps * WARP).min(max_threads);
         let all_warps = 1..=max_threads.div_ceil(WARP);
         let blocks_by_warps: Vec<_> = all_warps.map(|warps| ask(threads(warps), 0)).collect();
-        // With the size of which most blocks fit, only shared memory limits them.
+        // Take the block size of which most blocks fit, so that only shared memory limits the count
+        // below. Then search for each count's most bytes by bisection.
         let sizes = blocks_by_warps.iter().copied().zip(1..);
         let (most_blocks, warps) = sizes.max().unwrap_or_default();
         let mut too_many = max_bytes + 1;
@@ -65,7 +70,8 @@ impl Occupancy {
         }
     }
 
-    /// `threads` is from 1 to the kernel's limit.
+    /// Returns how many blocks of this shape fit on one multiprocessor. `threads` must be from 1 to
+    /// the kernel's limit.
     pub(crate) fn blocks(&self, threads: u32, bytes: u32) -> u32 {
         let by_bytes = self.bytes_by_blocks.partition_point(|&most| bytes <= most);
         self.blocks_by_warps[threads.div_ceil(WARP) as usize - 1].min(by_bytes as u32)

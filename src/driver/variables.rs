@@ -30,6 +30,7 @@ impl DeclaredVariables {
         all
     }
 
+    /// Reads the `.global` and `.const` declarations, a line at a time.
     fn of_ptx(text: &str) -> Self {
         let mut all = Self::default();
         for line in text.lines() {
@@ -48,15 +49,19 @@ impl DeclaredVariables {
         all
     }
 
+    /// Sorts the object symbols by their section. Returns `None` if the tables cannot be read.
     fn of_cubin(image: &[u8]) -> Option<Self> {
         let file = ElfBytes::<LittleEndian>::minimal_parse(image).ok()?;
         let (symbols, names) = file.symbol_table().ok()??;
         let (sections, section_names) = file.section_headers_with_strtab().ok()?;
         let (sections, section_names) = sections.zip(section_names)?;
         let mut all = Self::default();
-        for symbol in symbols.iter().filter(|it| it.st_symtype() == STT_OBJECT) {
+        for symbol in symbols
+            .iter()
+            .filter(|symbol| symbol.st_symtype() == STT_OBJECT)
+        {
             let section = sections.get(symbol.st_shndx.into());
-            let list = match section.and_then(|it| section_names.get(it.sh_name as usize)) {
+            let list = match section.and_then(|header| section_names.get(header.sh_name as usize)) {
                 Ok(".nv.global") => &mut all.mutable,
                 Ok(".nv.constant3") => &mut all.constant,
                 _ => continue,

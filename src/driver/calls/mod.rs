@@ -1,4 +1,32 @@
-//! x
+//! The [`Driver`] trait, and the rules for calling it.
+//!
+//! The calls are grouped by job, with one trait and one file for each group. `cuda/calls/` and
+//! `sim/calls/` implement them in files of the same names. All groups are supertraits of `Driver`,
+//! so a `dyn Driver` has every method with no further import. Only code that holds a concrete
+//! driver must import the group that it calls.
+//!
+//! # Binding
+//!
+//! A thread makes its calls under a [`Bound`] guard, which makes the context current. `query` and
+//! `probe` need no current context, so a [`RelaxedCapture`](super::RelaxedCapture) is enough for
+//! them.
+//!
+//! # Calls that block or stall
+//!
+//! An executor's worker must never wait for the device, so each call that may wait is marked:
+//!
+//! - A call marked *blocks* may wait for the device, or take milliseconds. It is made only on the
+//!   crate's own threads, inside [`ContextCalls::background`].
+//! - A call marked *stalls* also holds the driver's lock while it waits, which stops every thread
+//!   that launches. It is made in an exclusive section: a time in which the crate admits no new
+//!   work, so that tasks wait as futures and not inside the driver.
+//!
+//! The simulator reports a violation if a caller's thread makes a call that it knows to block.
+//!
+//! # Safety
+//!
+//! The `unsafe` calls share one contract: all memory and code that a call names must stay valid
+//! until the device has finished with it.
 
 mod chains;
 mod code;
@@ -26,6 +54,10 @@ pub(crate) use streams::StreamCalls;
 use super::{Bound, StreamRef};
 use crate::{Error, Result};
 
+/// One context of a real or a simulated device.
+///
+/// The methods are those of the supertraits. The [module's documentation](self) has the rules for
+/// calling them.
 pub(crate) trait Driver:
     ContextCalls
     + StreamCalls
@@ -43,6 +75,7 @@ pub(crate) trait Driver:
 }
 
 impl dyn Driver {
+    /// Returns the concrete driver, if it is a `D`.
     pub(crate) fn downcast<D: Driver>(&self) -> Option<&D> {
         (self as &dyn Any).downcast_ref()
     }

@@ -1,4 +1,6 @@
-//! x
+//! The driver's C structs that cudarc's bindings lack, or spell differently between versions.
+//!
+//! The crate builds against any bindings from CUDA 12.0 on, so it declares these layouts itself.
 
 use std::ffi::c_void;
 
@@ -10,7 +12,7 @@ pub(super) struct Attribute {
     pub(super) value: [u32; 16],
 }
 
-/// A `CUlaunchConfig`.
+/// A `CUlaunchConfig`, which `cuLaunchKernelEx` takes.
 #[repr(C)]
 pub(super) struct Extended {
     pub(super) grid: [u32; 3],

@@ -1,8 +1,9 @@
-//! Refuses CUDA 11's bindings, with one message.
+//! Refuses cudarc's bindings for CUDA 11, with one clear message.
 //!
-//! cudarc tells no build script which bindings it has, so we cannot leave code out. Instead each
-//! function that CUDA 11 lacks has a fallback, which the glob import shadows if there is a real
-//! one.
+//! The assertion below gives the message. But calls of functions that CUDA 11 lacks would bury it
+//! under other errors, and they cannot be left out, as cudarc tells no build script which bindings
+//! it has. So each such function is called here, beside a fallback of the same name. A glob import
+//! shadows the fallback whenever the real function exists.
 #![allow(dead_code, non_snake_case, unused_imports)]
 
 use std::ffi::{c_char, c_void};
@@ -20,6 +21,8 @@ const _: () = assert!(
      feature of cudarc."
 );
 
+/// Calls `cuStreamGetId`.
+///
 /// # Safety
 ///
 /// The stream is live.
@@ -34,6 +37,8 @@ pub(super) unsafe fn stream_id(stream: CUstream, id: &mut u64) -> Result<()> {
     }
 }
 
+/// Looks up the driver's function `name`, as it was in CUDA `version`. The result may be null.
+///
 /// # Safety
 ///
 /// The driver is present, and `name` ends with a NUL.

@@ -1,4 +1,7 @@
 //! Making a chain, and changing its nodes.
+//!
+//! A chain is built from kernel nodes directly, with no capture. Each node starts as the crate's
+//! kernel that does nothing, and `patch` later swaps in the kernel and arguments of a command.
 
 use std::ptr;
 
@@ -15,7 +18,7 @@ use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};
 
 impl NodeParams {
-    /// It is used before `call`'s arguments go.
+    /// The result points to the arguments of `call`, so it must be used while those are alive.
     fn new(call: KernelCall<'_>, context: usize) -> Self {
         let sides = |Dim { x, y, z }| [x, y, z];
         Self {
@@ -31,8 +34,10 @@ impl NodeParams {
     }
 }
 
-/// A node runs on the multiprocessors of the context that is current when it is set, whichever stream
-/// launches it.
+/// Runs `calls` with `context` current, unless that is zero.
+///
+/// A node runs on the multiprocessors of the context that was current when the node was set,
+/// whichever stream launches it. So a partition's chains are made and patched in its green context.
 fn in_context<T>(cuda: &Cuda, context: usize, calls: impl FnOnce() -> Result<T>) -> Result<T> {
     if context == 0 {
         return calls();
@@ -42,6 +47,7 @@ fn in_context<T>(cuda: &Cuda, context: usize, calls: impl FnOnce() -> Result<T>)
     cuda.swap_context(before).and(called)
 }
 
+/// Makes a chain of `nodes` kernels that do nothing.
 pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) -> Result<Chain> {
     let mut context = 0;
     if let Some(green) = green {
@@ -49,12 +55,13 @@ pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) ->
         let code = cuda
             .optional
             .context_of_green
-            .map(|it| unsafe { it(&mut context, green.raw) });
+            .map(|context_of| unsafe { context_of(&mut context, green.raw) });
         check("cuCtxFromGreenCtx", code.unwrap_or(NOT_SUPPORTED))?;
     }
     in_context(cuda, context, || {
         let (mut capture, mut graph) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the capture is live from the first call on, and is destroyed only if it is not returned.
+        // SAFETY: the capture is live from the first call on, and is destroyed only if it is not
+        // returned.
         unsafe {
             call!(cuGraphCreate(&mut capture, 0))?;
             let added = add_nodes(cuda, &Capture(capture as usize), nodes, context);
@@ -75,6 +82,7 @@ pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) ->
     })
 }
 
+/// Adds `count` kernels that do nothing to `capture`, each depending on the one before.
 fn add_nodes(cuda: &Cuda, capture: &Capture, count: usize, context: usize) -> Result<Vec<Node>> {
     cuda.kernels().map_err(Error::clone)?.nothing(|nothing| {
         let params = NodeParams::new(nothing, context);
@@ -92,6 +100,7 @@ fn add_nodes(cuda: &Cuda, capture: &Capture, count: usize, context: usize) -> Re
     })
 }
 
+/// Makes a node run `command`, or nothing, in later launches.
 pub(super) fn patch(
     cuda: &Cuda,
     chain: &mut Chain,

@@ -1,4 +1,8 @@
 //! Opening or adopting a context, and closing it.
+//!
+//! Opening has two steps. [`Cuda::find`] starts the driver and gets the context's handle. The
+//! caller can then see whether another `Gpu` is using that context, and hold its work back, before
+//! [`Cuda::open`] makes the calls that stall.
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,38 +24,48 @@ use crate::driver::{
 };
 use crate::{Error, ErrorKind, Result};
 
+/// Where a context comes from.
 pub(crate) enum ContextSource {
+    /// The primary context of the device with this number.
     Ordinal(usize),
+    /// A context that the program opened through cudarc.
     Cudarc(Arc<CudaContext>),
-    /// Its owner keeps it alive.
+    /// A raw `CUcontext`, which its owner has promised to keep alive.
     Raw(Context),
 }
 
+/// An open CUDA context, and the objects that the crate keeps in it.
 pub(crate) struct Cuda {
+    /// Released by hand in `drop`, which skips that if the context was abandoned.
     context: ManuallyDrop<ContextView>,
+    /// See [`Cuda::tracking_context`].
     tracking: ContextView,
     pub(super) name: String,
-    /// The driver's, such as 12040.
+    /// The CUDA version that the driver supports, such as 12040 for 12.4.
     pub(super) version: i32,
     pub(super) capabilities: Capabilities,
     pub(super) optional: Optional,
-    /// Absent on a device that has none.
+    /// Set by `create_pool`. It stays empty on a device that has no memory pools.
     pub(super) pools: OnceLock<Pools>,
     pub(super) pinning: Pinning,
     /// Set by `open`, and taken by `drop`.
     own: Option<Own>,
     /// Streams that we are done with, but whose cudarc view someone still holds.
     lent_streams: Mutex<Vec<Stream>>,
+    /// Work may still be running, so `drop` must not destroy the crate's objects or release the
+    /// context.
     pub(super) abandoned: AtomicBool,
 }
 
-/// The objects that the driver's own calls need.
+/// The objects that this module creates for its own use.
 pub(super) struct Own {
-    /// They are PTX, which a driver with no compiler refuses.
+    /// The crate's copy and fill kernels. They are PTX, which a driver with no compiler refuses.
+    /// The context still opens then, and commands that need them fail with this error.
     kernels: Result<Kernels>,
-    /// It carries only the pool's trial, and the uploads of graphs.
+    /// A stream for housekeeping: trial allocations and copies, and the uploads of graphs.
     pub(super) stream: Stream,
-    /// It happened long ago, so a query can only say whether the context is dead.
+    /// An event that was recorded when the context opened. A query of it fails once the context has
+    /// faulted, which makes it the health check.
     pub(super) probe: Event,
 }
 
@@ -68,7 +82,10 @@ impl Found {
 }
 
 impl Cuda {
-    /// Blocks, and leaves the thread bound: call it on a thread made for the purpose.
+    /// Starts the driver, and finds the context.
+    ///
+    /// This blocks, and leaves the thread bound, so call it on a thread made for the purpose.
+    /// `_pending` makes an exit of the process wait until it has returned.
     pub(crate) fn find(source: ContextSource, _pending: PendingCall) -> Result<Found> {
         let version = exit::during(Call::Finite, library::init)?;
         let context = exit::during(Call::Finite, || {
@@ -78,7 +95,8 @@ impl Cuda {
         Ok(Found { version, context })
     }
 
-    /// Follows `find`, on the same thread. *Stalls.*
+    /// Creates the crate's objects in the context. Call it on the thread that called `find`.
+    /// *Stalls.*
     pub(crate) fn open(Found { version, context }: Found) -> Result<Self> {
         exit::during(Call::Load, || {
             let mut cuda = Self {
@@ -141,11 +159,12 @@ impl Cuda {
         }
     }
 
+    /// Looks up the driver's functions for green contexts, or fails if it is too old to have them.
     pub(super) fn green(&self) -> Result<Green> {
         Green::find(self.version, self.cudarc().cu_device())
     }
 
-    /// Takes a stream that has just been created.
+    /// Wraps a stream that the crate has just created, together with a cudarc view of it.
     pub(super) fn own_stream(&self, raw: sys::CUstream, green: Option<usize>) -> Stream {
         // SAFETY: `reap_streams` destroys the stream only once the view has no other holder.
         let view = unsafe { self.cudarc().wrap_borrowed_stream(raw) };
@@ -161,13 +180,15 @@ impl Cuda {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns whether other code still holds a stream that was made in `green`.
     pub(super) fn has_lent_stream(&self, green: &GreenContext) -> bool {
         self.lent_streams()
             .iter()
-            .any(|it| it.green == Some(green.raw))
+            .any(|stream| stream.green == Some(green.raw))
     }
 
-    /// Destroys those of our streams, `returned` among them, that nobody else can still use.
+    /// Adds `returned` to the streams that the crate is done with, and destroys each of those whose
+    /// cudarc view has no other holder.
     pub(super) fn reap_streams(&self, returned: Option<Stream>) -> Result<()> {
         let mut lent = self.lent_streams();
         lent.extend(returned.filter(|stream| stream.cudarc.is_some()));
@@ -206,7 +227,8 @@ impl Drop for Cuda {
 }
 
 impl dyn Driver {
-    /// The real driver, which all that meets cudarc needs.
+    /// Returns the CUDA driver, for code that needs cudarc's types. On the simulator it fails with
+    /// `Unavailable`.
     pub(crate) fn real(&self) -> Result<&Cuda> {
         self.downcast().ok_or_else(|| {
             let message = "the simulator has no cudarc context or stream; this needs a real GPU";
@@ -215,6 +237,7 @@ impl dyn Driver {
     }
 }
 
+/// Sets this thread's capture mode, and returns the previous one. It needs no context.
 pub(super) fn swap_capture_mode(mut mode: CaptureMode) -> CaptureMode {
     // SAFETY: the mode is a 32-bit enum, and ours hold only the driver's values. The call fails
     // only when the driver is gone, and then the mode no longer matters.
@@ -222,15 +245,16 @@ pub(super) fn swap_capture_mode(mut mode: CaptureMode) -> CaptureMode {
     mode
 }
 
-/// cudarc's value for a context.
+/// cudarc's `CudaContext` for a context, which it may own or only borrow.
 struct ContextView {
     view: ManuallyDrop<Arc<CudaContext>>,
-    /// The context is someone else's, and the view's destructor would destroy it.
+    /// Whether the context is someone else's. cudarc's destructor would destroy it, and so must not
+    /// run.
     borrowed: bool,
 }
 
 impl ContextView {
-    /// Also makes the context current.
+    /// Gets a view of the context, and makes the context current on this thread.
     fn open(source: ContextSource) -> Result<Self> {
         let owning = |view| Self {
             view: ManuallyDrop::new(view),
@@ -264,8 +288,11 @@ impl ContextView {
         })
     }
 
-    /// cudarc tracks events only once it has counted a stream. So one is made, while that does not
-    /// synchronize, and destroyed without being uncounted.
+    /// Makes a second view of the context, in which cudarc always tracks events.
+    ///
+    /// cudarc tracks events only once it has counted a stream in the view. So this creates a
+    /// stream, and destroys it behind cudarc's back so that the count stays. Tracking is off
+    /// meanwhile, as cudarc would otherwise synchronize the context.
     fn with_tracking(&self) -> Result<Self> {
         let context = &self.view;
         // SAFETY: the new view is used only beside this one, and no slice depends on its tracking.

@@ -1,16 +1,27 @@
-//! Keeps our threads out of NVIDIA's libraries while the process exits and they tear themselves
-//! down.
+//! Keeps the crate's threads out of NVIDIA's libraries while the process exits.
 //!
-//! An exit handler stops new calls, and waits for those under way. Handlers run in reverse order of
-//! registration, so ours must have been registered after the libraries' own. They register theirs
-//! at any time while they start, compile or load, so ours is registered again and again while such
-//! a call runs, and once more when it ends.
+//! The libraries tear themselves down in exit handlers, and a thread that is inside one of them at
+//! that moment can crash the process.
 //!
-//! That leaves short gaps, above all while a library is being loaded. But an exit drops its
-//! thread's locals before it runs any handler. So on Linux a local of the main thread waits for the
-//! compiles, and for the driver's start, that have been asked for. The end of any other thread is
-//! seldom an exit, and must not wait. So a thread that has asked for such a call only registers the
-//! handler once more.
+//! # The exit handler
+//!
+//! A thread makes its calls inside [`during`], which counts itself in `UNDER_WAY` and then reads
+//! `EXITING`. The crate's exit handler sets `EXITING` and then waits for the counts to reach zero.
+//! Both sides use `SeqCst`, so either the handler sees the call and waits for it, or the thread
+//! sees the flag and parks for good. A call may be stuck behind a kernel, so the wait has a limit
+//! for each kind of [`Call`].
+//!
+//! Exit handlers run in reverse order of registration, so the crate's must have been registered
+//! after the libraries' own. They register theirs at any time while they start, compile or load. So
+//! the crate's is registered again and again while such a call runs, and once more when it ends.
+//!
+//! # Pending calls
+//!
+//! Repeated registration leaves short gaps, above all while a library is being loaded. But an exit
+//! drops its thread's locals before it runs any handler. So on Linux, the destructor of a local of
+//! the main thread waits for every [`PendingCall`]: each compile, and each start of the driver,
+//! that has been asked for. The end of any other thread is seldom an exit and must not wait, so
+//! there the destructor only registers the handler once more.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -24,25 +35,26 @@ use crate::sync::forks;
 /// What a thread is doing, which decides how long an exit waits for it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Call {
-    /// It is quick, unless it is stuck behind a kernel that never ends.
+    /// A call that is quick, unless it is stuck behind a kernel that never ends.
     Plain,
-    /// It may compile PTX, and may also be stuck behind a kernel.
+    /// A call that may compile PTX, and may also be stuck behind a kernel.
     Load,
-    /// It may take long, but waits for no kernel.
+    /// A call that may take long, but waits for no kernel and so is sure to end.
     Finite,
 }
 
-/// For each kind of `Call`.
+/// How long an exit waits for each kind of [`Call`].
 const PATIENCE: [Duration; 3] = [
     Duration::from_secs(1),
     Duration::from_secs(5),
     Duration::MAX,
 ];
+/// How many calls of each kind are running.
 static UNDER_WAY: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
 static EXITING: AtomicBool = AtomicBool::new(false);
 
-/// A registration takes 32 bytes for good, so the repeats stop at 2 MiB. By then the libraries have
-/// had half a minute of calls in which to register theirs.
+/// Bounds the repeats at 2 MiB, as each registration takes 32 bytes for good. By then the libraries
+/// have had half a minute of calls in which to register their own handlers.
 const MOST_REGISTRATIONS: usize = 1 << 16;
 const REGISTRATION_PERIOD: Duration = Duration::from_micros(500);
 static REGISTRATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -55,12 +67,15 @@ pub(super) fn is_forked() -> bool {
     FORKS.load(SeqCst) != forks()
 }
 
+/// Registers the exit handler once more. Returns `false` if that failed, or the limit is reached.
 fn register() -> bool {
     FORKS.store(forks(), SeqCst);
     // SAFETY: the handler is a plain function that does not unwind.
     REGISTRATIONS.fetch_add(1, SeqCst) < MOST_REGISTRATIONS && unsafe { libc::atexit(on_exit) } == 0
 }
 
+/// Stops new calls, and waits for running ones. Only the first of its many registrations does
+/// anything.
 extern "C" fn on_exit() {
     if EXITING.swap(true, SeqCst) || is_forked() {
         return;
@@ -95,6 +110,8 @@ pub(super) fn during<T>(kind: Call, calls: impl FnOnce() -> T) -> T {
         return calls();
     }
     register();
+    // Dropping `_running` at the end of this function ends the thread that repeats the
+    // registration.
     let (_running, ended) = channel::<()>();
     let repeat = move || {
         while ended.recv_timeout(REGISTRATION_PERIOD) == Err(RecvTimeoutError::Timeout) {
@@ -110,7 +127,8 @@ pub(super) fn during<T>(kind: Call, calls: impl FnOnce() -> T) -> T {
     result
 }
 
-/// A finite call, from when it is asked for until this is dropped.
+/// Marks a [`Call::Finite`] from the moment it is asked for, which may be well before a thread
+/// starts it, until this value is dropped.
 pub(crate) struct PendingCall(usize);
 
 /// The numbers of the pending calls.
@@ -119,7 +137,7 @@ fn pending() -> MutexGuard<'static, BTreeSet<usize>> {
     PENDING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Dropped when its thread ends, which may be by an exit.
+/// A thread-local whose destructor notices that its thread is ending, perhaps because of an exit.
 struct ThreadEnd {
     forks: usize,
 }
@@ -140,6 +158,7 @@ impl Drop for ThreadEnd {
     }
 }
 
+/// Creates this thread's [`ThreadEnd`], if it has none yet.
 fn watch_this_thread() {
     // This fails only on a thread that is already ending.
     let _ = END.try_with(|_| ());
@@ -165,7 +184,7 @@ fn is_main_thread() -> bool {
 }
 
 impl PendingCall {
-    /// Called on the thread that asks.
+    /// Call this on the thread that asks for the call, as that is the thread whose end is watched.
     pub(crate) fn new() -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         watch_this_thread();

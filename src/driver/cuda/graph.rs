@@ -1,4 +1,7 @@
-//! Making a graph of a capture.
+//! Inspecting a capture, and making a graph of it.
+//!
+//! Other code, such as cuBLAS, may have added nodes of any type to a capture, so these functions
+//! ask the driver what is in it.
 
 use std::mem::{self, MaybeUninit};
 use std::ptr;
@@ -53,6 +56,7 @@ pub(super) fn last_captured(stream: StreamRef<'_>) -> Result<Node> {
     }
 }
 
+/// Returns the number of nodes, or `None` if one of them allocates memory.
 pub(super) fn count_nodes(capture: &Capture) -> Result<Option<usize>> {
     // SAFETY: the capture is borrowed.
     let nodes = unsafe { all_nodes(capture.0 as _) }?;
@@ -62,8 +66,8 @@ pub(super) fn count_nodes(capture: &Capture) -> Result<Option<usize>> {
         .then_some(nodes.len()))
 }
 
-/// Uploads the graph through `stream`. The first launch of a large graph would otherwise do that,
-/// and wait for the work before it.
+/// Makes a graph, and uploads it through `stream`. The first launch of a large graph would
+/// otherwise do the upload, and wait for the work before it.
 pub(super) fn instantiate(capture: &Capture, stream: StreamRef<'_>) -> Result<Graph> {
     let mut raw = ptr::null_mut();
     let captured = capture.0 as _;
@@ -153,7 +157,8 @@ pub(super) fn host_memory(capture: &Capture) -> Result<Vec<Extent>> {
     }
     let mut on_host = Vec::new();
     for (declared, extent) in sides {
-        // The driver knows neither pageable memory nor what a graph has yet to allocate.
+        // The driver knows neither pageable memory nor what a graph has yet to allocate. For those
+        // it answers zero, and the type that the node declares decides.
         let is_on_host = match memory_type(extent.start)? {
             0 if declared == UNIFIED => {
                 !allocated.iter().any(|range| range.contains(&extent.start))

@@ -10,6 +10,7 @@ use crate::driver::GreenContext;
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: i32 = 12_050;
+/// `CU_DEV_RESOURCE_TYPE_SM`.
 const MULTIPROCESSORS: u32 = 1;
 /// `CU_GREEN_CTX_DEFAULT_STREAM`, which is required.
 const DEFAULT_STREAM: u32 = 1;
@@ -41,6 +42,7 @@ pub(super) struct Green {
 }
 
 impl Green {
+    /// Looks up the functions, which cudarc's bindings may lack.
     pub(super) fn find(driver_version: i32, device: CUdevice) -> Result<Self> {
         let version = driver_version.min(VERSION);
         // SAFETY: each field's type is the signature of its function in CUDA 12.5.
@@ -60,6 +62,7 @@ impl Green {
         found().ok_or_else(|| Error::new(ErrorKind::Unavailable, message))
     }
 
+    /// Returns the multiprocessors of a green context, or of the whole device.
     fn resource(&self, of: Option<&GreenContext>) -> Result<Resource> {
         let mut all = EMPTY;
         // SAFETY: the context is borrowed.
@@ -72,7 +75,8 @@ impl Green {
         check("cuDeviceGetDevResource", code).map(|()| all)
     }
 
-    /// At least `size` multiprocessors, and the rest. Either may be empty.
+    /// Divides `all` into a group of at least `size` multiprocessors, and the rest. Either may be
+    /// empty.
     fn divide(&self, all: &Resource, size: u32) -> Result<[Resource; 2]> {
         let [mut first, mut rest] = [EMPTY; 2];
         // SAFETY: there is room for the one group that is asked for.
@@ -80,7 +84,8 @@ impl Green {
         check("cuDevSmResourceSplitByCount", code).map(|()| [first, rest])
     }
 
-    /// The rules differ between devices, so the driver is asked.
+    /// Returns the sizes that can be split off `whole`. The rules differ between devices, so this
+    /// asks the driver for ever larger groups until nothing is left over.
     pub(super) fn split_sizes(&self, whole: Option<&GreenContext>) -> Result<Vec<u32>> {
         let all = self.resource(whole)?;
         let mut sizes = Vec::new();

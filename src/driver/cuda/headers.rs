@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-/// Where the toolkit and NVIDIA's wheels keep them, from the folder of libnvrtc. The wheels for
-/// CUDA 12 each have a folder of their own.
+/// Where the toolkit and NVIDIA's wheels keep the headers, relative to the folder of libnvrtc. The
+/// wheels for CUDA 12 each have a folder of their own.
 const BESIDE_NVRTC: [&str; 4] = [
     "../include",
     "../../cuda_runtime/include",
@@ -11,7 +11,8 @@ const BESIDE_NVRTC: [&str; 4] = [
     "../../cuda_cccl/include",
 ];
 
-/// The folders to search, those that match the loaded NVRTC first.
+/// Returns the folders to search for headers. Those beside the loaded NVRTC come first, as they
+/// match its version.
 pub(super) fn folders() -> impl Iterator<Item = PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let mut paths = maps
@@ -21,7 +22,7 @@ pub(super) fn folders() -> impl Iterator<Item = PathBuf> {
     let beside = nvrtc.and_then(|path| Path::new(path).parent());
     let mut folders: Vec<_> = beside
         .iter()
-        .flat_map(|it| BESIDE_NVRTC.map(|to| it.join(to)))
+        .flat_map(|nvrtc_folder| BESIDE_NVRTC.map(|to| nvrtc_folder.join(to)))
         .collect();
     let named = ["CUDA_HOME", "CUDA_PATH"]
         .into_iter()
@@ -37,6 +38,6 @@ pub(super) fn folders() -> impl Iterator<Item = PathBuf> {
     // CUDA 13 keeps its C++ library a level down.
     folders
         .into_iter()
-        .flat_map(|it| [it.join("cccl"), it])
+        .flat_map(|folder| [folder.join("cccl"), folder])
         .filter(|it| it.is_dir())
 }

@@ -9,9 +9,11 @@ use super::status::call;
 use crate::Result;
 use crate::driver::{Command, MemoryCalls, Operation, Route, StreamRef};
 
+/// Enqueues one command on `stream`.
+///
 /// # Safety
 ///
-/// As for `Driver::issue`.
+/// The command's memory and kernel must stay valid until the device has finished with them.
 pub(super) unsafe fn issue(cuda: &Cuda, command: Command<'_>, stream: StreamRef<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
     let launch = |kernel: KernelCall<'_>| unsafe { kernel.launch(&cuda.optional, stream) };

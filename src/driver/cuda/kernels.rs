@@ -1,9 +1,11 @@
-//! The crate's own kernels, from `kernels.cu`.
+//! The crate's own copy and fill kernels, from `kernels.cu`.
 //!
-//! The driver's copy from host to host waits for the stream. Its fills repeat at most four bytes,
-//! and in a graph each takes two places in the launch queue. Its scattered copies take a
-//! command for each range, or block. Its copy engines ignore priority. A kernel has none of
-//! these faults.
+//! A kernel avoids these drawbacks of the driver's own calls:
+//!
+//! - A copy from host to host makes the calling thread wait for the stream.
+//! - A memset repeats at most four bytes, and in a graph takes two entries of the launch queue.
+//! - A scattered copy takes a command for each range, or blocks.
+//! - The copy engines ignore stream priority.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -26,6 +28,7 @@ const BUS_BLOCKS: usize = 24;
 /// Enough blocks to write at the speed of device memory.
 const DEVICE_BLOCKS: usize = 1024;
 
+/// The loaded module, and the `CUfunction` of each of its kernels.
 pub(super) struct Kernels {
     pub(super) module: Module,
     copy: usize,
@@ -58,7 +61,8 @@ impl Kernels {
         })
     }
 
-    /// Gives `each` the kernels that do a command, in order. It is one if the command `fits_in_node`.
+    /// Calls `each` with the kernels that carry out `command`, in order. There is exactly one if
+    /// [`Command::fits_in_node`] holds.
     pub(super) fn of(
         &self,
         command: Command<'_>,
@@ -123,6 +127,7 @@ impl Kernels {
         }
     }
 
+    /// Calls `call` with the function, block count and arguments of each kernel of a fill.
     fn of_fill(
         &self,
         to: Extent,
@@ -202,7 +207,7 @@ fn most_blocks(on_host: bool) -> usize {
     if on_host { BUS_BLOCKS } else { DEVICE_BLOCKS }
 }
 
-/// A thread for every 16 bytes, up to `most` blocks.
+/// Returns enough blocks to give each thread 16 bytes, but no more than `most`.
 fn blocks(bytes: usize, most: usize) -> u32 {
     bytes.div_ceil(16 * BLOCK as usize).clamp(1, most) as u32
 }

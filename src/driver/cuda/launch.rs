@@ -1,4 +1,4 @@
-//! Putting a command on a stream by itself.
+//! Launching one kernel: laying out its arguments, and choosing the driver's call.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -22,12 +22,13 @@ struct Aligned([u8; 128]);
 pub(super) struct KernelCall<'a> {
     pub(super) function: usize,
     pub(super) config: &'a LaunchConfig,
-    /// Each points to a value that outlives this.
+    /// A pointer to each argument. The values outlive `'a`.
     pub(super) arguments: &'a mut [*mut c_void],
 }
 
 impl KernelCall<'_> {
-    /// Gives `with` the call of a user's kernel.
+    /// Builds the call of a user's kernel, and passes it to `with`. The call points into locals of
+    /// this function, so it cannot be returned.
     pub(super) fn lend<T>(
         function: usize,
         config: &LaunchConfig,
@@ -42,6 +43,7 @@ impl KernelCall<'_> {
                 pointers.push(bytes.as_ptr().cast_mut().cast());
                 continue;
             }
+            // `Params` aligns only to 8 bytes, so a value that needs more is copied.
             let mut copy = vec![Aligned([0; 128]); bytes.len().div_ceil(128)];
             for (to, from) in copy.iter_mut().zip(bytes.chunks(128)) {
                 to.0[..from.len()].copy_from_slice(from);
@@ -56,9 +58,11 @@ impl KernelCall<'_> {
         })
     }
 
+    /// Enqueues the kernel on `stream`.
+    ///
     /// # Safety
     ///
-    /// As for `Driver::issue`.
+    /// The kernel, and all memory that its arguments point to, must stay valid until it has ended.
     pub(super) unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
         let f = self.function as _;
         let args = self.arguments.as_mut_ptr();
@@ -105,6 +109,7 @@ impl KernelCall<'_> {
     }
 }
 
+/// Returns the launch attributes that `config` asks for.
 fn attributes(config: &LaunchConfig) -> SmallVec<[Attribute; 3]> {
     const COOPERATIVE: u32 = 2;
     const CLUSTER: u32 = 4;

@@ -72,7 +72,10 @@ type LoadLibrary = unsafe extern "C" fn(
     u32,
 ) -> u32;
 
-/// Looked up by name: cudarc's bindings may lack them, and panic if the driver does.
+/// The driver's functions that are looked up by name, each `None` if the driver lacks it.
+///
+/// cudarc's bindings may not have these functions, and where they do, a call panics if the driver
+/// is too old. [`Optional::find`] shows which function each field is.
 pub(super) struct Optional {
     pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
     pub(super) count: Option<unsafe extern "C" fn(*mut u32, CUmodule) -> u32>,
@@ -117,6 +120,8 @@ impl Optional {
     }
 }
 
+/// Looks up one of the driver's functions, as it was in CUDA `version`.
+///
 /// # Safety
 ///
 /// `F` is the function pointer type of `name` as of `version`.

@@ -7,15 +7,17 @@ pub(super) const VERSION: i32 = 12_090;
 /// The driver keeps 100 lines of up to 256 bytes.
 const LOG_BYTES: usize = 25_600;
 
-/// A line that is older than this is of an earlier call. If our thread was held up for so long since
-/// its call, the error only lacks its reason.
+/// A line that is older than this is taken to be from an earlier call. If this thread was delayed
+/// for longer since its own call, the only harm is an error without its reason.
 const FRESH_MILLIS: u64 = 20;
 const MINUTE_MILLIS: u64 = 60_000;
 
+/// `cuLogsDumpToMemory`.
 pub(super) type Dump = unsafe extern "C" fn(*mut u32, *mut u8, &mut usize, u32) -> u32;
 
 static DUMP: OnceLock<Dump> = OnceLock::new();
 
+/// Stores the function that reads the log. Until then, [`reason`] finds nothing.
 pub(super) fn open(dump: Dump) {
     DUMP.get_or_init(|| dump);
 }
@@ -61,8 +63,10 @@ struct Refusal<'a> {
 }
 
 impl Refusal<'_> {
-    /// A line is `[time][thread][CUDA][level] text`. A call's lines end with one that says what it is
-    /// returning, and may be mixed with other threads'.
+    /// Finds the lines that this call wrote to `log`.
+    ///
+    /// A line is `[time][thread][CUDA][level] text`. A call's lines end with one that says what it
+    /// is returning, and may be mixed with the lines of other threads.
     fn reason_in(&self, log: &str) -> Option<String> {
         let mut lines = log.lines().rev().filter_map(|line| {
             let (head, text) = line.split_once("] ")?;

@@ -24,8 +24,10 @@ use crate::{Error, Result};
 
 const LOG_BYTES: usize = 16 << 10;
 
-/// Under eager loading the driver would put the library into the context too, and wait for the
-/// device to do that. So there this step is left to `load`.
+/// Makes a library of an image, and compiles its PTX.
+///
+/// Under eager loading, the driver would also put the library into the context, and wait for the
+/// device to do that. So there the compiling is left to [`load`].
 pub(super) fn assemble(optional: &Optional, image: Image) -> Result<Library> {
     let mut library = Library::new(image);
     if loads_lazily(optional) {
@@ -34,6 +36,7 @@ pub(super) fn assemble(optional: &Optional, image: Image) -> Result<Library> {
     Ok(library)
 }
 
+/// Returns whether the driver leaves a library out of the context until it is asked for.
 fn loads_lazily(optional: &Optional) -> bool {
     const LAZY: u32 = 2;
     let mut mode = 0;
@@ -44,6 +47,7 @@ fn loads_lazily(optional: &Optional) -> bool {
     mode == LAZY && !data_mode.eq_ignore_ascii_case("EAGER")
 }
 
+/// Hands the image to the driver, on a thread whose stack is deep enough for the PTX compiler.
 fn compile(optional: &Optional, library: &mut Library) -> Result<()> {
     let mut context = ptr::null_mut();
     // SAFETY: the call only writes the handle.
@@ -72,7 +76,8 @@ fn compile(optional: &Optional, library: &mut Library) -> Result<()> {
     compiled.map_err(|error| explain(error, library))
 }
 
-/// The driver reports the errors of its compiler only here.
+/// Makes a library a module of the current context. The driver reports the errors of its compiler
+/// only at this step.
 pub(super) fn load(optional: &Optional, mut library: Library) -> Result<Module> {
     if library.raw == 0 {
         compile(optional, &mut library)?;
@@ -95,7 +100,7 @@ pub(super) fn load(optional: &Optional, mut library: Library) -> Result<Module> 
     Ok(Module::new(raw, library))
 }
 
-/// Also unloads the library's module, if it has one.
+/// Unloads a library, together with its module if it has one.
 pub(super) fn unload(optional: &Optional, library: Library) -> Result<()> {
     let unload = optional.unload_library.filter(|_| library.raw != 0);
     // SAFETY: the library is owned.
@@ -129,7 +134,7 @@ pub(super) fn find(module: &Module, name: &CStr) -> Result<CUfunction> {
     Ok(function)
 }
 
-/// Drivers before CUDA 12.4 cannot list a module's kernels.
+/// Lists a module's kernels. Returns `None` on drivers before CUDA 12.4, which cannot.
 pub(super) fn list(optional: &Optional, module: &Module) -> Result<Option<UnreadyKernels>> {
     let (Some(count), Some(enumerate), Some(_)) =
         (optional.count, optional.enumerate, optional.name)
@@ -151,6 +156,8 @@ pub(super) fn list(optional: &Optional, module: &Module) -> Result<Option<Unread
     Ok(Some(kernels))
 }
 
+/// Prepares the next of `kernels`, and returns it with its name.
+///
 /// # Safety
 ///
 /// The module of the `kernels` is live.
@@ -173,7 +180,8 @@ pub(super) unsafe fn ready_next(
     }
 }
 
-/// Describes a kernel of ours, after letting it use all shared memory and the largest clusters.
+/// Lets a kernel use all shared memory and the largest clusters, and then describes it. This is
+/// only for kernels that the crate loaded, as it changes their attributes.
 ///
 /// # Safety
 ///
@@ -246,14 +254,17 @@ pub(super) unsafe fn describe(
     }
 }
 
-/// A first launch would otherwise do this.
+/// Sends a live function's code to the device, which its first launch would otherwise do.
 unsafe fn finish_loading(optional: &Optional, function: CUfunction) -> Result<()> {
     // SAFETY: the function is live.
     let code = optional.load.map_or(0, |load| unsafe { load(function) });
     check("cuFuncLoad", code)
 }
 
-/// None do if the driver refuses the shape, which must not fail the load: nobody may ever use it.
+/// Returns how many blocks of this shape fit on a multiprocessor.
+///
+/// A shape that the driver refuses gives zero. It must not fail the load, as nobody may ever launch
+/// that shape.
 unsafe fn blocks_that_fit(function: CUfunction, threads: u32, shared_memory: u32) -> u32 {
     let mut blocks = 0;
     let threads = threads as i32;

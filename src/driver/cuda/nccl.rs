@@ -1,6 +1,7 @@
-//! NCCL itself.
+//! The real NCCL, loaded at run time.
 //!
-//! It is loaded here, as cudarc does not look for `libnccl.so.2`, and panics if it finds nothing.
+//! cudarc's bindings are not used, as they do not look for `libnccl.so.2`, and panic if they find
+//! no library.
 
 use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, OnceLock};
@@ -13,12 +14,13 @@ use crate::driver::nccl::{Exchange, IdBytes, Pattern, Rank};
 use crate::driver::{Address, StreamRef};
 use crate::{Error, ErrorKind, Result};
 
-/// 2.23.0. Earlier versions connect inside a collective's call even on a non-blocking communicator,
-/// so nothing could abort a call whose peer never comes.
+/// The oldest version that is accepted, 2.23.0. Earlier versions connect inside a collective's call
+/// even on a non-blocking communicator, so nothing could abort a call whose peer never comes.
 const OLDEST: i32 = 22_300;
 
 /// The warning that `load_kernels` provokes, which explains no later error.
 static EXPECTED_WARNING: OnceLock<String> = OnceLock::new();
+/// `ncclInProgress`.
 const IN_PROGRESS: u32 = 7;
 
 #[repr(C)]
@@ -42,10 +44,12 @@ const NON_BLOCKING: Config = Config {
     padding: i32::MIN,
 };
 
-/// An `ncclComm_t`, and a `cudaStream_t`.
+/// An `ncclComm_t`.
 type Comm = usize;
+/// A `cudaStream_t`.
 type Stream = usize;
 
+/// Declares `Nccl`, a table with a pointer to each of these functions, and the code that fills it.
 macro_rules! functions {
     ($($field:ident = $name:ident($($parameter:ty),*) -> $output:ty;)*) => {
         struct Nccl {
@@ -116,7 +120,8 @@ impl Nccl {
         require_version(version).map(|()| nccl).map_err(unavailable)
     }
 
-    /// Returns whether what was called is done.
+    /// Turns NCCL's status into `true` for done, `false` for in progress, or an error that names
+    /// `action`.
     fn check(&self, action: &str, code: u32) -> Result<bool> {
         if code == 0 || code == IN_PROGRESS {
             return Ok(code == 0);
@@ -149,7 +154,8 @@ fn require_version(version: i32) -> Result<(), String> {
     }
 }
 
-/// NCCL lets this variable override a communicator's own setting.
+/// Fails if `NCCL_COMM_BLOCKING` is set to 1, as that overrides a communicator's own non-blocking
+/// setting.
 fn refuse_blocking() -> Result<()> {
     if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim().parse() == Ok(1)) {
         let message = "NCCL_COMM_BLOCKING is 1, so no deadline could end a collective whose peer never \
@@ -159,8 +165,10 @@ fn refuse_blocking() -> Result<()> {
     Ok(())
 }
 
-/// NCCL has no call for this, and a real join also waits for its peers. But a join loads the kernels
-/// before it reads its id, so one with an empty id loads them and then fails at once.
+/// Makes NCCL load its kernels into the current context.
+///
+/// NCCL has no call for this, and a real join also waits for its peers. But a join loads the
+/// kernels before it reads its id, so a join with an empty id loads them and then fails at once.
 pub(super) fn load_kernels() -> Result<()> {
     let nccl = Nccl::get()?;
     if let Ok(mut rank) = start_join(nccl, &[0; 128], 1, 2) {
@@ -185,8 +193,10 @@ pub(super) fn new_id() -> Result<IdBytes> {
     Ok(id.0)
 }
 
-/// Both numbers fit in an `i32`. It follows `load_kernels`, so NCCL has put the settings of its files
-/// into the environment.
+/// Starts to join a communicator. `rank` and `ranks` must fit in an `i32`.
+///
+/// The settings are checked again here, because by now `load_kernels` has made NCCL put those of
+/// its configuration files into the environment.
 pub(super) fn join(id: &IdBytes, rank: usize, ranks: usize) -> Result<Box<dyn Rank>> {
     refuse_blocking()?;
     start_join(Nccl::get()?, id, rank, ranks)
@@ -215,13 +225,16 @@ fn start_join(
     }
 }
 
+/// One rank of a real communicator.
 struct Joined {
     nccl: &'static Nccl,
-    /// It is live, or null if joining failed at once.
+    /// A live communicator, or null if joining failed at once.
     comm: Comm,
 }
 
 impl Joined {
+    /// Makes NCCL's call for one exchange, and returns its status.
+    ///
     /// # Safety
     ///
     /// As for `Rank::issue`.
@@ -270,7 +283,7 @@ impl Rank for Joined {
             check((self.nccl.group_start)())?;
             let called = group
                 .iter()
-                .try_for_each(|it| check(self.call(it, stream.raw())));
+                .try_for_each(|exchange| check(self.call(exchange, stream.raw())));
             called.and(check((self.nccl.group_end)()))
         }
     }

@@ -1,4 +1,8 @@
 //! Compiles CUDA C with NVRTC.
+//!
+//! A compile may take several attempts. When one fails, [`standard::remedies`] reads the log for
+//! errors that a built-in header or an option would mend, and the source is compiled again with
+//! those. It ends when an attempt succeeds, or the log suggests nothing new.
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
@@ -13,11 +17,13 @@ use crate::{Error, ErrorKind, Result};
 
 const HEADER: &str = include_str!("../../../include/cuda_await.cuh");
 
+/// The advice for code that uses dynamic parallelism, which NVRTC alone cannot link.
 pub(super) const NO_DEVICE_RUNTIME: &str = "a kernel launches a kernel, and the device runtime is \
     not linked; launch both from the host, or link with `nvcc -rdc=true -dlink -cubin -lcudadevrt` \
     and use `Gpu::load`";
 
-/// `capability` is the device's, such as 90, and `driver` the driver's version, such as 12040.
+/// Compiles a program for a device of this compute `capability`, such as 90. `driver` is the CUDA
+/// version that the driver supports, such as 12040.
 pub(super) fn compile(program: &Program, capability: u32, driver: i32) -> Result<Compiled> {
     if !exit::during(Call::Finite, super::library::has_nvrtc) {
         return Err(Error::new(
@@ -39,21 +45,24 @@ pub(super) fn compile(program: &Program, capability: u32, driver: i32) -> Result
             .contains(&option.trim().replace("--", "-").as_str())
     };
     options.retain(|option| !is_for_linker(option));
-    let names_target = |it: &String| it.starts_with("-arch") || it.starts_with("--gpu-arch");
+    let names_target =
+        |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
     if !options.iter().any(names_target) {
         options.push(format!(
             "--gpu-architecture={}",
             target(&known, capability)?
         ));
     }
-    options.extend(headers::folders().map(|it| format!("--include-path={}", it.display())));
+    options.extend(headers::folders().map(|folder| format!("--include-path={}", folder.display())));
     exit::during(Call::Finite, || {
         with_deep_stack(|| run(program, options, driver))
     })?
 }
 
-/// A cubin loads on any driver of NVRTC's major version, while PTX needs one as new as NVRTC. So
-/// PTX is only for a device that NVRTC does not know.
+/// Chooses the architecture to compile for, among those that NVRTC knows.
+///
+/// A cubin loads on any driver of NVRTC's major version, while PTX needs a driver as new as NVRTC.
+/// So PTX is only for a device that NVRTC does not know.
 fn target(known: &[u32], capability: u32) -> Result<String> {
     match known.iter().filter(|&&known| known <= capability).max() {
         // From 9.0 on, the suffix adds the instructions that only this very architecture has.
@@ -81,7 +90,8 @@ fn dotted(version: i32) -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
-/// Why the driver may refuse what NVRTC made, which `is_ptx` or a cubin.
+/// Explains why the driver may refuse NVRTC's output, if NVRTC is too new for it. `is_ptx` says
+/// whether the output is PTX or a cubin.
 fn mismatch(nvrtc: i32, driver: i32, is_ptx: bool) -> Option<String> {
     let is_newer = nvrtc / 1000 > driver / 1000 || is_ptx && nvrtc > driver;
     is_newer.then(|| {
@@ -123,6 +133,7 @@ fn check(code: nvrtcResult) -> Result<()> {
     }
 }
 
+/// Returns the compute capabilities that this NVRTC compiles for.
 fn architectures() -> Result<Vec<u32>> {
     let mut count = 0;
     // SAFETY: the library is present, and the list has room for `count` numbers.
@@ -133,7 +144,7 @@ fn architectures() -> Result<Vec<u32>> {
     }
 }
 
-/// In the form of the driver's.
+/// Returns NVRTC's version in the driver's form, such as 12040 for 12.4.
 fn version() -> Result<i32> {
     let mut major = 0;
     let mut minor = 0;
@@ -142,6 +153,7 @@ fn version() -> Result<i32> {
     Ok(major * 1000 + minor * 10)
 }
 
+/// An NVRTC program, which is destroyed on drop.
 struct Handle(nvrtcProgram);
 
 impl Drop for Handle {
@@ -152,7 +164,8 @@ impl Drop for Handle {
 }
 
 impl Handle {
-    /// There is a text for each of the `names` of headers.
+    /// Creates a program. `names` and `texts` are the headers that it can include, and must be
+    /// equally long. `wanted` has the C++ names to instantiate.
     fn new(source: &CStr, names: &CStrings, texts: &CStrings, wanted: &CStrings) -> Result<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: every string ends with a NUL, and the count is that of both lists.
@@ -211,18 +224,20 @@ impl Handle {
     }
 }
 
-/// The functions are `extern "C"` or not, depending on how cudarc links, so each gets a closure.
+/// Reads one of a program's outputs. cudarc's functions are `extern "C"` or not, depending on how
+/// it links, so each is wrapped in a closure to get one pointer type.
 macro_rules! output {
     ($handle:expr, $size:ident, $get:ident) => {
         $handle.output(
             // SAFETY: `output` passes its live program.
-            |it, size| unsafe { sys::$size(it, size) },
+            |program, size| unsafe { sys::$size(program, size) },
             // SAFETY: `output` passes room for the answer too.
-            |it, bytes| unsafe { sys::$get(it, bytes) },
+            |program, bytes| unsafe { sys::$get(program, bytes) },
         )
     };
 }
 
+/// Compiles, again and again while there are remedies to try, and returns a cubin or else PTX.
 fn run(program: &Program, mut options: Vec<String>, driver: i32) -> Result<Compiled> {
     let nvrtc = version()?;
     let mut headers = standard::headers(&options);
@@ -276,7 +291,8 @@ fn run(program: &Program, mut options: Vec<String>, driver: i32) -> Result<Compi
     })
 }
 
-/// NVRTC wants an address. A kernel's bare name is one, but a variable's is not.
+/// Turns a name into the address expression that NVRTC wants. A kernel's bare name would do, but a
+/// variable's would not.
 fn address_of(name: &str) -> String {
     let is_bare = !name.starts_with('&') && !name.contains('(');
     format!("{}{name}", if is_bare { "&" } else { "" })

@@ -11,9 +11,11 @@ use super::status::call;
 use crate::Result;
 use crate::driver::{Address, Bound, ContextCalls, Extent, MemoryCalls, StreamCalls};
 
+/// The bytes that the trial copy sends to the peer and back.
 const PROOF: [u8; 16] = *b"there and back\r\n";
 
-/// `owner`'s context is bound.
+/// Gives `peer`'s device access to `owner`'s pools, if the driver offers that and a trial copy
+/// works. `owner`'s context must be bound.
 pub(super) fn admit(owner: &Cuda, peer: &Cuda) -> Result<()> {
     let device = peer.cudarc().cu_device();
     let mut claimed = 0;
@@ -31,6 +33,7 @@ pub(super) fn admit(owner: &Cuda, peer: &Cuda) -> Result<()> {
     }
 }
 
+/// Has `peer` read and write a scratch pool of `owner`'s, and returns whether the bytes arrived.
 fn is_direct_copy_right(owner: &Cuda, peer: &Cuda) -> Result<bool> {
     let pool = Pool::create(owner.cudarc().cu_device())?;
     let stream = owner.own().stream.raw as sys::CUstream;

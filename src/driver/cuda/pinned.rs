@@ -22,53 +22,61 @@ use crate::{Error, Result};
 
 /// The granule of the virtual memory calls, and a huge page.
 const GRANULE: usize = 2 << 20;
-/// These are numbers because older bindings lack them.
+/// Two location types and a device attribute, given as numbers because older bindings lack them.
 const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 const NEAREST_HOST_NODE: i32 = 134;
 
+/// Allocates pinned memory by the best method that the driver has.
 pub(super) struct Pinning {
-    preferred: Way,
+    preferred: Method,
     /// How each block was pinned, which decides how it is freed.
-    blocks: Mutex<HashMap<Address, Way>>,
+    blocks: Mutex<HashMap<Address, Method>>,
 }
 
+/// A method of pinning, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Way {
+enum Method {
+    /// `cuMemCreate` on a NUMA node of the host, mapped for both the host and the device.
     Virtual { device: sys::CUdevice, node: i32 },
+    /// Ordinary memory, pinned afterwards with `cuMemHostRegister`.
     Registered,
+    /// `cuMemHostAlloc`.
     HostAlloc,
 }
 
 impl Pinning {
-    /// Tries the virtual memory calls, as no attribute of older drivers tells.
+    /// Finds the best method by trying the virtual memory calls, as older drivers have no attribute
+    /// that says whether those work for host memory.
     pub(super) fn choose(device: sys::CUdevice) -> Self {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let nodes = nodes_to_try(attribute(device, NEAREST_HOST_NODE), &status);
-        let mut ways = nodes.into_iter().map(|node| Way::Virtual { device, node });
-        let way = ways.find(|way| way.works());
-        Self::new(way.unwrap_or_else(|| Way::without_virtual_calls(device)))
+        let mut methods = nodes
+            .into_iter()
+            .map(|node| Method::Virtual { device, node });
+        let method = methods.find(|method| method.works());
+        Self::new(method.unwrap_or_else(|| Method::without_virtual_calls(device)))
     }
 
-    fn new(preferred: Way) -> Self {
+    fn new(preferred: Method) -> Self {
         let blocks = Mutex::default();
         Self { preferred, blocks }
     }
 
-    fn blocks(&self) -> MutexGuard<'_, HashMap<Address, Way>> {
+    fn blocks(&self) -> MutexGuard<'_, HashMap<Address, Method>> {
         self.blocks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn allocate(&self, bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
         let bytes = bytes.next_multiple_of(GRANULE);
-        let mut way = self.preferred;
-        let mut start = way.allocate(bytes, stalling);
-        if start.is_err() && way != Way::HostAlloc {
+        let mut method = self.preferred;
+        let mut start = method.allocate(bytes, stalling);
+        if start.is_err() && method != Method::HostAlloc {
             // One node may be full while the host is not. This takes memory from any.
-            way = Way::HostAlloc;
-            start = way.allocate(bytes, stalling);
+            method = Method::HostAlloc;
+            start = method.allocate(bytes, stalling);
         }
-        start.inspect(|&start| _ = self.blocks().insert(start, way))
+        start.inspect(|&start| _ = self.blocks().insert(start, method))
     }
 
     /// # Safety
@@ -80,14 +88,14 @@ impl Pinning {
         bytes: usize,
         stalling: Stalling<'_>,
     ) -> Result<()> {
-        let way = self.blocks().remove(&start);
-        let way = way.ok_or_else(|| Error::invalid("the memory is not pinned"))?;
+        let method = self.blocks().remove(&start);
+        let method = method.ok_or_else(|| Error::invalid("the memory is not pinned"))?;
         // SAFETY: the caller's promise.
-        unsafe { way.free(start, bytes.next_multiple_of(GRANULE), stalling) }
+        unsafe { method.free(start, bytes.next_multiple_of(GRANULE), stalling) }
     }
 }
 
-impl Way {
+impl Method {
     fn without_virtual_calls(device: sys::CUdevice) -> Self {
         const REGISTERS_AT_HOST_ADDRESS: i32 = 91;
         let has_one_address =
@@ -99,6 +107,7 @@ impl Way {
         }
     }
 
+    /// Returns whether one granule can be pinned and freed this way.
     fn works(self) -> bool {
         // SAFETY: nothing uses the block.
         let free = |start| unsafe { self.free(start, GRANULE, &mut |call| call()) };
@@ -163,6 +172,7 @@ fn nodes_to_try(nearest: Option<i32>, status: &str) -> Vec<i32> {
     nodes
 }
 
+/// Reads a device attribute by its number, which cudarc's enum may not have.
 fn attribute(device: sys::CUdevice, name: i32) -> Option<i32> {
     type Get = unsafe extern "C" fn(*mut i32, i32, sys::CUdevice) -> u32;
     let mut value = 0;
@@ -173,6 +183,7 @@ fn attribute(device: sys::CUdevice, name: i32) -> Option<i32> {
     }
 }
 
+/// Pins memory with the virtual memory calls. A step that fails undoes the steps before it.
 fn map(bytes: usize, device: sys::CUdevice, node: i32) -> Result<Address> {
     const READ_WRITE: i32 = 3;
     let mut start = 0;
@@ -214,6 +225,7 @@ fn layout(bytes: usize) -> Result<Layout> {
     Layout::from_size_align(bytes, GRANULE).map_err(Error::other)
 }
 
+/// Allocates ordinary memory and touches each page, and only then makes the call that stalls.
 fn register(bytes: usize, stalling: Stalling<'_>) -> Result<Address> {
     let layout = layout(bytes)?;
     let mut registered = Ok(());
@@ -260,10 +272,10 @@ mod tests {
     }
 
     /// Has a kernel, and then a copy engine, use two blocks at the host's addresses.
-    fn assert_pins(way: fn(sys::CUdevice) -> Way) -> Result<()> {
+    fn assert_pins(method: fn(sys::CUdevice) -> Method) -> Result<()> {
         const BYTES: usize = 3 << 20;
         let cuda = Cuda::open(Cuda::find(ContextSource::Ordinal(0), PendingCall::new())?)?;
-        let pinning = Pinning::new(way(cuda.cudarc().cu_device()));
+        let pinning = Pinning::new(method(cuda.cudarc().cu_device()));
         let stream = cuda.own().stream.borrow();
         let mut stalls = 0;
         let stalling: Stalling<'_> = &mut |call| {
@@ -292,18 +304,18 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn memory_is_pinned_without_the_virtual_calls() -> Result<()> {
-        assert_pins(Way::without_virtual_calls)
+        assert_pins(Method::without_virtual_calls)
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn memory_is_pinned_without_registering() -> Result<()> {
-        assert_pins(|_| Way::HostAlloc)
+        assert_pins(|_| Method::HostAlloc)
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn memory_is_pinned_though_its_node_is_refused() -> Result<()> {
-        assert_pins(|device| Way::Virtual { device, node: 1000 })
+        assert_pins(|device| Method::Virtual { device, node: 1000 })
     }
 }

@@ -33,8 +33,10 @@ const SHARED_UP_TO: usize = 256 << 20;
 const NO_ACCESS: i32 = 0;
 const READ_WRITE: i32 = 3;
 
-/// One pool, which keeps all that is freed until it is trimmed. The device's default pool is not
-/// used, so that its settings stay the program's.
+/// One of the driver's memory pools, set to keep all freed memory until it is trimmed.
+///
+/// The crate does not use the device's default pool, so that the program's settings for that pool
+/// stay as they are.
 pub(super) struct Pool {
     raw: usize,
     /// The other devices that have access to it.
@@ -88,6 +90,7 @@ impl Pool {
         self.peers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Lets another device read and write the pool's memory.
     pub(super) fn admit(&self, peer: sys::CUdevice) -> Result<()> {
         self.peers().push(peer);
         self.set_access(peer, READ_WRITE)
@@ -100,8 +103,8 @@ impl Pool {
         unsafe { call!(cuMemPoolSetAccess(self.raw as _, access.as_ptr().cast(), 1)) }
     }
 
-    /// Takes each peer's access away first. The driver reuses a pool's handle, and the next pool would
-    /// otherwise inherit that access without its mappings.
+    /// Destroys the pool, after taking each peer's access away. The driver reuses a pool's handle,
+    /// and the next pool would otherwise inherit the access without its mappings.
     pub(super) fn destroy(self) {
         // One call for each, as the driver refuses a whole list for one bad entry.
         self.peers()
@@ -115,17 +118,19 @@ impl Pool {
 /// All pools of one context.
 pub(super) struct Pools {
     device: sys::CUdevice,
+    /// Serves large allocations, and all others until it has grown to [`SHARED_UP_TO`].
     first: Pool,
-    /// Each is made when it is first needed, and is absent if the driver refused it.
+    /// The pool for each of [`SIZE_TIERS`]. Each is made when it is first needed, and is `None` if
+    /// the driver refused it.
     tiers: [OnceLock<Option<Pool>>; SIZE_TIERS.len()],
 }
 
 impl Pools {
-    /// Makes a pool that has been seen to allocate, on an idle `stream`.
+    /// Makes the first pool, and checks that it can allocate. `stream` must be idle.
     ///
-    /// A pool reserves far more addresses than the device has memory, when it is made or first used.
-    /// Under a limit on those, as from `ulimit -v`, only plain allocation works, so the answer is then
-    /// that of a device with no pools.
+    /// A pool reserves far more addresses than the device has memory, when it is made or first
+    /// used. Under a limit on address space, as from `ulimit -v`, only plain allocation works. This
+    /// then fails with the same code as on a device that has no pools.
     pub(super) fn open(device: sys::CUdevice, stream: StreamRef<'_>) -> Result<Self> {
         let try_out = |first: Pool| {
             let on = stream.0 as _;
@@ -160,6 +165,7 @@ impl Pools {
         std::iter::once(&self.first).chain(tiers)
     }
 
+    /// Allocates from the pool for this size, or from any other if the device is out of memory.
     pub(super) fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
         let tier = SIZE_TIERS.iter().position(|&largest| bytes <= largest);
         let own = match tier.map(|tier| &self.tiers[tier]) {
@@ -186,9 +192,10 @@ impl Pools {
         allocated
     }
 
+    /// Makes a further pool, which the first pool's peers can also reach.
     fn create_tier(&self) -> Result<Pool> {
         let pool = Pool::create(self.device)?;
-        // Without direct access, the driver copies through the host.
+        // A refusal is harmless: without direct access, the driver copies through the host.
         self.first
             .peers()
             .iter()
@@ -221,13 +228,14 @@ impl Pools {
         Ok(())
     }
 
-    /// Bytes that these pools and the device's default one hold, and that nobody uses. The driver
-    /// takes them back when memory runs short.
+    /// Returns the unused bytes in these pools and in the device's default pool. The driver takes
+    /// such memory back when it runs short.
     pub(super) fn cached(&self) -> Result<usize> {
         let mut default = ptr::null_mut();
         // SAFETY: the default pool lives as long as its device.
         let theirs = unsafe {
-            // There may be addresses for only one pool. The other then holds nothing.
+            // Under a limit on address space, the default pool may not exist. It then holds
+            // nothing.
             match call!(cuDeviceGetDefaultMemPool(&mut default, self.device)) {
                 Ok(()) => size(default)?.cached,
                 Err(_) => 0,
@@ -242,6 +250,8 @@ impl Pools {
     }
 }
 
+/// Returns how much memory a pool holds.
+///
 /// # Safety
 ///
 /// The pool is live.

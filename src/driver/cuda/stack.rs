@@ -17,8 +17,10 @@ pub(super) fn with_deep_stack<T: Send>(call: impl FnOnce() -> T + Send) -> Resul
     value.ok_or_else(|| Error::other("a compiler's thread panicked"))
 }
 
-/// After `mlockall`, Linux fills and locks all of a thread's ordinary stack. This stack is mapped
-/// with no access and unlocked first, so it stays empty.
+/// Runs `call` on a thread whose stack is mapped by hand.
+///
+/// After `mlockall`, Linux would fill and lock all of an ordinary thread's stack. This stack is
+/// mapped with no access and unlocked first, so it stays empty.
 #[cfg(target_os = "linux")]
 fn run(mut call: &mut (dyn FnMut() + Send)) -> std::io::Result<()> {
     use std::ffi::c_void;

@@ -6,20 +6,22 @@
 
 use std::path::Path;
 
-/// Each header's names, and its text.
+/// Returns each header of `standard.h`: the names that it can be included by, and its text.
 fn all() -> impl Iterator<Item = (Vec<&'static str>, &'static str)> {
     let sections = include_str!("standard.h").split("\n//// ").skip(1);
     let sections = sections.filter_map(|section| section.split_once('\n'));
     sections.map(|(names, text)| (names.split_whitespace().collect(), text))
 }
 
-/// The name and text of each header that the folders in `options` lack. NVRTC would prefer ours.
+/// Returns the name and text of each built-in header that the include folders in `options` lack.
+/// NVRTC prefers a header that it is handed, so passing the others would hide the installed ones.
 pub(super) fn headers(options: &[String]) -> Vec<(&'static str, String)> {
     let folders: Vec<_> = include_paths(options).collect();
     let is_installed = |name: &str| {
         // The C library's own headers are for the host only.
-        let is_usable = |it: &Path| name.starts_with("cuda") || !it.join("features.h").exists();
-        (folders.iter()).any(|it| it.join(name).is_file() && is_usable(it))
+        let is_usable =
+            |folder: &Path| name.starts_with("cuda") || !folder.join("features.h").exists();
+        (folders.iter()).any(|folder| folder.join(name).is_file() && is_usable(folder))
     };
     let mut headers = Vec::new();
     for (names, text) in all() {
@@ -39,6 +41,7 @@ pub(super) fn headers(options: &[String]) -> Vec<(&'static str, String)> {
     headers
 }
 
+/// Returns the folders that `-I` and `--include-path` options name, in any of their spellings.
 fn include_paths(options: &[String]) -> impl Iterator<Item = &Path> {
     options.iter().enumerate().filter_map(|(index, option)| {
         let mut names = ["-I", "--include-path"].into_iter();
@@ -57,7 +60,8 @@ pub(super) fn remedies(log: &str) -> impl Iterator<Item = String> {
     let launches = log.contains("required runtime APIs are not declared");
     let headers = wanted_by(log).chain(launches.then_some("cuda_await/launch.h"));
     let includes = headers.map(|header| format!("--pre-include={header}"));
-    // Sources that were written for NVRTC, and two of CUDA's headers, make these `long long`.
+    // Sources that were written for NVRTC, and two of CUDA's headers, define the 64-bit integers as
+    // `long long`. An error that names one of these types is a clash with that definition.
     let wants_long_long = [
         "__nvcc_int64_t",
         "__nvcc_uint64_t",
@@ -97,7 +101,7 @@ fn wanted_by(log: &str) -> impl Iterator<Item = &'static str> {
 /// The first header with `name` in its code, of those that contain `scope`.
 fn header_with(name: &str, scope: &str) -> Option<&'static str> {
     let has_name = |line: &str| {
-        let mut words = line.split(|it: char| !it.is_alphanumeric() && it != '_');
+        let mut words = line.split(|c: char| !c.is_alphanumeric() && c != '_');
         !line.starts_with("//") && !line.contains("include") && words.any(|word| word == name)
     };
     let (names, _) = all().find(|(_, text)| text.contains(scope) && text.lines().any(has_name))?;

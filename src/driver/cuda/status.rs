@@ -3,7 +3,7 @@
 use super::log;
 use crate::{Error, Result};
 
-/// Calls a driver function, and names it in the error.
+/// Calls a function of cudarc's `sys`, which must be in scope, and names the function in any error.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::driver::cuda::status::check(stringify!($function), sys::$function($($argument),*) as u32)
@@ -11,6 +11,7 @@ macro_rules! call {
 }
 pub(super) use call;
 
+/// Turns the status `code` that `function` returned into a `Result`.
 #[inline]
 pub(super) fn check(function: &str, code: u32) -> Result<()> {
     match code {
@@ -19,6 +20,7 @@ pub(super) fn check(function: &str, code: u32) -> Result<()> {
     }
 }
 
+/// Makes the error for a failed call, with the reason from the driver's log if there is one.
 #[cold]
 fn refusal(function: &str, code: u32) -> Error {
     let error = Error::driver(function, code);

@@ -15,7 +15,8 @@ const FIRST_STACK_BYTES: usize = 1024;
 const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_MEMORY: u32 = 227 << 10;
 
-/// Only threads and shared memory limit them, as on an H100.
+/// Returns how many blocks fit on a multiprocessor, by an H100's limits on threads and shared
+/// memory. Registers are not modelled.
 fn blocks_that_fit(threads: u32, shared_memory: u32) -> u32 {
     let by_threads = 2048 / threads.next_multiple_of(32);
     by_threads.min((228 << 10) / (shared_memory + 1024)).min(32)
@@ -26,26 +27,30 @@ pub(super) struct Code {
     pub(super) modules: HashMap<usize, Contents>,
     /// The module and the name of each function, by its handle.
     functions: Vec<(usize, Arc<str>)>,
+    /// Both captures and instantiated graphs, by handle.
     pub(super) graphs: HashMap<usize, GraphState>,
     pub(super) chains: HashMap<usize, ChainState>,
     pub(super) reserved_stack: usize,
-    /// Every module has each of them.
+    /// The variables that the test declared. All modules share them.
     pub(super) variables: HashMap<String, Extent>,
+    /// The compute capability that the test set, if it set one.
     pub(super) capability: Option<u32>,
+    /// The kernels that stand in for calls into libraries, by name.
     library_calls: HashMap<String, Function>,
     occupancies: OccupancyCache,
-    /// The contexts in which NCCL has loaded its kernels, and those in which it has launched one.
+    /// The contexts in which NCCL has loaded its kernels.
     #[cfg(feature = "nccl")]
     pub(super) has_nccl: HashSet<usize>,
+    /// The contexts in which NCCL has launched a kernel.
     #[cfg(feature = "nccl")]
     pub(super) has_run_nccl: HashSet<usize>,
 }
 
 /// What is known of a module's kernels.
 pub(super) enum Contents {
-    /// PTX lists them.
+    /// The kernels of PTX, which lists them.
     Listed(Vec<(String, Function)>),
-    /// The text of compiled CUDA C, which is asked about each name.
+    /// The text of compiled CUDA C, which is searched for each name that is asked for.
     Text(String),
     /// A binary image is taken to have every kernel.
     Unknown,
@@ -58,7 +63,8 @@ pub(super) struct GraphState {
     pub(super) commands: Arc<[Command]>,
     /// The indices of the commands that a launch leaves out.
     pub(super) disabled: HashSet<usize>,
-    /// The end of its last launch, which the next waits for.
+    /// The end of the graph's last launch, and all that came before it. The next launch waits for
+    /// that.
     pub(super) last: Option<(Position, Before)>,
 }
 
@@ -86,6 +92,7 @@ impl Code {
         Ok(())
     }
 
+    /// Makes a function of a kernel of `module`, and returns it with its name.
     pub(super) fn declare(&mut self, module: usize, kernel: Declaration) -> (String, Function) {
         self.functions
             .push((module, source::twin_name(&kernel.name).into()));
@@ -105,6 +112,7 @@ impl Code {
         (kernel.name, function)
     }
 
+    /// Returns the kernel that stands in for the library call `name`, and makes it on first use.
     pub(super) fn library_call(&mut self, name: &str) -> Function {
         if !self.library_calls.contains_key(name) {
             let call = Declaration {

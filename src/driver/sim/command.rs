@@ -1,4 +1,4 @@
-//! What a stream can be given to do.
+//! The commands that a simulated stream holds, and what each does to memory.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -8,12 +8,14 @@ use smallvec::{SmallVec, smallvec};
 use crate::Result;
 use crate::driver::{Address, Extent, FILL_BYTES, LaunchConfig, Params, Pitched, Span};
 
-/// A test's function of a launch. It does the launch's work, or says how long that takes.
+/// A test's function of a launch. A `Twin<()>` does the kernel's work, and a `Twin<Duration>` says
+/// how long the kernel takes.
 pub(crate) type Twin<T = ()> =
     Arc<dyn Fn(&LaunchConfig, &Params, &Step) -> Result<T> + Send + Sync>;
 
 /// One call of a launch's twin.
 pub(crate) struct Step {
+    /// How many times the twin has been called for this launch before.
     pub(crate) index: u64,
     /// The twin has asked to be called again.
     pub(crate) another: Cell<bool>,
@@ -29,25 +31,34 @@ impl Step {
 /// A kernel that talks to other ranks. It takes two steps, and waits for them in between.
 #[cfg(feature = "nccl")]
 pub(crate) trait Collective: Send + Sync {
+    /// Returns the memory that the kernel uses.
     fn extents(&self) -> SmallVec<[Extent; 16]>;
+    /// Sends this rank's input to its peers.
+    ///
     /// # Safety
     ///
-    /// Its extents are allocated.
+    /// The memory in `extents` must be allocated.
     unsafe fn start(&self);
+    /// Returns whether the peers' data has come, or never will because of an abort.
     fn can_finish(&self) -> bool;
+    /// Writes this rank's output.
+    ///
     /// # Safety
     ///
-    /// Its extents are allocated.
+    /// The memory in `extents` must be allocated.
     unsafe fn finish(&self);
 }
 
+/// One entry of a simulated stream. Unlike a [`driver::Command`](crate::driver::Command) it owns
+/// its arguments, and it also covers events, allocations and frees.
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(crate) enum Command {
+    /// A launch of the kernel with this name.
     Launch(Arc<str>, LaunchConfig, Params),
-    /// To the first, from the second.
+    /// A copy by a copy engine, to the first extent from the second.
     Copy(Extent, Extent),
-    /// The same, with no copy engine.
+    /// A copy by a kernel, to the first extent from the second.
     CopyByKernel(Extent, Extent),
     CopyRows {
         to: Pitched,
@@ -61,11 +72,13 @@ pub(crate) enum Command {
         table: Extent,
     },
     Fill(Extent, SmallVec<[u8; 16]>),
-    /// Other code's kernel.
+    /// A closure that stands in for a kernel of other code.
     Call(Arc<dyn Fn() + Send + Sync>),
     #[cfg(feature = "nccl")]
     Collective(Arc<dyn Collective>),
+    /// The point from which a stream-ordered allocation exists.
     Allocate,
+    /// The point at which a stream-ordered free takes effect.
     Free(Address),
     /// The record of an untimed event, which is how a submission ends.
     Record,
@@ -76,11 +89,14 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    /// Returns the memory that the command reads or writes.
     pub(super) fn extents(&self) -> SmallVec<[Extent; 16]> {
         match *self {
-            Self::Launch(_, _, ref params) => {
-                params.list().iter().filter_map(|it| it.memory).collect()
-            }
+            Self::Launch(_, _, ref params) => params
+                .list()
+                .iter()
+                .filter_map(|param| param.memory)
+                .collect(),
             Self::Copy(to, from) | Self::CopyByKernel(to, from) => smallvec![from, to],
             Self::CopyRows { to, from, .. } => smallvec![from.extent, to.extent],
             Self::CopySpans { to, from, table } => smallvec![table, from, to],
@@ -96,7 +112,8 @@ impl Command {
         matches!(self, Self::Allocate | Self::Free(_))
     }
 
-    /// What it takes of a real driver's launch queue, which has 4 KiB for each place.
+    /// Returns how many places, or entries, the command would take in a real driver's launch queue.
+    /// A place holds 4 KiB, so a launch with large arguments takes several.
     pub(super) fn places(&self) -> usize {
         match self {
             Self::Launch(_, _, params) => (params.size() + 2304).div_ceil(4096),
@@ -115,7 +132,7 @@ impl Command {
         }
     }
 
-    /// Does what the command does to memory. `twin` is that of a launch.
+    /// Does what the command does to memory. For a launch, that is to call `twin`.
     ///
     /// # Safety
     ///
@@ -169,6 +186,7 @@ impl Command {
                 // SAFETY: the caller's promise.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.start as *mut u8, to.bytes) };
                 to[..element.len()].copy_from_slice(element);
+                // Double the filled part until it covers the target.
                 let mut done = element.len();
                 while done < to.len() {
                     let step = done.min(to.len() - done);

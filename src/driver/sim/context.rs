@@ -13,10 +13,12 @@ use crate::{Error, Result};
 /// One context on a simulated device. Its address is its handle.
 pub(crate) struct Simulated {
     pub(super) device: Arc<Device>,
+    /// Whether `create_pool` has succeeded, which makes allocations stream-ordered.
     pub(super) has_pool: AtomicBool,
 }
 
 impl Simulated {
+    /// Makes a context, and starts the device's thread if this is the first.
     pub(crate) fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
         let mut state = device.0.lock();
         state.clock.notice_runtime();
@@ -29,7 +31,8 @@ impl Simulated {
         Ok(Self::new(device))
     }
 
-    /// Until `open` has started the device's thread, every event reads as complete.
+    /// Makes a context without starting the device's thread. Until `open` starts it, nothing runs
+    /// and every event reads as complete, which is what the loom models need.
     pub(crate) fn new(device: &Arc<Device>) -> Arc<Self> {
         Arc::new(Self {
             device: Arc::clone(device),
@@ -41,6 +44,8 @@ impl Simulated {
         std::ptr::from_ref(self) as usize
     }
 
+    /// Makes the driver call `name`: counts and checks it, and then runs `call` under the device's
+    /// lock.
     pub(super) fn call<T>(
         &self,
         name: &'static str,
@@ -51,7 +56,8 @@ impl Simulated {
         call(&mut state)
     }
 
-    /// A call that gives the device something to do on a stream of this context.
+    /// Makes a driver call on a stream of this context, and then wakes the device's thread. `call`
+    /// gets the stream's index.
     pub(super) fn on_stream<T>(
         &self,
         name: &'static str,
@@ -69,6 +75,7 @@ impl Simulated {
         value
     }
 
+    /// Enqueues `command`, as the driver call `name`.
     pub(crate) fn submit(
         &self,
         name: &'static str,
@@ -81,6 +88,8 @@ impl Simulated {
         })
     }
 
+    /// Starts a capture in any mode. The crate's own are always relaxed, but other code's need not
+    /// be.
     pub(crate) fn begin_capture_in(&self, stream: StreamRef<'_>, mode: CaptureMode) -> Result<()> {
         const NAME: &str = "cuStreamBeginCapture";
         self.on_stream(NAME, stream, |state, index| {
@@ -99,6 +108,7 @@ impl Simulated {
         })
     }
 
+    /// Frees memory at once, so the host must have seen all work on it end.
     pub(super) fn free_now(&self, name: &'static str, address: Address) -> Result<()> {
         self.call(name, |state| {
             let freed = state.memory.free(address, None, &state.streams);
@@ -106,6 +116,8 @@ impl Simulated {
         })
     }
 
+    /// Destroys a capture or a graph. Its commands may own a test's closures, so they are dropped
+    /// after the lock is released.
     pub(super) fn destroy_any_graph(&self, name: &'static str, handle: usize) -> Result<()> {
         let commands = self.call(name, |state| {
             let commands = state.code.graphs.remove(&handle);

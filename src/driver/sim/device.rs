@@ -19,10 +19,12 @@ impl Device {
         Arc::new(Self(Arc::new(shared)))
     }
 
+    /// Returns the family that this device's contexts share, which no other live device has.
     pub(crate) fn family(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
     }
 
+    /// Changes the state, and then wakes the device's thread.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.0.lock();
         let value = change(&mut state);
@@ -31,6 +33,8 @@ impl Device {
         value
     }
 
+    /// Sets a kernel's twin. Any earlier twin is dropped outside the lock, as it is the test's
+    /// code.
     pub(crate) fn set_twin(&self, name: &str, twin: Twin) {
         let replaced = self.0.lock().twins.insert(canonical_name(name), twin);
         drop(replaced);
@@ -49,7 +53,7 @@ impl Device {
         self.0.lock().code.capability = Some(version);
     }
 
-    /// Returns `false` if there is one of this name already, or no memory.
+    /// Gives every module a variable. Returns `false` if the name is taken, or there is no memory.
     pub(crate) fn add_variable(&self, name: &str, initial: &[u8]) -> bool {
         let mut state = self.0.lock();
         let is_new = !state.code.variables.contains_key(name);
@@ -75,6 +79,7 @@ impl Device {
         self.0.lock().memory.capacity = bytes;
     }
 
+    /// Stops one stream, or all. Returns the id to give to `step` and `release`.
     pub(crate) fn hold(&self, stream: Option<StreamRef<'_>>, in_copy: bool) -> usize {
         let mut state = self.0.lock();
         let stream = stream.map(|stream| state.streams.index(stream).expect("the stream is live"));
@@ -134,21 +139,30 @@ impl Device {
         }
     }
 
+    /// Adds a function that blocks until one `Gpu`'s threads have nothing left to do. `settle`
+    /// calls it.
     pub(crate) fn add_catch_up(&self, catch_up: impl Fn(Duration) + Send + Sync + 'static) {
         self.0.lock().clock.catch_ups.push(Arc::new(catch_up));
     }
 
-    /// Whether a call is waiting for the device or a peer, and so its thread for the test or the clock. One
-    /// whose work is done does not count, though its thread may not have woken yet.
+    /// Returns whether a driver call is waiting for the device, or in `context` for an NCCL peer.
+    ///
+    /// Only the test or the clock can end such a wait, so `settle` must not wait for that thread. A
+    /// call whose work is done does not count, even if its thread has not woken yet.
     pub(crate) fn blocks_a_call(&self, context: Context) -> bool {
         let state = self.0.lock();
-        state.blocked_calls.iter().any(|it| state.is_unfinished(it))
+        state
+            .blocked_calls
+            .iter()
+            .any(|work| state.is_unfinished(work))
             || state
                 .connecting
                 .values()
-                .any(|it| it.context == context.0 && (it.lacks_peers)())
+                .any(|rank| rank.context == context.0 && (rank.lacks_peers)())
     }
 
+    /// Blocks until nothing more can happen by itself. Unless `then_skip` is zero, it then moves
+    /// each `Gpu`'s clock forward by that much, and settles again.
     pub(crate) fn settle(&self, then_skip: Duration) {
         let catch_ups = self.0.settle().clock.catch_ups.clone();
         if !then_skip.is_zero() {
@@ -157,6 +171,7 @@ impl Device {
         }
     }
 
+    /// Counts the objects that exist. The memory of variables is the test's, and is left out.
     pub(crate) fn live_objects(&self) -> usize {
         let state = self.0.lock();
         let streams = state.streams.all.iter().filter(|stream| !stream.destroyed);

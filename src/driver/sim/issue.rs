@@ -5,10 +5,12 @@ use super::state::State;
 use crate::driver::{self, Chain, Operation, Route};
 use crate::{Error, Result};
 
-/// A real driver blocks at about seven patched nodes for each place.
+/// How many patched nodes take one place in the launch queue. A real driver blocks at about 7,100
+/// pending patches on a stream, which has 1,021 places.
 const PATCHES_PER_PLACE: usize = 7;
 
-/// What the driver call that issues a command by itself is counted as.
+/// Returns the name under which a command is counted: that of the call that would issue it by
+/// itself.
 pub(super) fn call_name(operation: &Operation) -> &'static str {
     match operation {
         Operation::Launch { .. } => "cuLaunchKernel",
@@ -19,7 +21,7 @@ pub(super) fn call_name(operation: &Operation) -> &'static str {
 
 pub(super) struct ChainState {
     pub(super) nodes: Vec<NodeState>,
-    /// Its kernels keep to this green context.
+    /// The green context that the chain was made for. Only streams of that context may launch it.
     pub(super) green: Option<usize>,
     /// The places of the commands that were patched in since its last launch.
     pub(super) patched: usize,
@@ -27,6 +29,7 @@ pub(super) struct ChainState {
 
 #[derive(Clone)]
 pub(super) struct NodeState {
+    /// The operation as it was given, and what the device runs for it. `None` does nothing.
     pub(super) command: Option<(Operation, Command)>,
     pub(super) is_enabled: bool,
 }
@@ -102,31 +105,39 @@ impl State {
                 .rules
                 .violation("a command that no node of a chain can hold"));
         }
-        let accept =
-            |it: driver::Command<'_>| Ok::<_, Error>((it.operation, self.accept(it, true)?));
+        let accept = |given: driver::Command<'_>| {
+            Ok::<_, Error>((given.operation, self.accept(given, true)?))
+        };
         let command = command.map(accept).transpose()?;
         let chain = self.chain(chain)?;
-        chain.patched += command.as_ref().map_or(1, |it| it.1.places());
+        chain.patched += command.as_ref().map_or(1, |(_, command)| command.places());
         chain.nodes[node].command = command;
         Ok(())
     }
 
-    /// Each command counts as the call that would issue it by itself. If one of those is planned to
-    /// fail, the whole chain is refused. So a test sees the same calls and failures either way.
+    /// Enqueues a chain's enabled nodes on the stream with this index.
+    ///
+    /// Each command is counted as the call that would issue it by itself, and the whole chain is
+    /// refused if one of those calls is planned to fail. So a test sees the same calls and failures
+    /// whether or not its work went as a chain.
     pub(super) fn launch_chain(&mut self, chain: &Chain, stream: usize) -> Result<()> {
         let state = self.chain(chain)?;
         let places = 1 + std::mem::take(&mut state.patched) / PATCHES_PER_PLACE;
         let (green, nodes) = (state.green, std::mem::take(&mut state.nodes));
-        let launched = match green == self.streams.all[stream].green {
-            true => self.enqueue_nodes(&nodes, places, stream),
-            false => Err(self.rules.violation("a chain of another green context")),
+        let launched = if green == self.streams.all[stream].green {
+            self.enqueue_nodes(&nodes, places, stream)
+        } else {
+            Err(self.rules.violation("a chain of another green context"))
         };
         self.chain(chain)?.nodes = nodes;
         launched
     }
 
     fn enqueue_nodes(&mut self, nodes: &[NodeState], places: usize, stream: usize) -> Result<()> {
-        let is_unloaded = |(operation, _): &(Operation, Command)| matches!(*operation, Operation::Launch { function, .. } if self.code.name(function).is_none());
+        let is_unloaded = |(operation, _): &(Operation, Command)| match *operation {
+            Operation::Launch { function, .. } => self.code.name(function).is_none(),
+            _ => false,
+        };
         if nodes
             .iter()
             .filter_map(|node| node.command.as_ref())
@@ -137,13 +148,13 @@ impl State {
         let enabled = nodes.iter().filter(|node| node.is_enabled);
         let commands = enabled.filter_map(|node| node.command.as_ref());
         self.rules
-            .count_all(commands.clone().map(|it| call_name(&it.0)))?;
+            .count_all(commands.clone().map(|(operation, _)| call_name(operation)))?;
         for (index, (_, command)) in commands.enumerate() {
             self.enqueue(stream, command.clone(), if index == 0 { places } else { 0 })?;
             let added = self.streams.all[stream].pending.back_mut();
             added
                 .into_iter()
-                .for_each(|it| it.continues_chain = index > 0);
+                .for_each(|pending| pending.continues_chain = index > 0);
         }
         Ok(())
     }

@@ -1,4 +1,8 @@
 //! Real memory that stands in for the device's, and the check of every access to it.
+//!
+//! Each block remembers the accesses that the host has not yet seen end. A new access is a race if
+//! it overlaps one of those, either of the two writes, and [`Streams::is_before`] cannot show that
+//! the old one ends first. A free is checked in the same way.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
@@ -7,27 +11,31 @@ use std::ops::Range;
 use super::streams::{Position, Streams};
 use crate::driver::{Address, Extent, PoolSize};
 
-/// Device memory holds this until it is written, and again once it is freed.
+/// The byte that fills device memory before it is written and after it is freed, so that reading
+/// such memory gives a wrong result and not a lucky zero.
 const POISON: u8 = 0xDD;
 /// Freed blocks that are kept, so that the next allocation of their size gets the same address.
 const KEPT_BLOCKS: usize = 16;
 
+/// One allocation, of device memory or of pinned memory.
 struct Block {
     /// What the host's allocator returned. The block starts at the next page.
     base: *mut u8,
     bytes: usize,
     pinned: bool,
-    /// Its free has been enqueued.
+    /// Whether the block's free has been enqueued.
     freed: bool,
-    /// No command has been given it, and it is yet to be poisoned.
+    /// No command has used the block yet. Poisoning waits for the first that does, so a huge
+    /// allocation that is never used takes no real memory.
     untouched: bool,
-    /// Those that the host has not seen end.
+    /// The accesses that may still be under way, as far as the host knows.
     accesses: Vec<Access>,
 }
 
 // SAFETY: it owns its memory.
 unsafe impl Send for Block {}
 
+/// One command's use of part of a block.
 struct Access {
     at: Position,
     range: Range<Address>,
@@ -35,7 +43,8 @@ struct Access {
     unordered: bool,
 }
 
-/// Asking for no alignment lets the system hand out zeroed pages lazily.
+/// Returns the layout for a block, with a spare page in which to align it by hand. Asking the
+/// allocator for no alignment lets the system hand out zeroed pages lazily.
 fn layout(bytes: usize) -> Option<Layout> {
     Layout::array::<u8>(bytes.checked_add(4096)?).ok()
 }
@@ -60,10 +69,11 @@ impl Drop for Block {
 
 pub(super) struct Memory {
     blocks: BTreeMap<Address, Block>,
+    /// Recently freed device blocks, for reuse.
     kept: Vec<Block>,
     pub(super) capacity: usize,
     used: usize,
-    /// The most that was used since the last trim.
+    /// The peak of `used` since the last trim, which stands in for the size of a pool.
     reserved: usize,
 }
 
@@ -113,8 +123,8 @@ impl Memory {
 
     pub(super) fn is_on_device(&self, address: Address) -> bool {
         let block = self.blocks.range(..=address).next_back();
-        block.is_some_and(|(start, it)| {
-            !it.pinned && !it.freed && address - start < it.bytes as Address
+        block.is_some_and(|(start, block)| {
+            !block.pinned && !block.freed && address - start < block.bytes as Address
         })
     }
 
@@ -150,7 +160,8 @@ impl Memory {
         Some(start)
     }
 
-    /// The block at `start` is allocated by the command `at`, which counts as writing it.
+    /// Records that the command `at` allocates the block at `start`. That counts as a write, so a
+    /// stream that uses the block without waiting for the allocation is caught.
     pub(super) fn note_allocation(&mut self, start: Address, at: Position) {
         self.blocks.entry(start).and_modify(|block| {
             block.accesses.push(Access {
@@ -172,7 +183,8 @@ impl Memory {
         });
     }
 
-    /// Checks an access by the next command of `stream` against all that may be concurrent.
+    /// Checks and records an access by the next command of `stream`. The error describes the
+    /// violation.
     pub(super) fn access(
         &mut self,
         extent: Extent,
@@ -207,6 +219,8 @@ impl Memory {
                 "conflicting accesses to {range:#x?} that no stream order or event separates"
             ));
         }
+        // Forget an earlier access if all that could race with it would also race with the new one.
+        // This keeps the list short.
         let replaces = |other: &Access| {
             other.at.stream == stream
                 && other.range == range
@@ -223,7 +237,8 @@ impl Memory {
         Ok(())
     }
 
-    /// Ends a block's life, in the order of `stream`, or at once if there is none.
+    /// Frees a block, in the order of `stream`, or at once if there is none. The error describes
+    /// the violation if some access may not have ended by then.
     pub(super) fn free(
         &mut self,
         start: Address,
@@ -253,7 +268,7 @@ impl Memory {
         Ok(())
     }
 
-    /// The device has reached the free.
+    /// Poisons a block and keeps it for reuse, now that its stream has reached the free.
     pub(super) fn reclaim(&mut self, start: Address) {
         if let Some(mut block) = self.blocks.remove(&start) {
             if !block.untouched {

@@ -1,10 +1,27 @@
-//! A simulated device: commands run later, in stream order, on a thread and on real memory.
+//! A simulated device, on which commands run later, in stream order, on a thread and on real
+//! memory.
 //!
-//! It is stricter than a real driver. What would there be a race, a stall or a broken capture is
-//! here refused and noted as a violation.
+//! It is stricter than a real driver. What would be a race, a stall or a broken capture on a GPU is
+//! refused here and recorded as a *violation*, which fails the test. The public test kit,
+//! `crate::sim`, is a thin layer over this module.
 //!
-//! All of it is one `State` under one lock. The crate's calls add commands to it through a
-//! `Simulated` context, the device's thread runs them, and a test steers through the `Device`.
+//! # How the parts work together
+//!
+//! The whole device is one `State` under one lock, and three parties change it:
+//!
+//! - The crate calls the driver trait on a [`Simulated`] context (`calls`, `context`). Each call is
+//!   counted and checked (`rules`). A command is also checked for races (`memory`), and is then
+//!   added to its stream (`issue`, `streams`).
+//! - The device's thread (`thread`) takes commands off the streams and runs them (`command`).
+//!   `state` and `sharing` decide which goes next, and `clock` what time it is.
+//! - The test steers through the [`Device`] (`device`): it holds streams, injects failures, and
+//!   gives each kernel a *twin*, a Rust function that does the kernel's work.
+//!
+//! Races are found when a command is enqueued, from the order that streams and events guarantee. So
+//! a test does not depend on the two commands actually overlapping.
+//!
+//! `code` and `source` keep track of modules and their kernels, `partitions` of green contexts, and
+//! `nccl` of communicators.
 
 mod calls;
 mod clock;

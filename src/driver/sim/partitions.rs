@@ -12,6 +12,8 @@ fn multiprocessors(whole: Option<&GreenContext>) -> u32 {
 }
 
 impl State {
+    /// Returns the sizes that can be split off `whole`. Their granularity depends on the compute
+    /// capability.
     pub(super) fn split_sizes(&self, whole: Option<&GreenContext>) -> Vec<u32> {
         let (least, step) = match self.code.capability {
             Some(..80) => (2, 2),
@@ -29,6 +31,7 @@ impl State {
         })
     }
 
+    /// Destroys a green context. It is a violation if a stream or a chain of it still exists.
     pub(super) fn destroy_green(&mut self, green: GreenContext) -> Result<()> {
         self.green_contexts -= 1;
         let mut streams = self.streams.all.iter();
@@ -36,12 +39,10 @@ impl State {
             .code
             .chains
             .values()
-            .any(|it| it.green == Some(green.raw));
-        match has_chain
-            || streams.any(|stream| stream.green == Some(green.raw) && !stream.destroyed)
-        {
-            true => Err(self.rules.violation("use after free of a green context")),
-            false => Ok(()),
+            .any(|chain| chain.green == Some(green.raw));
+        if has_chain || streams.any(|stream| stream.green == Some(green.raw) && !stream.destroyed) {
+            return Err(self.rules.violation("use after free of a green context"));
         }
+        Ok(())
     }
 }

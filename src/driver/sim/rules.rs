@@ -6,15 +6,17 @@ use std::collections::BTreeMap;
 use crate::driver::CaptureMode;
 use crate::{Error, ErrorKind, Result};
 
-/// The places that a real driver has for a stream, and for all streams, before a launch blocks.
+/// The entries that a real driver's launch queue has for one stream. A launch beyond them blocks.
 pub(super) const STREAM_PLACES: usize = 1021;
+/// The entries that the launch queue has for all streams together.
 pub(super) const DEVICE_PLACES: usize = 8168;
 
 thread_local! {
-    /// A real driver keeps these two for each thread too.
+    /// This thread's current context, or zero.
     pub(super) static CONTEXT: Cell<usize> = const { Cell::new(0) };
+    /// This thread's stream capture mode.
     pub(super) static MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::GLOBAL) };
-    /// This is one of the crate's own threads, which may block.
+    /// Whether this is one of the crate's own threads, which may block.
     pub(super) static BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -52,16 +54,21 @@ pub(super) const UNSAFE_IN_CAPTURE: &[&str] = &[
     "cuMemFreeHost",
 ];
 
+/// The record of calls and violations, and the failures that are planned or have happened.
 #[derive(Default)]
 pub(super) struct Rules {
+    /// How often each driver call has been made.
     pub(super) calls: BTreeMap<&'static str, u64>,
     pub(super) violations: Vec<String>,
-    /// A call's name, its number among those of that name, and the code that it fails with.
+    /// For each planned failure: the call's name, its number among calls of that name, and its
+    /// code.
     failures: Vec<(String, u64, u32)>,
+    /// The code and the cause of the fault that killed the device. All later calls fail with it.
     fault: Option<(u32, String)>,
 }
 
 impl Rules {
+    /// Kills the device. Only the first fault is kept.
     pub(super) fn fault(&mut self, code: u32, cause: String) {
         self.fault.get_or_insert((code, cause));
     }
@@ -70,6 +77,7 @@ impl Rules {
         self.fault.is_some()
     }
 
+    /// Lets `skip` more calls of this name pass, and makes the next fail with `code`.
     pub(super) fn plan_failure(&mut self, name: &str, skip: u64, code: u32) {
         let number = self.calls.get(name).unwrap_or(&0).saturating_add(skip);
         self.failures.push((name.into(), number, code));
@@ -102,13 +110,14 @@ impl Rules {
         names.try_for_each(|name| self.count(name))
     }
 
+    /// Records a broken rule, and returns the error for the call that broke it.
     pub(super) fn violation(&mut self, what: impl Into<String>) -> Error {
         self.violations.push(what.into());
         let what = &self.violations[self.violations.len() - 1];
         Error::new(ErrorKind::Driver, format!("the simulator found {what}"))
     }
 
-    /// Notes a violation unless this thread may block.
+    /// Records a violation unless this thread may block. `what` names the call that would block.
     pub(super) fn blocks(&mut self, what: &str) -> Result<()> {
         if BACKGROUND.get() {
             return Ok(());

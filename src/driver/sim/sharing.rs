@@ -1,4 +1,9 @@
 //! What streams share, whatever their priority: the hardware queues and the copy engines.
+//!
+//! On a GPU, work can wait for other streams though nothing orders it after them. The crate tries
+//! to keep urgent work from waiting in this way, so the simulator reproduces two causes. A stream
+//! with a *backlog*, a command that waits behind an earlier one, blocks one of the few hardware
+//! queues. And a copy engine makes one copy at a time.
 
 use super::command::Command;
 use super::state::State;
@@ -12,27 +17,32 @@ pub(super) enum CopyEngine {
 }
 
 impl State {
+    /// Returns the engine that a command uses. Only a copy between the host and the device has one
+    /// here.
     pub(super) fn copy_engine(&self, command: &Command) -> Option<CopyEngine> {
         let Command::Copy(to, from) = command else {
             return None;
         };
-        match [to, from].map(|it| self.memory.is_on_device(it.start)) {
+        match [to, from].map(|side| self.memory.is_on_device(side.start)) {
             [true, false] => Some(CopyEngine::ToDevice),
             [false, true] => Some(CopyEngine::ToHost),
             _ => None,
         }
     }
 
-    /// The arrival of the last command that finds a hardware queue. A stream with a backlog blocks
-    /// one, from the arrival of the first command that has to wait.
+    /// Returns the arrival number of the last command that finds a free hardware queue, or
+    /// `u64::MAX` if all do. A stream blocks a queue from the arrival of its first command that has
+    /// to wait.
     pub(super) fn last_with_hardware_queue(&self) -> u64 {
         if self.streams.active.len() <= DEFAULT_HARDWARE_QUEUES {
             return u64::MAX;
         }
         let backlog = |&index: &usize| {
             let pending = self.streams.all[index].pending.iter();
-            let mut behind = pending.skip_while(|it| !it.command.takes_time()).skip(1);
-            Some(behind.find(|it| it.needs_hardware_queue())?.arrival)
+            let mut behind = pending
+                .skip_while(|entry| !entry.command.takes_time())
+                .skip(1);
+            Some(behind.find(|entry| entry.needs_hardware_queue())?.arrival)
         };
         let mut arrivals: Vec<_> = self.streams.active.iter().filter_map(backlog).collect();
         arrivals.sort_unstable();

@@ -17,9 +17,11 @@ use crate::driver::{CaptureMode, LaunchConfig, StreamRef};
 
 /// How many launches are remembered.
 pub(super) const LAUNCH_LOG: usize = 1024;
-/// Lets the thread rest, and a paused clock move, while a twin takes step after step.
+/// The time between the steps of a twin that has no duration and is not held. Without a gap the
+/// device's thread would never rest, and a paused clock would never move.
 const STEP_GAP: Duration = Duration::from_micros(100);
 
+/// Everything about one simulated device, for all of its contexts.
 #[derive(Default)]
 pub(super) struct State {
     pub(super) streams: Streams,
@@ -27,38 +29,50 @@ pub(super) struct State {
     pub(super) code: Code,
     pub(super) rules: Rules,
     pub(super) clock: Clock,
+    /// The function that does each kernel's work, by the kernel's name.
     pub(super) twins: HashMap<String, Twin>,
+    /// The function that says how long each kernel takes, for kernels that were given one.
     pub(super) durations: HashMap<String, Twin<Duration>>,
+    /// The latest [`LAUNCH_LOG`] launches that were enqueued.
     pub(super) log: VecDeque<(Arc<str>, LaunchConfig)>,
+    /// How many launches have ever been enqueued.
     pub(super) launches: u64,
     pub(super) green_contexts: usize,
     pub(super) holds: Vec<Hold>,
-    /// The thread has been told of a change, and has not run out of work since.
+    /// Whether the device's thread has been told of a change, and has not run out of work since.
     pub(super) busy: bool,
+    /// Whether the device's thread exists. The loom models run without it.
     pub(super) started: bool,
+    /// Tells the device's thread to end.
     pub(super) exiting: bool,
-    /// What each call that is waiting for the device waits for.
+    /// For each call that is waiting for the device, such as a load, the work that it waits for.
     pub(super) blocked_calls: Vec<Arc<Work>>,
-    /// By the handles of their ranks.
+    /// The NCCL ranks that are waiting for their peers, by each rank's handle.
     pub(super) connecting: HashMap<usize, Connecting>,
+    /// The last handle that was given out.
     handles: usize,
 }
 
-/// Streams, each with how many of its commands must be done.
+/// A set of commands, as pairs of a stream's index and the number of its commands that must be
+/// done.
 pub(super) type Work = [(usize, u64)];
 
-/// A rank's first collective, whose thread waits until all peers have called theirs.
+/// An NCCL rank whose thread waits for its peers: in its first collective, or while it is
+/// destroyed.
 pub(super) struct Connecting {
     pub(super) context: usize,
     pub(super) lacks_peers: Box<dyn Fn() -> bool + Send>,
 }
 
+/// A test's order to stop one stream, or all of them.
 pub(super) struct Hold {
     pub(super) id: usize,
-    /// All streams, if there is none.
+    /// The index of the held stream, or `None` for all streams.
     pub(super) stream: Option<usize>,
+    /// How many more submissions the test has allowed through.
     pub(super) steps: usize,
-    /// It stops only copies between the host and the device, and those in their middle.
+    /// Whether it stops only copies between the host and the device. Such a copy counts as begun,
+    /// and so keeps its copy engine busy.
     pub(super) in_copy: bool,
 }
 
@@ -69,13 +83,15 @@ impl State {
         self.handles
     }
 
+    /// Returns whether some of `work` has yet to run. After a fault nothing will, so nothing
+    /// counts.
     pub(super) fn is_unfinished(&self, work: &Work) -> bool {
         let is_behind = |&(stream, end): &(usize, u64)| self.streams.all[stream].done < end;
         self.started && !self.rules.is_faulted() && work.iter().any(is_behind)
     }
 
-    /// Notes a violation if other code `stalls` all launches while a kernel of `context` is unfinished.
-    /// If that kernel waits for a task, neither ever goes on.
+    /// Records a violation if a call `stalls` all launches while a kernel of `context` is
+    /// unfinished. If that kernel were waiting for a task, neither would ever go on.
     #[cfg(feature = "nccl")]
     pub(super) fn refuse_stall(&mut self, stalls: bool, context: usize, what: &str) -> Result<()> {
         let streams = self
@@ -92,7 +108,8 @@ impl State {
         Ok(())
     }
 
-    /// Starts a call that needs `context` to be current, if there is one.
+    /// Counts the driver call `name`, and makes the checks that apply to every call. If `context`
+    /// is given, it must be current on this thread.
     pub(super) fn enter(&mut self, name: &'static str, context: Option<usize>) -> Result<()> {
         self.rules.count(name)?;
         if context.is_some_and(|context| context != CONTEXT.get()) {
@@ -115,7 +132,8 @@ impl State {
         Ok(())
     }
 
-    /// The index of a live stream, of `context` if there is one.
+    /// Returns the index of a stream. It is a violation if the stream was destroyed, or if
+    /// `context` is given and the stream is of another.
     pub(super) fn stream(
         &mut self,
         stream: StreamRef<'_>,
@@ -179,6 +197,7 @@ impl State {
         (!self.rules.is_faulted()).then_some(oldest.1)
     }
 
+    /// Returns whether `command`, the first of its stream, waits for nothing and is not held.
     fn can_run(&self, index: usize, command: &Command) -> bool {
         let stream = &self.streams.all[index];
         let ready = match (command, stream.progress) {
@@ -197,6 +216,8 @@ impl State {
         ready && (stream.passing || !self.holds.iter().any(stops))
     }
 
+    /// Uses up one step of each hold on this stream, as its first command is about to run. The
+    /// stream is then `passing`, and the rest of the submission needs no further step.
     pub(super) fn take_step(&mut self, index: usize) {
         let is_copy = self
             .copy_engine(&self.streams.all[index].pending[0].command)
@@ -211,7 +232,9 @@ impl State {
         }
     }
 
-    /// How to find the duration of a stream's first command, if it has one that has not started.
+    /// If the stream's first command is a launch that takes time and has not begun, returns a
+    /// function that computes how long. That is the test's code, so the caller runs it without the
+    /// lock.
     pub(super) fn duration_to_start(
         &self,
         index: usize,
@@ -232,17 +255,20 @@ impl State {
             let config = *config;
             let params = params.clone();
             let step = Step::new(stream.steps);
-            move || duration.map_or(Ok(STEP_GAP), |it| it(&config, &params, &step))
+            move || duration.map_or(Ok(STEP_GAP), |duration| duration(&config, &params, &step))
         })
     }
 
+    /// Returns when the next duration in real time ends, so that the device's thread can sleep
+    /// until then.
     pub(super) fn next_due(&self) -> Option<Instant> {
         let due = |&index: &usize| match self.streams.all[index].progress {
             Progress::Until(due) => Some(due),
             _ => None,
         };
         let now = Instant::now();
-        // One that is due may be held, and then only a step or a release moves it.
+        // A launch whose time is up may still be held. Only a step or a release moves it, so it
+        // must not keep waking the thread.
         let dues = self.streams.active.iter().filter_map(|index| {
             let first = &self.streams.all[*index].pending.front()?.command;
             due(index).filter(|&due| due > now || self.can_run(*index, first))

@@ -1,4 +1,9 @@
 //! Streams, events, and the order that they put commands in.
+//!
+//! Order is tracked with vector clocks. Each stream knows, for other streams, the last command that
+//! is sure to end before its own next command starts. Recording an event copies that knowledge, and
+//! waiting for the event merges it into the waiting stream. Once the host has seen an event done,
+//! its commands are *observed*: they come before all later commands of every stream.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
@@ -8,21 +13,23 @@ use smallvec::SmallVec;
 use super::command::Command;
 use crate::driver::{CaptureMode, StreamRef};
 
-/// A stream's `count`th command, and so all before it.
+/// A point in a stream: the end of its first `count` commands.
 #[derive(Clone, Copy)]
 pub(super) struct Position {
     pub(super) stream: usize,
     pub(super) count: u64,
 }
 
-/// A vector clock: commands that are known to come first.
+/// A vector clock: for some streams, the position that is known to have been reached.
 pub(super) type Before = SmallVec<[Position; 4]>;
 
+/// A command that is on a stream, and has not finished.
 pub(super) struct Pending {
     pub(super) command: Command,
-    /// The order of arrival among all streams.
+    /// The command's number in the order of arrival among all streams. The oldest that can run goes
+    /// first.
     pub(super) arrival: u64,
-    /// What it takes of the driver's launch queue.
+    /// The entries that the command takes in the driver's launch queue.
     pub(super) places: usize,
     /// It is a chain's node after the first, and so needs no hardware queue of its own.
     pub(super) continues_chain: bool,
@@ -33,7 +40,9 @@ pub(super) struct Pending {
 pub(super) enum Progress {
     #[default]
     NotStarted,
+    /// The duration ends at this real time.
     Until(Instant),
+    /// A task is sleeping through the duration on Tokio's paused clock.
     OnPausedClock,
     Elapsed,
 }
@@ -46,24 +55,29 @@ pub(super) struct StreamState {
     pub(super) destroyed: bool,
     pub(super) pending: VecDeque<Pending>,
     pub(super) places_taken: usize,
+    /// How many commands the stream has ever been given.
     pub(super) enqueued: u64,
+    /// How many of its commands have finished.
     pub(super) done: u64,
     /// The host has seen this many commands end.
     observed: u64,
+    /// The work of other streams that ends before this stream's next command starts.
     before: Before,
     pub(super) progress: Progress,
     /// How often the twin of the first pending command has been called.
     pub(super) steps: u64,
-    /// A hold's step has let its current submission through.
+    /// Whether a hold's step has let the stream's current submission through.
     pub(super) passing: bool,
     /// The stream whose capture this one is part of.
     pub(super) captured_by: Option<usize>,
 }
 
+/// A stream capture that is under way.
 pub(super) struct Capture {
     pub(super) mode: CaptureMode,
     pub(super) thread: std::thread::ThreadId,
     pub(super) commands: Vec<Command>,
+    /// Whether a forbidden call has spoilt the capture, so that ending it fails.
     pub(super) broken: bool,
 }
 
@@ -71,9 +85,12 @@ pub(super) struct Capture {
 pub(super) struct EventState {
     pub(super) context: usize,
     pub(super) timed: bool,
+    /// Where the event was last recorded. `None` if it never was, or if that was in a capture.
     pub(super) recorded: Option<Position>,
+    /// All that has ended once the event is done.
     pub(super) before: Before,
     pub(super) captured_by: Option<usize>,
+    /// When a timed event happened.
     pub(super) stamp: Option<tokio::time::Instant>,
 }
 
@@ -81,9 +98,10 @@ pub(super) struct EventState {
 pub(super) struct Streams {
     /// Indexed by handle, less `FIRST_HANDLE`. Handles are never used twice.
     pub(super) all: Vec<StreamState>,
-    /// Those with pending commands.
+    /// The indices of the streams that have pending commands.
     pub(super) active: Vec<usize>,
     pub(super) events: HashMap<usize, EventState>,
+    /// The captures under way, by the index of the stream on which each began.
     pub(super) captures: HashMap<usize, Capture>,
     pub(super) places_taken: usize,
     arrivals: u64,
@@ -140,6 +158,7 @@ impl Streams {
         stream.pending.push_front(Pending { arrival, ..launch });
     }
 
+    /// Notes that the stream's first command has ended, and gives back its `places`.
     pub(super) fn finish(&mut self, index: usize, places: usize) {
         let stream = &mut self.all[index];
         stream.done += 1;
@@ -181,6 +200,8 @@ impl Streams {
         clock
     }
 
+    /// Adds `more` to what the stream comes after, and forgets positions that the host has seen
+    /// end.
     fn merge(&mut self, stream: usize, more: &Before) {
         let mut before = std::mem::take(&mut self.all[stream].before);
         for position in more.iter().filter(|position| position.stream != stream) {
@@ -196,6 +217,7 @@ impl Streams {
         self.all[stream].before = before;
     }
 
+    /// Notes that the host has seen all of `clock` end.
     pub(super) fn observe(&mut self, clock: &Before) {
         for position in clock {
             let observed = &mut self.all[position.stream].observed;

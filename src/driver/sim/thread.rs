@@ -1,4 +1,19 @@
 //! The thread that runs the simulated device's commands, and waiting for it to rest.
+//!
+//! # The protocol
+//!
+//! `State::busy` says whether the thread is working or resting, and changes only under the lock.
+//!
+//! - Whoever changes the state in a way that may let a command run calls [`Shared::stir`]. That
+//!   sets `busy` before it wakes the thread, so nobody can see a resting device that has work to
+//!   do.
+//! - The thread runs commands until none can run. It then clears `busy`, notifies `rest`, and
+//!   sleeps until it is stirred or a kernel's duration ends.
+//! - [`Shared::settle`] waits for `busy` to clear, and then for each `Gpu`'s threads to act on what
+//!   has happened. Those may stir the device again, so it repeats until a round has had no stir.
+//!
+//! The thread lets go of the lock while a twin, a duration function or a copy runs. The command's
+//! memory stays valid meanwhile, because a free that is not ordered after the command is refused.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,13 +26,15 @@ use super::state::{State, Work};
 use super::streams::{Pending, Progress};
 use crate::{Error, Result};
 
+/// The device's state, as its thread and all handles share it.
 #[derive(Default)]
 pub(super) struct Shared {
     state: Mutex<State>,
     /// Wakes the device's thread.
     pub(super) work: Condvar,
-    /// Notified when that thread has nothing to do.
+    /// Notified when the device's thread has nothing to do.
     rest: Condvar,
+    /// Notified after each call on a stream, for tests that wait for a number of launches.
     pub(super) launched: Notify,
 }
 
@@ -26,7 +43,8 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Has the device's thread look again.
+    /// Tells the device's thread that the state has changed, and keeps a paused clock still until
+    /// it has caught up.
     pub(super) fn stir(self: &Arc<Self>, state: &mut State) {
         if state.started && !std::mem::replace(&mut state.busy, true) {
             self.work.notify_one();
@@ -34,6 +52,7 @@ impl Shared {
         self.pause_time(state);
     }
 
+    /// Runs commands until the device is dropped. This is the body of the device's thread.
     pub(super) fn serve(self: &Arc<Self>) {
         let mut state = self.lock();
         while !state.exiting {
@@ -69,6 +88,8 @@ impl Shared {
             }
             let stream = &mut state.streams.all[index];
             let pending = stream.pending.pop_front().expect("it is active");
+            // A submission ends by recording an event, and the next one needs a new step of any
+            // hold.
             stream.passing &= !matches!(pending.command, Command::Record);
             let places = pending.places;
             let step = Step::new(stream.steps);
@@ -83,7 +104,8 @@ impl Shared {
         self.rest.notify_all();
     }
 
-    /// Gives the command back if it has another step.
+    /// Runs one step of a command, and gives the command back if it wants another. A twin that
+    /// fails or panics faults the device.
     fn run<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
@@ -124,7 +146,8 @@ impl Shared {
     }
 }
 
-/// Ends a duration, also if its runtime is dropped first.
+/// Marks the duration of a stream's first command as over when it is dropped. So the stream also
+/// goes on if the runtime is dropped before the sleep ends.
 struct DurationEnd(Arc<Shared>, usize);
 
 impl Drop for DurationEnd {
@@ -136,6 +159,8 @@ impl Drop for DurationEnd {
 }
 
 impl Shared {
+    /// Makes the stream's first command wait for `duration`: in real time, or in a task that sleeps
+    /// on a paused clock.
     fn start_duration<'a>(
         self: &'a Arc<Self>,
         mut state: MutexGuard<'a, State>,
@@ -168,14 +193,17 @@ impl Shared {
             .collect();
         state.blocked_calls.push(Arc::clone(&work));
         while state.is_unfinished(&work) {
-            // Later work may keep the device from ever resting.
+            // Look again every millisecond, as later work may keep the device from ever resting.
             let woken = self.rest.wait_timeout(state, Duration::from_millis(1));
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
-        state.blocked_calls.retain(|it| !Arc::ptr_eq(it, &work));
+        state
+            .blocked_calls
+            .retain(|other| !Arc::ptr_eq(other, &work));
     }
 
-    /// Keeps a paused clock still until all threads have caught up.
+    /// Keeps a paused Tokio clock still until the device and the crate's threads have caught up.
+    /// Tokio does not move its clock while a blocking task runs, so this starts one that settles.
     pub(super) fn pause_time(self: &Arc<Self>, state: &mut State) {
         let clock = &mut state.clock;
         clock.stirs += 1;

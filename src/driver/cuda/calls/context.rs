@@ -71,6 +71,8 @@ impl ContextCalls for Cuda {
 
     fn without_stored_errors(&self, drop_value: &mut dyn FnMut()) {
         let context = self.cudarc();
+        // `check_err` takes the stored error. Set the program's own aside, and put it back
+        // afterwards.
         let earlier = context.check_err();
         drop_value();
         _ = context.check_err();

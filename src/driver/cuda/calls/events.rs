@@ -36,7 +36,8 @@ impl EventCalls for Cuda {
     }
 
     fn query(&self, event: &Event) -> Result<bool> {
-        // A query says "done" of an event that was never recorded, but timing it is an error.
+        // A query says "done" of an event that was never recorded, but timing such an event is an
+        // error. So timing tells whether cudarc has recorded its event yet.
         let is_unrecorded = |error: Error| error.driver_code() == Some(INVALID_HANDLE);
         let awaits_record = matches!(event.1, EventOwner::Recorder { .. });
         if awaits_record && self.elapsed(event, event).is_err_and(is_unrecorded) {
@@ -52,7 +53,8 @@ impl EventCalls for Cuda {
             // SAFETY: the events are borrowed.
             unsafe { elapsed(&mut millis, start.0 as _, end.0 as _) }
         });
-        // A query may expect this to fail, so the driver's log is not read.
+        // `query` expects this call to fail at times, so skip `check`, which would read the
+        // driver's log.
         if code != 0 {
             return Err(Error::driver("cuEventElapsedTime", code));
         }

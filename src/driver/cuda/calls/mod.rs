@@ -1,4 +1,6 @@
-//! x
+//! The [`Driver`] trait on CUDA, with one file for each group of calls.
+//!
+//! What each call promises is documented with its trait, in `driver/calls/`.
 
 mod chains;
 mod code;
@@ -15,8 +17,8 @@ use crate::driver::Driver;
 
 impl Driver for Cuda {}
 
-/// A call whose only pointers are live handles and references. The types in `handles` keep the
-/// former live.
+/// Makes a driver call whose only pointers are handles and references to locals. Such a call is
+/// safe, because the types in `driver/handles.rs` keep their objects alive.
 macro_rules! safe_call {
     ($($call:tt)*) => {
         // SAFETY: every handle is owned or borrowed, and every other pointer is to a local.

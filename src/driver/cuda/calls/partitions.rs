@@ -15,10 +15,11 @@ impl PartitionCalls for Cuda {
 
     fn destroy_green(&self, green: GreenContext) -> Result<()> {
         self.reap_streams(None)?;
-        // Other code may use its stream at any time, so the context is then leaked.
-        match self.has_lent_stream(&green) {
-            true => Ok(()),
-            false => self.green()?.destroy(green),
+        // Other code may use a stream that it still holds at any time, so the stream's green
+        // context is leaked.
+        if self.has_lent_stream(&green) {
+            return Ok(());
         }
+        self.green()?.destroy(green)
     }
 }

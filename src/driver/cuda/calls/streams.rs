@@ -15,7 +15,8 @@ use crate::driver::{
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 
-/// The driver clamps this to the device's range, in which lower is more urgent.
+/// Returns the priority to ask for. Lower is more urgent, and the driver clamps the number to the
+/// device's range.
 fn stream_priority(is_high: bool) -> i32 {
     if is_high { -100 } else { 0 }
 }

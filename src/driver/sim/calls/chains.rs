@@ -5,8 +5,9 @@ use crate::driver::sim::context::Simulated;
 use crate::driver::sim::issue::{ChainState, NodeState};
 use crate::driver::{self, Capture, Chain, ChainCalls, Graph, GreenContext, StreamRef};
 
+// These calls are counted under names of their own, so that a test can tell them from the calls on
+// a user's graphs.
 impl ChainCalls for Simulated {
-    // The calls on chains are counted under names that those on a user's graphs do not have.
     fn create_chain(&self, nodes: usize, green: Option<&GreenContext>) -> Result<Chain> {
         self.call("cuGraphAddKernelNode", |state| {
             let raw = state.new_handle();
@@ -48,7 +49,7 @@ impl ChainCalls for Simulated {
         self.call("cuGraphNodeSetEnabled of a chain", |state| {
             state
                 .chain(chain)
-                .map(|it| it.nodes[node].is_enabled = is_enabled)
+                .map(|chain| chain.nodes[node].is_enabled = is_enabled)
         })
     }
 
@@ -59,7 +60,7 @@ impl ChainCalls for Simulated {
     }
 
     fn destroy_chain(&self, chain: Chain) -> Result<()> {
-        // It is gone even if the call fails, as nothing tries again.
+        // The chain is removed even if the call then fails, as nobody would try again.
         let gone = self.device.0.lock().code.chains.remove(&chain.graph.raw);
         self.call("cuGraphExecDestroy of a chain", |state| {
             gone.map(drop)

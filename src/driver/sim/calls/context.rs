@@ -36,7 +36,8 @@ impl ContextCalls for Simulated {
     }
 
     fn swap_context(&self, context: Context) -> Result<Context> {
-        // A submission unbinds its thread last, when it has given the poller something to do.
+        // Unbinding the thread is the last thing that a submission does, after it has given the
+        // poller work. So this is the moment to keep a paused clock still.
         if context != self.context() && !BACKGROUND.get() {
             self.handed_off();
         }

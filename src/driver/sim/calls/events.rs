@@ -61,6 +61,7 @@ impl EventCalls for Simulated {
             let event = state.event(event.0)?;
             let recorded = event.recorded;
             let before = event.before.clone();
+            // Waiting for a captured event makes the stream part of that capture, as on CUDA.
             if let Some(origin) = event.captured_by {
                 state.streams.all[index].captured_by = Some(origin);
             } else if let Some(at) = recorded {
@@ -92,6 +93,7 @@ impl EventCalls for Simulated {
         }
         let reached = |at: Position| state.streams.all[at.stream].done >= at.count;
         let done = !state.started || recorded.is_none_or(reached);
+        // The host now knows that this work has ended, so nothing that follows can race with it.
         if done && recorded.is_some() {
             state.streams.observe(&before);
         }

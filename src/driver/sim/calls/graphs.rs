@@ -15,7 +15,7 @@ impl GraphCalls for Simulated {
         const NAME: &str = "cuStreamGetCaptureInfo";
         self.on_stream(NAME, stream, |state, index| {
             let capture = state.streams.captures.get(&index);
-            let last = capture.and_then(|it| it.commands.len().checked_sub(1));
+            let last = capture.and_then(|capture| capture.commands.len().checked_sub(1));
             last.map(Node).ok_or_else(|| Error::driver(NAME, 901))
         })
     }
@@ -70,7 +70,9 @@ impl GraphCalls for Simulated {
     fn instantiate(&self, capture: &Capture) -> Result<Graph> {
         self.call("cuGraphInstantiateWithFlags", |state| {
             let commands = state.code.graphs[&capture.0].commands.clone();
-            let copies = commands.iter().filter(|it| matches!(it, Command::Copy(..)));
+            let copies = commands
+                .iter()
+                .filter(|command| matches!(command, Command::Copy(..)));
             let raw = state.new_handle();
             let nodes = commands.len();
             let kernels = nodes - copies.count();
@@ -83,9 +85,11 @@ impl GraphCalls for Simulated {
         })
     }
 
-    /// A launch takes one place, and another for every 4,000 nodes, or every 20 if the priority has
-    /// changed. It comes after the graph's last
-    /// launch, on whatever stream.
+    /// Enqueues the graph's commands, after its last launch on whatever stream.
+    ///
+    /// A launch takes one place in the launch queue for every 4,000 nodes. If the priority has
+    /// changed since the last launch, a real driver uploads the graph again, and it takes one for
+    /// every 20.
     unsafe fn launch_graph(&self, graph: &mut Graph, stream: StreamRef<'_>) -> Result<()> {
         self.on_stream("cuGraphLaunch", stream, |state, index| {
             let GraphState {
@@ -126,10 +130,11 @@ impl GraphCalls for Simulated {
     unsafe fn enable(&self, graph: &mut Graph, node: Node, is_enabled: bool) -> Result<()> {
         self.call("cuGraphNodeSetEnabled", |state| {
             state.code.graphs.entry(graph.raw).and_modify(|graph| {
-                match is_enabled {
-                    true => graph.disabled.remove(&node.0),
-                    false => graph.disabled.insert(node.0),
-                };
+                if is_enabled {
+                    graph.disabled.remove(&node.0);
+                } else {
+                    graph.disabled.insert(node.0);
+                }
             });
             Ok(())
         })

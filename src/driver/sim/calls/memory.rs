@@ -29,9 +29,10 @@ impl MemoryCalls for Simulated {
     }
 
     fn allocate(&self, bytes: usize, stream: StreamRef<'_>) -> Result<Address> {
-        let name = match self.has_pool.load(Relaxed) {
-            true => "cuMemAllocFromPoolAsync",
-            false => "cuMemAlloc",
+        let name = if self.has_pool.load(Relaxed) {
+            "cuMemAllocFromPoolAsync"
+        } else {
+            "cuMemAlloc"
         };
         self.on_stream(name, stream, |state, index| {
             let start = state.memory.allocate(bytes, false);

@@ -57,7 +57,7 @@ impl StreamCalls for Simulated {
         })
     }
 
-    /// It does not wait, as no launch by one of our threads ever does here.
+    /// Returns at once. No launch by one of the crate's threads waits here either.
     fn synchronize(&self, _stream: StreamRef<'_>) -> Result<()> {
         self.call("cuStreamSynchronize", |_| Ok(()))
     }

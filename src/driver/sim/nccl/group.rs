@@ -18,7 +18,7 @@ pub(super) struct Group {
     world: Arc<World>,
     rank: usize,
     exchanges: Vec<Exchange>,
-    /// Those of all exchanges, in order.
+    /// The route of each message that the exchanges expect, in order.
     incoming: Vec<Route>,
 }
 
@@ -45,7 +45,8 @@ impl Group {
         }
     }
 
-    /// Gives none if the ranks' calls do not match.
+    /// Computes this rank's output from its partners' inputs. Returns `None` if an input is too
+    /// short, which means that the ranks' calls do not match.
     fn output(&self, exchange: &Exchange, inputs: &[Arc<[u8]>]) -> Option<Vec<u8>> {
         let size = exchange.element.size;
         let (how, first) = match exchange.pattern {

@@ -1,8 +1,15 @@
 //! NCCL, between the simulated devices of one process.
 //!
-//! It is as unkind as the real one can be. The first collective connects before it is enqueued. A
-//! send waits for its receiver. And a rank that aborts lets its peers' kernels end with wrong data and
-//! no error, as a kernel that writes straight to its peer does.
+//! Each rank is a [`Member`]. The members of one communicator share a [`World`], which carries
+//! their messages. A group of collectives becomes one kernel, a [`Group`], which posts the rank's
+//! input and finishes when its peers' inputs have come.
+//!
+//! It behaves as badly as the real NCCL can, so that tests meet the hard cases:
+//!
+//! - A rank's first collective is not enqueued until all peers have called theirs.
+//! - A send waits for its receiver.
+//! - When a rank aborts, its peers' kernels end with wrong data and no error, as happens with a
+//!   kernel that writes straight to its peer.
 
 mod group;
 mod world;
@@ -19,14 +26,15 @@ use crate::Result;
 use crate::driver::StreamRef;
 use crate::driver::nccl::{Exchange, IdBytes, Pattern, Rank};
 
+/// One rank of a simulated communicator.
 struct Member {
     device: Arc<Device>,
     context: usize,
     world: Arc<World>,
     rank: usize,
-    /// Its key among the device's ranks that are connecting.
+    /// The rank's key in `State::connecting`.
     handle: usize,
-    /// A group that is not enqueued yet, with the index of its stream.
+    /// A group that `issue` has accepted, with the index of its stream. `is_ready` enqueues it.
     pending: Option<(usize, Group)>,
 }
 
@@ -71,7 +79,7 @@ impl Rank for Member {
             || state
                 .connecting
                 .get(&self.handle)
-                .is_some_and(|it| (it.lacks_peers)())
+                .is_some_and(|connecting| (connecting.lacks_peers)())
         {
             return Ok(false);
         }
@@ -84,7 +92,9 @@ impl Rank for Member {
     }
 
     unsafe fn issue(&mut self, group: &[Exchange], stream: StreamRef<'_>) -> Result<()> {
-        let is_pair = |it: &Exchange| matches!(it.pattern, Pattern::Send(_) | Pattern::Receive(_));
+        let is_pair = |exchange: &Exchange| {
+            matches!(exchange.pattern, Pattern::Send(_) | Pattern::Receive(_))
+        };
         let connects = !group.iter().all(is_pair) && self.world.connect(self.rank);
         let mut state = self.device.0.lock();
         state.enter("ncclGroupEnd", None)?;

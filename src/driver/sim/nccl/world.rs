@@ -1,4 +1,8 @@
 //! What the ranks of one communicator share: who is there, and the messages between them.
+//!
+//! Ranks may be on different devices, so a world has a lock of its own. A device's thread takes it
+//! while it holds the device's lock, to ask whether a collective can finish. So a world's lock is
+//! always taken second, and [`World::change`] releases it before it wakes the devices.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,7 +12,8 @@ use crate::driver::nccl::IdBytes;
 use crate::driver::sim::thread::Shared;
 use crate::{Error, ErrorKind, Result};
 
-/// An id is plain bytes, so only this can lead from one to its world.
+/// The world of each id. An id is plain bytes that ranks pass around, so a global table is the only
+/// way to get from it to the world.
 static WORLDS: Mutex<BTreeMap<IdBytes, Weak<World>>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn new_id() -> IdBytes {
@@ -21,9 +26,9 @@ pub(crate) fn new_id() -> IdBytes {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Status {
     Alive,
-    /// Silent.
+    /// The rank sends and receives nothing, and its peers are not told.
     Stopped,
-    /// Silent, and its peers know.
+    /// The rank sends and receives nothing, and its peers get an error.
     Killed,
 }
 
@@ -32,7 +37,7 @@ pub(super) enum Status {
 pub(super) enum Lane {
     Collectives,
     Sends,
-    /// A receiver says that it has come.
+    /// Carries a receiver's word that it has arrived, which the matching send waits for.
     Arrivals,
 }
 
@@ -47,7 +52,7 @@ struct Peer {
     has_aborted: bool,
 }
 
-/// Its lock comes after a device's.
+/// One communicator, as all of its ranks see it.
 pub(super) struct World {
     pub(super) ranks: usize,
     state: Mutex<State>,
@@ -112,14 +117,15 @@ impl World {
         Ok(world)
     }
 
-    /// Then has every device look again. The caller holds no device's lock.
+    /// Changes the state, and then wakes the device of every rank. The caller must hold no device's
+    /// lock.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let value = change(&mut state);
         let devices: Vec<_> = state
             .peers
             .values()
-            .filter_map(|it| it.device.upgrade())
+            .filter_map(|peer| peer.device.upgrade())
             .collect();
         drop(state);
         for device in devices {
@@ -140,7 +146,8 @@ impl World {
         self.change_peer(rank, |peer| peer.has_aborted = true);
     }
 
-    /// Returns whether this is the first time.
+    /// Notes that a rank has called a collective, unless the rank is silent. Returns whether it had
+    /// not connected before.
     pub(super) fn connect(&self, rank: usize) -> bool {
         self.change_peer(rank, |peer| {
             let is_first = !peer.has_connected;
@@ -149,6 +156,7 @@ impl World {
         })
     }
 
+    /// Returns whether some rank has yet to call its first collective.
     pub(super) fn is_connecting(&self) -> bool {
         !lock(&self.state)
             .peers
@@ -163,7 +171,8 @@ impl World {
         others.any(|(_, peer)| peer.status == Status::Stopped && !peer.has_aborted)
     }
 
-    /// Returns whether all have joined, unless `rank` has lost a peer.
+    /// Returns whether all ranks have joined. It fails if any was killed; `rank` is only for the
+    /// message.
     pub(super) fn check(&self, rank: usize) -> Result<bool> {
         let state = lock(&self.state);
         match state
@@ -178,6 +187,7 @@ impl World {
         }
     }
 
+    /// Delivers a rank's messages, unless the rank is silent or has aborted.
     pub(super) fn post(&self, rank: usize, messages: Vec<(Route, Arc<[u8]>)>) {
         self.change(|state| {
             let peer = &state.peers[&rank];
@@ -189,7 +199,8 @@ impl World {
         });
     }
 
-    /// Whether `rank`, which expects a message on each of these `routes`, has stopped waiting.
+    /// Returns whether `rank` can stop waiting for a message on each of these `routes`: all have
+    /// come, or it has aborted, or a live sender has.
     pub(super) fn can_collect(&self, rank: usize, routes: &[Route]) -> bool {
         let state = lock(&self.state);
         let gives_up = |from: usize| {

@@ -7,6 +7,7 @@ pub(super) use ptx::declarations;
 use crate::driver::{Compiled, Program, canonical_name};
 use crate::{Error, ErrorKind, Result};
 
+/// What the source tells of one kernel. Only PTX gives the sizes.
 pub(crate) struct Declaration {
     pub(super) name: String,
     pub(super) param_sizes: Option<Vec<usize>>,
@@ -58,13 +59,14 @@ pub(super) fn has_kernel(text: &str, name: &str, has_twin: bool) -> bool {
 
 /// Whether each part of a name, such as `math` and `scale` of `math::scale<int>`, is a word of `text`.
 fn mentions(text: &str, name: &str) -> bool {
-    let words = text.split(|it: char| !it.is_alphanumeric() && !"_$".contains(it));
+    let words = text.split(|c: char| !c.is_alphanumeric() && !"_$".contains(c));
     let path = name.split_once('<').map_or(name, |(path, _)| path);
     let mut parts = path.trim_start_matches("::").split("::");
     parts.all(|part| !part.is_empty() && words.clone().any(|word| word == part))
 }
 
-/// The same for all spellings of a C++ name.
+/// Returns the name under which a kernel's twin is kept, which is the same for all spellings of a
+/// C++ name.
 pub(super) fn twin_name(name: &str) -> String {
     canonical_name(name).trim_start_matches('&').into()
 }

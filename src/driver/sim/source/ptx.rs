@@ -26,7 +26,7 @@ fn code_of(text: &str) -> Result<String> {
     Ok(code)
 }
 
-/// The kernels of an image. A binary does not tell.
+/// Returns the kernels of PTX, or `None` if the image is a binary.
 pub(crate) fn declarations(image: &[u8]) -> Result<Option<Vec<Declaration>>> {
     let text = std::ffi::CStr::from_bytes_with_nul(image).map(|text| text.to_str());
     let Ok(Ok(text)) = text else {
@@ -40,6 +40,7 @@ pub(crate) fn declarations(image: &[u8]) -> Result<Option<Vec<Declaration>>> {
     entries.map(declaration).collect::<Result<_>>().map(Some)
 }
 
+/// Reads one kernel, from the text that follows its `.entry`.
 fn declaration(entry: &str) -> Result<Declaration> {
     let (name, rest) = entry.split_at(entry.find(|c| !is_name(c)).unwrap_or(entry.len()));
     let list = rest.trim_start().strip_prefix('(');
@@ -56,7 +57,7 @@ fn declaration(entry: &str) -> Result<Declaration> {
     Ok(Declaration {
         name: name.into(),
         param_sizes: Some(sizes),
-        stack_bytes: locals.filter_map(|(_, it)| size_of_param(it)).sum(),
+        stack_bytes: locals.filter_map(|(_, local)| size_of_param(local)).sum(),
     })
 }
 

@@ -19,21 +19,39 @@ use crate::{
 /// |---|---|
 /// | `&x`, for any [`Source`] | a [`DeviceRef`] |
 /// | `&mut x`, for any [`Target`] | a [`DeviceMut`] |
-/// | a number or a `bool` | the same |
+/// | a number or a `bool` | the value itself |
 /// | [`ByValue(value)`](ByValue) | the value |
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # simulator.kernel("fill", |launch| Ok(launch.slice_mut::<f32>(0)?.fill(launch.value(1)?)));
+/// # fn fill(_: &mut cuda_await::DeviceMut<'_, f32>, _: f32) -> cuda_await::Result<()> { Ok(()) }
+/// let mut x = queue.alloc_zeroed::<f32>(2).await?;
+/// // `&mut x` reaches the closure as a `DeviceMut`, and the number as itself.
+/// // SAFETY: the library keeps to `x`.
+/// queue.run(|s| unsafe { s.call("fill", (&mut x, 0.5_f32), |(mut x, value)| fill(&mut x, value)) }).await?;
+/// assert_eq!(queue.download(&x).await?, [0.5, 0.5]);
+/// # Ok(()) }
+/// ```
 pub trait CallArg<'s>: Arg {
-    /// What the closure gets.
+    /// The form in which the call's closure gets this operand.
     type Lent;
 
     #[doc(hidden)]
     fn lend_to_library(self, submission: &'s Submission) -> Result<Self::Lent>;
 }
 
-/// A tuple of up to 16 [`CallArg`]s.
+/// The operands of a [`Submission::call`]: a tuple of up to 16 [`CallArg`]s.
 ///
-/// This trait is sealed.
+/// This trait is sealed. A single operand needs a trailing comma, as in `(&mut x,)`. See
+/// [`CallArg`] for an example.
 pub trait CallArgs<'s>: Args {
-    /// What the closure gets: a tuple of the same length.
+    /// The form in which the call's closure gets the operands: a tuple of the same length.
     type Lent;
 
     #[doc(hidden)]
@@ -55,7 +73,11 @@ impl Submission {
     ///
     /// # Errors
     ///
-    /// The closure's error comes back as by [`Error::other`], unless it is already an [`Error`].
+    /// - The closure's own error. An [`Error`] is returned as it is, and any other type is wrapped
+    ///   with the kind [`Other`](crate::ErrorKind::Other).
+    /// - The errors of [`device_ref`](Self::device_ref) and [`device_mut`](Self::device_mut), if an
+    ///   operand cannot be lent.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) on the simulator, if `name` has no twin.
     ///
     /// # Examples
     ///
@@ -85,7 +107,8 @@ impl Submission {
                 call(operands.lend_to_library(self)?).map_err(Error::from_users)
             });
         };
-        // On a GPU, the library would have the stream.
+        // On a GPU the library would be given the stream, which ends the use of chains. Do the same
+        // here, so that the queue behaves alike on both.
         encoder.expose()?;
         let config = LaunchConfig::new(1, 1);
         let params = &mut Params::new();

@@ -8,8 +8,10 @@ use crate::driver::TypeTag;
 use crate::kernel::{ArgList, Rest};
 use crate::{Arg, Error, ErrorKind, LaunchConfig, Result};
 
-/// A host twin reads it as a `[u64; 16]`. The map keeps no memory alive and orders nothing, so pass its
-/// buffer to the kernel too.
+/// Passes a tensor map to a kernel by value.
+///
+/// The map keeps no memory alive and orders nothing, so pass its buffer to the kernel too. A host
+/// twin reads the map as a `[u64; 16]`.
 impl Arg for CUtensorMap {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()> {
         let tag = TypeTag {

@@ -1,4 +1,12 @@
-//! Our buffers and streams, as cudarc's launch builder and libraries accept them.
+//! The crate's buffers and streams, in the forms that cudarc's launch builder and libraries accept.
+//!
+//! Making a guard claims its buffer: the submission holds the buffer, and the queue's stream waits
+//! for conflicting work. A cudarc call on the queue's own stream needs nothing more.
+//!
+//! A call on another stream, a *side stream*, must be ordered both ways. cudarc asks a guard for
+//! its pointer just before the call, and names the stream. The guard then makes that stream wait
+//! for the submission's work so far, and hands cudarc an event to record after the call. The
+//! submission waits for that event before it goes on, or ends.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -18,14 +26,63 @@ use crate::{Error, ErrorKind, Result, Signal, Source, Submission, Target};
 
 /// A buffer that cudarc may read, from [`Submission::device_ref`].
 ///
-/// It implements cudarc's `DevicePtr`, and its launch builder accepts `&guard`.
+/// It implements cudarc's `DevicePtr`, and cudarc's launch builder accepts `&guard`. It cannot
+/// leave the closure that made it.
+///
+/// # Examples
+///
+/// [`Submission::call`] makes the guards itself, in a way that also runs on the simulator:
+///
+/// ```
+/// use cuda_await::{DeviceMut, DeviceRef, Result, Submission};
+///
+/// fn copy(s: &Submission, from: DeviceRef<'_, u8>, mut to: DeviceMut<'_, u8>) -> Result<()> {
+///     Ok(s.stream()?.memcpy_dtod(&from, &mut to)?)
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # simulator.kernel("copy", |launch| Ok(launch.slice_mut::<u8>(1)?.copy_from_slice(launch.slice(0)?)));
+/// let (x, mut y) = (queue.upload(&[1_u8, 2]).await?, queue.alloc_zeroed::<u8>(2).await?);
+/// // SAFETY: the copy reads `x`, and writes `y`.
+/// queue.run(|s| unsafe { s.call("copy", (&x, &mut y), |(x, y)| copy(s, x, y)) }).await?;
+/// assert_eq!(queue.download(&y).await?, [1, 2]);
+/// # Ok(()) }
+/// ```
 pub struct DeviceRef<'a, T>(Guard<'a>, PhantomData<&'a [T]>);
 
 /// A buffer that cudarc may read and write, from [`Submission::device_mut`].
 ///
-/// It implements cudarc's `DevicePtrMut`, and its launch builder accepts `&mut guard`.
+/// It implements cudarc's `DevicePtrMut`, and cudarc's launch builder accepts `&mut guard`. It
+/// cannot leave the closure that made it.
+///
+/// # Examples
+///
+/// [`Submission::call`] makes the guard itself, in a way that also runs on the simulator:
+///
+/// ```
+/// use cuda_await::{DeviceMut, Result, Submission};
+///
+/// fn clear(s: &Submission, mut x: DeviceMut<'_, u8>) -> Result<()> {
+///     Ok(s.stream()?.memset_zeros(&mut x)?)
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # simulator.kernel("clear", |launch| Ok(launch.slice_mut::<u8>(0)?.fill(0)));
+/// let mut x = queue.upload(&[1_u8, 2]).await?;
+/// // SAFETY: the memset keeps to `x`.
+/// queue.run(|s| unsafe { s.call("clear", (&mut x,), |(x,)| clear(s, x)) }).await?;
+/// assert_eq!(queue.download(&x).await?, [0, 0]);
+/// # Ok(()) }
+/// ```
 pub struct DeviceMut<'a, T>(Guard<'a>, PhantomData<&'a mut [T]>);
 
+/// The part of [`DeviceRef`] and [`DeviceMut`] that does not depend on the element type.
 struct Guard<'a> {
     encoder: &'a Encoder,
     stream: &'a Arc<CudaStream>,
@@ -36,11 +93,27 @@ struct Guard<'a> {
 impl Submission {
     /// Returns the queue's stream, for cudarc's launch builder and for library handles.
     ///
-    /// What is enqueued on it inside the closure is part of this work, but does not count against
-    /// the queue's room. Other code can use the stream at any time, so from then on the queue makes no
-    /// [chains](crate::GpuBuilder::chains).
+    /// What is enqueued on the stream inside the closure is part of this submission, but does not
+    /// count against the queue's limit on work in flight. Other code can use the stream at any
+    /// time, so from this call on the queue makes no [chains](crate::GpuBuilder::chains).
     ///
-    /// On the simulator this fails with [`Unavailable`](ErrorKind::Unavailable).
+    /// # Errors
+    ///
+    /// Fails with [`Unavailable`](ErrorKind::Unavailable) on the simulator, which has no cudarc
+    /// stream. This call also sends the closure's earlier commands to the driver, so it fails if
+    /// the driver refuses one of those.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::open(0).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.upload(&[1.0_f32, 2.0]).await?;
+    /// queue.run(|s| Ok(s.stream()?.memset_zeros(&mut s.device_mut(&mut x)?)?)).await?;
+    /// assert_eq!(queue.download(&x).await?, [0.0, 0.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn stream(&self) -> Result<&Arc<CudaStream>> {
         self.encoder.expose()?;
         self.queue.0.stream.get().cudarc.as_ref().ok_or_else(|| {
@@ -49,18 +122,68 @@ impl Submission {
         })
     }
 
-    /// Lends a buffer to cudarc for reading, and holds it until the work is done.
+    /// Lends a buffer to cudarc for reading, and holds the buffer until the work is done.
     ///
-    /// A safe cudarc or cuBLAS call on another stream is ordered with this work, before and after.
-    /// The launch builder does not say which stream it uses, so launch on [`stream`](Self::stream).
-    /// A use that cannot be ordered, as in another context, fails the closure and leaks all that
-    /// it holds. What it only read can still be read.
+    /// A safe cudarc or cuBLAS call on another stream is ordered with this submission, both before
+    /// and after. cudarc's launch builder does not say which stream it uses, so launch on
+    /// [`stream`](Self::stream).
+    ///
+    /// If a use cannot be ordered, as when it is made in another context, the closure fails when it
+    /// ends, and all that the submission holds is leaked. Buffers that it only read can still be
+    /// read.
+    ///
+    /// # Errors
+    ///
+    /// - [`Unavailable`](ErrorKind::Unavailable) on the simulator. [`call`](Self::call) works there
+    ///   too.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the buffer belongs to another `Gpu`.
+    /// - The error of earlier work, if that work failed while it was writing the buffer.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::open(0).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let (x, mut y) = (queue.upload(&[1, 2]).await?, queue.alloc_zeroed::<i32>(2).await?);
+    /// queue.run(|s| {
+    ///     let (from, mut to) = (s.device_ref(&x)?, s.device_mut(&mut y)?);
+    ///     Ok(s.stream()?.memcpy_dtod(&from, &mut to)?)
+    /// }).await?;
+    /// assert_eq!(queue.download(&y).await?, [1, 2]);
+    /// # Ok(()) }
+    /// ```
     pub fn device_ref<'a, S: Source>(&'a self, source: &'a S) -> Result<DeviceRef<'a, S::Element>> {
         let guard = self.guard(source.operand(), Use::Read)?;
         Ok(DeviceRef(guard, PhantomData))
     }
 
-    /// Like [`device_ref`](Self::device_ref), for writing too.
+    /// Lends a buffer to cudarc for reading and writing, and holds the buffer until the work is
+    /// done.
+    ///
+    /// Calls on other streams are ordered as for [`device_ref`](Self::device_ref).
+    ///
+    /// # Errors
+    ///
+    /// - [`Unavailable`](ErrorKind::Unavailable) on the simulator. [`call`](Self::call) works there
+    ///   too.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the buffer belongs to another `Gpu`.
+    /// - The error of earlier work, if that work failed while it was using the buffer.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::open(0).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let mut x = queue.upload(&[1, 2]).await?;
+    /// queue.run(|s| {
+    ///     let mut guard = s.device_mut(&mut x)?;
+    ///     Ok(s.stream()?.memset_zeros(&mut guard)?)
+    /// }).await?;
+    /// assert_eq!(queue.download(&x).await?, [0, 0]);
+    /// # Ok(()) }
+    /// ```
     pub fn device_mut<'a, S: Target>(
         &'a self,
         target: &'a mut S,
@@ -69,6 +192,7 @@ impl Submission {
         Ok(DeviceMut(guard, PhantomData))
     }
 
+    /// Claims an operand for the rest of the closure, as cudarc may use it at any time until then.
     fn guard(&self, operand: Operand<'_>, how: Use) -> Result<Guard<'_>> {
         let stream = self.stream()?;
         let address = self.encoder.claim_until_closed(operand, how)?.start;
@@ -84,6 +208,8 @@ impl Submission {
 }
 
 impl Guard<'_> {
+    /// Returns the address for a cudarc call on `stream`, with what cudarc must record after that
+    /// call.
     fn pointer<'a>(&'a self, stream: &'a CudaStream) -> (Address, SyncOnDrop<'a>) {
         let side = self
             .side_stream(stream)
@@ -92,19 +218,23 @@ impl Guard<'_> {
         (self.address, SyncOnDrop::Record(end))
     }
 
+    /// Returns the address for cudarc's launch builder. The launch is taken to be on the queue's
+    /// stream, so that stream first waits for any side streams.
     fn argument(&self) -> &Address {
         let joined = self.encoder.join_side_streams();
         joined.unwrap_or_else(|error| self.fail(&error));
         &self.address
     }
 
-    /// cudarc's traits cannot fail, so its call goes ahead, and the closure fails when it ends.
+    /// Makes the closure fail when it ends, and leak what it holds. cudarc's traits cannot return
+    /// an error, so cudarc's call goes ahead without being ordered.
     fn fail(&self, error: &Error) {
         let error = error.clone().during("lending a buffer to another stream");
         self.encoder.uncover(error);
     }
 
     /// Orders a call on `stream` after the work so far, and returns what cudarc must then record.
+    /// Returns `None` if `stream` is the queue's own.
     fn side_stream(&self, stream: &CudaStream) -> Result<Option<&Side>> {
         let driver = &**self.encoder.engine().driver();
         let other = stream.describe().stream_in(driver)?;
@@ -129,8 +259,10 @@ impl Guard<'_> {
     }
 }
 
-/// cudarc records `end` on `stream` each time it has enqueued a call. Both are of a context view
-/// that always tracks events, whatever the program's own setting is.
+/// A side stream, and the event that cudarc records on it after each call.
+///
+/// Both belong to a view of the context that always tracks events, so cudarc records the event even
+/// if the program has turned tracking off.
 struct Side {
     stream: Arc<CudaStream>,
     end: CudaEvent,
@@ -157,10 +289,10 @@ impl SideStream for Side {
     }
 }
 
-/// How many `U`s the memory holds, if whatever it contains can be seen as those.
+/// Returns how many `U`s the memory holds. It fails unless any contents are valid as `U`s.
 fn library_len<U>(address: Address, bytes: usize) -> Result<usize> {
-    // cudarc's types cannot be required to be `Pod`. But a type has invalid bit patterns just if `Option`
-    // can keep its `None` in one.
+    // cudarc's types do not implement `Pod`, so that bound cannot be required. But if `Option<U>`
+    // is no larger than `U`, it keeps its `None` in a bit pattern that is invalid for `U`.
     if size_of::<Option<U>>() == size_of::<U>() {
         let name = std::any::type_name::<U>();
         return Err(Error::invalid(format!(
@@ -177,8 +309,9 @@ macro_rules! guards {
             ///
             /// # Errors
             ///
-            /// Fails unless the memory is a whole number of `U`s, and is aligned for them. A type that
-            /// some bits are not valid for, such as `bool`, is refused.
+            /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) unless the memory is a whole
+            /// number of `U`s and is aligned for them, or if `U` has invalid bit patterns, as `bool`
+            /// does.
             ///
             /// # Examples
             ///
@@ -203,7 +336,7 @@ macro_rules! guards {
             }
         }
 
-impl<T> DeviceSlice<T> for $name<'_, T> {
+        impl<T> DeviceSlice<T> for $name<'_, T> {
             fn len(&self) -> usize {
                 self.0.len
             }

@@ -1,7 +1,10 @@
 //! A host buffer as one side of cudarc's copies.
 //!
-//! cudarc asks for the slice, enqueues its copy, and then records an event of ours. By then the
-//! buffer is already held by a submission that ends with that event.
+//! cudarc asks for the slice, enqueues its copy, and then records an event that it was handed with
+//! the slice. The crate gets no call after the copy, so it does all of its work when the slice is
+//! asked for. It makes cudarc's stream wait for conflicting work, and starts a submission that
+//! holds the buffer and ends with that event. The event reads as pending until cudarc has recorded
+//! it, so the buffer stays busy from then until the copy has ended.
 
 use std::sync::Arc;
 
@@ -14,9 +17,11 @@ use crate::timeline::{Timeline, Trace};
 use crate::track::{Tracked, Use};
 use crate::{HostBuffer, Result, Signal};
 
-/// The copy is ordered with all other work that uses the buffer, which is busy until it has ended.
-/// If the buffer has failed, or the stream is being captured or is of another context, nothing is
-/// copied, and cudarc's next call gives an error.
+/// Lets cudarc's copies read and write a host buffer.
+///
+/// The copy is ordered with all other work that uses the buffer, and the buffer is busy until the
+/// copy has ended. If the buffer has failed, or the stream is being captured or is of another
+/// context, nothing is copied, and cudarc's next call gives an error.
 impl<T: Pod> HostSlice<T> for HostBuffer<T> {
     fn len(&self) -> usize {
         self.len()
@@ -41,13 +46,18 @@ impl<T: Pod> HostSlice<T> for HostBuffer<T> {
     }
 }
 
-/// What cudarc records, and on what. Both are of a context view that always tracks events.
+/// The event that cudarc records after its copy, and the stream to record it on. Both belong to a
+/// view of the context that always tracks events.
 struct End {
     event: Arc<CudaEvent>,
     stream: Arc<CudaStream>,
 }
 
 impl<T: Pod> HostBuffer<T> {
+    /// Returns the memory for a copy on `stream`, with what cudarc must record after the copy.
+    ///
+    /// cudarc's trait cannot fail. So if the copy cannot be ordered, this reports the error, leaves
+    /// one for cudarc's next call, and returns an empty slice.
     fn lend<'a>(&'a self, stream: &'a CudaStream, how: Use) -> (*mut [T], SyncOnDrop<'a>) {
         let ordered = (!self.is_empty()).then(|| self.order(stream, how));
         match ordered {
@@ -67,6 +77,8 @@ impl<T: Pod> HostBuffer<T> {
         }
     }
 
+    /// Makes `stream` wait for conflicting work, and starts the submission that stands for cudarc's
+    /// copy.
     fn order<'a>(&'a self, stream: &'a CudaStream, how: Use) -> Result<&'a End> {
         let engine = self.region.storage().engine();
         let driver = &**engine.driver();
@@ -88,7 +100,7 @@ impl<T: Pod> HostBuffer<T> {
         copy.hurry();
         let borrowed = Arc::as_ptr(&end);
         self.loans.keep(end, copy);
-        // SAFETY: the buffer keeps it until this thread has seen the copy end, and so has returned
+        // SAFETY: the buffer keeps `end` until this thread has seen the copy end, and so has returned
         // from cudarc's call.
         Ok(unsafe { &*borrowed })
     }

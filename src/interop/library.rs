@@ -1,10 +1,15 @@
 //! A home for the handle of a library such as cuBLAS.
 //!
-//! A handle launches on the stream that it was made with, and making or dropping one stalls the driver.
-//! So it belongs to one queue, and is made and dropped on that queue's thread, in an exclusive section.
+//! A handle launches on the stream that it was made with, and making or dropping a handle stalls
+//! the driver. So each handle belongs to one queue, and goes through three stages:
 //!
-//! No lock guards it. It is lent only to closures of its queue, and those take turns. Each submission or
-//! graph that it was lent to holds its [`Home`], so the last holder to go starts the drop.
+//! 1. It is made on that queue's thread, in an exclusive section, and is put in a [`Home`].
+//! 2. It is lent to closures of that queue. They take turns, so no lock guards the handle. Each
+//!    submission or graph that borrows it holds the `Home`, as does each clone of the [`Library`].
+//! 3. When the last of those holders is gone, no work can be using the handle. Dropping the `Home`
+//!    sends the handle back to the queue's thread, which destroys it in another exclusive section.
+//!
+//! If work that borrowed the handle is given up, as after a fault, the handle is leaked instead.
 
 use std::any::{Any, type_name};
 use std::error::Error as StdError;
@@ -74,13 +79,15 @@ pub struct Library<T> {
 /// See [`Library`].
 pub struct LibraryRef<'a, T>(Option<&'a T>);
 
+/// Owns a handle for everything that may use it, and starts its destruction when dropped.
 struct Home {
     queue: Queue,
-    /// Absent on the simulator.
+    /// `None` on the simulator, which makes no handle.
     handle: Option<Handle>,
-    /// The only thread that may use the handle, unless any may.
+    /// The only thread that may use the handle, or `None` if the handle is `Send`.
     only_thread: Option<ThreadId>,
-    /// Work that may be using the handle was given up.
+    /// Set if work that may be using the handle was given up, so that the handle must not be
+    /// destroyed.
     is_leaked: AtomicBool,
 }
 
@@ -107,18 +114,23 @@ enum Threads {
 }
 
 impl Queue {
-    /// Makes the handle of a library on this queue's stream, with no worker held.
+    /// Makes the handle of a library such as cuBLAS, on this queue's stream.
     ///
-    /// `make` runs in an [exclusive](Self::exclusive) section, so it may load kernels, allocate and
-    /// synchronize. On the simulator it does not run, and [twins](Submission::call) take the library's place.
+    /// `make` runs on the queue's own thread, in an [exclusive](Self::exclusive) section. So it may
+    /// load kernels, allocate and synchronize, without blocking the executor. On the simulator it does
+    /// not run, and [host twins](Submission::call) take the library's place.
     ///
     /// The library can launch on the stream at any time, so this queue makes no more
     /// [chains](crate::GpuBuilder::chains). To issue a whole request at once, [capture](Self::capture) it.
     ///
     /// # Errors
     ///
-    /// Fails with the error of `make`, as by [`Error::other`], and with the message of its panic. cudarc
-    /// panics if a library is not installed.
+    /// - The error of `make`. An [`Error`] keeps its kind, and any other type is wrapped with the
+    ///   kind [`Other`](ErrorKind::Other).
+    /// - [`Other`](ErrorKind::Other), with the panic's message, if `make` panics. cudarc panics if a
+    ///   library is not installed.
+    /// - The errors of [`exclusive`](Self::exclusive), such as [`Shutdown`](ErrorKind::Shutdown) and
+    ///   [`Faulted`](ErrorKind::Faulted).
     ///
     /// # Cancel safety
     ///
@@ -146,18 +158,22 @@ impl Queue {
         Library::open(self, Threads::Any, |s| construct(s, make)).await
     }
 
-    /// Like [`library`](Self::library), for a handle that is not `Send`, as those of cuRAND and cuDNN are not.
+    /// Makes the handle of a library that is not `Send`, such as cuRAND or cuDNN, on this queue's
+    /// stream.
     ///
-    /// The handle stays on this queue's own thread, so only the closures of [`offload`](Self::offload) and
-    /// [`exclusive`](Self::exclusive) can borrow it.
+    /// The handle stays on this queue's own thread, so only the closures of
+    /// [`offload`](Self::offload) and [`exclusive`](Self::exclusive) can borrow it. In all else
+    /// this is like [`library`](Self::library).
     ///
     /// # Errors
     ///
-    /// As for `library`.
+    /// Fails as [`library`](Self::library) does: with the error of `make`, with
+    /// [`Other`](ErrorKind::Other) if `make` panics, or with an error of
+    /// [`exclusive`](Self::exclusive).
     ///
     /// # Cancel safety
     ///
-    /// As for `library`.
+    /// If the future is dropped, the handle is not made, or is dropped again.
     ///
     /// # Examples
     ///
@@ -191,7 +207,8 @@ impl Queue {
     }
 }
 
-/// Gives no handle on the simulator, which has no stream to make one with.
+/// Calls a user's constructor with the queue's stream. Returns `None` on the simulator, which has
+/// no stream to give it.
 fn construct<T, E: Into<Box<dyn StdError + Send + Sync>>>(
     s: &Submission,
     make: impl FnOnce(Arc<CudaStream>) -> Result<T, E>,
@@ -213,7 +230,8 @@ fn panic_message(panic: &(dyn Any + Send)) -> &str {
 }
 
 impl<T: 'static> Library<T> {
-    /// `T` is `Send`, unless `threads` keeps it to the queue's.
+    /// Runs `make` in an exclusive section, and gives its handle a home. `T` must be `Send` if
+    /// `threads` is `Any`.
     async fn open(
         queue: &Queue,
         threads: Threads,
@@ -252,8 +270,10 @@ impl Submission {
     ///
     /// # Errors
     ///
-    /// Fails if the handle was made on another queue. A [local](Queue::local_library) one is refused to a
-    /// closure that does not run on the queue's own thread.
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the handle was made on another queue,
+    /// or if it is [local](Queue::local_library) and this closure does not run on the queue's own
+    /// thread. This call also sends the closure's earlier commands to the driver, so it fails if the
+    /// driver refuses one of those.
     ///
     /// # Examples
     ///
@@ -323,7 +343,8 @@ async fn destroy(queue: Queue, handle: Handle) {
         return;
     };
 
-    // A shutdown refuses sections, but empties the device itself. After a fault, cudarc's destructors would panic.
+    // The section was refused. After a shutdown the device is already empty, so pausing the queues
+    // is enough. After a fault cudarc's destructors would panic, so the handle is leaked.
     let engine = queue.engine();
     let gate = Arc::clone(queue.timeline().room().gate());
     let is_sent = engine.health.failure().is_none()

@@ -7,12 +7,24 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys};
 use crate::driver::{Context, EventKeeper, EventRef, Foreign, Handle, StreamRef};
 use crate::{ForeignStream, Signal};
 
-/// A raw `CUevent`, as a [`Signal`].
+/// A raw `CUevent` that other code owns, as a [`Signal`] to wait for.
+///
+/// # Examples
+///
+/// ```no_run
+/// # fn start_decoding() -> cuda_await::cudarc::driver::sys::CUevent { unimplemented!() }
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::open(0).await?;
+/// // SAFETY: the decoder never destroys its event.
+/// let decoded = unsafe { cuda_await::RawEvent::new(start_decoding()) };
+/// gpu.when(&decoded, ()).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct RawEvent(usize);
 
 impl RawEvent {
-    /// Wraps an event, without taking ownership of it.
+    /// Wraps an event, without taking ownership of it. See [`RawEvent`] for an example.
     ///
     /// # Safety
     ///
@@ -22,12 +34,26 @@ impl RawEvent {
     }
 }
 
-/// A raw `CUstream`, as a [`ForeignStream`]. The legacy and per-thread handles are allowed.
+/// A raw `CUstream` that other code owns, as a [`ForeignStream`].
+///
+/// The handles of the legacy and the per-thread default streams are allowed.
+///
+/// # Examples
+///
+/// ```no_run
+/// # fn stream_of_the_decoder() -> cuda_await::cudarc::driver::sys::CUstream { unimplemented!() }
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::open(0).await?;
+/// // SAFETY: the stream is of this context, and the decoder never destroys it.
+/// let stream = unsafe { cuda_await::RawStream::new(stream_of_the_decoder()) };
+/// gpu.when(&stream, ()).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct RawStream(usize);
 
 impl RawStream {
-    /// Wraps a stream, without taking ownership of it.
+    /// Wraps a stream, without taking ownership of it. See [`RawStream`] for an example.
     ///
     /// # Safety
     ///
@@ -40,6 +66,7 @@ impl RawStream {
     }
 }
 
+/// Describes a stream or an event of the real driver, all of whose contexts are of family 0.
 fn describe<'a>(context: Option<&CudaContext>, handle: Handle<'a>) -> Foreign<'a> {
     Foreign {
         family: 0,

@@ -1,7 +1,10 @@
-//! cudarc's slices: using them in our work, and converting them.
+//! cudarc's slices: using them in the crate's work, and converting them to and from buffers.
 //!
-//! cudarc's event tracking may be off, and is separate for each `CudaContext` value. So all order
-//! goes through the slice's own stream.
+//! cudarc can track a slice's uses with events, but the program may have turned that off, and each
+//! `CudaContext` value tracks separately. So the crate does not rely on those events, and orders
+//! everything through the slice's own stream. Before a use, the queue waits for that stream. After
+//! a launch, that stream waits for the queue, so that the slice's next use and its free come later.
+//! A slice in an `Arc` is instead kept alive until the work is done.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -20,8 +23,10 @@ use crate::timeline::Access;
 use crate::track::{Kept, Tracked, Use};
 use crate::{Arg, DeviceBuffer, Error, ErrorKind, Gpu, Refused, Result, Signal, Source};
 
-/// Makes safe cudarc calls. They would first return an error that an earlier `Drop` stored, and
-/// skip their own work, so that error is set aside meanwhile.
+/// Runs safe cudarc calls, and returns any error that they store in the context.
+///
+/// Such calls would first return an error that an earlier `Drop` stored, and skip their own work.
+/// So that error is set aside meanwhile, and is put back afterwards.
 fn isolated<T>(context: &CudaContext, calls: impl FnOnce() -> T) -> Result<T> {
     let earlier = context.check_err();
     let value = calls();
@@ -42,7 +47,9 @@ struct SliceUse<'a> {
 type Pointer<'a> = (Address, SyncOnDrop<'a>);
 
 impl<'a> SliceUse<'a> {
-    /// Orders the slice's stream after all that the slice has been used for. The context is bound.
+    /// Orders the slice's own stream after all earlier uses of the slice. `pointer` asks cudarc for
+    /// the slice's address, which is what makes cudarc enqueue those waits. The context must be
+    /// bound.
     fn open(
         engine: &Arc<Engine>,
         stream: &'a CudaStream,
@@ -80,6 +87,7 @@ impl<'a> SliceUse<'a> {
         encoder.join(this.stream).map(|()| this)
     }
 
+    /// Ends the use, and lets cudarc record it in the slice's events.
     fn end(self) -> Result<()> {
         isolated(self.context, || drop(self.tracking))
     }
@@ -93,7 +101,8 @@ macro_rules! slice_args {
                 let stream = DeviceSlice::stream(&*self).clone();
                 let slice = SliceUse::join(encoder, &stream, || self.$pointer(&stream))?;
                 let launched = slice.address.lend(to, rest);
-                // What the slice is used for next, its free too, comes after the launch.
+                // Make the slice's stream wait for the launch, so that the slice's next use, or its
+                // free, comes after it.
                 launched.and(encoder.fork(slice.stream).and_then(|()| slice.end()))
             }
         }
@@ -133,7 +142,22 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// Gives the slice back if it is of another context, or its stream is being captured.
+    /// The [`Refused`] error gives the slice back. Its kind is
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the slice is of another context, if its stream is
+    /// being captured, or if this `Gpu` is simulated. It is [`Faulted`](ErrorKind::Faulted) or
+    /// [`Shutdown`](ErrorKind::Shutdown) if the `Gpu` has faulted or has been shut down.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::open(0).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let slice = gpu.context()?.default_stream().alloc_zeros::<f32>(2)?;
+    /// let buffer = gpu.adopt_slice(slice)?;
+    /// assert_eq!(queue.download(&buffer).await?, [0.0, 0.0]);
+    /// # Ok(()) }
+    /// ```
     pub fn adopt_slice<T: Pod>(
         &self,
         slice: CudaSlice<T>,
@@ -160,16 +184,35 @@ impl Gpu {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// Turns this into a cudarc slice on `stream`, with no copy and no wait on the host.
+    /// Turns this buffer into a cudarc slice on `stream`, with no copy and no wait on the host.
     ///
     /// `stream` waits on the device for all work that is using the buffer. The per-thread stream
-    /// stands for that of the calling thread, so use and drop such a slice on this thread.
+    /// stands for the stream of the calling thread, so use and drop such a slice on this thread.
+    /// [`Gpu::adopt_slice`] converts the other way.
     ///
     /// # Errors
     ///
-    /// Gives the buffer back if `stream` is of another context, or a [`Graph`](crate::Graph) still
-    /// holds the buffer. Also if it is a part or adopted memory, or if work is in flight on a
-    /// buffer that has given out its address or an unordered view, or that a pending collective writes.
+    /// The [`Refused`] error gives the buffer back. Its kind is:
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `stream` is of another context or is being
+    ///   captured, if a [`Graph`](crate::Graph) still holds the buffer, or if the buffer is a part
+    ///   of another or is adopted memory, which cudarc could not free.
+    /// - [`Busy`](ErrorKind::Busy) if work is in flight on a buffer that has given out its address
+    ///   or an unordered view, or if a pending collective writes the buffer.
+    /// - That of earlier work, if the work failed while it was using the buffer.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::open(0).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let buffer = queue.upload(&[1.0_f32, 2.0]).await?;
+    /// let stream = gpu.context()?.default_stream();
+    /// let slice = buffer.into_cudarc(&stream)?;
+    /// assert_eq!(slice.len(), 2);
+    /// # Ok(()) }
+    /// ```
     pub fn into_cudarc(self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>, Refused<Self>> {
         match self.give_to(stream) {
             Ok(slice) => Ok(slice),
@@ -177,6 +220,8 @@ impl<T: Pod> DeviceBuffer<T> {
         }
     }
 
+    /// Makes `stream` wait for the buffer's work, and hands the memory over to a new slice. On
+    /// success the buffer no longer frees the memory, and the caller must drop it.
     fn give_to(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
         let region = &self.region;
         let marks = self.region.marks();
@@ -203,6 +248,7 @@ impl<T: Pod> DeviceBuffer<T> {
         for user in users {
             user.order_before(waiter, engine)?;
         }
+        // The crate zeroes a new buffer only when it is first used, which cudarc would not do.
         if marks.is_blank() && region.bytes() > 0 {
             let all = Extent::new(region.address(), region.bytes(), true);
             // SAFETY: only the slice frees the memory, in this stream's order.
@@ -212,7 +258,7 @@ impl<T: Pod> DeviceBuffer<T> {
         let converted = isolated(stream.context(), || {
             // SAFETY: the memory holds `len` elements, and from here only the slice frees it.
             let upgrade = || unsafe { stream.upgrade_device_ptr(region.address(), self.len()) };
-            // cudarc unwraps the creation of the slice's events.
+            // cudarc panics if it cannot create the slice's events.
             slice = catch_unwind(AssertUnwindSafe(upgrade)).ok();
             // Tells cudarc's tracking that other streams must wait for this one.
             slice

@@ -13,9 +13,26 @@ use crate::driver::{
 };
 use crate::{ForeignStream, Gpu, Result, Signal};
 
-/// A stream that stands in for one of cudarc's, from [`Simulator::stream`].
+/// A simulated stream that stands in for one of cudarc's, from [`Simulator::stream`].
 ///
-/// Cloning gives another handle to the same stream.
+/// Use it to test code that waits for other code's work, as with [`Gpu::when`],
+/// [`Gpu::adopt_stream`] or [`Submission::join`](crate::Submission::join). Cloning gives another
+/// handle to the same stream.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// let stream = simulator.stream(&gpu)?;
+/// let (sender, receiver) = std::sync::mpsc::channel();
+/// stream.launch(move || sender.send("ran").unwrap())?;
+///
+/// gpu.when(&stream, ()).await?;
+/// assert_eq!(receiver.try_recv(), Ok("ran"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 
@@ -26,7 +43,18 @@ struct Inner {
     raw: Option<driver::Stream>,
 }
 
-/// An event that stands in for one of cudarc's, from [`Stream::record_event`].
+/// A simulated event that stands in for one of cudarc's, from [`Stream::record_event`].
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// let event = simulator.stream(&gpu)?.record_event()?;
+/// assert_eq!(gpu.when(&event, cuda_await::Owned::new(7)).await?, 7);
+/// # Ok(()) }
+/// ```
 pub struct Event {
     driver: Arc<dyn Driver>,
     /// Taken only by `drop`.
@@ -35,6 +63,12 @@ pub struct Event {
 
 impl Simulator {
     /// Creates a stream in `gpu`'s context, as other code would.
+    ///
+    /// See [`Stream`] for an example.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Faulted`](crate::ErrorKind::Faulted) if the device has faulted.
     ///
     /// # Panics
     ///
@@ -57,6 +91,7 @@ impl Stream {
         self.0.raw.as_ref().expect("it is not dropped").borrow()
     }
 
+    /// Runs `call` with the stream's context current, as cudarc would.
     fn call<T>(&self, call: impl FnOnce(&Simulated, StreamRef<'_>) -> Result<T>) -> Result<T> {
         let _bound = Bound::new(&*self.0.driver)?;
         call(
@@ -65,13 +100,51 @@ impl Stream {
         )
     }
 
-    /// Stops this stream.
+    /// Stops this stream until the returned [`Hold`] is released or dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// let hold = stream.hold();
+    /// stream.launch(|| ())?;
+    /// let done = gpu.when(&stream, ());
+    /// assert!(!done.fence().is_done()?);
+    ///
+    /// hold.release();
+    /// done.await?;
+    /// # Ok(()) }
+    /// ```
     pub fn hold(&self) -> Hold {
         Hold::new(&self.0.device, Some(self.raw()), false)
     }
 
     /// Enqueues `work`, which stands in for a kernel and runs on the simulator's thread.
+    ///
+    /// If `work` panics, the device faults.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Faulted`](crate::ErrorKind::Faulted) if the device has faulted.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// let (sender, receiver) = tokio::sync::oneshot::channel();
+    /// stream.launch(move || sender.send(7).unwrap())?;
+    /// assert_eq!(receiver.await, Ok(7));
+    /// # Ok(()) }
+    /// ```
     pub fn launch(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        // The device stores an `Fn`, as a graph may run a command again. `work` runs only the first
+        // time.
         let work = Mutex::new(Some(work));
         let once = move || {
             let work = work.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -80,7 +153,26 @@ impl Stream {
         self.call(|driver, raw| driver.submit("cuLaunchKernel", raw, Command::Call(Arc::new(once))))
     }
 
-    /// Records a new event after all that is now on this stream.
+    /// Creates an event that stands for all the work that is now on this stream.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Faulted`](crate::ErrorKind::Faulted) if the device has faulted.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// let (sender, receiver) = std::sync::mpsc::channel();
+    /// stream.launch(move || sender.send(7).unwrap())?;
+    ///
+    /// gpu.when(stream.record_event()?, ()).await?;
+    /// assert_eq!(receiver.try_recv(), Ok(7));
+    /// # Ok(()) }
+    /// ```
     pub fn record_event(&self) -> Result<Event> {
         let event = Event {
             raw: Some(self.call(|driver, _| driver.create_event(false))?),
@@ -89,12 +181,48 @@ impl Stream {
         event.record(self).map(|()| event)
     }
 
-    /// Starts a graph capture on this thread. What is launched meanwhile does not run.
+    /// Starts to capture this stream into a graph, on this thread.
+    ///
+    /// What is launched meanwhile does not run until
+    /// [`end_capture_and_replay`](Self::end_capture_and_replay). Use the pair to check that the
+    /// code under test does not break other code's capture.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the stream is already being
+    /// captured, and with [`Faulted`](crate::ErrorKind::Faulted) if the device has faulted.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// let (sender, receiver) = tokio::sync::oneshot::channel();
+    ///
+    /// stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    /// stream.launch(move || sender.send("replayed").unwrap())?;
+    /// gpu.run(|s| s.alloc_zeroed::<u8>(4)).await?; // This leaves the capture intact.
+    /// stream.end_capture_and_replay()?;
+    /// assert_eq!(receiver.await, Ok("replayed"));
+    /// # Ok(()) }
+    /// ```
     pub fn begin_capture(&self, mode: CUstreamCaptureMode) -> Result<()> {
         self.call(|driver, raw| driver.begin_capture_in(raw, CaptureMode(mode as u32)))
     }
 
-    /// Ends the capture and launches its graph. Fails if anything broke the capture.
+    /// Ends this stream's capture, and launches the graph once.
+    ///
+    /// See [`begin_capture`](Self::begin_capture) for an example.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if no capture was begun on the
+    /// stream, or some call broke it, and with [`Faulted`](crate::ErrorKind::Faulted) if the device
+    /// has faulted.
     pub fn end_capture_and_replay(&self) -> Result<()> {
         self.call(|driver, raw| {
             let capture = driver.end_capture(raw)?;
@@ -111,7 +239,30 @@ impl Event {
         self.raw.as_ref().expect("it is not dropped")
     }
 
-    /// Records this event again, on a stream of the same `Gpu`.
+    /// Records this event again, so that it stands for the work that is now on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Driver`](crate::ErrorKind::Driver) if the stream is of another `Gpu` than the
+    /// event, which the simulator also counts as a violation. Fails with
+    /// [`Faulted`](crate::ErrorKind::Faulted) if the device has faulted.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// let stream = simulator.stream(&gpu)?;
+    /// let event = stream.record_event()?;
+    ///
+    /// let (sender, receiver) = std::sync::mpsc::channel();
+    /// stream.launch(move || sender.send(7).unwrap())?;
+    /// event.record(&stream)?;
+    /// gpu.when(&event, ()).await?;
+    /// assert_eq!(receiver.try_recv(), Ok(7));
+    /// # Ok(()) }
+    /// ```
     pub fn record(&self, stream: &Stream) -> Result<()> {
         stream.call(|driver, raw| driver.record(self.raw(), raw))
     }

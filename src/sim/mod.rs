@@ -1,5 +1,9 @@
 #![doc = include_str!("../../docs/testing.md")]
 
+// The device itself is in `driver/sim`. This folder is its public face: `simulator` has the test's
+// controls, `twin` and `running` what a host twin sees of its launch, `foreign` the stand-ins for
+// other code's streams and events, and `ranks` the ways to lose an NCCL peer.
+
 mod foreign;
 #[cfg(feature = "nccl")]
 mod ranks;

@@ -13,15 +13,42 @@ use crate::driver::sim::{Device, Step};
 use crate::driver::{Extent, Params};
 use crate::{Error, LaunchConfig, Result};
 
-/// One launch of a kernel, as its host twin sees it. Arguments are counted from 0.
+/// One launch of a kernel, as its [host twin](super::Simulator::kernel) sees it.
 ///
-/// An error from any method names what is wrong. Return it, and it reaches the test's `.await`.
+/// Arguments are counted from 0, and are asked for with the type that they were passed as. An error
+/// from any method says what is wrong. Return it from the twin: the device then faults, and the
+/// message reaches the test's `.await`.
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # let scale = gpu.compile("__global__ void scale();").await?.kernel("scale")?;
+/// # let config = cuda_await::LaunchConfig::new(1, 1);
+/// simulator.kernel("scale", |launch| {
+///     let (from, to) = (launch.slice::<f32>(0)?, launch.slice_mut::<f32>(1)?);
+///     let factor = launch.value::<f32>(2)?;
+///     to.iter_mut().zip(from).for_each(|(to, from)| *to = from * factor);
+///     Ok(())
+/// });
+///
+/// let x = queue.upload(&[1.0_f32, 2.0]).await?;
+/// let mut y = queue.alloc_zeroed::<f32>(2).await?;
+/// // SAFETY: the kernel keeps to the two buffers.
+/// queue.run(|s| unsafe { s.launch(&scale, config, (&x, &mut y, 3.0_f32)) }).await?;
+/// assert_eq!(queue.download(&y).await?, [3.0, 6.0]);
+/// # Ok(()) }
+/// ```
 pub struct Launch<'a> {
     config: &'a LaunchConfig,
     params: &'a Params,
     pub(super) step: &'a Step,
     device: &'a Weak<Device>,
-    /// The memory that has been lent to the twin, and whether for writing.
+    /// The memory that the twin has slices of, and whether they are mutable. Two arguments may
+    /// overlap, so Rust's rules for borrowing are checked against this list at run time.
     lent: RefCell<SmallVec<[Extent; 16]>>,
 }
 
@@ -42,25 +69,117 @@ impl<'a> Launch<'a> {
     }
 
     /// Returns the shape of the launch.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let tick = gpu.compile("__global__ void tick();").await?.kernel("tick")?;
+    /// simulator.kernel("tick", |launch| {
+    ///     assert_eq!(launch.config().block.x, 128);
+    ///     Ok(())
+    /// });
+    /// // SAFETY: the kernel takes no arguments.
+    /// gpu.run(|s| unsafe { s.launch(&tick, cuda_await::LaunchConfig::new(4, 128), ()) }).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn config(&self) -> LaunchConfig {
         *self.config
     }
 
     /// Returns an argument that was passed by value.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such argument, if
+    /// it is a buffer, or if it is not a `T`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let seed = gpu.compile("__global__ void seed();").await?.kernel("seed")?;
+    /// # let config = cuda_await::LaunchConfig::new(1, 1);
+    /// simulator.kernel("seed", |launch| {
+    ///     assert_eq!(launch.value::<u64>(0)?, 42);
+    ///     Ok(())
+    /// });
+    /// // SAFETY: the kernel takes one 64-bit integer.
+    /// gpu.run(|s| unsafe { s.launch(&seed, config, (42_u64,)) }).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn value<T: CheckedBitPattern + 'static>(&self, index: usize) -> Result<T> {
         let (bytes, _) = self.argument::<T>(index, false)?;
         let value = bytemuck::checked::try_pod_read_unaligned(bytes);
         value.map_err(|error| Error::invalid(format!("argument {index}: {error}")))
     }
 
-    /// Returns the elements of a buffer, view or slot. A null pointer has none.
+    /// Returns the elements of an argument that is a buffer, a view or a slot, for reading.
+    ///
+    /// A null pointer gives an empty slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such argument, if
+    /// it is not a buffer of `T`, or if the twin already has a mutable slice of the same memory.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # let inspect = gpu.compile("__global__ void inspect();").await?.kernel("inspect")?;
+    /// # let config = cuda_await::LaunchConfig::new(1, 1);
+    /// simulator.kernel("inspect", |launch| {
+    ///     assert_eq!(launch.slice::<i32>(0)?, [1, 2, 3]);
+    ///     Ok(())
+    /// });
+    /// let x = queue.upload(&[1, 2, 3]).await?;
+    /// // SAFETY: the kernel only reads `x`.
+    /// queue.run(|s| unsafe { s.launch(&inspect, config, (&x,)) }).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn slice<T: Pod>(&self, index: usize) -> Result<&[T]> {
         let (start, len) = self.lend::<T>(index, false)?;
         // SAFETY: the memory is allocated while the launch runs, and is not lent for writing.
         Ok(unsafe { slice::from_raw_parts(start, len) })
     }
 
-    /// Returns the elements of a buffer, view or slot that was passed as `&mut`. Ask only once.
+    /// Returns the elements of a buffer, a view or a slot that was passed as `&mut`, for writing.
+    ///
+    /// The memory counts as borrowed until the twin returns, so ask once and keep the slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such argument, if
+    /// it is not a buffer of `T`, if it was passed as `&`, or if the twin already has a slice of
+    /// the same memory.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # let reverse = gpu.compile("__global__ void reverse();").await?.kernel("reverse")?;
+    /// # let config = cuda_await::LaunchConfig::new(1, 1);
+    /// simulator.kernel("reverse", |launch| {
+    ///     launch.slice_mut::<i32>(0)?.reverse();
+    ///     Ok(())
+    /// });
+    /// let mut x = queue.upload(&[1, 2, 3]).await?;
+    /// // SAFETY: the kernel keeps to `x`.
+    /// queue.run(|s| unsafe { s.launch(&reverse, config, (&mut x,)) }).await?;
+    /// assert_eq!(queue.download(&x).await?, [3, 2, 1]);
+    /// # Ok(()) }
+    /// ```
     #[allow(clippy::mut_from_ref, reason = "borrows are checked at run time")]
     pub fn slice_mut<T: Pod>(&self, index: usize) -> Result<&mut [T]> {
         let (start, len) = self.lend::<T>(index, true)?;
@@ -68,7 +187,36 @@ impl<'a> Launch<'a> {
         Ok(unsafe { slice::from_raw_parts_mut(start, len) })
     }
 
-    /// Returns the elements of a [variable](super::Simulator::variable). Ask only once.
+    /// Returns the elements of a variable that was declared with
+    /// [`Simulator::variable`](super::Simulator::variable).
+    ///
+    /// The variable counts as borrowed until the twin returns, so ask once and keep the slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such variable, if
+    /// its size or alignment does not suit `T`, or if the twin already has a slice of it.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # let config = cuda_await::LaunchConfig::new(1, 1);
+    /// simulator.variable("hits", &[0_u32]).kernel("hit", |launch| {
+    ///     launch.variable::<u32>("hits")?[0] += 1;
+    ///     Ok(())
+    /// });
+    ///
+    /// let module = gpu.compile("__device__ unsigned hits; __global__ void hit() { hits++; }").await?;
+    /// let (hit, hits) = (module.kernel("hit")?, module.variable::<u32>("hits").await?);
+    /// // SAFETY: the kernel takes no arguments.
+    /// queue.run(|s| unsafe { s.launch(&hit, config, ()) }).await?;
+    /// assert_eq!(queue.download(&hits).await?, [1]);
+    /// # Ok(()) }
+    /// ```
     #[allow(clippy::mut_from_ref, reason = "borrows are checked at run time")]
     pub fn variable<T: Pod>(&self, name: &str) -> Result<&mut [T]> {
         let extent = self
@@ -83,6 +231,8 @@ impl<'a> Launch<'a> {
         Ok(unsafe { slice::from_raw_parts_mut(start, len) })
     }
 
+    /// Returns an argument's bytes, and the memory that it points to. It must be of type `T`, and
+    /// must point to memory exactly if `pointer` is set.
     pub(super) fn argument<T: 'static>(
         &self,
         index: usize,
@@ -109,6 +259,7 @@ impl<'a> Launch<'a> {
         Ok((self.params.bytes(param), param.memory))
     }
 
+    /// Borrows the memory of a buffer argument, and returns its start and its length in elements.
     fn lend<T: Pod>(&self, index: usize, write: bool) -> Result<(*mut T, usize)> {
         let extent = self.argument::<T>(index, true)?.1.expect("it is a pointer");
         if write && !extent.write {
@@ -118,6 +269,8 @@ impl<'a> Launch<'a> {
         self.borrow(extent, write, format_args!("argument {index}"))
     }
 
+    /// Adds `extent` to the memory that is lent, unless that would alias a mutable slice. `what`
+    /// names the memory in the error.
     fn borrow<T>(
         &self,
         extent: Extent,

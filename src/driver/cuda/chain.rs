@@ -1,31 +1,24 @@
 //! Making a chain, and changing its nodes.
+//!
+//! A chain is built from kernel nodes directly, with no capture. Each node starts as the crate's
+//! kernel that does nothing, and `patch` later swaps in the kernel and arguments of a command.
 
-use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys;
 
+use super::abi::NodeParams;
+use super::context::Cuda;
 use super::launch::KernelCall;
-use super::{Cuda, call, check};
-use crate::driver::{Capture, Chain, Command, Context, Dim, Driver, Graph, GreenContext, Node};
+use super::status::{call, check};
+use crate::driver::{
+    Capture, Chain, Command, Context, ContextCalls, Dim, Graph, GreenContext, Node,
+};
 use crate::error::code::NOT_SUPPORTED;
 use crate::{Error, Result};
 
-/// A `CUDA_KERNEL_NODE_PARAMS` of CUDA 12, which older bindings lack.
-#[repr(C)]
-pub(super) struct NodeParams {
-    function: usize,
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_memory: u32,
-    arguments: *mut *mut c_void,
-    extra: usize,
-    kernel: usize,
-    context: usize,
-}
-
 impl NodeParams {
-    /// It is used before `call`'s arguments go.
+    /// The result points to the arguments of `call`, so it must be used while those are alive.
     fn new(call: KernelCall<'_>, context: usize) -> Self {
         let sides = |Dim { x, y, z }| [x, y, z];
         Self {
@@ -41,8 +34,10 @@ impl NodeParams {
     }
 }
 
-/// A node runs on the multiprocessors of the context that is current when it is set, whichever stream
-/// launches it.
+/// Runs `calls` with `context` current, unless that is zero.
+///
+/// A node runs on the multiprocessors of the context that was current when the node was set,
+/// whichever stream launches it. So a partition's chains are made and patched in its green context.
 fn in_context<T>(cuda: &Cuda, context: usize, calls: impl FnOnce() -> Result<T>) -> Result<T> {
     if context == 0 {
         return calls();
@@ -52,6 +47,7 @@ fn in_context<T>(cuda: &Cuda, context: usize, calls: impl FnOnce() -> Result<T>)
     cuda.swap_context(before).and(called)
 }
 
+/// Makes a chain of `nodes` kernels that do nothing.
 pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) -> Result<Chain> {
     let mut context = 0;
     if let Some(green) = green {
@@ -59,12 +55,13 @@ pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) ->
         let code = cuda
             .optional
             .context_of_green
-            .map(|it| unsafe { it(&mut context, green.raw) });
+            .map(|context_of| unsafe { context_of(&mut context, green.raw) });
         check("cuCtxFromGreenCtx", code.unwrap_or(NOT_SUPPORTED))?;
     }
     in_context(cuda, context, || {
         let (mut capture, mut graph) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the capture is live from the first call on, and is destroyed only if it is not returned.
+        // SAFETY: the capture is live from the first call on, and is destroyed only if it is not
+        // returned.
         unsafe {
             call!(cuGraphCreate(&mut capture, 0))?;
             let added = add_nodes(cuda, &Capture(capture as usize), nodes, context);
@@ -85,6 +82,7 @@ pub(super) fn create(cuda: &Cuda, nodes: usize, green: Option<&GreenContext>) ->
     })
 }
 
+/// Adds `count` kernels that do nothing to `capture`, each depending on the one before.
 fn add_nodes(cuda: &Cuda, capture: &Capture, count: usize, context: usize) -> Result<Vec<Node>> {
     cuda.kernels().map_err(Error::clone)?.nothing(|nothing| {
         let params = NodeParams::new(nothing, context);
@@ -102,6 +100,7 @@ fn add_nodes(cuda: &Cuda, capture: &Capture, count: usize, context: usize) -> Re
     })
 }
 
+/// Makes a node run `command`, or nothing, in later launches.
 pub(super) fn patch(
     cuda: &Cuda,
     chain: &mut Chain,

@@ -1,4 +1,4 @@
-//! Putting a command on a stream by itself.
+//! Launching one kernel: laying out its arguments, and choosing the driver's call.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -6,30 +6,12 @@ use std::ptr;
 use cudarc::driver::sys;
 use smallvec::SmallVec;
 
+use super::abi::{Attribute, Extended};
 use super::library::Optional;
-use super::{Cuda, call, check, kernels};
+use super::status::{call, check};
 use crate::Result;
-use crate::driver::{Arguments, Command, Dim, Driver, LaunchConfig, Operation, Route, StreamRef};
+use crate::driver::{Arguments, Dim, LaunchConfig, StreamRef};
 use crate::error::code::NOT_SUPPORTED;
-
-/// A `CUlaunchAttribute`, whose fields are named differently across cudarc's bindings.
-#[repr(C, align(8))]
-struct Attribute {
-    id: u32,
-    padding: u32,
-    value: [u32; 16],
-}
-
-/// A `CUlaunchConfig`.
-#[repr(C)]
-pub(super) struct Extended {
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_memory: u32,
-    stream: usize,
-    attributes: *const Attribute,
-    count: u32,
-}
 
 /// Part of an argument that needs more alignment than `Params` gives, as a tensor map does.
 #[derive(Clone, Copy)]
@@ -40,12 +22,13 @@ struct Aligned([u8; 128]);
 pub(super) struct KernelCall<'a> {
     pub(super) function: usize,
     pub(super) config: &'a LaunchConfig,
-    /// Each points to a value that outlives this.
+    /// A pointer to each argument. The values outlive `'a`.
     pub(super) arguments: &'a mut [*mut c_void],
 }
 
 impl KernelCall<'_> {
-    /// Gives `with` the call of a user's kernel.
+    /// Builds the call of a user's kernel, and passes it to `with`. The call points into locals of
+    /// this function, so it cannot be returned.
     pub(super) fn lend<T>(
         function: usize,
         config: &LaunchConfig,
@@ -60,6 +43,7 @@ impl KernelCall<'_> {
                 pointers.push(bytes.as_ptr().cast_mut().cast());
                 continue;
             }
+            // `Params` aligns only to 8 bytes, so a value that needs more is copied.
             let mut copy = vec![Aligned([0; 128]); bytes.len().div_ceil(128)];
             for (to, from) in copy.iter_mut().zip(bytes.chunks(128)) {
                 to.0[..from.len()].copy_from_slice(from);
@@ -74,10 +58,12 @@ impl KernelCall<'_> {
         })
     }
 
+    /// Enqueues the kernel on `stream`.
+    ///
     /// # Safety
     ///
-    /// As for `Driver::issue`.
-    unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
+    /// The kernel, and all memory that its arguments point to, must stay valid until it has ended.
+    pub(super) unsafe fn launch(self, optional: &Optional, stream: StreamRef<'_>) -> Result<()> {
         let f = self.function as _;
         let args = self.arguments.as_mut_ptr();
         let none = ptr::null_mut();
@@ -123,45 +109,7 @@ impl KernelCall<'_> {
     }
 }
 
-/// # Safety
-///
-/// As for `Driver::issue`.
-pub(super) unsafe fn issue(cuda: &Cuda, command: Command<'_>, stream: StreamRef<'_>) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let launch = |kernel: KernelCall<'_>| unsafe { kernel.launch(&cuda.optional, stream) };
-    // SAFETY: the caller's promise.
-    let copy = |to, from, bytes| unsafe { call!(cuMemcpyAsync(to, from, bytes, stream.0 as _)) };
-    match (command.operation, cuda.kernels()) {
-        (
-            Operation::Launch {
-                function, config, ..
-            },
-            _,
-        ) => KernelCall::lend(function, &config, command.arguments, launch),
-        (
-            Operation::Copy {
-                to,
-                from,
-                route: Route::Engine | Route::Either,
-            },
-            _,
-        ) => copy(to.start, from.start, to.bytes),
-        (_, Ok(kernels)) => kernels.of(command, launch),
-        // The driver could not load our kernels, so its own calls do what they can.
-        (Operation::Copy { to, from, .. }, Err(_))
-            if cuda.is_device_memory(to.start)? || cuda.is_device_memory(from.start)? =>
-        {
-            copy(to.start, from.start, to.bytes)
-        }
-        (Operation::Fill { to }, Err(cause)) => {
-            // SAFETY: the caller's promise.
-            unsafe { kernels::memset(to, command.arguments.all_bytes(), stream) }
-                .unwrap_or(Err(cause.clone()))
-        }
-        (_, Err(cause)) => Err(cause.clone()),
-    }
-}
-
+/// Returns the launch attributes that `config` asks for.
 fn attributes(config: &LaunchConfig) -> SmallVec<[Attribute; 3]> {
     const COOPERATIVE: u32 = 2;
     const CLUSTER: u32 = 4;

@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_char, c_void};
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUjit_option, CUmodule};
 
-use super::call;
-use super::chain::NodeParams;
-use super::launch::Extended;
+use super::abi::{Extended, NodeParams};
+use super::status::call;
+use super::{bindings, log};
 use crate::{Error, ErrorKind, Result};
 
 /// Defines a function that tells whether cudarc can load a library.
@@ -51,7 +51,10 @@ pub(super) fn init() -> Result<i32> {
             version % 1000 / 10
         )));
     }
-    super::log::open(version);
+    // SAFETY: `log::Dump` is the function's signature as of `log::VERSION`.
+    if let Some(dump) = unsafe { find(c"cuLogsDumpToMemory", version.min(log::VERSION)) } {
+        log::open(dump);
+    }
     Ok(version)
 }
 
@@ -69,7 +72,10 @@ type LoadLibrary = unsafe extern "C" fn(
     u32,
 ) -> u32;
 
-/// Looked up by name: cudarc's bindings may lack them, and panic if the driver does.
+/// The driver's functions that are looked up by name, each `None` if the driver lacks it.
+///
+/// cudarc's bindings may not have these functions, and where they do, a call panics if the driver
+/// is too old. [`Optional::find`] shows which function each field is.
 pub(super) struct Optional {
     pub(super) elapsed: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32>,
     pub(super) count: Option<unsafe extern "C" fn(*mut u32, CUmodule) -> u32>,
@@ -114,13 +120,15 @@ impl Optional {
     }
 }
 
+/// Looks up one of the driver's functions, as it was in CUDA `version`.
+///
 /// # Safety
 ///
 /// `F` is the function pointer type of `name` as of `version`.
 pub(super) unsafe fn find<F>(name: &CStr, version: i32) -> Option<F> {
     // SAFETY: the caller vouches for `F`.
     unsafe {
-        let found = super::bindings::address(name.as_ptr(), version).ok()?;
+        let found = bindings::address(name.as_ptr(), version).ok()?;
         (!found.is_null()).then(|| std::mem::transmute_copy(&found))
     }
 }

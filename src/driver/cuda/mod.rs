@@ -1,8 +1,24 @@
-//! The real device, through cudarc's raw bindings.
+//! The [`Driver`](super::Driver) for a real device.
 //!
-//! cudarc's safe calls first return any error that an earlier `Drop` stored, and skip their own
-//! work, so ours go through `sys`.
+//! It calls cudarc's raw bindings in `sys`. cudarc's safe calls first return any error that an
+//! earlier `Drop` stored, and skip their own work, so they could fail for reasons that have nothing
+//! to do with the crate.
+//!
+//! Each file imports only from the rows below it, and from files to its right in its own row.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `calls` | The trait's methods. Short ones are written there, and the rest call the files below. |
+//! | `issue`, `chain`, `peers` | Jobs that need the open context. |
+//! | `context` | [`Cuda`] itself: opening a context, what is kept with it, and closing it. |
+//! | `kernels`, `launch` | The crate's own copy and fill kernels, and launching any kernel. |
+//! | `module`, `nvrtc`, `standard`, `headers`, `stack` | Loading and compiling code. |
+//! | `graph`, `green`, `pinned`, `pool`, `pointer`, `nccl` | One feature of CUDA each. |
+//! | `library`, `bindings`, `abi` | Finding the driver, and the functions and structs that cudarc may lack. |
+//! | `status`, `log` | Turning status codes into errors. |
+//! | `exit` | Keeping the crate's threads out of the driver while the process exits. |
 
+mod abi;
 mod bindings;
 mod calls;
 mod chain;
@@ -11,6 +27,7 @@ mod exit;
 mod graph;
 mod green;
 mod headers;
+mod issue;
 mod kernels;
 mod launch;
 mod library;
@@ -21,48 +38,11 @@ mod nccl;
 mod nvrtc;
 mod peers;
 mod pinned;
+mod pointer;
 mod pool;
 mod stack;
 mod standard;
+mod status;
 
 pub(crate) use context::{ContextSource, Cuda};
 pub(crate) use exit::PendingCall;
-
-use cudarc::driver::sys;
-
-use super::Address;
-use crate::{Error, Result};
-
-/// Calls a driver function, and names it in the error.
-macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::cuda::check(stringify!($function), sys::$function($($argument),*) as u32)
-    };
-}
-use call;
-
-#[inline]
-fn check(function: &str, code: u32) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(refusal(function, code)),
-    }
-}
-
-#[cold]
-fn refusal(function: &str, code: u32) -> Error {
-    let error = Error::driver(function, code);
-    match log::reason(function, code) {
-        Some(reason) => error.with_detail(format_args!("the driver says: {reason}")),
-        None => error,
-    }
-}
-
-/// The `CUmemorytype` of an address, or zero if the driver does not know it.
-fn memory_type(address: Address) -> Result<u32> {
-    let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    let mut kind = 0_u32;
-    let mut answer = (&raw mut kind).cast();
-    // SAFETY: the attribute has 32 bits. The call for one attribute would refuse an unknown address.
-    unsafe { call!(cuPointerGetAttributes(1, &mut name, &mut answer, address)) }.map(|()| kind)
-}

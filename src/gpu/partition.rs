@@ -12,9 +12,12 @@ use crate::{Error, Kernel, LaunchConfig, Queue, QueueBuilder, Result};
 /// A share of a device's multiprocessors, from [`Gpu::partition`].
 ///
 /// A partition's queues run their kernels only on its multiprocessors, and otherwise work like any
-/// queue. Priority cannot interrupt a block that is running, but work in one partition never waits
-/// for blocks in the other. Queues that are in no partition, including those behind [`Gpu::run`],
-/// still use the whole device.
+/// queue. Priority cannot interrupt a block that is running, but work in one partition does not wait
+/// for the other's blocks to free a multiprocessor. Queues that are in no partition, including those
+/// behind [`Gpu::run`], still use the whole device.
+///
+/// It is no hard boundary: CUDA does not promise that kernels in two partitions run at the same
+/// time. [The guide](crate::manual::guide#give-a-tenant-its-own-multiprocessors) has its limits.
 ///
 /// Cloning is cheap. The partition's queues and their graphs keep it alive.
 ///
@@ -45,8 +48,8 @@ impl Gpu {
     /// another with the rest.
     ///
     /// The device rounds the number up, an H100 to a multiple of eight. Each call splits the whole
-    /// device anew, so for more than two parts, [split the rest](Partition::partition). Splitting
-    /// waits for an idle device, as a [load](Self::load) does.
+    /// device anew, so for more than two parts, [split the rest](Partition::partition). NVIDIA
+    /// advises against that, so measure it. Splitting waits for an idle device, as a [load](Self::load) does.
     ///
     /// # Errors
     ///

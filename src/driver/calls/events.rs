@@ -37,10 +37,10 @@ pub(crate) trait EventCalls {
 
 /// Turns the status code of a query into "done" or "pending". Any code but success and "not ready"
 /// is an error.
-pub(in crate::driver) fn query_outcome(code: u32) -> Result<bool> {
+pub(in crate::driver) fn query_outcome(call: &str, code: u32) -> Result<bool> {
     match code {
         0 => Ok(true),
         NOT_READY => Ok(false),
-        _ => Err(Error::driver("cuEventQuery", code)),
+        _ => Err(Error::driver(call, code)),
     }
 }

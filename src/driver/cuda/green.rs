@@ -66,13 +66,19 @@ impl Green {
     fn resource(&self, of: Option<&GreenContext>) -> Result<Resource> {
         let mut all = EMPTY;
         // SAFETY: the context is borrowed.
-        let code = unsafe {
+        let (call, code) = unsafe {
             match of {
-                Some(green) => (self.of_context)(green.raw, &mut all, MULTIPROCESSORS),
-                None => (self.of_device)(self.device, &mut all, MULTIPROCESSORS),
+                Some(green) => (
+                    "cuGreenCtxGetDevResource",
+                    (self.of_context)(green.raw, &mut all, MULTIPROCESSORS),
+                ),
+                None => (
+                    "cuDeviceGetDevResource",
+                    (self.of_device)(self.device, &mut all, MULTIPROCESSORS),
+                ),
             }
         };
-        check("cuDeviceGetDevResource", code).map(|()| all)
+        check(call, code).map(|()| all)
     }
 
     /// Divides `all` into a group of at least `size` multiprocessors, and the rest. Either may be

@@ -49,14 +49,41 @@ impl Kernels {
             // SAFETY: the function is of a module that is loaded.
             unsafe { prepare(optional, function, &mut OccupancyCache::default()) }.map(|it| it.raw)
         };
+        let names = [
+            c"copy",
+            c"copy_rows",
+            c"copy_spans",
+            c"fill",
+            c"fill_bytes",
+            c"repeat",
+            c"nothing",
+        ];
+        let mut functions = [0; 7];
+        let readied = names
+            .iter()
+            .zip(&mut functions)
+            .try_for_each(|(name, function)| ready(name).map(|raw| *function = raw));
+        if let Err(error) = readied {
+            _ = super::module::unload(optional, module.library);
+            return Err(error);
+        }
+        let [
+            copy,
+            copy_rows,
+            copy_spans,
+            fill,
+            fill_bytes,
+            repeat,
+            nothing,
+        ] = functions;
         Ok(Self {
-            copy: ready(c"copy")?,
-            copy_rows: ready(c"copy_rows")?,
-            copy_spans: ready(c"copy_spans")?,
-            fill: ready(c"fill")?,
-            fill_bytes: ready(c"fill_bytes")?,
-            repeat: ready(c"repeat")?,
-            nothing: ready(c"nothing")?,
+            copy,
+            copy_rows,
+            copy_spans,
+            fill,
+            fill_bytes,
+            repeat,
+            nothing,
             module,
         })
     }

@@ -59,7 +59,8 @@ impl Pool {
             location.write([on_device, device]);
             (*properties).allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
             call!(cuMemPoolCreate(&mut raw, properties))?;
-            call!(cuMemPoolSetAttribute(raw, threshold, kept))?;
+            call!(cuMemPoolSetAttribute(raw, threshold, kept))
+                .inspect_err(|_| _ = sys::cuMemPoolDestroy(raw))?;
         }
         Ok(Self {
             raw: raw as usize,

@@ -83,14 +83,24 @@ async fn loads_that_take_long_together_let_the_queues_go_in_between() -> Result<
     eventually(Some(loaded_before + 1), || rig.calls("cuModuleLoadDataEx")).await;
     rig.sim().advance(Duration::from_millis(20)).await;
 
-    let hold = rig.hold(&rig.queue).await;
-    let mut held = rig.queue.submit(|_| Ok(()));
-    assert_pending(&mut held);
+    // On a busy machine the task may not run before the next section, so its waker does the counting.
+    struct CountLoads(cuda_await::sim::Simulator, std::sync::mpsc::Sender<u64>);
+    impl std::task::Wake for CountLoads {
+        fn wake(self: std::sync::Arc<Self>) {
+            _ = self.1.send(self.0.calls()["cuModuleLoadDataEx"]);
+        }
+    }
+    let (counted, loads_at_wake) = std::sync::mpsc::channel();
+    let waker = std::sync::Arc::new(CountLoads(rig.sim().clone(), counted)).into();
+    let mut held = tokio::task::unconstrained(rig.queue.run(|_| Ok(())));
+    assert!(
+        std::pin::Pin::new(&mut held)
+            .poll(&mut std::task::Context::from_waker(&waker))
+            .is_pending()
+    );
     drop(in_driver);
-    let work = promptly(held).await?;
-    assert_eq!(rig.calls("cuModuleLoadDataEx"), Some(loaded_before + 1));
-    drop(hold);
-    work.await?;
+    assert_eq!(loads_at_wake.recv_timeout(PATIENCE), Ok(loaded_before + 1));
+    promptly(held).await?;
     promptly(futures::future::try_join_all(loads))
         .await
         .map(drop)

@@ -44,7 +44,8 @@ impl EventCalls for Cuda {
             return Ok(false);
         }
         // SAFETY: the event is borrowed.
-        query_outcome(unsafe { sys::cuEventQuery(event.0 as _) } as u32)
+        let code = unsafe { sys::cuEventQuery(event.0 as _) };
+        query_outcome("cuEventQuery", code as u32)
     }
 
     fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {

@@ -58,7 +58,8 @@ impl StreamCalls for Cuda {
 
     fn query_stream(&self, stream: StreamRef<'_>) -> Result<bool> {
         // SAFETY: the stream is borrowed.
-        query_outcome(unsafe { sys::cuStreamQuery(stream.0 as _) } as u32)
+        let code = unsafe { sys::cuStreamQuery(stream.0 as _) };
+        query_outcome("cuStreamQuery", code as u32)
     }
 
     fn synchronize(&self, stream: StreamRef<'_>) -> Result<()> {

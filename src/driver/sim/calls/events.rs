@@ -77,7 +77,9 @@ impl EventCalls for Simulated {
         if let Err(error) = state.enter("cuEventQuery", None) {
             // An injected code is read as the real driver's would be.
             let code = error.driver_code();
-            return code.and_then(|code| query_outcome(code).ok()).ok_or(error);
+            return code
+                .and_then(|code| query_outcome("cuEventQuery", code).ok())
+                .ok_or(error);
         }
         let event = state.event(event.0)?;
         let recorded = event.recorded;

@@ -1,110 +1,15 @@
 //! Capturing commands into a graph.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::captured::Captured;
 use super::encoder::{Encoder, Mode};
-use super::traffic::{EitherCopy, Measure};
 use crate::Result;
 use crate::driver::Capture;
 use crate::runtime::{Engine, Role};
-use crate::timeline::{Access, Resource, SharedGreen};
-use crate::track::{Region, Tracked, Use};
-
-/// What the commands of a capture use, each by its address.
-#[derive(Default)]
-pub(crate) struct Captured {
-    tracked: BTreeMap<usize, Used>,
-    held: HashMap<usize, Arc<dyn Resource>>,
-    /// How many of the commands are copies of ours on the device.
-    pub(super) copies: usize,
-    /// What a replay adds to its queue's traffic, by `Measure`.
-    pub(super) traffic: [usize; Measure::ALL.len()],
-    /// The fewest waves of blocks that one of its kernels has, of those that fill the device.
-    pub(super) waves: Option<u64>,
-    /// What its commands would take of the launch queue one by one.
-    pub(super) places: usize,
-    pub(super) either_copies: Vec<EitherCopy>,
-    /// A graph keeps to the multiprocessors that it was captured on, wherever it is launched.
-    pub(super) green: Option<Arc<SharedGreen>>,
-    /// What it has allocated, by size.
-    allocated: HashMap<usize, Vec<Arc<Region>>>,
-}
-
-/// What a graph as a whole does with one resource.
-struct Used {
-    resource: Arc<dyn Tracked>,
-    access: Access,
-    /// It needs the contents that the resource has before a replay.
-    reads: bool,
-    /// It writes all of the resource anew.
-    renews: bool,
-}
-
-impl Used {
-    fn how(&self) -> Use {
-        match self.access {
-            Access::Read => Use::Read,
-            Access::Write if self.reads => Use::Update,
-            Access::Write if self.renews => Use::Overwrite,
-            Access::Write => Use::Write,
-        }
-    }
-}
-
-impl Captured {
-    pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Use)> + Clone {
-        self.tracked.values().map(|it| (&it.resource, it.how()))
-    }
-
-    /// The regions that it writes anew.
-    pub(super) fn renewed(&self) -> impl Iterator<Item = &Region> {
-        let renewed = self.tracked.values().filter(|used| used.renews);
-        renewed.filter_map(|used| used.resource.as_region())
-    }
-
-    pub(super) fn held(&self) -> impl Iterator<Item = &Arc<dyn Resource>> {
-        self.held.values()
-    }
-
-    pub(super) fn hold(&mut self, resource: Arc<dyn Resource>) {
-        self.held.insert(Arc::as_ptr(&resource).addr(), resource);
-    }
-
-    pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, how: Use) {
-        let access = how.access();
-        let used = self.tracked.entry(Arc::as_ptr(&resource).addr());
-        let used = used.or_insert_with(|| {
-            resource.marks().count_graphs(access, 1);
-            Used {
-                resource,
-                access,
-                reads: false,
-                renews: false,
-            }
-        });
-        if access > used.access {
-            used.resource.marks().count_graphs(access, 1);
-            used.resource.marks().count_graphs(used.access, -1);
-            used.access = access;
-        }
-        used.reads |= !used.renews && matches!(how, Use::Read | Use::Update);
-    }
-
-    pub(super) fn renew(&mut self, region: &Arc<Region>) {
-        let used = self.tracked.entry(Arc::as_ptr(region).addr());
-        used.and_modify(|used| used.renews = true);
-    }
-}
-
-impl Drop for Captured {
-    fn drop(&mut self) {
-        for used in self.tracked.values() {
-            used.resource.marks().count_graphs(used.access, -1);
-        }
-    }
-}
+use crate::timeline::Access;
+use crate::track::{Region, Tracked};
 
 impl Encoder {
     /// Sends what follows into a graph. Nothing has been enqueued yet.
@@ -146,7 +51,9 @@ impl Encoder {
         for (resource, how) in captured.uses() {
             self.hold_unordered(Arc::clone(resource), how);
         }
-        let held = captured.held().map(|it| (Arc::clone(it), Access::Read));
+        let held = captured
+            .held()
+            .map(|resource| (Arc::clone(resource), Access::Read));
         self.held.get_mut().extend(held);
     }
 

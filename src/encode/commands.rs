@@ -19,9 +19,10 @@ impl Encoder {
     ) -> Result<()> {
         require_same_len(from.len, to.len)?;
         assert_eq!(from.bytes, to.bytes, "the elements are of one type");
-        let is_peers = |it: &Operand<'_>| {
-            it.engine()
-                .is_some_and(|it| !Arc::ptr_eq(it, self.engine()))
+        let is_peers = |operand: &Operand<'_>| {
+            operand
+                .engine()
+                .is_some_and(|owner| !Arc::ptr_eq(owner, self.engine()))
         };
         if [from, to].iter().any(is_peers) && !from.is_pinned() && !to.is_pinned() {
             return self.copy_between_gpus(from, to);
@@ -99,9 +100,10 @@ impl Encoder {
         let launch = Command::launch(function, config, params.arguments());
         // SAFETY: the caller's promise.
         unsafe {
-            match function.has_cluster {
-                true => self.enqueue(cost, |driver, on| driver.issue(launch, on)),
-                false => self.issue(cost, launch, name, None),
+            if function.has_cluster {
+                self.enqueue(cost, |driver, on| driver.issue(launch, on))
+            } else {
+                self.issue(cost, launch, name, None)
             }
         }
     }

@@ -34,7 +34,7 @@ fn size_class(size: u64, small: u64) -> u64 {
 pub(crate) struct Cost {
     pub(super) places: usize,
     /// Those of the places that depend on what other closures did, and so never fail this one.
-    unforeseen: usize,
+    exempt: usize,
     /// Equal for work that should take equally long.
     pub(super) kind: u64,
 }
@@ -84,8 +84,8 @@ impl Cost {
 
     /// The driver uploads a graph again if its priority has changed.
     pub(super) fn with_upload(mut self, nodes: usize) -> Self {
-        self.unforeseen = nodes / 12;
-        self.places += self.unforeseen;
+        self.exempt = nodes / 12;
+        self.places += self.exempt;
         self
     }
 
@@ -107,7 +107,7 @@ impl Cost {
     pub(super) fn plus(self, command: Self) -> Self {
         Self {
             places: self.places + command.places,
-            unforeseen: self.unforeseen + command.unforeseen,
+            exempt: self.exempt + command.exempt,
             kind: mix(self.kind, command.kind),
         }
     }
@@ -116,7 +116,7 @@ impl Cost {
     /// have `asked` for more places beforehand.
     pub(super) fn require_fit(self, room: usize, asked: usize) -> Result<()> {
         let most = asked.max(MOST_PLACES - room);
-        if self.places - self.unforeseen > most {
+        if self.places - self.exempt > most {
             return Err(Error::invalid(format!(
                 "a closure on a queue with room for {room} may enqueue at most {most} commands, \
                  where large arguments, graphs and lists of ranges count as several; split it, ask \

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::capture::Captured;
+use super::captured::Captured;
 use super::cost::Cost;
 use super::traffic::Traffic;
 use crate::admission::{Charge, Turn};
@@ -44,11 +44,11 @@ pub(crate) struct Encoder {
     /// The timeline's record may have commands.
     pub(super) has_recorded: Cell<bool>,
     /// The buffer that was allocated since the last command, or zero.
-    pub(super) newest: Cell<Address>,
+    pub(super) new_buffer: Cell<Address>,
     /// It has a kernel that may fill the device.
     pub(super) fills_device: Cell<bool>,
     /// The fewest waves of blocks that such a kernel has, if `High` queues need to know.
-    pub(super) filling: Cell<Option<(Arc<Traffic>, u64)>>,
+    pub(super) fewest_waves: Cell<Option<(Arc<Traffic>, u64)>>,
     /// The bytes that it has counted as traffic of a queue that only copies, in case it launches long blocks after all.
     pub(super) engine_bytes: Cell<usize>,
     pub(super) held: RefCell<Held>,
@@ -64,7 +64,7 @@ pub(crate) struct Encoder {
     pub(super) failure: OnceCell<Error>,
     /// Work that the submission does not cover may be using what it holds.
     uncovered: Cell<bool>,
-    pub(super) in_call: Cell<bool>,
+    pub(super) in_foreign_call: Cell<bool>,
     pub(super) trace: Trace,
     opened: Nanos,
     saved: Saved,
@@ -135,9 +135,9 @@ impl Encoder {
             places: Cell::new(0),
             inline_bytes: Cell::new(0),
             has_recorded: Cell::new(false),
-            newest: Cell::new(0),
+            new_buffer: Cell::new(0),
             fills_device: Cell::new(false),
-            filling: Cell::new(None),
+            fewest_waves: Cell::new(None),
             engine_bytes: Cell::new(0),
             held: RefCell::default(),
             waited: RefCell::default(),
@@ -147,7 +147,7 @@ impl Encoder {
             keeps_promise: false,
             failure: OnceCell::new(),
             uncovered: Cell::new(false),
-            in_call: Cell::new(false),
+            in_foreign_call: Cell::new(false),
             trace,
             opened,
             saved,
@@ -220,16 +220,16 @@ impl Encoder {
             self.held
                 .borrow()
                 .iter()
-                .for_each(|(it, access)| leak(&**it, *access));
+                .for_each(|(resource, access)| leak(&**resource, *access));
             if let Some(captured) = self.captured() {
                 captured
                     .borrow()
                     .held()
-                    .for_each(|it| leak(&**it, Access::Read));
+                    .for_each(|resource| leak(&**resource, Access::Read));
                 captured
                     .borrow()
                     .uses()
-                    .for_each(|(it, how)| leak(&**it, how.access()));
+                    .for_each(|(resource, how)| leak(&**resource, how.access()));
             }
         }
     }
@@ -321,7 +321,7 @@ impl Encoder {
         self.event
             .take()
             .into_iter()
-            .for_each(|it| self.timeline.discard(it));
+            .for_each(|event| self.timeline.discard(event));
     }
 
     /// We cannot stop other code from making the driver wait, but we can say where it happened.

@@ -58,16 +58,16 @@ impl Encoder {
     /// Counts one command for other code's `call`, however many guards that takes.
     pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
         self.count(Cost::plain(0))?;
-        let before = self.in_call.replace(true);
+        let before = self.in_foreign_call.replace(true);
         let called = call();
-        self.in_call.set(before);
+        self.in_foreign_call.set(before);
         called
     }
 
     /// Counts the foreign call that a guard stands for, unless that has been counted.
     pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
         let cost = Cost::moving(bytes);
-        self.count(if self.in_call.get() {
+        self.count(if self.in_foreign_call.get() {
             cost.only_kind()
         } else {
             cost
@@ -76,7 +76,7 @@ impl Encoder {
 
     /// Notes that the memory at `address` is a new buffer's, which the next command may initialise.
     pub(crate) fn note_new(&self, address: Address) {
-        self.newest.set(address);
+        self.new_buffer.set(address);
     }
 
     /// Notes that other code is about to get the stream. From then on, commands go there at once.
@@ -113,7 +113,7 @@ impl Encoder {
         let note = Note {
             name,
             places: cost.places,
-            initialises: target == Some(self.newest.take()),
+            initialises: target == Some(self.new_buffer.take()),
         };
         self.has_recorded.set(true);
         // SAFETY: the caller's promise, and `close` flushes.
@@ -229,9 +229,10 @@ impl Encoder {
     }
 
     pub(super) fn refuse_captured(&self) -> Result<()> {
-        match self.timeline.is_exposed() {
-            true => self.call_ahead(|driver, stream| driver.refuse_capturing(stream)),
-            false => Ok(()),
+        if self.timeline.is_exposed() {
+            self.call_ahead(|driver, stream| driver.refuse_capturing(stream))
+        } else {
+            Ok(())
         }
     }
 }

@@ -19,14 +19,17 @@
 //! anything else goes on the stream.
 
 mod capture;
+mod captured;
 mod commands;
 mod cost;
+mod counting;
 mod encoder;
 mod issue;
 mod operand;
 mod order;
 mod ranges;
 mod replay;
+mod route;
 mod traffic;
 mod uses;
 

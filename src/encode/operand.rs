@@ -120,11 +120,12 @@ impl<'a> Operand<'a> {
 
     pub(super) fn is_variable(&self) -> bool {
         self.region()
-            .is_some_and(|it| it.storage().module().is_some())
+            .is_some_and(|region| region.storage().module().is_some())
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
-        self.region().is_some_and(|it| it.storage().is_pinned())
+        self.region()
+            .is_some_and(|region| region.storage().is_pinned())
     }
 }
 
@@ -210,9 +211,13 @@ impl Encoder {
             Backing::Region(region) => {
                 // Kernels count as readers of their module, so they never wait for each other.
                 let is_running = |module: &Arc<dyn Tracked>| {
-                    running.is_some_and(|it| std::ptr::addr_eq(it, Arc::as_ptr(module)))
+                    running.is_some_and(|running| std::ptr::addr_eq(running, Arc::as_ptr(module)))
                 };
-                if let Some(module) = region.storage().module().filter(|it| !is_running(it)) {
+                if let Some(module) = region
+                    .storage()
+                    .module()
+                    .filter(|module| !is_running(module))
+                {
                     self.track_for(user, module, Use::Write)?;
                 }
                 self.track_for(user, Arc::clone(region) as _, how)?;

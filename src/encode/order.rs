@@ -56,7 +56,7 @@ impl Encoder {
 
     fn add_source(&self, point: &Point) {
         let mut sources = self.sources.borrow_mut();
-        let same_timeline = |it: &&mut Point| Arc::ptr_eq(&it.timeline, &point.timeline);
+        let same_timeline = |source: &&mut Point| Arc::ptr_eq(&source.timeline, &point.timeline);
         match sources.iter_mut().find(same_timeline) {
             Some(known) => known.position = known.position.max(point.position),
             None => sources.push(point.clone()),
@@ -114,10 +114,11 @@ impl Encoder {
             }
             _ => self.fork(other)?,
         }
-        let find =
-            |sides: &mut Vec<Arc<dyn SideStream>>| sides.iter().find(|it| it.is(other)).cloned();
+        let find = |sides: &mut Vec<Arc<dyn SideStream>>| {
+            sides.iter().find(|side| side.is(other)).cloned()
+        };
         let known = self.timeline.side_streams(find);
-        if let Some(Ok(known)) = known.map(|it| (it as Arc<dyn Any + Send + Sync>).downcast()) {
+        if let Some(Ok(known)) = known.map(|side| (side as Arc<dyn Any + Send + Sync>).downcast()) {
             return Ok(Some(known));
         }
         let side = Arc::new(make()?);
@@ -129,9 +130,10 @@ impl Encoder {
 
     /// Orders what is enqueued next after all that has been enqueued on side streams.
     pub(crate) fn join_side_streams(&self) -> Result<()> {
-        match self.has_side_streams.get() && self.captured().is_none() {
-            true => self.call(|_, _| self.timeline.join_side_streams()),
-            false => Ok(()),
+        if self.has_side_streams.get() && self.captured().is_none() {
+            self.call(|_, _| self.timeline.join_side_streams())
+        } else {
+            Ok(())
         }
     }
 

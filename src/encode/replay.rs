@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use super::capture::Captured;
+use super::captured::{Captured, EitherCopy};
 use super::cost::Cost;
 use super::encoder::Encoder;
-use super::traffic::{EitherCopy, Measure, Traffic};
+use super::traffic::{Measure, Traffic};
 use crate::admission::MOST_PLACES;
 use crate::driver::{Address, Capture, Command, Driver, Extent, Graph};
 use crate::runtime::{Engine, Role};
@@ -66,7 +66,7 @@ impl Resource for Replayable {
     fn leak(&self, engine: &Engine, cause: &Error, access: Access) {
         self.captured
             .held()
-            .for_each(|it| it.leak(engine, cause, access));
+            .for_each(|held| held.leak(engine, cause, access));
     }
 }
 
@@ -103,9 +103,10 @@ impl Uninstantiated {
         let graph =
             require_held(&**driver, &capture, &on_host).and_then(|()| driver.instantiate(&capture));
         let either_copies = std::mem::take(&mut captured.either_copies);
-        let (capture, destroyed) = match graph.is_ok() && !either_copies.is_empty() {
-            true => (Some(capture), Ok(())),
-            false => (None, driver.destroy_capture(capture)),
+        let (capture, destroyed) = if graph.is_ok() && !either_copies.is_empty() {
+            (Some(capture), Ok(()))
+        } else {
+            (None, driver.destroy_capture(capture))
         };
         let graph = graph?;
         let replayable = Replayable {
@@ -166,7 +167,7 @@ impl Drop for Replayable {
                 let _outlive_the_graph = (reservation, green);
                 let driver = engine.driver();
                 let destroyed = driver.destroy_graph(graph);
-                destroyed.and(capture.map_or(Ok(()), |it| driver.destroy_capture(it)))
+                destroyed.and(capture.map_or(Ok(()), |capture| driver.destroy_capture(capture)))
             });
         }
     }
@@ -191,8 +192,10 @@ impl Encoder {
         }
         for (host, access) in &replayable.on_host {
             // Only a borrow proves that the host has no slice that the replay would race with.
-            let borrows = |it: &Extent| {
-                it.bytes > 0 && host.contains(&it.start) && (it.write || *access == Access::Read)
+            let borrows = |extent: &Extent| {
+                extent.bytes > 0
+                    && host.contains(&extent.start)
+                    && (extent.write || *access == Access::Read)
             };
             if !lent.iter().any(borrows) {
                 let how = [
@@ -215,9 +218,10 @@ impl Encoder {
         traffic: &Arc<Traffic>,
     ) -> Result<()> {
         let priority = self.call(|driver, stream| driver.priority(stream))?;
-        let cost = match replayable.priority.swap(priority, Relaxed) == priority {
-            true => replayable.cost,
-            false => replayable.cost.with_upload(replayable.nodes),
+        let cost = if replayable.priority.swap(priority, Relaxed) == priority {
+            replayable.cost
+        } else {
+            replayable.cost.with_upload(replayable.nodes)
         };
         // Workers wait for a launch of a graph that they share, so it must not block.
         let before = self.timeline.room().used() + self.cost.get().places;
@@ -228,7 +232,7 @@ impl Encoder {
         let captured = &replayable.captured;
         captured
             .uses()
-            .for_each(|(it, _)| it.marks().count_replay());
+            .for_each(|(resource, _)| resource.marks().count_replay());
         self.hold(replayable);
         self.note_may_fill_device(traffic);
         captured

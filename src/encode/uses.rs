@@ -110,7 +110,7 @@ impl Encoder {
             }
             Ok(locked
                 .iter_mut()
-                .map(|(it, how)| it.add(user, *how))
+                .map(|(marks, how)| marks.add(user, *how))
                 .collect())
         })?;
         for ((resource, _), marked) in uses.clone().zip(&all) {

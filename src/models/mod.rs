@@ -167,7 +167,8 @@ fn a_pause_against_a_closure() {
         let timeline = rig.timeline(9);
         let gate = Arc::clone(rig.timelines.gate());
         let flag = Arc::clone(&in_driver);
-        let loader = spawn(move || gate.paused(|| [true, false].map(|it| flag.store(it, SeqCst))));
+        let loader =
+            spawn(move || gate.paused(|| [true, false].map(|value| flag.store(value, SeqCst))));
         let turn = wait_for_turn(&timeline).unwrap();
         assert!(!in_driver.load(SeqCst));
         drop(turn);

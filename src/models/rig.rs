@@ -87,7 +87,7 @@ impl Drop for Rig {
             schedule
                 .timers()
                 .iter()
-                .for_each(|it| _ = schedule.remove(&**it));
+                .for_each(|timer| _ = schedule.remove(&**timer));
             self.engine.pools.iter().for_each(Pool::discard_jobs);
         }
     }

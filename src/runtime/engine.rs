@@ -8,7 +8,6 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::health::{Health, Phase};
-use super::jobs::Role;
 use super::poller;
 use super::pool::Pool;
 use super::schedule::{Call, Schedule};
@@ -54,7 +53,7 @@ pub(crate) struct Engine {
     /// Tasks that have yielded since the poller last looked.
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
     /// The contexts whose memory this one has copied.
-    peers: Mutex<Vec<Context>>,
+    pub(super) peers: Mutex<Vec<Context>>,
     pub(super) high_queues: AtomicUsize,
     pub(super) fault_reported: AtomicBool,
     pub(super) unfinished_jobs: AtomicUsize,
@@ -132,26 +131,6 @@ impl Engine {
             self.schedule.add_call(call, delay);
             self.driver.handed_off();
         }
-    }
-
-    /// Fails unless this `Gpu` can copy the memory of `owner`. The first time, it has that look for
-    /// a direct path. Until there is one, the driver copies through the host.
-    pub(crate) fn reach(self: &Arc<Self>, owner: &Arc<Self>) -> Result<()> {
-        let reachable = self.driver.require_family(owner.driver.family());
-        reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
-        owner.health.refuse_from(Phase::Failed)?;
-        let context = owner.driver.context();
-        let mut peers = self.peers.lock();
-        if context != self.driver.context() && !peers.contains(&context) {
-            peers.push(context);
-            let peer = Arc::clone(self);
-            owner.defer(Role::Loader, move |owner| {
-                // Copies work all the same.
-                _ = owner.driver.admit_peer(&*peer.driver);
-                Ok(())
-            });
-        }
-        Ok(())
     }
 
     /// Stops admission, as far as `phase` says.

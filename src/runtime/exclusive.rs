@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use super::Engine;
+use super::engine::Engine;
 use crate::sync::{MILLISECOND, Nanos, contain};
 
 /// A closure that holds every queue for this long is logged.

@@ -12,14 +12,12 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::task::{Poll, Waker};
 
 use crossbeam_utils::CachePadded;
 
-use super::Engine;
 use crate::driver::Context;
 use crate::sync::{AtomicU64, AtomicUsize, Mutex, forks, wake};
 use crate::{Error, ErrorKind, Result};
@@ -78,26 +76,6 @@ pub(crate) struct Health {
     /// The callers of `until`, each by the address of a local of its future.
     wakers: Mutex<BTreeMap<usize, Waker>>,
     listeners: Mutex<Vec<Weak<dyn Recheck>>>,
-}
-
-/// A transfer or a collective that has more to submit. A shutdown waits for it, until this is dropped.
-pub(crate) struct Begun<E: Deref<Target = Engine>>(E);
-
-impl<E: Deref<Target = Engine>> Begun<E> {
-    pub(crate) fn new(engine: E) -> Result<Self> {
-        engine.health.count.fetch_add(ONE_TRANSFER, AcqRel);
-        let begun = Self(engine);
-        begun.0.health.admitting().map(|()| begun)
-    }
-}
-
-impl<E: Deref<Target = Engine>> Drop for Begun<E> {
-    fn drop(&mut self) {
-        let health = &self.0.health;
-        if health.count.fetch_sub(ONE_TRANSFER, AcqRel) & WATCHED != 0 {
-            health.announce();
-        }
-    }
 }
 
 impl Health {
@@ -182,6 +160,16 @@ impl Health {
 
     pub(crate) fn transfers(&self) -> usize {
         ((self.count.load(Acquire) & !WATCHED) / ONE_TRANSFER) as usize
+    }
+
+    pub(super) fn begin_transfer(&self) {
+        self.count.fetch_add(ONE_TRANSFER, AcqRel);
+    }
+
+    pub(super) fn end_transfer(&self) {
+        if self.count.fetch_sub(ONE_TRANSFER, AcqRel) & WATCHED != 0 {
+            self.announce();
+        }
     }
 
     /// Counts a submission. The caller then checks the phase.

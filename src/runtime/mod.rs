@@ -1,10 +1,12 @@
 //! What all parts of one `Gpu` share: its health, its threads, its timers and its counters.
 
+mod begun;
 mod engine;
 mod exclusive;
 mod health;
 mod jobs;
 mod pace;
+mod peers;
 mod poller;
 mod pool;
 mod priority;
@@ -12,8 +14,9 @@ mod schedule;
 mod span;
 mod task;
 
+pub(crate) use begun::Begun;
 pub(crate) use engine::{Config, Engine, cores};
-pub(crate) use health::{Begun, Phase, Recheck, exclusive_context, refuse_exclusive};
+pub(crate) use health::{Phase, Recheck, exclusive_context, refuse_exclusive};
 pub(crate) use jobs::Role;
 pub(crate) use pace::{Coop, PIECE_BYTES};
 pub(crate) use pool::{Pool, spawn};

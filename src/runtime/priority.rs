@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Engine;
+use super::engine::Engine;
 
 /// Whose work goes first, on the device and in all that queues share.
 ///

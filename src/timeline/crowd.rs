@@ -9,7 +9,7 @@
 //! So such tasks leave the looking to the poller, whose wakes put them in one line for all workers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
 
@@ -33,15 +33,6 @@ pub(super) enum Start {
     Sleep,
 }
 
-/// Tasks update it with no lock. A lost update costs or saves one yield.
-#[derive(Default)]
-pub(super) struct Backoff {
-    to_skip: AtomicU8,
-    last_skipped: AtomicU8,
-    /// The latest closure was slow.
-    is_slow: AtomicBool,
-}
-
 impl Timeline {
     /// A closure has kept its worker for this long.
     pub(crate) fn note_closure(&self, time: Nanos) {
@@ -51,7 +42,7 @@ impl Timeline {
     /// Unless each worker has another task to go on with, a yield would only wake a worker that is idle.
     pub(super) fn start(&self) -> Start {
         let in_flight = self.engine.health.in_flight();
-        let workers = || Handle::try_current().map_or(1, |it| it.metrics().num_workers());
+        let workers = || Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers());
         let skip = |left: u8| left.checked_sub(1);
         if in_flight <= 2 || self.engine.config.policy == WaitPolicy::Sleep {
             Start::Look
@@ -72,8 +63,8 @@ impl Timeline {
         let now = self.engine.now();
         let mut state = self.state.lock();
         let first = state.first();
-        let old_enough =
-            (state.in_flight).partition_point(|it| it.submitted + QUICKEST_WORK <= now);
+        let old_enough = (state.in_flight)
+            .partition_point(|submission| submission.submitted + QUICKEST_WORK <= now);
         let ahead = Some(first + old_enough as u64 - 1).filter(|&ahead| ahead > position);
         let candidates = [ahead, Some(position)].map(|position| {
             let submission = state.at(position?).filter(|it| it.recorded)?;
@@ -83,7 +74,7 @@ impl Timeline {
         let done = candidates
             .into_iter()
             .flatten()
-            .find(|it| self.query(&it.1));
+            .find(|(_, event)| self.query(event));
         let last_done = done.map(|(position, _)| position);
         let skipped = match last_done {
             None if position >= first => (self.backoff.last_skipped.load(Relaxed) << 1) | 1,

@@ -14,12 +14,14 @@
 //! pending no other needs asking about. A timeline with work in flight is one of the poller's
 //! timers, which keeps it alive.
 
+mod backoff;
 mod chains;
 mod completion;
 mod crowd;
 mod green;
 mod in_flight;
 mod open;
+mod order;
 mod point;
 #[cfg(feature = "nccl")]
 mod promises;
@@ -27,6 +29,7 @@ mod registry;
 mod settle;
 mod spare;
 mod state;
+mod stats;
 mod stream;
 mod stuck;
 mod trace;
@@ -41,12 +44,13 @@ pub(crate) use point::{Point, Watcher};
 #[cfg(feature = "nccl")]
 pub(crate) use promises::{Promises, unissued};
 pub(crate) use registry::Timelines;
+pub(crate) use spare::destroy_streams_soon;
 #[cfg(feature = "nccl")]
 pub(crate) use state::Kind;
 pub(crate) use state::{Progress, Timeline};
-pub(crate) use stream::{SharedStream, SideStream, destroy_streams_soon};
+pub use stats::QueueStats;
+pub(crate) use stream::{SharedStream, SideStream};
 pub(crate) use trace::{Label, Trace};
-pub use usage::QueueStats;
 
 #[cfg(feature = "nccl")]
 pub(crate) use stuck::Stuck;

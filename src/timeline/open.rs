@@ -72,7 +72,8 @@ impl Open {
             self.is_in_the_way(position, command)
         };
         while is_in_the_way() {
-            let awaited_by = |thread: &ThreadId| Some(waits.iter().find(|it| it.0 == *thread)?.1);
+            let awaited_by =
+                |thread: &ThreadId| Some(waits.iter().find(|wait| wait.0 == *thread)?.1);
             if std::iter::successors(Some(owner), awaited_by).any(|thread| thread == this) {
                 let message = "closures on two threads each need a graph's buffer or a module's variable that \
                                the other is using; have all closures use them in the same order";
@@ -80,7 +81,7 @@ impl Open {
             }
             waits.push((this, owner));
             waits = CHANGED.wait(waits).unwrap_or_else(PoisonError::into_inner);
-            waits.retain(|it| it.0 != this);
+            waits.retain(|wait| wait.0 != this);
         }
         Ok(())
     }
@@ -93,7 +94,7 @@ impl Open {
             WAITS
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
-                .retain(|it| it.1 != this);
+                .retain(|wait| wait.1 != this);
             CHANGED.notify_all();
         }
     }

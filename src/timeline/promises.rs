@@ -77,10 +77,10 @@ impl Promises {
     ) -> Vec<Point> {
         self.were_made.store(true, Relaxed);
         let mut latest = self.latest.lock();
-        latest.retain(|it| {
-            !it.promise.is_done() && !Arc::ptr_eq(&it.promise.timeline, &promise.timeline)
+        latest.retain(|entry| {
+            !entry.promise.is_done() && !Arc::ptr_eq(&entry.promise.timeline, &promise.timeline)
         });
-        let earlier = latest.iter().map(|it| it.promise.clone()).collect();
+        let earlier = latest.iter().map(|entry| entry.promise.clone()).collect();
         latest.push(Latest {
             queue: Arc::downgrade(queue),
             promise,
@@ -96,10 +96,12 @@ impl Promises {
             return Vec::new();
         }
         let latest = self.latest.lock();
-        let pending = latest.iter().filter(|it| it.promise.outcome().is_none());
-        let ahead = pending.filter(|it| {
-            it.queue.as_ptr() == Arc::as_ptr(queue) || it.verdicts.failure().is_some()
+        let pending = latest
+            .iter()
+            .filter(|entry| entry.promise.outcome().is_none());
+        let ahead = pending.filter(|entry| {
+            entry.queue.as_ptr() == Arc::as_ptr(queue) || entry.verdicts.failure().is_some()
         });
-        ahead.map(|it| it.promise.clone()).collect()
+        ahead.map(|entry| entry.promise.clone()).collect()
     }
 }

@@ -102,7 +102,7 @@ impl Timelines {
         // The value that the timeline was made with may not own the stream, so the newest is kept
         // too, and all those whose queues are still there.
         let mut state = timeline.state.lock();
-        let unused = |it: &mut Arc<SharedStream>| Arc::strong_count(it) == 1;
+        let unused = |stream: &mut Arc<SharedStream>| Arc::strong_count(stream) == 1;
         let unused: Vec<_> = state.adoptions.extract_if(.., unused).collect();
         state.adoptions.push(Arc::clone(&stream));
         drop((state, unused));
@@ -158,7 +158,8 @@ impl Timelines {
 
     /// When the oldest work in flight was submitted.
     pub(crate) fn oldest(&self) -> Option<Nanos> {
-        let oldest = |it: &Arc<Timeline>| Some(it.state.lock().in_flight.front()?.submitted);
+        let oldest =
+            |timeline: &Arc<Timeline>| Some(timeline.state.lock().in_flight.front()?.submitted);
         self.all().iter().filter_map(oldest).min()
     }
 }

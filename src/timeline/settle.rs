@@ -172,7 +172,7 @@ impl Timeline {
             started, forecast, ..
         } = state.oldest;
         let seen = Seen {
-            last_running: state.seen_running.max(by.map_or(0, |it| it.running)) - started,
+            last_running: state.seen_running.max(by.map_or(0, |look| look.running)) - started,
             first_done: now.saturating_sub(started),
         };
         state.history.learn(done.kind, forecast, seen);

@@ -6,10 +6,9 @@
 
 use std::sync::Arc;
 
-use super::stream::destroy_streams_soon;
 use crate::Result;
 use crate::driver::Stream;
-use crate::runtime::Engine;
+use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 
 /// With the 40 streams that a `Gpu` needs anyway, this fills the room that the driver has made.
@@ -40,8 +39,8 @@ impl SpareStreams {
     /// Makes room for one stream, and returns whether it could. It runs on one of our threads.
     pub(crate) fn make_room(&self) -> Result<bool> {
         let spare = self.streams.lock().pop();
-        spare.map_or(Ok(false), |it| {
-            self.engine.driver().destroy_stream(it).map(|()| true)
+        spare.map_or(Ok(false), |stream| {
+            self.engine.driver().destroy_stream(stream).map(|()| true)
         })
     }
 
@@ -62,4 +61,14 @@ impl Drop for SpareStreams {
         let streams = std::mem::take(self.streams.get_mut());
         destroy_streams_soon(&self.engine, streams.into_iter());
     }
+}
+
+pub(crate) fn destroy_streams_soon(
+    engine: &Arc<Engine>,
+    streams: impl Iterator<Item = Stream> + Send + 'static,
+) {
+    engine.defer(Role::Memory, |engine| {
+        let destroy = |stream| engine.driver().destroy_stream(stream);
+        streams.map(destroy).fold(Ok(()), Result::and)
+    });
 }

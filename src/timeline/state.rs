@@ -7,12 +7,11 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
+use super::backoff::Backoff;
 use super::chains::Recorder;
-use super::crowd::Backoff;
 use super::in_flight::{InFlight, Interest};
 use super::open::Open;
 use super::stream::{Origin, SharedStream, SideStream};
-use super::stuck::Dependency;
 use super::usage::Usage;
 use crate::admission::{GpuGate, Room};
 use crate::driver::{Event, Stream};
@@ -90,10 +89,11 @@ impl Progress {
 
     /// Called under the timeline's lock.
     pub(super) fn set_watched(&self, watched: bool) {
-        match watched {
-            true => self.done.fetch_or(WATCHED, AcqRel),
-            false => self.done.fetch_and(!WATCHED, AcqRel),
-        };
+        if watched {
+            self.done.fetch_or(WATCHED, AcqRel);
+        } else {
+            self.done.fetch_and(!WATCHED, AcqRel);
+        }
     }
 }
 
@@ -133,6 +133,14 @@ pub(super) struct State {
     pub(super) stuck_marks: usize,
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,
+}
+
+/// A position of another timeline that a stream was told to wait for. It is weak, as two timelines
+/// can each have waited for the other.
+#[derive(Clone)]
+pub(super) struct Dependency {
+    pub(super) timeline: Weak<Timeline>,
+    pub(super) position: u64,
 }
 
 impl State {

@@ -2,9 +2,10 @@
 //!
 //! The drain for that call must leave out such a timeline, and all that wait for it on the device.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::{Point, Timeline};
+use super::point::Point;
+use super::state::{Dependency, Timeline};
 
 /// Keeps a timeline marked as stuck.
 #[cfg(feature = "nccl")]
@@ -15,14 +16,6 @@ impl Drop for Stuck {
     fn drop(&mut self) {
         self.0.state.lock().stuck_marks -= 1;
     }
-}
-
-/// A position of another timeline that a stream was told to wait for. It is weak, as two timelines
-/// can each have waited for the other.
-#[derive(Clone)]
-pub(super) struct Dependency {
-    timeline: Weak<Timeline>,
-    position: u64,
 }
 
 impl Dependency {

@@ -50,13 +50,13 @@ impl Trace {
     pub(crate) fn enter(&mut self) {
         self.is_entered = true;
         self.span
-            .with(|span| _ = span.with_subscriber(|(id, it)| it.enter(id)));
+            .with(|span| _ = span.with_subscriber(|(id, subscriber)| subscriber.enter(id)));
     }
 
     pub(crate) fn exit(&mut self) {
         if std::mem::take(&mut self.is_entered) {
             self.span
-                .with(|span| _ = span.with_subscriber(|(id, it)| it.exit(id)));
+                .with(|span| _ = span.with_subscriber(|(id, subscriber)| subscriber.exit(id)));
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Context;
 
-use super::in_flight::Interest;
+use super::in_flight::{InFlight, Interest};
 use super::state::{State, Timeline};
 use crate::sync::{MICROSECOND, MutexGuard, Nanos};
 use crate::wait::Away;
@@ -30,7 +30,7 @@ pub(crate) struct Look {
 impl State {
     /// The submission at `position`, if `id` is its first watcher. It is given a number if it has
     /// none.
-    fn own(&mut self, position: u64, id: &mut u64) -> Option<&mut super::InFlight> {
+    fn as_first_watcher(&mut self, position: u64, id: &mut u64) -> Option<&mut InFlight> {
         let is_new = *id == 0;
         if is_new {
             self.last_watcher += 1;
@@ -69,8 +69,8 @@ impl Timeline {
         let state = &mut *guard;
         let is_oldest = position == state.first();
         let own = state
-            .own(position, id)
-            .filter(|it| may_look && is_oldest && it.recorded);
+            .as_first_watcher(position, id)
+            .filter(|submission| may_look && is_oldest && submission.recorded);
         let Some(event) = own.map(|it| Arc::clone(&it.event)) else {
             drop(guard);
             return self.leave(position, *id, None, cx);
@@ -117,7 +117,7 @@ impl Timeline {
         // Both are made, and dropped, outside the lock.
         let mut waker = Some(cx.waker().clone());
         let timer = looked
-            .filter(|it| it.1)
+            .filter(|&(_, may_nap)| may_nap)
             .and_then(|_| self.engine.nap_timers.take());
         let now = self.engine.now();
         let mut guard = self.state.lock();
@@ -125,7 +125,7 @@ impl Timeline {
         if self.progress.is_done(position) || self.progress.failure().is_some() {
             return;
         }
-        let Some(own) = state.own(position, &mut id) else {
+        let Some(own) = state.as_first_watcher(position, &mut id) else {
             waker = waker.and_then(|waker| state.watchers.insert((position, id), waker));
             self.progress.set_watched(true);
             // It may have been published just now, by a thread that saw no flag.

@@ -4,7 +4,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::marks::{Marks, Tracked};
+use super::marks::Marks;
+use super::tracked::Tracked;
 use crate::Error;
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;

@@ -17,8 +17,10 @@ mod kept;
 mod layout;
 mod marks;
 mod region;
+mod tracked;
 
 pub(crate) use kept::Kept;
 pub(crate) use layout::{ALIGNMENT, PAGE, byte_size, cast_len};
-pub(crate) use marks::{Marked, Marks, Obstacle, Tracked, Use, User};
+pub(crate) use marks::{Marked, Marks, Obstacle, Use, User};
 pub(crate) use region::{BufferRegion, Recycler, Region, Storage};
+pub(crate) use tracked::Tracked;

@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::marks::{Marks, Tracked, Use};
+use super::marks::{Marks, Use};
+use super::tracked::Tracked;
 use crate::admission::Payment;
 use crate::driver::Address;
 use crate::runtime::Engine;
@@ -125,7 +126,7 @@ impl Region {
             .conflicts(Use::Write)
             .unwrap_or_default()
             .iter()
-            .any(|it| it.timeline.kind() == Kind::Promises)
+            .any(|point| point.timeline.kind() == Kind::Promises)
         {
             return Err(unissued());
         }
@@ -240,10 +241,12 @@ impl Tracked for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        match self.marks.is_ours() {
-            _ if self.bytes == 0 => {}
-            true => Arc::clone(&self.storage).take_back(self),
-            false => self.storage.write_off(self),
+        if self.bytes > 0 {
+            if self.marks.is_ours() {
+                Arc::clone(&self.storage).take_back(self);
+            } else {
+                self.storage.write_off(self);
+            }
         }
         if let Some(payment) = &self.payment
             && self.marks.refusal(Access::Write).is_err()

@@ -57,19 +57,20 @@ pub(crate) struct Seen {
 }
 
 #[derive(Clone, Copy)]
-struct Kind {
+struct KindHistory {
     id: u64,
     /// The latest first.
     durations: [Nanos; DURATIONS],
     wary_runs: u8,
 }
 
-impl Kind {
+impl KindHistory {
     fn forecast(&self) -> Forecast {
         let (latest, longest) = self.forecast_from(AGREEING);
-        match longest - latest.shortest <= LEAD / 2 + latest.shortest / 32 {
-            true => latest,
-            false => self.forecast_from(DURATIONS).0,
+        if longest - latest.shortest <= LEAD / 2 + latest.shortest / 32 {
+            latest
+        } else {
+            self.forecast_from(DURATIONS).0
         }
     }
 
@@ -115,7 +116,7 @@ impl Kind {
 
 #[derive(Default)]
 pub(crate) struct History {
-    kinds: [Option<Kind>; KINDS],
+    kinds: [Option<KindHistory>; KINDS],
     next_evicted: usize,
 }
 
@@ -123,7 +124,7 @@ impl History {
     /// Submissions with one `id` should take equally long.
     pub(crate) fn forecast(&self, id: u64) -> Forecast {
         let known = self.kinds.iter().flatten().find(|kind| kind.id == id);
-        known.map(Kind::forecast).unwrap_or_default()
+        known.map(KindHistory::forecast).unwrap_or_default()
     }
 
     pub(crate) fn usual(&self, id: u64) -> Option<Nanos> {
@@ -136,7 +137,7 @@ impl History {
         if let Some(kind) = self.kinds.iter_mut().flatten().find(|kind| kind.id == id) {
             return kind.learn(seen, forecast);
         }
-        self.kinds[self.next_evicted] = Some(Kind {
+        self.kinds[self.next_evicted] = Some(KindHistory {
             id,
             durations: [seen.last_running; DURATIONS],
             wary_runs: 0,

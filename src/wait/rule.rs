@@ -73,9 +73,10 @@ impl Work {
         } else {
             0
         };
-        let early = match self.forecast.wary {
-            true => waited.clamp(SHORTEST_NAP, SHALLOW_NAP.max(short)),
-            false => (GROWTH * waited).clamp(2 * SHALLOW_NAP, LONGEST_NAP),
+        let early = if self.forecast.wary {
+            waited.clamp(SHORTEST_NAP, SHALLOW_NAP.max(short))
+        } else {
+            (GROWTH * waited).clamp(2 * SHALLOW_NAP, LONGEST_NAP)
         };
         match left {
             0 => short,

@@ -35,7 +35,10 @@ impl NapTimers {
         let runtime = Handle::try_current().ok()?.id();
         let is_free = |timer: &Arc<NapTimer>| Arc::strong_count(timer) == 1;
         let mut all = self.0.lock();
-        if let Some(free) = all.iter().find(|it| is_free(it) && it.runtime == runtime) {
+        if let Some(free) = all
+            .iter()
+            .find(|timer| is_free(timer) && timer.runtime == runtime)
+        {
             return Some(Arc::clone(free));
         }
         let has_place = |all: &[_]| all.len() < NAP_TIMERS || all.iter().any(is_free);

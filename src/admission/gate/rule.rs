@@ -74,9 +74,10 @@ impl State {
                     Verdict::WaitForHardwareQueue
                 } else {
                     *claimed += 1;
-                    match self.places + *claimed <= queue.limits.device_room {
-                        true => Verdict::Go,
-                        false => Verdict::WaitForRoom,
+                    if self.places + *claimed <= queue.limits.device_room {
+                        Verdict::Go
+                    } else {
+                        Verdict::WaitForRoom
                     }
                 };
                 Some((id, verdict))
@@ -93,7 +94,7 @@ impl State {
     /// Each `High` queue that is in use has a hardware queue kept for it, up to half of all.
     fn kept_hardware_queues(&self, now: Nanos) -> usize {
         let in_use = self
-            .urgent
+            .high_queues
             .iter()
             .filter(|&&(id, used)| now < used + IN_USE || self.queues[id].in_flight > 0);
         in_use.count().min(self.hardware_queues / 2)

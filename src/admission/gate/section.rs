@@ -78,7 +78,10 @@ impl GpuGate {
         // Queues that the last pause held up go first, or a run of pauses would starve them.
         let end = self.gate.now() + LINE_TICK;
         self.gate.wait_while(|state, now| {
-            now < end && state.decide(None, now).any(|it| it.1 == Verdict::Go)
+            now < end
+                && state
+                    .decide(None, now)
+                    .any(|(_, verdict)| verdict == Verdict::Go)
         });
         let _section = self.pause();
         self.gate

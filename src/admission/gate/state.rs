@@ -80,7 +80,7 @@ pub(super) struct State {
     /// The normal queues that have work, or have waited to add some and are about to.
     pub(super) busy_queues: usize,
     /// The `High` queues that have been used, each with when it last was.
-    pub(super) urgent: Vec<(QueueId, Nanos)>,
+    pub(super) high_queues: Vec<(QueueId, Nanos)>,
     /// The queues that wait for something that all share, in order of arrival.
     pub(super) waiting: VecDeque<QueueId>,
     pub(super) drain: Option<Drain>,
@@ -96,7 +96,7 @@ impl State {
             places: 0,
             normal_queues: 0,
             busy_queues: 0,
-            urgent: Vec::new(),
+            high_queues: Vec::new(),
             waiting: VecDeque::new(),
             drain: None,
             pauses: 0,
@@ -124,7 +124,7 @@ impl State {
 
     pub(super) fn remove(&mut self, id: QueueId) {
         self.withdraw(id);
-        self.urgent.retain(|&(other, _)| other != id);
+        self.high_queues.retain(|&(other, _)| other != id);
         let queue = self.queues.remove(id);
         self.places -= queue.device_places;
         self.normal_queues -= usize::from(queue.limits.class == Class::Normal);
@@ -160,8 +160,8 @@ impl State {
             is_on_worker: true,
         });
         if queue.limits.class == Class::High {
-            self.urgent.retain(|&(other, _)| other != id);
-            self.urgent.push((id, now));
+            self.high_queues.retain(|&(other, _)| other != id);
+            self.high_queues.push((id, now));
         }
         self.count_busy(id);
     }

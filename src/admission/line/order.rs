@@ -50,16 +50,19 @@ impl<S: Supply> State<S> {
     }
 
     pub(super) fn is_behind(&self, ticket: Ticket, other: Ticket) -> bool {
-        match self.goes_by_arrival() {
-            true => ticket.arrival > other.arrival,
-            false => ticket > other,
+        if self.goes_by_arrival() {
+            ticket.arrival > other.arrival
+        } else {
+            ticket > other
         }
     }
 
     pub(super) fn first(&self) -> Option<(Ticket, &Entry<S>)> {
         let (&ticket, entry) = self.entries.first_key_value()?;
         if self.goes_by_arrival() && self.passes(ticket) {
-            return self.oldest_normal().map(|it| (it, &self.entries[&it]));
+            return self
+                .oldest_normal()
+                .map(|oldest| (oldest, &self.entries[&oldest]));
         }
         Some((ticket, entry))
     }

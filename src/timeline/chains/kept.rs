@@ -9,6 +9,13 @@ use crate::Result;
 use crate::driver::{Chain, Command, Driver, Operation, StreamRef};
 use crate::sync::Nanos;
 
+/// Room is counted in *units*, each that of one placeholder.
+pub(super) const UNIT_NODES: usize = 16;
+
+pub(super) fn units(nodes: usize) -> usize {
+    nodes.div_ceil(UNIT_NODES)
+}
+
 pub(super) struct KeptChain {
     pub(super) chain: Chain,
     /// The shape of the commands that it was made for. Others may borrow it.
@@ -16,14 +23,14 @@ pub(super) struct KeptChain {
     /// When it was last launched or made, and for the submission at which position.
     pub(super) used: Nanos,
     pub(super) position: u64,
-    nodes: Vec<Option<Held>>,
+    nodes: Vec<Option<NodeCommand>>,
     /// The nodes from here on are disabled. They hold nothing, so that none names an unloaded kernel.
     enabled: usize,
 }
 
 /// A command, as it is compared. It keeps nothing alive, and is never run again unless a later
 /// submission, which holds all that it names, has the same.
-struct Held {
+struct NodeCommand {
     operation: Operation,
     bytes: SmallVec<[u8; 64]>,
     types: u64,
@@ -32,8 +39,8 @@ struct Held {
 /// A hash of the arguments' types and of the memory behind them, which the simulator gives to host twins.
 fn types(command: Command<'_>) -> u64 {
     command.arguments.list().iter().fold(0, |hash, param| {
-        let memory = param.memory.map_or(0, |it| {
-            (it.bytes as u64) << 2 | u64::from(it.write) << 1 | u64::from(it.unordered)
+        let memory = param.memory.map_or(0, |memory| {
+            (memory.bytes as u64) << 2 | u64::from(memory.write) << 1 | u64::from(memory.unordered)
         });
         mix(mix(hash, param.tag.name.as_ptr().addr() as u64), memory)
     })
@@ -110,7 +117,7 @@ impl KeptChain {
             if !self.holds(node, command) {
                 self.nodes[node] = None;
                 driver.patch(&mut self.chain, node, Some(command))?;
-                self.nodes[node] = Some(Held {
+                self.nodes[node] = Some(NodeCommand {
                     operation: command.operation,
                     bytes: SmallVec::from_slice(command.arguments.all_bytes()),
                     types: types(command),

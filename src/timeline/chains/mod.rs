@@ -9,10 +9,10 @@
 //! it keeps, patches the nodes that differ, and launches it. If it has none that would pay, it issues
 //! the commands one by one, and may ask the [`Store`] for a chain for the next time.
 
+mod cache;
 mod kept;
 mod record;
 mod recorder;
-mod shelf;
 mod store;
 
 pub(crate) use record::{Note, mix};

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::cache::ChainCache;
 use super::kept::KeptChain;
 use super::record::{Note, Record, mix};
-use super::shelf::Shelf;
 use super::store::Store;
 use crate::driver::{Command, Operation};
 use crate::sync::Mutex;
@@ -29,7 +29,7 @@ pub(in crate::timeline) struct Recorder {
 #[derive(Default)]
 struct State {
     record: Record,
-    shelf: Shelf,
+    cache: ChainCache,
     flushed: Flushed,
     /// The commands that have gone in chains.
     chained: u64,
@@ -61,7 +61,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        let chains = self.state.get_mut().shelf.take(|_| true);
+        let chains = self.state.get_mut().cache.take(|_| true);
         if !chains.is_empty() {
             self.store.destroy_soon(chains, self.green.take());
         }
@@ -108,12 +108,12 @@ impl Timeline {
         let Some(recorder) = &self.recorder else {
             return;
         };
-        let State { record, shelf, .. } = &mut *recorder.state.lock();
+        let State { record, cache, .. } = &mut *recorder.state.lock();
         if record.is_worth_chaining()
-            && shelf.lacks(record, record.shape())
+            && cache.lacks(record, record.shape())
             && let Some(chain) = recorder.store.make_now(self, record.len())
         {
-            shelf.add(KeptChain::new(
+            cache.add(KeptChain::new(
                 chain,
                 record.len(),
                 record.shape(),
@@ -132,13 +132,13 @@ impl Timeline {
     pub(in crate::timeline) fn chained(&self) -> u64 {
         self.recorder
             .as_ref()
-            .map_or(0, |it| it.state.lock().chained)
+            .map_or(0, |recorder| recorder.state.lock().chained)
     }
 
-    pub(super) fn with_shelf<T>(&self, edit: impl FnOnce(&mut Shelf) -> T) -> Option<T> {
+    pub(super) fn with_cache<T>(&self, edit: impl FnOnce(&mut ChainCache) -> T) -> Option<T> {
         self.recorder
             .as_ref()
-            .map(|it| edit(&mut it.state.lock().shelf))
+            .map(|recorder| edit(&mut recorder.state.lock().cache))
     }
 
     fn issue_record(
@@ -159,13 +159,13 @@ impl Timeline {
                 mix(shape, index as u64 + 1),
             )
         });
-        let mut is_cut = count > 1 && state.shelf.is_changing(shape) && may_cut(len);
+        let mut is_cut = count > 1 && state.cache.is_changing(shape) && may_cut(len);
         let mut lacking = parts
             .clone()
-            .filter(|(part, shape)| is_cut && !state.shelf.has_own(*shape, part.len()));
+            .filter(|(part, shape)| is_cut && !state.cache.has_own(*shape, part.len()));
         if let Some((part, shape)) = lacking.next() {
             is_cut = false;
-            if state.shelf.misses(shape, part.len(), self.engine.now()) {
+            if state.cache.misses(shape, part.len(), self.engine.now()) {
                 recorder
                     .store
                     .order(self.progress.timeline.clone(), shape, part.len());
@@ -178,12 +178,13 @@ impl Timeline {
                 0
             })
         };
-        let patched: usize = match is_cut {
-            true => parts.map(issue).sum(),
-            false => [(0..len, shape)].into_iter().map(issue).sum(),
+        let patched: usize = if is_cut {
+            parts.map(issue).sum()
+        } else {
+            [(0..len, shape)].into_iter().map(issue).sum()
         };
         if count > 1 {
-            state.shelf.set_changing(shape, patched > PART);
+            state.cache.set_changing(shape, patched > PART);
         }
         state.record.clear();
     }
@@ -198,7 +199,7 @@ impl Timeline {
     ) -> Option<usize> {
         state.flushed.refusal.is_none().then_some(())?;
         let now = self.engine.now();
-        let choice = state.shelf.choose(&state.record, part.clone(), shape, now);
+        let choice = state.cache.choose(&state.record, part.clone(), shape, now);
         if choice.wants_chain {
             recorder
                 .store
@@ -216,7 +217,7 @@ impl Timeline {
             )
         };
         // A kernel that launches kernels cannot be patched in. Any real fault shows again one by one.
-        let patched = launched.inspect_err(|_| state.shelf.refuse(shape)).ok()?;
+        let patched = launched.inspect_err(|_| state.cache.refuse(shape)).ok()?;
         state.chained += part.len() as u64;
         state.flushed.places += 1 + patched / PATCHES_PER_PLACE;
         Some(patched)

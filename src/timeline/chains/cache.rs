@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::kept::KeptChain;
+use super::kept::{KeptChain, units};
 use super::record::Record;
-use super::store::units;
 use crate::sync::{MILLISECOND, Nanos};
 
 /// The most that one queue keeps. The longest closure fits.
@@ -41,7 +40,7 @@ impl Recent {
 }
 
 #[derive(Default)]
-pub(super) struct Shelf {
+pub(super) struct ChainCache {
     chains: Vec<KeptChain>,
     /// The shapes that had no chain of their own, and the lengths that had none at all.
     missed: Recent,
@@ -57,11 +56,11 @@ pub(super) struct Shelf {
 #[derive(Default)]
 pub(super) struct Choice<'a> {
     pub(super) chain: Option<&'a mut KeptChain>,
-    /// A chain should be made for them. The shelf then waits to be told how that `ended`.
+    /// A chain should be made for them. The cache then waits to be told how that `ended`.
     pub(super) wants_chain: bool,
 }
 
-impl Shelf {
+impl ChainCache {
     /// Picks the chain that was made for this `shape`, or else the one that is most like the commands.
     pub(super) fn choose(
         &mut self,
@@ -94,22 +93,22 @@ impl Shelf {
         let len = part.len();
         self.chains
             .iter()
-            .position(|it| it.is_for(shape, len))
+            .position(|chain| chain.is_for(shape, len))
             .or_else(|| {
                 let fitting = self
                     .chains
                     .iter()
                     .enumerate()
-                    .filter(|(_, it)| it.len() >= len);
+                    .filter(|(_, chain)| chain.len() >= len);
                 let (cost, _, index) = fitting
-                    .map(|(index, it)| (it.cost(record, part.clone()), it.used, index))
+                    .map(|(index, chain)| (chain.cost(record, part.clone()), chain.used, index))
                     .min()?;
                 (cost < PATCHES_PER_LAUNCH * len).then_some(index)
             })
     }
 
     pub(super) fn has_own(&self, shape: u64, len: usize) -> bool {
-        self.chains.iter().any(|it| it.is_for(shape, len))
+        self.chains.iter().any(|chain| chain.is_for(shape, len))
     }
 
     /// Notes that a shape has no chain of its own, and returns whether to ask for one.
@@ -119,7 +118,7 @@ impl Shelf {
 
     /// One chain is asked for at a time, and only if it would find room.
     fn asks(&mut self, len: usize, now: Nanos) -> bool {
-        let fresh = self.chains.iter().filter(|it| now < it.used + STALE);
+        let fresh = self.chains.iter().filter(|chain| now < chain.used + STALE);
         let asks = now >= self.not_before && fits(fresh, len);
         if asks {
             self.not_before = Nanos::MAX;
@@ -171,6 +170,6 @@ impl Shelf {
 }
 
 fn fits<'a>(beside: impl Iterator<Item = &'a KeptChain> + Clone, len: usize) -> bool {
-    let taken: usize = beside.clone().map(|it| units(it.len())).sum();
+    let taken: usize = beside.clone().map(|chain| units(chain.len())).sum();
     beside.count() < MOST_CHAINS && taken + units(len) <= MOST_UNITS
 }

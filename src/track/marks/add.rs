@@ -1,0 +1,147 @@
+//! Marking a new use of a resource by an open submission.
+//!
+//! Under the lock of the marks, the submission's thread writes its own position, and collects the
+//! conflicting positions of other timelines. After unlocking, it makes its stream wait for those.
+//! Of two uses, the one that locks later always sees the earlier, so each conflict is ordered in
+//! exactly one direction.
+//!
+//! A conflicting position may belong to a submission that is still open on another thread, and has
+//! not enqueued its command yet. No event can stand for that command. Rust's borrows rule this out
+//! for most resources. For `unborrowed` ones, the later thread adds no mark and gets an
+//! [`Obstacle`], waits for it with no lock held, and tries again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, ThreadId};
+
+use super::{Conflicts, Finished, Marks, State, Use};
+use crate::Result;
+use crate::sync::MutexGuard;
+use crate::timeline::{Access, Progress};
+
+/// A command of an open submission.
+#[derive(Clone, Copy)]
+pub(crate) struct User<'a> {
+    pub(crate) progress: &'a Arc<Progress>,
+    pub(crate) position: u64,
+    pub(crate) command: u64,
+}
+
+/// What the user of a resource must do, now that it is marked.
+pub(crate) struct Marked {
+    /// Hold it with this access, which the submission did not have yet.
+    pub(crate) hold: Option<Access>,
+    /// Wait for these, on other timelines.
+    pub(crate) conflicts: Conflicts,
+    /// Zero it, and then `renew` it.
+    pub(crate) zero: bool,
+    _finished: Finished,
+}
+
+/// A use by another thread's open submission.
+pub(crate) struct Obstacle {
+    progress: Arc<Progress>,
+    position: u64,
+    command: u64,
+    thread: ThreadId,
+}
+
+impl Obstacle {
+    /// Blocks until it is out of the way.
+    pub(crate) fn wait(self) -> Result<()> {
+        self.progress
+            .open
+            .wait(self.position, self.command, self.thread)
+    }
+}
+
+/// Marks that no other thread can change.
+pub(crate) struct LockedMarks<'a>(MutexGuard<'a, State>);
+
+impl LockedMarks<'_> {
+    /// Another thread's open submission that is in the way of a use on `ours`.
+    pub(crate) fn obstacle(&self, ours: &Arc<Progress>, how: Use) -> Option<Obstacle> {
+        let how = self.0.with_zeroing(how);
+        self.0.others(Some(ours)).find_map(|mark| {
+            let (thread, command) = mark.by.filter(|_| mark.conflict(how) == mark.used)?;
+            let is_in_the_way = mark.progress.open.is_in_the_way(mark.used, command)
+                && thread != thread::current().id();
+            is_in_the_way.then(|| Obstacle {
+                progress: Arc::clone(&mark.progress),
+                position: mark.used,
+                command,
+                thread,
+            })
+        })
+    }
+
+    pub(crate) fn add(&mut self, user: User<'_>, how: Use) -> Marked {
+        let state = &mut *self.0;
+        let how = state.with_zeroing(how);
+        let thread = state.unborrowed.then(|| thread::current().id());
+        let mut finished = Finished::new();
+        let mark = state.mark_of(user.progress, &mut finished);
+        let mut is_new = std::mem::replace(&mut mark.used, user.position) != user.position;
+        let earlier = mark
+            .by
+            .filter(|_| !is_new)
+            .map_or(0, |(_, command)| command);
+        mark.by = thread.map(|thread| (thread, user.command.max(earlier)));
+        if how != Use::Read {
+            is_new |= std::mem::replace(&mut mark.written, user.position) != user.position;
+        }
+        Marked {
+            hold: is_new.then(|| how.access()),
+            conflicts: state.conflicts(how, Some(user.progress)),
+            zero: state.blank && how != Use::Overwrite,
+            _finished: finished,
+        }
+    }
+}
+
+impl State {
+    /// Even a reader writes blank memory first.
+    fn with_zeroing(&self, how: Use) -> Use {
+        match how {
+            Use::Read if self.blank => Use::Update,
+            _ => how,
+        }
+    }
+}
+
+impl Marks {
+    /// Whether a use by the open `submission` needs nothing more. Most uses in a closure are such
+    /// repeats, so this takes no lock.
+    pub(crate) fn is_ready_for(&self, submission: u64, how: Use) -> bool {
+        let ready = self.ready_for.load(Relaxed);
+        ready >> 1 == submission && (how == Use::Read || ready & 1 == 1)
+    }
+
+    /// Marks a use by the open `submission`, unless another thread is in the way.
+    pub(crate) fn try_add(
+        &self,
+        submission: u64,
+        user: User<'_>,
+        how: Use,
+    ) -> Result<Marked, Obstacle> {
+        let mut marks = self.lock();
+        marks.obstacle(user.progress, how).map_or(Ok(()), Err)?;
+        let marked = marks.add(user, how);
+        let is_free = marked
+            .conflicts
+            .as_ref()
+            .is_ok_and(|points| points.is_empty());
+        if is_free && !marks.0.unborrowed {
+            // An update conflicts with all that any other use does.
+            let may_write = how == Use::Update || (how != Use::Read && marks.0.marks.len() == 1);
+            self.ready_for
+                .store(submission << 1 | u64::from(may_write), Relaxed);
+        }
+        Ok(marked)
+    }
+
+    /// A thread that locks several does so in the order of their resources' addresses.
+    pub(crate) fn lock(&self) -> LockedMarks<'_> {
+        LockedMarks(self.state())
+    }
+}

@@ -1,5 +1,8 @@
-//! Synchronisation, time and forks, from one place, so that the loom models run the code that
-//! ships.
+//! Locks, atomics, the clock and fork detection, all imported from this one place.
+//!
+//! Under `--cfg loom_models` the locks and atomics here are loom's, and the clock stands still. So
+//! the models in `src/models` explore the code that ships, and not a copy of it. An atomic that is
+//! imported straight from `std` is invisible to the models.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
@@ -16,7 +19,8 @@ use std::sync as imp;
 pub(crate) use imp::MutexGuard;
 pub(crate) use imp::atomic::{AtomicU64, AtomicUsize};
 
-/// A mutex that ignores poisoning: no user's code can unwind through one of ours.
+/// A mutex that ignores poisoning. Users' code never runs unguarded under one of the crate's locks,
+/// so no panic of theirs can leave the data half changed.
 pub(crate) struct Mutex<T>(imp::Mutex<T>);
 
 impl<T> Mutex<T> {
@@ -37,6 +41,7 @@ impl<T> Mutex<T> {
     }
 }
 
+/// A condition variable that ignores poisoning, and takes its timeout in [`Nanos`].
 pub(crate) struct Condvar(imp::Condvar);
 
 impl Condvar {
@@ -71,6 +76,7 @@ pub(crate) type Nanos = u64;
 
 pub(crate) const MICROSECOND: Nanos = 1_000;
 pub(crate) const MILLISECOND: Nanos = 1_000_000;
+/// The deadline or timeout that never comes.
 pub(crate) const NEVER: Nanos = Nanos::MAX;
 
 /// Converts to nanoseconds, short enough of `NEVER` that a clock reading can be added.
@@ -95,7 +101,8 @@ impl Clock {
     }
 }
 
-/// Runs users' code and outlives its panic, which the panic hook has already shown.
+/// Runs a user's code, such as a waker or a destructor, and swallows its panic. The panic hook has
+/// already shown the panic, and the calling thread has other tasks to serve.
 pub(crate) fn contain(code: impl FnOnce()) {
     if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
         // The payload's own destructor may panic too.
@@ -103,19 +110,23 @@ pub(crate) fn contain(code: impl FnOnce()) {
     }
 }
 
+/// Wakes a task, and survives a waker that panics. The caller must hold no lock.
 pub(crate) fn wake(waker: Waker) {
     contain(|| waker.wake());
 }
 
-/// Asks to be polled again soon. On Tokio, waking oneself also rouses a second worker, while this
-/// lets the same one run other tasks and I/O first. Elsewhere it is a plain wake.
+/// Asks for the task to be polled again soon. The caller then returns `Pending`.
+///
+/// On Tokio, a task that wakes itself also rouses a second worker. Tokio's own yield instead lets
+/// the same worker run its other tasks and its I/O first. On other executors this is a plain wake.
 pub(crate) fn yield_once(cx: &mut Context<'_>) {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
 }
 
 static FORKS: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
-/// A number that differs in the child of a `fork`, where none of our threads exist.
+/// Returns a number that changes in the child of a `fork`. The child has none of our threads, so a
+/// `Gpu` compares this with the number that it saw when it opened.
 pub(crate) fn forks() -> usize {
     #[cfg(unix)]
     {

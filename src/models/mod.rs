@@ -1,5 +1,11 @@
-//! loom models of the races between tasks and our threads, one for each. They run the code that
-//! ships.
+//! loom models of the races between tasks and the crate's own threads.
+//!
+//! Each model sets up one race on the code that ships, and loom runs it in every order of its
+//! threads' steps, up to a bound on preemptions. `rig.rs` builds an engine that starts no threads,
+//! so a model plays the poller or the loader itself. A lost wake-up shows as a deadlock, which loom
+//! reports.
+//!
+//! `.ci/check-models` runs the models. A plain `cargo test` leaves them out.
 
 pub(crate) mod rig;
 
@@ -17,6 +23,7 @@ use crate::timeline::{Timeline, Watcher};
 use crate::{Error, ErrorKind};
 use rig::{Rig, Tally, commit, model, spawn, submit, sweep, take_turn, wait_for_turn, waiter};
 
+/// Plays the poller for `count` sweeps, on a thread of its own.
 fn spawn_sweeps(engine: &Arc<Engine>, count: usize) -> JoinHandle<()> {
     let engine = Arc::clone(engine);
     spawn(move || (0..count).for_each(|_| sweep(&engine)))
@@ -26,6 +33,8 @@ fn room_used(timeline: &Timeline) -> usize {
     timeline.room().used()
 }
 
+/// Whether the task or the poller settles the work, its resources and its room are returned once,
+/// and before the future resolves.
 #[test]
 fn completion_against_poll() {
     for policy in [Sleep, Adaptive] {
@@ -50,6 +59,7 @@ fn completion_against_poll() {
     }
 }
 
+/// A future that is dropped while its work is being settled leaves no waker behind.
 #[test]
 fn completion_against_drop() {
     model(|| {
@@ -73,6 +83,7 @@ fn completion_against_drop() {
     });
 }
 
+/// The poller wakes a task to check for itself, while either of them may settle the work.
 #[test]
 fn completion_against_the_early_wake() {
     model(|| {
@@ -81,7 +92,7 @@ fn completion_against_the_early_wake() {
         let timeline = rig.timeline(2);
         submit(&timeline, None);
         let point = submit(&timeline, Some(&released));
-        // Its task goes to sleep behind the first, and is roused once that is settled.
+        // The second submission's task sleeps behind the first, and is woken once that is settled.
         let engine = rig.engine.clone();
         let mut watcher = Watcher::new(point);
         let (_, waker) = Tally::waker();
@@ -99,6 +110,7 @@ fn completion_against_the_early_wake() {
     });
 }
 
+/// A task whose work is not the oldest stores its waker while the poller settles the whole queue.
 #[test]
 fn a_task_behind_other_work_against_the_poller() {
     model(|| {
@@ -114,6 +126,7 @@ fn a_task_behind_other_work_against_the_poller() {
     });
 }
 
+/// A poller that is about to sleep does not miss a new deadline.
 #[test]
 fn submission_against_the_poller_going_to_sleep() {
     model(|| {
@@ -137,6 +150,7 @@ fn submission_against_the_poller_going_to_sleep() {
     });
 }
 
+/// A replaced poller that wakes up does not make its sleeping successor look awake.
 #[test]
 fn a_relieved_poller_against_its_successors_sleep() {
     model(|| {
@@ -159,6 +173,7 @@ fn a_relieved_poller_against_its_successors_sleep() {
     });
 }
 
+/// A call that is made in a pause never overlaps a worker's closure.
 #[test]
 fn a_pause_against_a_closure() {
     model(|| {
@@ -176,6 +191,7 @@ fn a_pause_against_a_closure() {
     });
 }
 
+/// Two tasks that compete for a queue's turn both get it.
 #[test]
 fn the_turn_passes_on() {
     model(|| {
@@ -191,6 +207,7 @@ fn the_turn_passes_on() {
     });
 }
 
+/// A waiter that is dropped just as room comes free does not take the wake-up with it.
 #[test]
 fn room_passes_on_from_a_waiter_that_leaves() {
     for same_queue in [true, false] {
@@ -240,6 +257,7 @@ fn the_gate_wakes_a_queue_when_another_gives_room_back() {
     });
 }
 
+/// The exclusive section at the end of a drain never overlaps a closure.
 #[test]
 fn a_drain_against_a_closure() {
     model(|| {
@@ -320,6 +338,7 @@ fn a_task_keeps_its_futures_in_order_and_a_waiter_keeps_its_place_between_takes(
     });
 }
 
+/// A submission that races with a shutdown is either refused, or counted by the shutdown.
 #[test]
 fn shutdown_against_submission() {
     model(|| {
@@ -338,6 +357,7 @@ fn shutdown_against_submission() {
     });
 }
 
+/// A fault reaches a task that is just starting to wait, whether for room or for its work.
 #[test]
 fn a_fault_against_waiters() {
     for for_room in [true, false] {

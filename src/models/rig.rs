@@ -1,4 +1,4 @@
-//! The engine that ships, with its threads left to the model.
+//! Helpers for the models: a real engine on the simulated driver, with no threads of its own.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub(crate) fn model(body: impl Fn() + Send + Sync + 'static) {
     });
 }
 
-/// loom's own stacks are too small for a build with no optimization.
+/// Spawns a loom thread with a larger stack. loom's default is too small for an unoptimised build.
 pub(crate) fn spawn<T: Send + 'static>(
     body: impl FnOnce() -> T + Send + 'static,
 ) -> loom::thread::JoinHandle<T> {
@@ -37,6 +37,7 @@ pub(crate) fn spawn<T: Send + 'static>(
         .unwrap()
 }
 
+/// An engine whose timers fire only when a model calls [`sweep`], and whose jobs never run.
 pub(crate) struct Rig {
     pub(crate) engine: Arc<Engine>,
     pub(crate) timelines: Arc<Timelines>,
@@ -44,7 +45,8 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    /// All work is done as soon as it is recorded, so each query says so.
+    /// Makes a rig. Its device finishes all work at once, so every query says "done", unless
+    /// `delay` was called.
     pub(crate) fn new(policy: WaitPolicy, device_room: usize) -> Self {
         let config = Config {
             name: None,
@@ -65,6 +67,7 @@ impl Rig {
         }
     }
 
+    /// Makes a timeline whose queue has `room` launch-queue places.
     pub(crate) fn timeline(&self, room: usize) -> Arc<Timeline> {
         let create = || {
             self.timelines
@@ -80,7 +83,8 @@ impl Rig {
 }
 
 impl Drop for Rig {
-    /// The schedule and the jobs hold the engine, and loom's objects must go within the model.
+    /// Breaks the cycles through which timers and queued jobs hold the engine. loom requires all
+    /// its objects to be dropped within the model.
     fn drop(&mut self) {
         if !std::thread::panicking() {
             let schedule = &self.engine.schedule;
@@ -93,7 +97,8 @@ impl Drop for Rig {
     }
 }
 
-/// One sweep, at a time when all is due.
+/// Fires every timer, due or not, and then sweeps. The clock stands still under loom, so a timer
+/// with any delay would never become due.
 pub(crate) fn sweep(engine: &Engine) {
     for timer in engine.schedule.timers() {
         timer.fire(&engine.schedule);
@@ -101,6 +106,7 @@ pub(crate) fn sweep(engine: &Engine) {
     engine.schedule.sweep(&mut Shift::default());
 }
 
+/// Puts an empty submission in flight, which holds `held` until it is settled.
 pub(crate) fn commit(
     timeline: &Arc<Timeline>,
     turn: Turn,
@@ -124,13 +130,13 @@ pub(crate) fn waiter() -> Waiter<Turns> {
     Waiter::until(Phase::Draining)
 }
 
-/// A lost wake-up shows as a deadlock.
+/// Blocks until the queue's turn is granted. If a wake-up is lost, loom reports a deadlock.
 pub(crate) fn wait_for_turn(timeline: &Timeline) -> Result<Turn> {
     let mut waiter = waiter();
     loom::future::block_on(poll_fn(|cx| timeline.room().poll_turn(&mut waiter, 0, cx)))
 }
 
-/// Counts its wakes, or its releases.
+/// A counter that serves as a waker, to count wakes, or as a resource, to count releases.
 #[derive(Default)]
 pub(crate) struct Tally(AtomicUsize);
 

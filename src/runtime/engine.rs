@@ -1,4 +1,4 @@
-//! The one value that everything of a `Gpu` holds.
+//! The engine: the state that every part of one `Gpu` shares.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -16,6 +16,7 @@ use crate::sync::{Mutex, Nanos};
 use crate::wait::NapTimers;
 use crate::{Error, ErrorKind, Result, WaitPolicy};
 
+/// The settings of `GpuBuilder` that are still needed once the `Gpu` is open.
 #[derive(Clone)]
 pub(crate) struct Config {
     pub(crate) name: Option<String>,
@@ -23,12 +24,15 @@ pub(crate) struct Config {
     pub(crate) chains: bool,
     pub(crate) copy_threads: usize,
     pub(crate) warn_after: Duration,
+    /// Receives the errors that no future can report.
     pub(crate) handler: Arc<dyn Fn(Error) + Send + Sync>,
 }
 
-/// Statistics. Nothing is ordered by them.
+/// The counters behind `Stats`. They synchronise nothing, so relaxed accesses are enough.
 #[derive(Default)]
 pub(crate) struct Counters {
+    /// The futures that wait in any line. While there are some, the poller also looks promptly at
+    /// work that nobody awaits.
     pub(crate) waiting: AtomicUsize,
     pub(crate) completed: AtomicU64,
     pub(crate) cancelled: AtomicU64,
@@ -41,27 +45,35 @@ pub(crate) struct Counters {
     pub(crate) leaked_values: AtomicUsize,
 }
 
-/// What each submission writes is padded, so that the rest stays in every core's cache.
+/// The driver, health, threads and counters of one `Gpu`.
+///
+/// Fields that every submission writes have cache lines of their own, so that the other fields stay
+/// in every core's cache.
 pub(crate) struct Engine {
-    /// Dropped before `pools`, so that one of their threads releases the context.
+    /// Declared, and so dropped, before `pools`. The last reference is then a pool thread's, and
+    /// the slow release of the context happens there.
     driver: Arc<dyn Driver>,
     pub(crate) config: Config,
     pub(crate) health: Health,
     pub(crate) counters: CachePadded<Counters>,
     pub(crate) schedule: Arc<Schedule>,
     pub(crate) nap_timers: NapTimers,
-    /// Tasks that have yielded since the poller last looked.
+    /// The tasks that have yielded in `pace`, which the poller wakes if their executor does not.
     pub(super) yielded: Mutex<Vec<Weak<Waker>>>,
-    /// The contexts whose memory this one has copied.
+    /// The other contexts whose memory this `Gpu` has copied.
     pub(super) peers: Mutex<Vec<Context>>,
+    /// How many `High` queues the user has.
     pub(super) high_queues: AtomicUsize,
+    /// Whether the error handler has been told of a fault.
     pub(super) fault_reported: AtomicBool,
+    /// The jobs that have been sent to a pool, and have not yet ended.
     pub(super) unfinished_jobs: AtomicUsize,
-    /// One for each `Role`.
+    /// The thread pools, indexed by `Role`.
     pub(crate) pools: [Pool; 6],
 }
 
 impl Engine {
+    /// Makes an engine, and starts its resident threads, its poller and its watchdog.
     pub(crate) fn start(driver: Arc<dyn Driver>, config: Config) -> Result<Arc<Self>> {
         let pools = [
             Pool::resident("cleanup", &driver)?,
@@ -75,6 +87,7 @@ impl Engine {
         poller::start(&engine.schedule).map(|()| engine)
     }
 
+    /// Makes an engine whose timers nobody fires yet. The loom models fire them by hand.
     pub(crate) fn without_poller(
         driver: Arc<dyn Driver>,
         config: Config,
@@ -108,7 +121,8 @@ impl Engine {
         self.schedule.now()
     }
 
-    /// Has the poller run `call` after `delay`, and again after each delay that it returns.
+    /// Has the poller run `call` after `delay`, and again after each delay that `call` returns,
+    /// until it returns `None`. `call` must not block.
     pub(crate) fn repeat(
         &self,
         delay: Nanos,
@@ -117,7 +131,8 @@ impl Engine {
         self.add_call(Call::new(call), delay);
     }
 
-    /// Like `repeat`, for a call that only looks for a change, and so may also be made early.
+    /// Has the poller run `call` repeatedly, as `repeat` does, but possibly before its time. It
+    /// suits a call that only looks for a change. The simulator does not wait for such a call.
     pub(crate) fn watch(
         &self,
         delay: Nanos,
@@ -133,7 +148,7 @@ impl Engine {
         }
     }
 
-    /// Stops admission, as far as `phase` says.
+    /// Moves the `Gpu` to `phase` of a shutdown, and has the waiters that this refuses woken.
     pub(crate) fn close(self: &Arc<Self>, phase: Phase) {
         self.advance(phase, None);
     }
@@ -149,7 +164,8 @@ impl Engine {
         }
     }
 
-    /// Has the poller tell everyone to look at the health again, as the caller may hold a lock.
+    /// Has the poller wake everything that depends on the health. The caller cannot do so itself,
+    /// because it may hold a lock.
     pub(crate) fn announce_soon(self: &Arc<Self>) {
         let engine = Arc::clone(self);
         self.repeat(0, move || {
@@ -158,7 +174,7 @@ impl Engine {
         });
     }
 
-    /// Asks the driver whether the context is dead, and latches it if so.
+    /// Asks the driver whether the context is dead. If so, fails the `Gpu` for good.
     pub(crate) fn probe(self: &Arc<Self>) -> Result<()> {
         let _relaxed = RelaxedCapture::new(&*self.driver);
         let probed = self.driver.probe();
@@ -166,8 +182,10 @@ impl Engine {
         probed.inspect_err(|fault| self.fail(fault.clone()))
     }
 
-    /// Passes on the error of a driver call of ours, and latches it if the context is dead. No list
-    /// of fatal codes is complete, so after a code that we cannot explain, the driver is asked.
+    /// Inspects the error of one of our driver calls, and returns it. If the context is dead, this
+    /// fails the `Gpu` for good, and the error's kind becomes `Faulted`.
+    ///
+    /// No list of fatal codes is complete, so after any unexplained code the driver is probed.
     #[cold]
     pub(crate) fn observe(self: &Arc<Self>, error: Error) -> Error {
         match error.kind() {

@@ -10,8 +10,10 @@ use crate::sync::{MILLISECOND, Nanos, contain};
 const LONG: Nanos = 100 * MILLISECOND;
 
 impl Engine {
-    /// Runs `call`, and catches its panic. The caller has an exclusive section. Meanwhile all that would
-    /// wait for this context fails on this thread, because it would wait for ever.
+    /// Runs a user's closure, and catches its panic. The caller must hold an exclusive section.
+    ///
+    /// While the closure runs, calls on this thread that would wait for this context fail with
+    /// `Busy`. They could not finish before the section ends.
     pub(crate) fn run_exclusively<T>(&self, call: impl FnOnce() -> T) -> std::thread::Result<T> {
         let began = self.now();
         let outcome = self

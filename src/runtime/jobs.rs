@@ -1,4 +1,8 @@
-//! Sending what may block to the engine's own threads.
+//! Sending calls that may block to the engine's own threads.
+//!
+//! A *job* is a closure that runs on one of the pools, with the context bound. `call` awaits a
+//! job's result, `call_unless_dropped` also cancels a job that has not started, and `defer` hands a
+//! job's error to the user's handler.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,25 +19,31 @@ use super::pool::Pool;
 use crate::sync::{Mutex, contain, nanos};
 use crate::{Error, ErrorKind, Result};
 
-/// Separate threads, so that a destructor or a load that takes its time delays no allocation.
+/// Which pool runs a job. The pools are separate so that, for example, a slow destructor or load
+/// delays no allocation.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
-    /// Users' destructors and the error handler.
+    /// Runs users' destructors and the error handler.
     Cleanup,
-    /// Growing pools and freeing.
+    /// Grows memory pools, and frees.
     Memory,
-    /// Modules, graphs and new streams.
+    /// Loads modules, and makes graphs and streams.
     Loader,
-    /// As many compiles as there are cores.
+    /// Compiles source code, on up to as many threads as there are cores.
     Compiler,
-    /// Copies to and from staging.
+    /// Copies between plain slices and pinned staging memory.
     Copier,
-    /// The same for `High` queues, as a normal transfer's source may stall all of its threads.
+    /// Makes those copies for `High` queues. A normal transfer's source may be slow to read, and so
+    /// could occupy every `Copier` thread.
     HighCopier,
 }
 
 impl Engine {
-    /// Only a pool that is not resident can fail.
+    /// Queues `job` on `pool`. Fails only if the pool has no thread and none can be started, which
+    /// cannot happen to a resident pool.
+    ///
+    /// In a forked child no thread would run the job, and dropping it might call the driver, so it
+    /// is leaked.
     pub(crate) fn send(
         self: &Arc<Self>,
         pool: &Pool,
@@ -61,8 +71,10 @@ impl Engine {
         Ok(())
     }
 
-    /// Starts a job, and returns a future for its result. A job that has not
-    /// started is dropped with that future, so what it holds does not wait behind other jobs.
+    /// Queues a job, and returns a future for its result.
+    ///
+    /// Dropping the future drops the job too, unless it has started. What the job holds is then
+    /// freed at once, and not after the jobs ahead of it.
     pub(crate) fn call_unless_dropped<T, F>(
         self: &Arc<Self>,
         role: Role,
@@ -100,14 +112,15 @@ impl Engine {
         })
     }
 
-    /// Runs a job that nobody awaits.
+    /// Queues a job that nobody awaits. If the job fails, the error handler is told.
     pub(crate) fn defer(
         self: &Arc<Self>,
         role: Role,
         job: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
     ) {
         _ = self.send(&self.pools[role as usize], |engine| {
-            // Once the context is dead, every clean-up fails for the reason already given.
+            // Once the `Gpu` has failed, every clean-up fails for the same reason, which is not
+            // worth reporting again.
             if let (Err(error), None) = (job(engine), engine.health.failure()) {
                 engine.report(engine.observe(error));
             }
@@ -143,7 +156,8 @@ impl Engine {
         }
     }
 
-    /// Hands an error that nobody awaits to the handler. A fault is reported only once.
+    /// Hands an error that nobody awaits to the user's handler, on the cleanup thread. A fault is
+    /// reported only once, and a shutdown not at all.
     pub(crate) fn report(self: &Arc<Self>, error: Error) {
         let repeated =
             || error.kind() == ErrorKind::Faulted && self.fault_reported.swap(true, Relaxed);
@@ -158,13 +172,17 @@ impl Engine {
         self.unfinished_jobs.load(Acquire) > 0
     }
 
-    /// Lets `time` pass at once, and blocks until our threads have acted on all that has happened.
-    /// It is for the simulator's tests, where a thread may be `blocked` until the test goes on.
+    /// Moves the clock forward by `time`, and blocks until our threads have acted on all that has
+    /// happened.
+    ///
+    /// It is for the simulator. There a job may be held until the test goes on, so jobs are not
+    /// waited for while `blocked` returns true.
     pub(crate) fn catch_up(&self, time: Duration, blocked: impl Fn() -> bool) {
         self.schedule.skip(nanos(time));
         loop {
             if (!self.has_jobs() || blocked()) && !self.schedule.is_awaited() {
-                // A timer may have been waiting for what a later one did.
+                // Sweep twice, because a timer may depend on what a later timer did in the first
+                // sweep.
                 self.schedule.sweep_all();
                 self.schedule.sweep_all();
                 if !self.has_jobs() || blocked() {

@@ -1,4 +1,16 @@
 //! What all parts of one `Gpu` share: its health, its threads, its timers and its counters.
+//!
+//! The [`Engine`] holds all of these, and nearly every other type holds an `Arc<Engine>`. Several
+//! files add methods to it, each for one job.
+//!
+//! - **Health.** `health.rs` says whether the `Gpu` still takes work, and counts the work that a
+//!   shutdown must wait for. [`Begun`] adds a transfer or a collective to that count.
+//! - **The poller.** One thread fires all timers, and so notices finished work. `schedule.rs` has
+//!   the timers and the protocol, and `poller.rs` starts the thread and its watchdog.
+//! - **Threads that may block.** A *worker*, which is a thread of the user's executor, must never
+//!   block. So `jobs.rs` sends slow driver calls and users' destructors to the thread pools of
+//!   `pool.rs`, and `task.rs` runs whole futures on such a thread.
+//! - **Sharing a worker.** `pace.rs` makes the crate's futures yield to the worker's other tasks.
 
 mod begun;
 mod engine;

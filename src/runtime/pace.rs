@@ -1,8 +1,9 @@
-//! Letting a worker's other tasks run.
+//! Making the crate's futures yield, so that a worker's other tasks get to run.
 //!
-//! Tokio's own ways to yield hand the waker to the scheduler, which wakes it once the task has
-//! returned. Inside `futures::executor::block_on` the task never returns, so each of these has a
-//! way out.
+//! Tokio's own ways to yield hand the waker to the scheduler, which wakes it only after the task's
+//! poll has returned. If the task is inside `futures::executor::block_on`, that poll never returns,
+//! and the yield would hang. So [`Coop`] wakes the task directly, and [`Engine::pace`] has the
+//! poller wake it if Tokio does not.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -15,7 +16,8 @@ use crate::sync::{MICROSECOND, MILLISECOND, Nanos, wake, yield_once};
 
 /// The most that one poll copies or zeroes, which takes a fraction of a millisecond.
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
-/// What Tokio gives each poll. One piece uses it up.
+/// The units of cooperative budget that Tokio gives a task for each poll. Copying one piece uses
+/// all of them.
 const BUDGET: usize = 128;
 const BYTES_PER_BUDGET: usize = PIECE_BYTES / BUDGET;
 const TIME_PER_BUDGET: Nanos = MICROSECOND;
@@ -26,12 +28,16 @@ const YIELD_BACKSTOP: Nanos = MILLISECOND;
 /// Makes a future yield when its task has used up Tokio's budget.
 #[derive(Default)]
 pub(crate) struct Coop {
+    /// Whether the last poll yielded.
     yielded: bool,
 }
 
 impl Coop {
-    /// It never yields twice in a row. It wakes itself plainly, which also tells a
-    /// `FuturesUnordered` to yield, instead of polling all its other futures in vain.
+    /// Spends one unit of budget, or yields if none is left.
+    ///
+    /// It never yields twice in a row, because inside a `block_on` the budget is never refilled. It
+    /// wakes the task directly, which also makes a `FuturesUnordered` yield instead of polling all
+    /// its other futures in vain.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.yielded = !spend() && !self.yielded;
         if self.yielded {
@@ -41,18 +47,19 @@ impl Coop {
         Poll::Ready(())
     }
 
-    /// Follows the copying of `bytes`, so that the task yields the sooner.
+    /// Spends budget for `bytes` that were just copied, so that the task yields sooner.
     pub(crate) fn charge(bytes: usize) {
         (0..bytes / BYTES_PER_BUDGET).all(|_| spend());
     }
 
-    /// Follows a closure that kept its worker for this long. A task whose work is always ready then
-    /// yields after a few requests, and not after 128.
+    /// Spends budget for a closure that kept its worker for `time`. A task whose work is always
+    /// ready then yields after a few requests, and not after 128.
     pub(crate) fn charge_time(time: Nanos) {
-        // Outside Tokio the budget never runs out.
+        // Outside Tokio the budget never runs out, so the loop needs a bound of its own.
         (0..time / TIME_PER_BUDGET).take(BUDGET).all(|_| spend());
     }
 
+    /// Spends one unit of budget, or yields once if none is left.
     pub(crate) async fn proceed() {
         let mut coop = Self::default();
         poll_fn(|cx| coop.poll(cx)).await;
@@ -69,8 +76,8 @@ fn spend() -> bool {
 }
 
 impl Engine {
-    /// Follows the copying or zeroing of `bytes`. After a whole piece it yields, in the way that
-    /// lets Tokio look at its timers and sockets.
+    /// Accounts for `bytes` that were just copied or zeroed. After a whole piece it yields, in the
+    /// way that also lets Tokio serve its timers and sockets.
     pub(crate) async fn pace(self: &Arc<Self>, bytes: usize) {
         if bytes < PIECE_BYTES {
             return Coop::charge(bytes);
@@ -87,6 +94,8 @@ impl Engine {
         .await;
     }
 
+    /// Has the poller wake a task that has yielded, unless the task drops `waker` first by going
+    /// on. One timer serves all tasks that yield before it fires.
     fn wake_if_forgotten(self: &Arc<Self>, waker: &Arc<Waker>) {
         let mut yielded = self.yielded.lock();
         yielded.push(Arc::downgrade(waker));

@@ -8,8 +8,10 @@ use super::jobs::Role;
 use crate::Result;
 
 impl Engine {
-    /// Fails unless this `Gpu` can copy the memory of `owner`. The first time, it has that look for
-    /// a direct path. Until there is one, the driver copies through the host.
+    /// Fails unless this `Gpu` can copy the memory of `owner`.
+    ///
+    /// The first call for each other context also has `owner`'s loader thread enable peer access.
+    /// Until that is done, or if it is not possible, the driver copies through the host.
     pub(crate) fn reach(self: &Arc<Self>, owner: &Arc<Self>) -> Result<()> {
         let reachable = self.driver().require_family(owner.driver().family());
         reachable.map_err(|error| error.during("the buffer belongs to another Gpu"))?;
@@ -20,7 +22,7 @@ impl Engine {
             peers.push(context);
             let peer = Arc::clone(self);
             owner.defer(Role::Loader, move |owner| {
-                // Copies work all the same.
+                // A failure only makes copies slower.
                 _ = owner.driver().admit_peer(&**peer.driver());
                 Ok(())
             });

@@ -1,4 +1,6 @@
-//! The poller thread, and the watchdog that replaces it if a user's waker blocks it.
+//! Starting the poller thread, and the watchdog that replaces it if a user's waker blocks it.
+//!
+//! `schedule.rs` explains how the two work together.
 
 use std::sync::Arc;
 
@@ -7,9 +9,10 @@ use super::schedule::Schedule;
 use crate::Result;
 use crate::sync::{MILLISECOND, Nanos, contain};
 
-/// A poller that has not moved for this long is stuck in a user's waker, and is replaced.
+/// A poller that has made no progress for this long is taken to be stuck in a user's waker.
 const WATCHDOG_PERIOD: Nanos = 100 * MILLISECOND;
 
+/// Starts both threads. They end when the schedule's `exit` is called.
 pub(super) fn start(schedule: &Arc<Schedule>) -> Result<()> {
     start_poller(Arc::clone(schedule))?;
     let schedule = Arc::clone(schedule);
@@ -36,7 +39,8 @@ fn start_poller(schedule: Arc<Schedule>) -> Result<()> {
     })
 }
 
-/// By default Linux lets each of a thread's sleeps run 50 µs over.
+/// Sets this thread's timer slack to the minimum. By default Linux lets each sleep run 50 µs over,
+/// which is longer than a short nap.
 fn sharpen_sleeps() {
     #[cfg(target_os = "linux")]
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1));

@@ -1,4 +1,8 @@
-//! Threads that run what may block, with the context bound.
+//! Small thread pools for jobs that may block. Each job runs with the context bound.
+//!
+//! The queue of jobs and the counts of threads are under one lock. A sender starts a thread if the
+//! idle ones are too few for the queued jobs. A thread ends only when it finds the queue empty, and
+//! takes itself off the count under the same lock. So a job is never left with no thread to run it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -21,17 +25,20 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     }
 }
 
-/// Jobs start in the order in which they are sent. Those that are left still run after a drop.
+/// A queue of jobs, and the threads that run them. Jobs start in the order in which they were sent.
+/// Jobs that are still queued when the pool is dropped run all the same.
 pub(crate) struct Pool {
     name: &'static str,
     most_threads: usize,
-    /// Only the threads keep it, so that one of them releases the context.
+    /// Weak, so that a pool thread has the last reference to the driver, and the slow release of
+    /// the context happens on that thread.
     driver: Weak<dyn Driver>,
     shared: Arc<Shared>,
 }
 
 struct Shared {
     state: Mutex<State>,
+    /// Notified when a job is queued, or the pool is dropped.
     more: Condvar,
 }
 
@@ -39,6 +46,7 @@ struct Shared {
 struct State {
     jobs: VecDeque<Job>,
     threads: usize,
+    /// How many of the threads are waiting on `more`.
     idle: usize,
     dropped: bool,
 }
@@ -64,7 +72,7 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Fails only if there is no thread at all, and none can be had.
+    /// Queues a job. Fails only if the pool has no thread, and none can be started.
     pub(super) fn send(&self, job: Job) -> Result<()> {
         let mut state = self.shared.state.lock();
         if state.jobs.len() >= state.idle && state.threads < self.most_threads {
@@ -102,7 +110,8 @@ impl Pool {
 }
 
 impl Shared {
-    /// Gives none if the thread should end.
+    /// Waits for a job. Returns `None` if the thread should end, because it has been idle for
+    /// `linger` or the pool is gone.
     fn next_job(&self, linger: Nanos) -> Option<Job> {
         let idle_for = Clock::start();
         let mut state = self.state.lock();

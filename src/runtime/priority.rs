@@ -1,30 +1,53 @@
-//! Which work goes first, and whether any asks to.
+//! The priority of a queue, and the count of `High` queues.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::engine::Engine;
 
-/// Whose work goes first, on the device and in all that queues share.
+/// Whether a queue's work goes ahead of other queues' work, on the device and in all that queues
+/// share.
 ///
-/// A block that is running is not interrupted: for that, use a [`Partition`](crate::Partition).
-/// Normal work gets a share of all that the crate rations, but the device starts no normal block
-/// while `High` ones are waiting.
+/// Set it with [`QueueBuilder::priority`](crate::QueueBuilder::priority).
 ///
-/// While a `Gpu` has a `High` queue, it keeps room and pinned memory for it. For ten seconds after each
-/// use, a hardware queue is kept for it too. Where normal queues could fill them all, each may then have
-/// only a little work in flight.
+/// Priority does not interrupt a thread block that is already running. To keep urgent work from
+/// waiting for long blocks, give it a [`Partition`](crate::Partition). Normal work still gets a
+/// share of everything that the crate rations, but the device starts no normal block while `High`
+/// blocks are waiting.
+///
+/// A `High` queue has a cost for the others. While a `Gpu` has one, it keeps some pinned memory and
+/// some room in the driver's launch queue for it. For ten seconds after each use, it also keeps one
+/// of the device's hardware queues free. If there are enough normal queues to occupy all hardware
+/// queues, each of them may then have only a little work in flight.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::Priority;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let batch = gpu.queue().await?;
+/// let interactive = gpu.queue_builder().priority(Priority::High).create().await?;
+///
+/// // The request does not have to wait for the batch job to end.
+/// let job = batch.submit(|s| s.alloc_zeroed::<f32>(1 << 20)).await?;
+/// let request = interactive.upload(&[1.0_f32, 2.0, 3.0]).await?;
+/// assert_eq!(request.len(), 3);
+/// job.await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {
-    /// That of an ordinary CUDA stream.
+    /// The priority of an ordinary CUDA stream.
     #[default]
     Normal,
-    /// The device's highest.
+    /// The highest stream priority that the device has.
     High,
 }
 
-/// Counts a user's `High` queue, until it is dropped.
+/// A guard that counts one of the user's `High` queues, until it is dropped.
 pub(crate) struct HighQueue(Arc<Engine>);
 
 impl HighQueue {
@@ -41,7 +64,8 @@ impl Drop for HighQueue {
 }
 
 impl Engine {
-    /// Without one, nothing is kept back from normal work.
+    /// Whether the user has any `High` queue. If not, nothing needs to be kept back from normal
+    /// work.
     pub(crate) fn has_high_queue(&self) -> bool {
         self.high_queues() > 0
     }

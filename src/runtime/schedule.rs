@@ -1,12 +1,29 @@
-//! The poller's timers, and when it must next wake for them.
+//! The poller's timers, and the protocol by which the poller sleeps and is woken.
 //!
-//! The poller sweeps: it fires every timer that is due, works out the next deadline, and sleeps
-//! until then. A timeline with work in flight is a timer, and so is each `Call`.
-//! Any thread may make a timer due sooner, and then calls `sweep_by`.
+//! The poller repeats two steps. It *sweeps*: it fires every [`Timer`] that is due, and works out
+//! the next deadline. Then it sleeps until that deadline. A timeline with work in flight is a
+//! timer, and so is each [`Call`].
 //!
-//! Timers wake tasks, and a user's waker may block. So all state is here, not on the poller's
-//! stack. If the poller stops moving, the watchdog starts another, which begins a new shift. The
-//! old one ends when it finds that its shift is over.
+//! # Making a timer due sooner
+//!
+//! Any thread may do so. It first stores the time with [`Due::set`], and then lowers the shared
+//! deadline with [`Schedule::sweep_by`]. A sweep goes the other way round: it first resets the
+//! deadline, and then reads the timers. So either the sweep sees the new time, or the lowered
+//! deadline survives the reset and causes another sweep.
+//!
+//! The poller reads the deadline and goes to sleep under the lock, and `sweep_by` takes that lock
+//! to see whether it must notify. So the wake-up cannot fall between the two.
+//!
+//! # Replacing a stuck poller
+//!
+//! Timers wake tasks, and a user's waker may block. The poller therefore keeps a *pulse*, a counter
+//! that it raises as it goes. If the watchdog sees the pulse stand still while the poller is
+//! neither asleep nor inside the driver, it starts another poller thread.
+//!
+//! Each poller thread has a numbered [`Shift`], and only the latest number is valid. The timers
+//! stay in the shared list while they are fired, so the new thread finds all of them. If the old
+//! thread comes back, it finishes its sweep, sees that its shift is over, and ends. Until then two
+//! threads may fire the same timer.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, atomic};
@@ -15,20 +32,27 @@ use crossbeam_utils::CachePadded;
 
 use crate::sync::{AtomicU64, Clock, Condvar, MILLISECOND, Mutex, NEVER, Nanos};
 
-/// Something that the poller fires, until it is removed. It may be fired early, and by two pollers
-/// at once.
+/// Something that the poller fires again and again, until it is removed from the schedule.
 pub(crate) trait Timer: Send + Sync {
+    /// When to fire next. `fire` must move this on or remove the timer, or it is fired again at
+    /// once.
     fn due(&self) -> &Due;
+    /// Does the timer's work. No lock is held. It may be called before the timer is due, and by two
+    /// pollers at once.
     fn fire(self: Arc<Self>, schedule: &Schedule);
-    /// Until when the simulator waits for it, before it lets a paused clock move.
+    /// The simulator keeps a paused clock still while this timer is due before the time returned
+    /// here. Zero means that the simulator never waits for the timer.
     fn awaited_until(&self) -> Nanos {
         0
     }
 }
 
-/// The poller fires a timer by one time, and from an earlier one on if it is awake anyway.
+/// The window in which a timer should fire. A window, unlike an instant, lets one wake-up of the
+/// poller serve several timers.
 pub(crate) struct Due {
+    /// The poller wakes up for the timer at this time.
     by: AtomicU64,
+    /// From this time on, the poller fires the timer if it is awake anyway.
     from: AtomicU64,
 }
 
@@ -40,7 +64,8 @@ impl Due {
         }
     }
 
-    /// Returns the new time, which any thread but the poller then passes to `sweep_by`.
+    /// Makes the timer due after `delay`, and allows firing from half of that. Returns the
+    /// deadline, which any thread but the poller must then pass to `sweep_by`.
     pub(crate) fn set(&self, now: Nanos, delay: Nanos) -> Nanos {
         self.from.store(now + delay / 2, Relaxed);
         self.by.store(now + delay, Relaxed);
@@ -52,15 +77,19 @@ impl Due {
     }
 }
 
-/// A function that the poller calls, and again after each delay that it returns.
+/// A timer that calls a function. The function returns the delay until its next call, or `None` to
+/// stop.
 pub(super) struct Call {
     due: Due,
     function: Box<dyn Fn() -> Option<Nanos> + Send + Sync>,
+    /// See [`Timer::awaited_until`]. It is relative until `add_call` adds the current time. Zero
+    /// also means that the function may be called early.
     awaited_until: Nanos,
 }
 
 impl Call {
-    /// Some calls repeat for as long as work runs, so the simulator waits only for their start.
+    /// Makes a call that is never made before its time. The simulator waits for it only during its
+    /// first 100 ms, because some calls repeat for as long as work runs.
     pub(super) fn new(function: impl Fn() -> Option<Nanos> + Send + Sync + 'static) -> Self {
         Self {
             awaited_until: 100 * MILLISECOND,
@@ -68,7 +97,8 @@ impl Call {
         }
     }
 
-    /// One that only looks for a change, and so may as well be made early.
+    /// Makes a call that only looks for a change. It may be made early, and the simulator does not
+    /// wait for it.
     pub(super) fn unawaited(function: impl Fn() -> Option<Nanos> + Send + Sync + 'static) -> Self {
         Self {
             due: Due::new(),
@@ -97,31 +127,42 @@ impl Timer for Call {
     }
 }
 
+/// The timers and the clock of one `Gpu`, shared by the poller, the watchdog and all who add
+/// timers.
 pub(crate) struct Schedule {
     clock: Clock,
     /// The time that a test has added to the clock.
     skipped: atomic::AtomicU64,
-    /// When the next sweep must start. A sweep resets it before reading any due time, and whoever
-    /// sets a due time lowers it afterwards, so one of the two sees the other.
+    /// When the next sweep must start. A sweep resets it, and anybody may lower it. The module's
+    /// documentation says why no update is lost.
     deadline: CachePadded<AtomicU64>,
     state: CachePadded<Mutex<State>>,
+    /// The poller sleeps on this.
     poller: CachePadded<Condvar>,
+    /// The watchdog sleeps on this.
     watchdog: Condvar,
-    /// Grows whenever the poller moves. Odd while it is inside the driver.
+    /// Grows whenever the poller makes progress. It is odd while the poller is inside the driver.
     pulse: CachePadded<atomic::AtomicU64>,
 }
 
 #[derive(Default)]
 struct State {
     timers: Vec<Arc<dyn Timer>>,
-    /// Names the thread that is the poller now.
+    /// The number of the current poller thread's shift.
     shift: u64,
-    /// The last shift that went to sleep, until it wakes.
+    /// The shift that last went to sleep, until it wakes. A plain flag would not do: a replaced
+    /// poller that wakes up would clear the flag of its successor.
     asleep: Option<u64>,
+    /// The watchdog sleeps with no timeout, as there were no timers. An idle `Gpu` then causes no
+    /// wake-ups.
     watchdog_parked: bool,
+    /// The engine is gone, so both threads should end.
     exiting: bool,
+    /// How many calls of `sweep_all` have asked for a sweep.
     full_sweeps_asked: u64,
+    /// How many of those requests have been served.
     full_sweeps_done: u64,
+    /// How often the poller has woken, for the statistics.
     wakeups: u64,
 }
 
@@ -135,6 +176,7 @@ impl State {
 #[derive(Default)]
 pub(crate) struct Shift {
     id: u64,
+    /// The timers that the current sweep fires. The list is kept to reuse its allocation.
     due: Vec<Arc<dyn Timer>>,
 }
 
@@ -168,6 +210,7 @@ impl Schedule {
         }
     }
 
+    /// Adds a timer. The caller must then call `sweep_by` with the timer's deadline.
     pub(crate) fn add(&self, timer: Arc<dyn Timer>) {
         let mut state = self.state.lock();
         state.timers.push(timer);
@@ -176,8 +219,8 @@ impl Schedule {
         }
     }
 
-    /// Returns whether it was there. The caller holds the timer, so it is not dropped under our
-    /// lock.
+    /// Removes a timer, and returns whether it was there. The caller has a reference of its own, so
+    /// the timer's destructor does not run under the lock.
     pub(crate) fn remove(&self, timer: &dyn Timer) -> bool {
         let timers = &mut self.state.lock().timers;
         let is_it = |other: &Arc<dyn Timer>| std::ptr::addr_eq(Arc::as_ptr(other), timer);
@@ -210,6 +253,7 @@ impl Schedule {
         self.state.lock().timers.clone()
     }
 
+    /// Tells the poller and the watchdog to end.
     pub(crate) fn exit(&self) {
         self.state.lock().exiting = true;
         self.poller.notify_all();
@@ -245,7 +289,10 @@ impl Schedule {
         }
     }
 
+    /// Fires the timers that are due, outside the lock, and sets the deadline for the next sweep.
     pub(crate) fn sweep(&self, shift: &mut Shift) {
+        // This must come before any due time is read. It is a swap, and not a store, so that it
+        // also makes visible the due times of all who lowered the deadline.
         self.deadline.swap(NEVER, AcqRel);
         let now = self.now();
         let state = self.state.lock();
@@ -255,6 +302,7 @@ impl Schedule {
         shift
             .due
             .extend(state.timers.iter().filter(is_due).cloned());
+        // Firing runs wakers, and timers add and remove themselves.
         drop(state);
         for timer in shift.due.drain(..) {
             timer.fire(self);
@@ -300,7 +348,8 @@ impl Schedule {
         self.pulse.fetch_add(2, Relaxed);
     }
 
-    /// Runs a driver call of the poller's. Another thread would be just as stuck in it.
+    /// Runs one of the poller's driver calls, during which the watchdog leaves it alone. A new
+    /// poller would block in the driver just the same.
     pub(crate) fn in_driver(&self, call: impl FnOnce()) {
         self.pulse.fetch_add(1, Relaxed);
         call();

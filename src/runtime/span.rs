@@ -13,7 +13,7 @@ macro_rules! span {
 }
 pub(crate) use span;
 
-/// Empty if nobody listens.
+/// A `tracing` span, or nothing if no subscriber is interested in it.
 #[derive(Default)]
 pub(crate) struct Span(Option<tracing::Span>);
 
@@ -24,6 +24,7 @@ impl Span {
         Self(span)
     }
 
+    /// Whether a subscriber is interested in the span.
     pub(crate) fn is_read(&self) -> bool {
         self.0.is_some()
     }

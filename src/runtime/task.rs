@@ -1,4 +1,13 @@
-//! A future of the crate's own, which goes on whether or not a user polls anything.
+//! Running one of the crate's own futures on one of its own threads, so that the future goes on
+//! whether or not a user polls anything.
+//!
+//! Each wake-up queues one poll, as a job on a pool with a single thread. So polls never overlap,
+//! and a wake-up during a poll leads to another poll after it. As polls are jobs, the simulator can
+//! also tell when the future is at rest.
+//!
+//! A poll moves the [`Stage`] from `Waiting` to `Taken`, and back if the future is pending. Any
+//! thread may move it to `Cancelled`, which is final. Whichever side then has the future drops it,
+//! outside the lock.
 
 use std::sync::Arc;
 use std::task::Context;
@@ -11,8 +20,7 @@ use super::pool::Pool;
 use crate::Result;
 use crate::sync::Mutex;
 
-/// Each poll is a job, so the simulator can tell when the future is at rest. One thread runs all of them,
-/// so a wake-up during a poll leads to another poll after it.
+/// A future, and the thread that polls it. It is also the future's waker.
 struct Task {
     engine: Arc<Engine>,
     thread: Arc<Pool>,
@@ -40,7 +48,8 @@ impl Task {
         }
     }
 
-    /// Returns whichever stage is left over, so that a future is dropped after the lock.
+    /// Moves to `next`, unless the task is cancelled. Returns the stage that was not kept, so that
+    /// any future in it is dropped after the lock is released.
     fn replace_unless_cancelled(&self, next: Stage) -> Stage {
         match &mut *self.stage.lock() {
             Stage::Cancelled => next,
@@ -56,7 +65,8 @@ impl ArcWake for Task {
     }
 }
 
-/// Dropping it drops the task's future: at once, or else when the poll that is under way returns.
+/// A handle that cancels its task when it is dropped. The future is dropped at once, or else when
+/// the poll that is under way returns.
 pub(crate) struct CancelOnDrop(Arc<Task>);
 
 impl Drop for CancelOnDrop {
@@ -66,7 +76,7 @@ impl Drop for CancelOnDrop {
 }
 
 impl Engine {
-    /// Runs `future` on a thread of its own, with the context bound. It may block.
+    /// Runs `future` on a new thread, with the context bound. The future may block.
     pub(crate) fn spawn(
         self: &Arc<Self>,
         name: &'static str,
@@ -77,7 +87,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Like `spawn`, on a resident `thread` that exists already.
+    /// Runs `future` on `thread`, an existing resident pool, until it ends or the handle is
+    /// dropped.
     pub(crate) fn spawn_on(
         self: &Arc<Self>,
         thread: Arc<Pool>,

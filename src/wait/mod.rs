@@ -1,12 +1,18 @@
-//! Waiting for the device, which cannot wake anybody.
+//! Deciding when to query the device next, and which thread sleeps until then.
 //!
-//! Somebody has to look, and two questions are kept apart. One rule says *when* to look next: it
-//! sleeps through most of what a [`History`] forecasts, and checks without a break near the end.
-//! One state, [`Waiting`], says *who* sleeps until then: the task, on a timer in its own runtime, or
-//! the poller. The policy only chooses between those two.
+//! The device cannot wake a task cheaply, so the host has to *look*: query an event, or read a
+//! channel's ring. Looking without a break costs a core, and sleeping between looks adds delay.
+//! This folder balances the two, and keeps two questions apart:
+//!
+//! - **When is the next look?** `history.rs` forecasts how long the work will take, from earlier
+//!   work of its kind. `rule.rs` turns the forecast into *naps*, which are timed sleeps between
+//!   looks. Near the expected end it asks for *checking*, which is looking without a break.
+//! - **Who sleeps until then?** [`Waiting`], in `state.rs`, chooses between the task itself, on one
+//!   of the [`NapTimers`] in its own runtime, and the poller thread. The user's [`WaitPolicy`]
+//!   limits that choice.
 //!
 //! A timeline waits this way for its oldest submission, and a channel for its next item. Nothing
-//! here reads a clock or calls the driver.
+//! here reads a clock or calls the driver: the caller passes the time in, and does the looking.
 
 mod history;
 mod policy;

@@ -1,49 +1,57 @@
-//! When to look next: a pure function of times.
+//! When to look at the device next, as a pure function of the forecast and the time.
 //!
-//! A wait has up to three parts. Long before the end, naps grow quickly. They are there only in
-//! case the forecast is wrong. Then comes the *approach*, in which the task's core is kept from
-//! sleeping deeply, as it would wake slowly. From the time when the end is *near*, the task checks
-//! steady work without a break, and all other work gets short naps.
+//! A wait has up to three parts:
+//!
+//! 1. Long before the expected end, naps grow quickly. These looks are needed only if the forecast
+//!    is wrong.
+//! 2. In the *approach*, naps are short, because a core that sleeps deeply wakes slowly.
+//! 3. Once the end is *near*, the task checks steady work without a break. Work that is erratic or
+//!    overdue gets short naps instead.
 
 use super::history::Forecast;
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
-/// A shorter nap costs as much CPU as not sleeping.
+/// The shortest nap. A shorter one would cost as much CPU time as not sleeping.
 pub(super) const SHORTEST_NAP: Nanos = 15 * MICROSECOND;
-/// The nap while work may end at any moment. It adds half of that to the delay, and takes a fifth
-/// of a core.
+/// The nap while work may end at any moment. On average it adds half its length to the delay, and
+/// it takes a fifth of a core.
 const SHORT_NAP: Nanos = 40 * MICROSECOND;
-/// Work that varies less gets shorter naps: this many over the range in which it may end.
+/// How many naps should fit in the range in which work may end, so that work which varies less gets
+/// shorter naps.
 const NAPS_PER_RANGE: Nanos = 80;
-/// From naps twice as long, a core wakes slowly.
+/// The nap of the approach. A core wakes slowly from naps of twice this length.
 pub(super) const SHALLOW_NAP: Nanos = 100 * MICROSECOND;
-/// An end that comes far too soon, or a fault, is noticed about this late at the most.
+/// The longest nap. It bounds how late a fault, or an end that comes far too soon, is noticed.
 pub(super) const LONGEST_NAP: Nanos = 8 * MILLISECOND;
 /// Long before the end, a nap is this many times as long as the wait so far.
 const GROWTH: Nanos = 8;
-/// In a long wait, a nap may be this share of it.
+/// A nap may always last the wait so far, divided by this. Work that runs far over its forecast
+/// then needs few looks, and is noticed late by only a small share of its time.
 const WAIT_SHARE: Nanos = 256;
-/// The least that a submission takes to make, and so to take the place of one that has ended.
+/// The least time that the host needs to make one submission, and so to replace a finished one.
 const SUBMISSION: Nanos = 5 * MICROSECOND;
 
-/// What is being waited for.
+/// The work that is being waited for.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Work {
     /// When the wait began.
     pub(crate) submitted: Nanos,
-    /// When the device could start on it.
+    /// When the device could start on the work, which is when the work ahead of it was seen to end.
     pub(crate) started: Nanos,
     pub(crate) forecast: Forecast,
-    /// The submissions behind it. With none, the device idles while we are late.
+    /// How many submissions are queued behind the work. With none, the device idles for as long as
+    /// the end goes unnoticed.
     pub(crate) behind: usize,
 }
 
 /// Who sleeps between looks.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sleeper {
+    /// The task, on a timer in its own runtime.
     Task,
     /// The poller, which wakes the task when it should check.
     PollerUntilNear,
+    /// The poller, which wakes the task only when the work is done.
     PollerUntilDone,
 }
 
@@ -64,6 +72,7 @@ impl Work {
         // A deep queue keeps the device busy, so its results are collected several at a time.
         let batch = (self.behind as Nanos * SUBMISSION).min(SHORT_NAP.max(waited / 8));
         let range = self.forecast.usual.max(running) - self.forecast.shortest;
+        // `short` is the nap once the end is near.
         let short = (range / NAPS_PER_RANGE).clamp(SHORTEST_NAP, SHORT_NAP);
         let short = short.max(waited / WAIT_SHARE).max(batch).min(LONGEST_NAP);
 
@@ -73,6 +82,7 @@ impl Work {
         } else {
             0
         };
+        // `early` is the nap while the end is far off.
         let early = if self.forecast.wary {
             waited.clamp(SHORTEST_NAP, SHALLOW_NAP.max(short))
         } else {
@@ -86,8 +96,10 @@ impl Work {
         }
     }
 
-    /// How long until the end is near, or zero if no nap fits before then. A task that has slept
-    /// through all of the wait must be woken an approach sooner.
+    /// How long until the end is near, or zero if no nap fits before then.
+    ///
+    /// If the poller does the sleeping, the task's own core has slept through the whole wait, and
+    /// wakes slowly. For steady work the end then counts as near one approach sooner.
     fn time_left(&self, running: Nanos, sleeper: Sleeper) -> Nanos {
         let mut near = self.forecast.near();
         if sleeper == Sleeper::PollerUntilNear && self.forecast.is_steady() {
@@ -101,7 +113,8 @@ impl Work {
     }
 }
 
-/// A nap of about `step`, with `left` to go. Stretching one a little saves a wake-up.
+/// Returns a nap of about `step`, with `left` to go. If little would be left after the step, the
+/// nap covers that too, which saves a wake-up.
 fn toward(left: Nanos, step: Nanos) -> Nanos {
     if left < step * 3 / 2 { left } else { step }
 }

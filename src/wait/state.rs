@@ -1,9 +1,24 @@
-//! Who is waiting: the task, or the poller for it.
+//! Who waits for the device: the task itself, or the poller on its behalf.
 //!
-//! Whoever has a `Waiting` stores the task's waker beside it, and is one of the poller's timers. So
-//! the poller can finish any wait. While the task waits for itself, each of its polls only puts the
-//! poller off. If the task does not come back, as when its future is no longer polled or its
-//! runtime is blocked, the poller takes over.
+//! A task that waits for itself needs one wake-up where the poller needs two. But a task cannot be
+//! relied on: its future may never be polled again, or its runtime may be blocked. So the poller
+//! always stands behind it.
+//!
+//! # Protocol
+//!
+//! A [`Waiting`] lives under the lock of its owner, a timeline or a channel. The owner stores the
+//! task's waker under the same lock, and is one of the poller's timers. [`Who`] moves as follows:
+//!
+//! - Each poll by the task calls `task_arrives`, may look, and then calls `task_leaves`. That moves
+//!   to `Checking`, `Napping` or `OnPoller`.
+//! - Each look by the poller that finds nothing calls `poller_leaves`. If the task has not come
+//!   back in time, that moves to `OnPoller`. When the end is near, it moves from `OnPoller` to
+//!   `Checking`, and the task is woken.
+//! - When the wait is over, `restart` moves to `Nobody`, or to `OnPoller` if the next task is
+//!   already asleep.
+//!
+//! No wait can be lost, because `poller_delay` is finite in every state. A task that waits for
+//! itself only puts the poller's next look off, again at each poll.
 
 use std::sync::Arc;
 use std::task::Context;
@@ -13,11 +28,12 @@ use super::rule::{LONGEST_NAP, SHALLOW_NAP, SHORTEST_NAP, Sleeper, Work};
 use super::timers::NapTimer;
 use crate::sync::{MICROSECOND, Nanos, yield_once};
 
-/// How long the poller leaves to a task that has yielded. A yield never ends in a `block_on`.
+/// How much longer the poller stays away while the task is checking. The poller must still come,
+/// because Tokio's yield never ends inside a `block_on`.
 const YIELD_BACKSTOP: Nanos = 400 * MICROSECOND;
-/// A task that is this much later than its nap can explain had to wait for a worker.
+/// A task that is polled this much later than planned must have waited for a free worker.
 const LATE: Nanos = 60 * MICROSECOND;
-/// Being late once counts as much as being on time this often.
+/// What one late poll adds to `Waiting::lateness`. Any other poll takes off one.
 const LATE_WEIGHT: u8 = 24;
 
 #[derive(Default)]
@@ -27,33 +43,42 @@ enum Who {
     Nobody,
     /// The task looks without a break, and yields in between.
     Checking,
-    /// The task sleeps on this timer, which nobody else can have meanwhile.
+    /// The task sleeps on a timer in its own runtime. Holding the timer keeps other tasks from
+    /// taking it.
     Napping { _timer: Arc<NapTimer> },
     /// The task sleeps until the poller wakes it.
     OnPoller,
 }
 
+/// The state of one wait. See the module's documentation.
 #[derive(Default)]
 pub(crate) struct Waiting {
     policy: WaitPolicy,
     who: Who,
-    /// When the task is late, if it waits for itself.
+    /// The time from which the task's next poll counts as late. `None` unless the task is waiting
+    /// for itself.
     late_from: Option<Nanos>,
-    /// Rises when a task is late. Any other poll lowers it, so a task that has left the waiting to
-    /// the poller tries again in time.
+    /// A score of how busy the workers are. A late poll raises it, and any other poll lowers it, so
+    /// a task that has left the waiting to the poller tries for itself again in time.
     lateness: u8,
 }
 
 /// How a task gets to its next poll.
 #[must_use]
 pub(crate) enum Away {
+    /// The task yields, and is polled again as soon as its worker is free.
     Yield,
+    /// The timer wakes the task after this long.
     Nap(Arc<NapTimer>, Nanos),
+    /// The poller wakes the task.
     Sleep,
 }
 
 impl Away {
-    /// Called outside any lock. If a runtime is going away its timers fail, and the poller comes.
+    /// Arranges the next poll. The caller holds no lock, as this may call a waker.
+    ///
+    /// A timer fails if its runtime is shutting down. The error is ignored, because the poller
+    /// takes over when the task does not come back.
     pub(crate) fn go(self, cx: &mut Context<'_>) {
         match self {
             Self::Yield => yield_once(cx),
@@ -71,7 +96,8 @@ impl Waiting {
         }
     }
 
-    /// The wait is over, and the next begins. Its task may already be `asleep`.
+    /// Ends one wait and begins the next. `asleep` says that a task has already stored its waker
+    /// for the next.
     pub(crate) fn restart(&mut self, now: Nanos, asleep: bool) {
         self.note_lateness(now);
         self.who = if asleep { Who::OnPoller } else { Who::Nobody };
@@ -86,7 +112,8 @@ impl Waiting {
         self.policy == WaitPolicy::Reactor && work.behind == 0
     }
 
-    /// The task is being polled. Returns whether it should look without a break for a while.
+    /// Notes that the task is being polled. Returns whether the task should now check: look without
+    /// a break for a while.
     pub(crate) fn task_arrives(&mut self, work: &Work, now: Nanos) -> bool {
         self.note_lateness(now);
         if let Who::Napping { .. } = self.who {
@@ -95,7 +122,8 @@ impl Waiting {
         self.wants_checking(work, now, self.sleeper(work, self.task_may_nap(work)))
     }
 
-    /// The task has found nothing, and has stored its waker.
+    /// Decides how the task gets to its next poll, after it has found the work unfinished and has
+    /// stored its waker. `timer` is a nap timer, if the task could get one.
     pub(crate) fn task_leaves(
         &mut self,
         work: &Work,
@@ -121,8 +149,11 @@ impl Waiting {
         Away::Nap(timer, nap)
     }
 
-    /// The poller has found nothing. If it was `due`, the task did not come back in time. Returns
-    /// whether to wake the task, so that it checks.
+    /// Notes that the poller has found the work unfinished. Returns whether to wake the task, so
+    /// that the task checks from now on.
+    ///
+    /// `due` says that the poller came at its deadline, and not early. A task that waits for itself
+    /// keeps moving that deadline, so it has then failed to come back, and the poller takes over.
     pub(crate) fn poller_leaves(&mut self, work: &Work, now: Nanos, due: bool) -> bool {
         match self.who {
             Who::Checking | Who::Napping { .. } if due => self.who = Who::OnPoller,
@@ -136,7 +167,8 @@ impl Waiting {
         wakes
     }
 
-    /// How long the poller may stay away. It is `needed` if anybody but the task depends on it.
+    /// How long the poller may stay away. `needed` says that somebody other than the task depends
+    /// on the end being noticed, so that the poller must keep looking even if the task does too.
     pub(crate) fn poller_delay(&self, work: &Work, now: Nanos, needed: bool) -> Nanos {
         let task_naps = matches!(self.who, Who::Napping { .. });
         let nap = self.nap(work, now, self.sleeper(work, task_naps));
@@ -159,8 +191,11 @@ impl Waiting {
         }
     }
 
-    /// After a yield a task waits behind all of its worker's other tasks, while one that sleeps is
-    /// picked up by the first worker to be free. So on busy workers only the shortest work is checked.
+    /// Whether the task should be awake and checking now.
+    ///
+    /// Checking yields between polls, and a task that has yielded waits behind all of its worker's
+    /// other tasks. A task that sleeps is instead picked up by the first worker to be free. So
+    /// while the workers are busy, only the very shortest work is checked.
     fn wants_checking(&self, work: &Work, now: Nanos, sleeper: Sleeper) -> bool {
         let yields_in_vain = self.workers_are_busy() && work.forecast.usual > SHORTEST_NAP;
         !yields_in_vain && (self.policy == WaitPolicy::Spin || work.wants_checking(now, sleeper))
@@ -175,7 +210,8 @@ impl Waiting {
         }
     }
 
-    /// It takes three late polls, so a hiccup changes nothing.
+    /// Whether the task has lately been polled late. That takes three late polls, so that a single
+    /// hiccup changes nothing.
     fn workers_are_busy(&self) -> bool {
         self.lateness > 2 * LATE_WEIGHT
     }

@@ -14,12 +14,14 @@ use tokio::runtime::{Handle, Id};
 
 use crate::sync::{Mutex, Nanos};
 
-/// The tasks of one `Gpu` that may nap at once. The poller serves more with fewer wake-ups.
+/// How many tasks of one `Gpu` may nap at once. Beyond a few, the poller serves them with fewer
+/// wake-ups in all.
 const NAP_TIMERS: usize = 4;
 
-/// The few timers of one `Gpu`. One is free while nothing else holds it.
+/// The few timers of one `Gpu`. A timer is free while this list has the only reference to it.
 pub(crate) struct NapTimers(Mutex<Vec<Arc<NapTimer>>>);
 
+/// A timer that is registered with the I/O driver of one Tokio runtime.
 pub(crate) struct NapTimer {
     runtime: Id,
     timer: imp::Timer,
@@ -30,7 +32,8 @@ impl NapTimers {
         Self(Mutex::new(Vec::new()))
     }
 
-    /// A free timer in this thread's runtime, if it has one.
+    /// Returns a free timer in the calling thread's runtime, and makes one if need be. Returns
+    /// `None` outside a runtime, if all timers are in use, or if the runtime cannot have one.
     pub(crate) fn take(&self) -> Option<Arc<NapTimer>> {
         let runtime = Handle::try_current().ok()?.id();
         let is_free = |timer: &Arc<NapTimer>| Arc::strong_count(timer) == 1;
@@ -46,7 +49,8 @@ impl NapTimers {
             return None;
         }
         let has_driver = all.iter().any(|timer| timer.runtime == runtime);
-        // Making one may run the panic hook, and dropping one a waker's destructor.
+        // Unlock, because making a timer may run the panic hook, and dropping one may run a waker's
+        // destructor.
         drop(all);
         let new = Arc::new(NapTimer::new(runtime, has_driver)?);
         all = self.0.lock();
@@ -61,8 +65,11 @@ impl NapTimers {
 }
 
 impl NapTimer {
-    /// Tokio cannot be asked whether a runtime has an I/O driver, and panics if it has none. So
-    /// unless that is known, the process makes one try at a time, and none after the first panic.
+    /// Makes a timer in the current runtime. `has_driver` says that the runtime is known to have an
+    /// I/O driver.
+    ///
+    /// Tokio cannot be asked about that, and panics if there is none. To run the panic hook at most
+    /// once, the process tries only one unknown runtime at a time, and none after the first panic.
     fn new(runtime: Id, has_driver: bool) -> Option<Self> {
         static TRYING_OR_FAILED: AtomicBool = AtomicBool::new(false);
         let timer = if has_driver {
@@ -105,7 +112,8 @@ mod imp {
         AsyncFd::with_interest(timer, Interest::READABLE)
     }
 
-    /// Setting a timer clears its last expiry, so it is never read.
+    /// Sets the timer, and registers the task for its expiry. Setting a `timerfd` clears its last
+    /// expiry, so the descriptor never has to be read.
     pub(super) fn nap(timer: &Timer, nanos: u64, cx: &mut Context<'_>) -> io::Result<()> {
         while let Poll::Ready(expired) = timer.poll_read_ready(cx) {
             expired?.clear_ready();

@@ -8,8 +8,11 @@ use super::point::{Point, Watcher};
 use super::state::Timeline;
 use crate::Result;
 
-/// A future for a point, which also fails if any of its sources does: the work on other `Gpu`s that
-/// it waits for on the device. Its own event says nothing of how those ended.
+/// A future for the end of some work, which also waits for the work's *sources*, and fails if any
+/// of them does.
+///
+/// Sources are collectives, or work on other `Gpu`s, whose output the work uses. The work's own
+/// event can report success although a source has failed.
 pub(crate) struct Completion {
     own: Watcher,
     sources: Box<[Watcher]>,
@@ -23,7 +26,7 @@ impl Completion {
         }
     }
 
-    /// That of all work in flight on `timeline`.
+    /// Returns the completion of all work that is now in flight on `timeline`.
     pub(crate) fn of_all(timeline: &Arc<Timeline>) -> Self {
         let state = timeline.state.lock();
         let mut sources = Vec::new();
@@ -39,16 +42,18 @@ impl Completion {
         self.own.point()
     }
 
-    /// The sources, and then its own.
+    /// The points of the sources, and then the work's own point.
     pub(crate) fn points(&self) -> impl Iterator<Item = &Point> {
         self.sources.iter().chain([&self.own]).map(Watcher::point)
     }
 
+    /// Whether the work and all its sources are done. Fails if any of them has failed.
     pub(crate) fn is_done(&self) -> Result<bool> {
         let mut done = true;
         for point in self.points() {
             done &= point.outcome().transpose()?.is_some();
-            // Whoever asks may well ask again.
+            // A caller that asks without awaiting will probably ask again, and only the poller can
+            // change the answer.
             point.hurry();
         }
         Ok(done)
@@ -68,7 +73,8 @@ impl Clone for Completion {
 impl Future for Completion {
     type Output = Result<()>;
 
-    /// All are polled, so that a failure of any is seen at once.
+    /// Polls every watcher, and not only the first that is pending, so that a failure of any is
+    /// seen at once.
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let mut done = Pin::new(&mut self.own).poll(cx)?.is_ready();
         for source in &mut self.sources {

@@ -1,12 +1,14 @@
-//! Many tasks with short work, which share their queries.
+//! Sharing queries among many tasks that each have short work in flight.
 //!
-//! The host is then the bottleneck, and a query that says "done" costs a third as much as a launch.
-//! So a task first lets its worker's other tasks run. One query then settles what all of them have
-//! submitted, and no thread has to be woken. Where that does not pay, it is tried ever more rarely.
+//! With such a load the host is the bottleneck, and a query that says "done" costs a third as much
+//! as a launch. So a new watcher first yields, and lets its worker's other tasks submit. One query
+//! then settles what all of them have submitted, and no thread has to be woken. Each time that the
+//! query finds nothing done, more watchers skip the yield.
 //!
-//! Where closures keep their workers for long, a query is cheap beside them. But tasks that yield stay on
-//! their workers, in unequal numbers, and those on the fullest wait several times as long as the rest.
-//! So such tasks leave the looking to the poller, whose wakes put them in one line for all workers.
+//! Closures that keep their workers for long are treated differently. A query is cheap beside them,
+//! and yielding is unfair: a task that yields stays on its worker, so tasks on the fullest worker
+//! wait several times as long as the rest. Such tasks sleep instead. The poller's wakes put them in
+//! the runtime's shared queue, from which all workers take.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,19 +29,24 @@ const SLOW_CLOSURE: Nanos = 50 * MICROSECOND;
 /// How a new watcher begins to wait.
 #[derive(PartialEq)]
 pub(super) enum Start {
+    /// The watcher may query for itself, if its submission is the oldest.
     Look,
-    /// It then calls `check_ahead`.
+    /// The watcher yields, and calls `check_ahead` in its next poll.
     Yield,
+    /// The watcher stores its waker, and leaves the queries to the poller.
     Sleep,
 }
 
 impl Timeline {
-    /// A closure has kept its worker for this long.
+    /// Notes that a closure has kept its worker for `time`.
     pub(crate) fn note_closure(&self, time: Nanos) {
         self.backoff.is_slow.store(time >= SLOW_CLOSURE, Relaxed);
     }
 
-    /// Unless each worker has another task to go on with, a yield would only wake a worker that is idle.
+    /// Chooses how a new watcher begins to wait.
+    ///
+    /// It yields only if there are two submissions in flight for each worker. With fewer, its
+    /// worker has no other task to run, and the yield would only wake an idle worker.
     pub(super) fn start(&self) -> Start {
         let in_flight = self.engine.health.in_flight();
         let workers = || Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers());
@@ -57,8 +64,10 @@ impl Timeline {
         }
     }
 
-    /// Asks about the newest submission that could be done by now, and failing that, about the one
-    /// at `position`.
+    /// Settles as much as one or two queries can prove, after a watcher of `position` has yielded.
+    ///
+    /// It first queries the newest submission that is old enough to be done. If that is still
+    /// running, it queries the submission at `position`.
     pub(super) fn check_ahead(&self, position: u64) {
         let now = self.engine.now();
         let mut state = self.state.lock();

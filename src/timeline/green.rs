@@ -1,14 +1,16 @@
-//! The multiprocessors that a timeline's kernels keep to.
+//! Shared ownership of a green context, which confines a partition's kernels to some of the
+//! multiprocessors.
 
 use crate::driver::GreenContext;
 
 type Destroy = Box<dyn FnOnce(GreenContext) + Send + Sync>;
 
-/// A green context, which its partition, its streams and their graphs hold.
+/// A green context that lives as long as its partition, or any stream or graph that was made in it.
 pub(crate) struct SharedGreen(Option<(GreenContext, Destroy)>);
 
 impl SharedGreen {
-    /// `destroy` does not block.
+    /// Wraps `green`. `destroy` runs on whichever thread drops the last reference, so it must not
+    /// block.
     pub(crate) fn new(
         green: GreenContext,
         destroy: impl FnOnce(GreenContext) + Send + Sync + 'static,

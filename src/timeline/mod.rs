@@ -1,18 +1,31 @@
-//! The work in flight on one stream, in order, and those who wait for it.
+//! The work in flight on one stream, in order, and the futures that wait for it.
 //!
-//! Submissions are numbered from 1, and a submission's number is its *position*. Each passes
-//! through these states:
+//! A [`Timeline`] numbers its submissions from 1, and a submission's number is its *position*. Each
+//! submission passes through these states:
 //!
-//! 1. **Open.** An encoder is enqueueing it. Its position is known, but no event is recorded yet.
-//! 2. **In flight.** Its event is recorded, and an [`InFlight`] holds its room and its resources.
-//! 3. **Settled**, by the poller or by its own task, whichever first sees the event done. That
-//!    returns the room, releases the resources, and only then publishes the position as done. Or
-//!    else it is **given up**, after a fault or a shutdown's deadline: its resources are leaked, and
-//!    its position is never done.
+//! 1. **Open.** An encoder is enqueueing its commands. Its position is known, but no event is
+//!    recorded yet. A timeline has at most one open submission.
+//! 2. **In flight.** Its event is recorded, and an [`InFlight`] holds its room in the launch queue
+//!    and its resources.
+//! 3. **Settled**, by the poller or by a task, whichever first sees the event done. Settling
+//!    returns the room, releases the resources, and only then publishes the position as done. After
+//!    a fault or a shutdown's deadline the submission is **given up** instead: its resources are
+//!    leaked, and its position is never done.
 //!
-//! A stream runs in order, so one number says which positions are done, and while the oldest is
-//! pending no other needs asking about. A timeline with work in flight is one of the poller's
-//! timers, which keeps it alive.
+//! A stream runs in order. So one number says which positions are done, and while the oldest
+//! submission is running, no later one needs a query. A timeline with work in flight is one of the
+//! poller's timers, which keeps it alive even if every future and queue is dropped.
+//!
+//! # The parts
+//!
+//! - `state.rs` has the timeline, and opens and commits submissions. `open.rs` shows the open
+//!   submission to other threads, and `chains/` sends its commands to the driver as one graph.
+//! - A [`Point`] names a position, and a [`Watcher`] is the future for it. `watch.rs` is the
+//!   timeline's side of each poll, and `crowd.rs` lets many tasks share their queries.
+//! - `settle.rs` is the poller's side, and ends submissions.
+//! - `stream.rs`, `spare.rs` and `green.rs` own the driver's objects, and `order.rs` makes other
+//!   streams wait for a position.
+//! - `registry.rs` lists the timelines of a `Gpu`. `promises.rs` and `stuck.rs` serve NCCL.
 
 mod backoff;
 mod chains;

@@ -1,8 +1,19 @@
-//! What other threads can know of a timeline's open submission, and waiting for it to get on.
+//! What other threads can see of a timeline's open submission, and how they wait for it.
 //!
-//! A thread that waits enters `WAITS`, sets the submission's `is_awaited`, and only then looks at it
-//! again. The submission's own thread changes it first, and then clears `is_awaited`. Both do so with a
-//! swap, so either the waiter sees the change, or the other thread sees the waiter and wakes it.
+//! Two closures on different threads can want the same resource, such as a graph's buffer. An event
+//! cannot order commands that are not yet on a stream, so the later thread blocks until the earlier
+//! one is out of the way: until its closure ends or, if that is offloaded, its current command
+//! does.
+//!
+//! # Protocol
+//!
+//! The waiting thread locks [`WAITS`], sets `is_awaited`, and only then looks at the submission
+//! again. The submission's own thread first changes the submission, and then clears `is_awaited`.
+//! Both use a swap, so either the waiter sees the change, or the owner sees the flag and wakes the
+//! waiter.
+//!
+//! `WAITS` also says who waits for whom. A thread whose wait would close a cycle gets `Busy`
+//! instead of a deadlock.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,20 +22,25 @@ use std::thread::{self, ThreadId};
 
 use crate::{Error, ErrorKind, Result};
 
-/// Each thread that waits for another's closure, with that other thread. Closures of any two `Gpu`s can
-/// meet, so there is one list for the process.
+/// Pairs of a waiting thread and the thread whose closure it waits for. Closures of any two `Gpu`s
+/// can meet, so there is one list for the process.
 static WAITS: Mutex<Vec<(ThreadId, ThreadId)>> = Mutex::new(Vec::new());
+/// Notified when an awaited submission ends, or ends a command.
 static CHANGED: Condvar = Condvar::new();
 
-/// Only the thread that has the timeline's turn changes it.
+/// The progress of a timeline's open submission. Only the thread that has the timeline's turn
+/// changes it, apart from `is_awaited`.
 #[derive(Default)]
 pub(crate) struct Open {
-    /// Zero while none is open.
+    /// The open submission's position, or zero while none is open.
     position: AtomicU64,
-    /// The number of the command that is being made. All before it are on the stream, or recorded.
+    /// The number of the command that is being made. All earlier commands are on the stream, or
+    /// recorded.
     command: AtomicU64,
-    /// Its closure may block for long, so others wait only for the command that it is making.
+    /// Whether the closure is offloaded. Such a closure may block for long, so others wait only for
+    /// its current command.
     is_offloaded: AtomicBool,
+    /// Whether a thread may be blocked in `wait`.
     is_awaited: AtomicBool,
 }
 
@@ -57,13 +73,16 @@ impl Open {
         self.is_offloaded.store(is_offloaded, Relaxed);
     }
 
-    /// Whether a use by `command` of the submission at `position` keeps other threads from using the same.
+    /// Whether other threads must still keep off a resource that `command` of the submission at
+    /// `position` has used.
     pub(crate) fn is_in_the_way(&self, position: u64, command: u64) -> bool {
         self.position() == position
             && (self.command.load(Acquire) <= command || !self.is_offloaded.load(Relaxed))
     }
 
-    /// Blocks while that is so. The submission is `owner`'s. Fails if the two would wait for each other.
+    /// Blocks for as long as `is_in_the_way` holds. `owner` is the thread that runs the
+    /// submission's closure. Fails if `owner` is waiting for this thread, directly or through
+    /// others.
     pub(crate) fn wait(&self, position: u64, command: u64, owner: ThreadId) -> Result<()> {
         let this = thread::current().id();
         let mut waits = WAITS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -86,8 +105,10 @@ impl Open {
         Ok(())
     }
 
-    /// Runs on the submission's own thread. Its waiters are taken off the list here, or this thread's next
-    /// closure could take one that has yet to wake for a deadlock.
+    /// Wakes the threads that wait for this one. It runs on the submission's own thread.
+    ///
+    /// Their entries are removed here, and not when they wake. Otherwise this thread's next closure
+    /// could find a stale entry, and report a deadlock that does not exist.
     fn wake_waiters(&self) {
         if self.is_awaited.swap(false, AcqRel) {
             let this = thread::current().id();

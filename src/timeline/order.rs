@@ -30,7 +30,7 @@ impl Timeline {
         }
     }
 
-    /// How many its kernels may run on.
+    /// How many multiprocessors this timeline's kernels may run on.
     pub(crate) fn multiprocessors(&self) -> u32 {
         match self.green() {
             Some(green) => green.get().multiprocessors,
@@ -47,7 +47,8 @@ impl Timeline {
         self.exposed.load(Relaxed)
     }
 
-    /// Whether the device has finished all that is on the stream. After an error it never will do more.
+    /// Whether the device has finished all that is on the stream. A stream that is being captured
+    /// counts as idle, and so does one that gives an error, as it will run nothing more.
     pub(super) fn is_stream_idle(&self) -> bool {
         let driver = self.engine.driver();
         // The lock keeps a capture of ours from starting, which a query would break.
@@ -60,12 +61,14 @@ impl Timeline {
         driver.in_background(is_idle).unwrap_or(true)
     }
 
-    /// The context is bound. The lock keeps the poller from recording into the capture.
+    /// Begins to capture the stream. The context must be bound. The lock keeps the poller from
+    /// recording an event into the capture.
     pub(crate) fn begin_capture(&self) -> Result<()> {
         let _state = self.state.lock();
         self.engine.driver().begin_capture(self.stream())
     }
 
+    /// Calls `edit` with the open submission's side streams, under the timeline's lock.
     pub(crate) fn side_streams<T>(
         &self,
         edit: impl FnOnce(&mut Vec<Arc<dyn SideStream>>) -> T,
@@ -84,7 +87,8 @@ impl Timeline {
         sides.try_for_each(|side| driver.wait(self.stream(), side.end()))
     }
 
-    /// See `Point::order_before`.
+    /// Makes the stream `waiter`, which belongs to `its_engine`, wait on the device for `position`.
+    /// Returns whether the wait covers the whole submission, as `Point::order_before` does.
     pub(super) fn order_before(
         &self,
         position: u64,
@@ -92,17 +96,18 @@ impl Timeline {
         its_engine: &Arc<Engine>,
     ) -> Result<bool> {
         let driver = self.engine.driver();
+        // Commands that an open submission has only recorded must reach the stream first.
         if self.recorder.is_some() && self.progress.open.position() == position {
             let _bound = Bound::new(&**driver).map_err(|error| self.engine.observe(error))?;
             self.flush_for_others();
         }
         let mut state = self.state.lock();
         if position < state.first() {
-            // It is being settled, or was given up.
+            // The submission is being settled, or was given up.
             return self.engine.health.failure().cloned().map_or(Ok(true), Err);
         }
         if let Some(submission) = state.at(position).filter(|it| it.recorded) {
-            // Our share keeps the event from being recorded again.
+            // Our reference keeps the event from being reused for a later submission.
             let event = Arc::clone(&submission.event);
             drop(state);
             let waited = its_engine.driver().wait(waiter, event.borrow());
@@ -110,8 +115,9 @@ impl Timeline {
                 .map(|()| true)
                 .map_err(|error| its_engine.observe(error));
         }
-        // An event that was never recorded reads as complete, so mark the stream as it is now. The
-        // lock keeps a later capture of ours from starting meanwhile.
+        // The submission's event is not recorded yet, and would read as complete. So wait for a
+        // fresh event at the stream's present end. The lock keeps a capture of ours from starting
+        // meanwhile.
         let ordered = Bound::new(&**driver).and_then(|_bound| {
             driver.refuse_capturing(self.stream())?;
             self.wait_for_side_streams(&state)?;

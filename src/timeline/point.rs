@@ -25,7 +25,8 @@ impl Timeline {
 }
 
 impl Progress {
-    /// The point at `position`, unless it is done. Fails if it never will be.
+    /// Returns the point at `position`, or `None` if that position is done. Fails if the timeline
+    /// is gone and the position was given up.
     pub(crate) fn unfinished(&self, position: u64) -> Result<Option<Point>> {
         let timeline = (!self.is_done(position)).then(|| self.timeline.upgrade());
         match (timeline.flatten(), self.failure()) {
@@ -50,7 +51,7 @@ impl Point {
         self.timeline.progress.is_done(self.position)
     }
 
-    /// How the work ended, if it has.
+    /// How the work ended, or `None` if it is still pending.
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
         if self.is_done() {
             return Some(Ok(()));
@@ -77,10 +78,11 @@ impl Point {
         self.timeline.expect_stop(self.position);
     }
 
-    /// Makes `stream` wait on the device for this point. `engine`'s context is bound.
+    /// Makes `stream` wait on the device for this point. `engine` is the stream's, and its context
+    /// must be bound.
     ///
-    /// Returns `false` if the submission is still open, so that the wait covers only what it has
-    /// enqueued so far.
+    /// Returns whether the wait covers the whole submission. If the submission is still open, the
+    /// wait covers only what it has enqueued so far.
     pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
         let family = self.timeline.engine.driver().family();
         engine.driver().require_family(family)?;
@@ -96,9 +98,10 @@ impl Point {
 /// A future that resolves when a point is reached, and again whenever it is polled after that.
 pub(crate) struct Watcher {
     point: Point,
-    /// Zero until the timeline has stored a waker for it.
+    /// Names this watcher's waker in the timeline. It is zero until the timeline first sees the
+    /// watcher.
     id: u64,
-    /// Its last poll only yielded.
+    /// Whether the last poll only yielded, to share a query with other tasks. See `crowd.rs`.
     yielded: bool,
 }
 
@@ -146,7 +149,7 @@ impl Future for Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        // The timeline takes every waker out as a point is reached.
+        // If the point is done, whoever settled it also takes the waker out.
         if self.id != 0 && !self.point.is_done() {
             self.point.timeline.unwatch(self.point.position, self.id);
         }

@@ -1,5 +1,10 @@
-//! Work that has its place in the order before it is on a stream, and the timelines that the host
-//! advances for it.
+//! Ordering work after collectives that are not yet on a stream.
+//!
+//! A collective takes its place in the order when it is called, but its communicator's thread
+//! enqueues it later. In between, a *promise* stands for it: a position on a timeline that has no
+//! stream, and that the communicator's thread advances with [`Timeline::reach`]. The usual marks
+//! and watchers work on such a position. The device cannot wait for it, so later submissions wait
+//! on the host, as futures, before they open.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -10,14 +15,16 @@ use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Result};
 
 impl Timeline {
-    /// Makes all up to `position` done, on a timeline that has no submissions.
+    /// Makes all positions up to `position` done, and wakes their watchers. It is only for
+    /// timelines that the host advances, which have no submissions.
     pub(crate) fn reach(&self, position: u64) {
         if self.progress.publish(position) {
             self.wake_watchers(position);
         }
     }
 
-    /// Fails if its unfinished positions are on no stream, so that the device cannot wait for them.
+    /// Fails if this timeline's positions are on no stream, so that the device cannot wait for
+    /// them.
     pub(super) fn require_stream(&self) -> Result<()> {
         match self.kind {
             Kind::Verdicts => Err(Error::new(
@@ -29,14 +36,14 @@ impl Timeline {
         }
     }
 
-    /// Fails all of it that is not done.
+    /// Fails every position that is not done, now and in future, and wakes their watchers.
     pub(crate) fn fail(&self, cause: Error) {
         self.progress.failure.get_or_init(|| cause);
         self.wake_watchers(u64::MAX);
     }
 }
 
-/// The error for a use of memory that has been promised.
+/// The error for using a buffer that belongs to a collective which is not yet on its stream.
 pub(crate) fn unissued() -> Error {
     let message = "a collective whose future was dropped has yet to be issued with this buffer; \
                    run any closure on its queue first";
@@ -45,17 +52,18 @@ pub(crate) fn unissued() -> Error {
 
 /// The latest promise of each communicator on one `Gpu`.
 pub(crate) struct Promises {
-    /// Spares all other programs the lock.
+    /// Whether any promise was ever made. Programs without collectives then never take the lock.
     were_made: AtomicBool,
-    /// A communicator has joined, so the collectives' kernels have nothing left to load.
+    /// Whether a communicator has joined, after which NCCL has no kernels left to load.
     pub(crate) kernels_are_loaded: AtomicBool,
     latest: Mutex<Vec<Latest>>,
 }
 
 struct Latest {
-    /// What it will be issued on.
+    /// The timeline on which the collective will be enqueued.
     queue: Weak<Timeline>,
     promise: Point,
+    /// The results of the communicator's collectives, which show whether it has failed.
     verdicts: Arc<Progress>,
 }
 
@@ -68,7 +76,8 @@ impl Promises {
         }
     }
 
-    /// Returns those that must be kept before this one.
+    /// Makes `promise` its communicator's latest. Returns the unfinished promises of other
+    /// communicators, which must be enqueued before this one.
     pub(crate) fn add(
         &self,
         queue: &Arc<Timeline>,
@@ -89,8 +98,10 @@ impl Promises {
         earlier
     }
 
-    /// Those that a new submission on `queue` comes after. All wait for those of a communicator that
-    /// has failed, as its user may well go on to write their buffers.
+    /// Returns the promises that a new submission on `queue` must wait for.
+    ///
+    /// Those are the promises for the same queue, and those of any communicator that has failed.
+    /// After a failure, the user may well go on to write the collective's buffers from any queue.
     pub(crate) fn on(&self, queue: &Arc<Timeline>) -> Vec<Point> {
         if !self.were_made.load(Relaxed) {
             return Vec::new();

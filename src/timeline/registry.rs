@@ -14,8 +14,11 @@ use crate::runtime::Engine;
 use crate::sync::{Mutex, MutexGuard, Nanos};
 use crate::{Priority, Result};
 
+/// The registry of a `Gpu`'s timelines, with the stores that new ones draw on. It keeps no timeline
+/// alive.
 pub(crate) struct Timelines {
     gate: Arc<GpuGate>,
+    /// `None` if the driver cannot make chains.
     chains: Option<Arc<Store>>,
     pub(crate) spare_streams: Arc<SpareStreams>,
     all: Mutex<HashMap<Key, Weak<Timeline>>>,
@@ -23,13 +26,14 @@ pub(crate) struct Timelines {
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
+    /// The driver's id of the timeline's stream.
     Stream(u64),
     /// The address of a timeline that has no stream.
     Follower(usize),
 }
 
 impl Timelines {
-    /// *Stalls.*
+    /// Makes an empty registry, and reserves the driver's room for chains. *Stalls.*
     pub(crate) fn new(gate: Arc<GpuGate>) -> Arc<Self> {
         let timelines = Arc::new(Self {
             chains: Store::open(gate.engine()),
@@ -85,8 +89,8 @@ impl Timelines {
         Ok(self.find_or_add(id, name, &stream, priority, room, recorder))
     }
 
-    /// Returns the timeline of a foreign stream. A stream that already has one keeps its name,
-    /// its priority and its room.
+    /// Returns the timeline of a foreign stream, and a handle that keeps `stream` alive. If the
+    /// stream already has a timeline, that keeps its name, its priority and its room.
     pub(crate) fn adopt(
         &self,
         name: String,
@@ -99,8 +103,8 @@ impl Timelines {
         let stream = SharedStream::new(self.engine(), stream, Origin::Foreign);
         let timeline = self.find_or_add(id, name, &stream, priority, room, None);
         timeline.expose();
-        // The value that the timeline was made with may not own the stream, so the newest is kept
-        // too, and all those whose queues are still there.
+        // The handle that the timeline was made with may only borrow the stream. So the timeline
+        // also keeps the newest handle, and those that queues still have.
         let mut state = timeline.state.lock();
         let unused = |stream: &mut Arc<SharedStream>| Arc::strong_count(stream) == 1;
         let unused: Vec<_> = state.adoptions.extract_if(.., unused).collect();
@@ -117,11 +121,13 @@ impl Timelines {
         timeline
     }
 
+    /// Locks the map, and removes dead timelines if it is about to grow.
     fn pruned(&self) -> MutexGuard<'_, HashMap<Key, Weak<Timeline>>> {
         let mut all = self.all.lock();
         if all.len() == all.capacity() {
             all.retain(|_, timeline| timeline.strong_count() > 0);
-            // So that the next pruning is as far off as this one was long.
+            // Leave as much free space as there are live entries, so that pruning takes amortised
+            // constant time.
             let live = all.len();
             all.reserve(live);
         }
@@ -165,6 +171,9 @@ impl Timelines {
 }
 
 impl Tenant for Timelines {
+    /// Tells a drain what the gate cannot see: which queues are stuck, which long closures have
+    /// nothing on the device, and how old the foreign work is. It also has the poller look promptly
+    /// at all work that the drain waits for.
     fn survey(&self, survey: &mut Survey) {
         for timeline in self.all() {
             if survey.leaves_out_stuck && timeline.is_stuck() {

@@ -1,4 +1,20 @@
-//! Asking about a timeline's oldest submissions, and settling them or giving them up.
+//! Ending submissions: the poller's queries, settling, and giving up after a failure.
+//!
+//! # Protocol
+//!
+//! The poller and any number of tasks may find the same event done, as they query outside the lock.
+//! Each then calls [`Timeline::settle`], which has three steps:
+//!
+//! 1. Under the lock, take the submission off the front of the queue, and return its room. Only one
+//!    caller finds the submission there, so the other steps happen once.
+//! 2. With no lock, release its resources. That may run destructors.
+//! 3. Publish its position as done, and wake its watchers.
+//!
+//! Publishing comes last, so that a task which sees its work done also finds the memory and the
+//! room free.
+//!
+//! Once the `Gpu` has failed, nothing more is settled. The poller gives up each submission instead:
+//! it leaks the resources, and wakes the watchers, which find the failure.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +31,7 @@ use crate::{Error, ErrorKind};
 
 /// About the most submissions that the poller settles on one timeline before it serves the others.
 const MOST_SETTLED: usize = 64;
-/// A record that fails this often in a row will never succeed.
+/// After this many failures in a row to record an event, the `Gpu` is treated as faulted.
 const RECORD_TRIES: u8 = 100;
 
 impl Timer for Timeline {
@@ -23,10 +39,11 @@ impl Timer for Timeline {
         &self.due
     }
 
-    /// Settles all that has finished, and plans when to come back.
+    /// Settles all that has finished, and plans the poller's next look.
     ///
-    /// A query that says "done" costs ten times one that says "not yet", and speaks for all earlier
-    /// work too. So on a timeline that finishes much at a time, it asks ahead and works back.
+    /// A query that says "done" costs ten times as much as one that says "not yet", but it proves
+    /// all earlier work done too. So the poller first queries as far ahead as it got last time, and
+    /// halves the distance whenever the answer is "not yet".
     fn fire(self: Arc<Self>, schedule: &Schedule) {
         let mut ahead = usize::MAX;
         let mut settled = 0;
@@ -74,7 +91,8 @@ impl Timer for Timeline {
 }
 
 impl Recheck for Timeline {
-    /// A shutdown waits for all work, and must not give up any that has in fact finished.
+    /// Looks at all work at once, after a change of the `Gpu`'s phase. A shutdown waits for all
+    /// work, awaited or not, and must not give up any that has in fact finished.
     fn recheck(self: Arc<Self>) {
         if !self.is_idle() {
             self.hurry(self.last());
@@ -86,7 +104,8 @@ impl Recheck for Timeline {
 }
 
 impl Timeline {
-    /// Whether the event has happened. After any error nothing can be proved any more.
+    /// Whether the event has happened. Any error fails the whole `Gpu`, because nothing can then be
+    /// proved about the work.
     pub(super) fn query(&self, event: &Event) -> bool {
         let driver = self.engine.driver();
         let _relaxed = RelaxedCapture::new(&**driver);
@@ -98,8 +117,10 @@ impl Timeline {
         self.engine.fail(error.with_kind(ErrorKind::Faulted));
     }
 
-    /// Retries a record that failed. An event that comes later in the stream covers the work too.
-    /// The lock keeps a capture of ours from starting meanwhile.
+    /// Tries again to record the event of the submission at `position`. The event lands later in
+    /// the stream than it should have, which still covers the work.
+    ///
+    /// The lock is held throughout, so that no capture of ours can start and swallow the event.
     fn record_again(&self, position: u64) {
         let driver = self.engine.driver();
         let mut state = self.state.lock();
@@ -118,7 +139,9 @@ impl Timeline {
         }
     }
 
-    /// The poller found the submission at `position` still running at `asked`.
+    /// Plans the poller's next look, after a query at the time `asked` found the submission at
+    /// `position` still running. It also wakes the task if that should start checking, and logs
+    /// work that is slow.
     fn plan_next(&self, position: u64, asked: Nanos, settled: usize) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -133,7 +156,7 @@ impl Timeline {
             .waiting
             .poller_leaves(&state.oldest, now, now >= self.due.get());
         let early = state.in_flight[0].waker.take_if(|_| wakes);
-        // Those who wait in a line may be waiting for what this holds.
+        // Futures that wait in a line may need the room or the memory that this submission holds.
         let needed = self.engine.counters.waiting.load(Relaxed) > 0;
         self.due.set(now, state.poller_delay(now, needed));
 
@@ -156,8 +179,11 @@ impl Timeline {
         }
     }
 
-    /// Completes the submission at `position`, whose event has happened. The poller and a checking
-    /// task may both call this; the second finds nothing to do. `by` is that task's look.
+    /// Completes the submission at `position`, whose event has happened. It does nothing unless
+    /// that submission is the oldest in flight, so several threads may call it for the same
+    /// position.
+    ///
+    /// `by` describes the query if a task made it, and is `None` for the poller.
     pub(crate) fn settle(&self, position: u64, by: Option<Look>) {
         let engine = &self.engine;
         let mut state = self.state.lock();
@@ -181,7 +207,8 @@ impl Timeline {
         if state.in_flight.is_empty() {
             state.usage.become_idle(now);
         }
-        // Under the lock, as another thread may publish a later position before we publish this.
+        // The room goes back under the lock. Once we unlock, another thread may settle and publish
+        // a later position, which makes this one done too.
         let room_wanted = self.room().give_back(done.charge);
         state.start_oldest(now);
         if by.is_some() && state.is_left_to_poller() {
@@ -203,14 +230,16 @@ impl Timeline {
         };
         done.trace
             .finish(outcome, now.saturating_sub(done.submitted));
-        // Publishing this position also publishes earlier ones, which another thread may be a
-        // moment from having released. A waker can block that thread, so this gives up in the end.
+        // Publishing this position also publishes earlier ones, whose resources another thread may
+        // still be releasing. So wait for that thread, but only briefly, as a user's code can block
+        // it.
         while !self.progress.is_done(position - 1) && engine.now() < now + MILLISECOND {
             yield_now();
         }
         let drained = engine.health.end_submission();
         let watched = self.progress.publish(position);
 
+        // A task that settles its own submission is being polled, and needs no wake-up.
         let is_awake = by.is_some_and(|look| look.watcher == done.watcher);
         if let Some(waker) = done.waker.filter(|_| !is_awake) {
             wake(waker);
@@ -226,6 +255,8 @@ impl Timeline {
         }
     }
 
+    /// Wakes the watchers in the map whose positions are at most `up_to`. It takes them out one at
+    /// a time, so that if a waker blocks, the rest are still there for another thread.
     pub(super) fn wake_watchers(&self, up_to: u64) {
         loop {
             let mut state = self.state.lock();
@@ -241,7 +272,7 @@ impl Timeline {
         }
     }
 
-    /// Fails all work in flight. What it held is leaked, as the device may still be using it.
+    /// Fails all work in flight. Its resources are leaked, as the device may still be using them.
     fn give_up(&self, cause: &Error) {
         let engine = &self.engine;
         loop {
@@ -254,7 +285,7 @@ impl Timeline {
             let foreign_event = state.recycle(lost.event);
             drop((state, foreign_event));
             engine.driver().abandon();
-            // Other `Gpu`s of the context go on.
+            // The room is shared with the context's other `Gpu`s, which may still be healthy.
             if self.room().give_back(lost.charge) {
                 self.room().wake_waiters();
             }

@@ -1,8 +1,9 @@
-//! Streams that were made ahead, so that making a queue holds nobody.
+//! Streams that are made ahead of time, so that making a queue stalls no other work.
 //!
-//! The driver makes room for streams 32 at a time. For that it waits for the device, and stalls every
-//! launch meanwhile. It reuses the room of a stream that was destroyed. So a *spare* is destroyed just
-//! before a queue's stream is made, and a queue that is dropped leaves its stream as a spare.
+//! The driver allocates room for streams 32 at a time. To do so it waits for an idle device, and
+//! stalls every launch meanwhile. But it reuses the room of a stream that was destroyed. So a
+//! *spare* is destroyed just before a queue's stream is made, and a queue that is dropped leaves
+//! its stream as a spare.
 
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use crate::driver::Stream;
 use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 
-/// With the 40 streams that a `Gpu` needs anyway, this fills the room that the driver has made.
+/// How many spares are kept. With the 40 streams that a `Gpu` needs anyway, they fill two of the
+/// driver's batches.
 const SPARES: usize = 24;
 
 pub(crate) struct SpareStreams {
@@ -27,7 +29,7 @@ impl SpareStreams {
         })
     }
 
-    /// *Stalls.*
+    /// Makes streams until there are enough spares. *Stalls.*
     pub(crate) fn refill(&self) -> Result<()> {
         while self.streams.lock().len() < SPARES {
             let stream = self.engine.driver().create_stream(false)?;
@@ -36,7 +38,8 @@ impl SpareStreams {
         Ok(())
     }
 
-    /// Makes room for one stream, and returns whether it could. It runs on one of our threads.
+    /// Destroys a spare, so that the next stream can be made without a stall. Returns whether there
+    /// was one. It runs on one of our threads.
     pub(crate) fn make_room(&self) -> Result<bool> {
         let spare = self.streams.lock().pop();
         spare.map_or(Ok(false), |stream| {
@@ -44,7 +47,8 @@ impl SpareStreams {
         })
     }
 
-    /// Keeps a queue's stream, or else destroys it. It runs on one of our threads.
+    /// Keeps a dropped queue's stream as a spare. The stream is destroyed instead if there are
+    /// enough, or if other code still has a view of it. It runs on one of our threads.
     pub(super) fn take_back(&self, stream: Stream) -> Result<()> {
         let mut streams = self.streams.lock();
         if streams.len() < SPARES && !stream.is_lent() {
@@ -63,6 +67,7 @@ impl Drop for SpareStreams {
     }
 }
 
+/// Has the memory thread destroy `streams`.
 pub(crate) fn destroy_streams_soon(
     engine: &Arc<Engine>,
     streams: impl Iterator<Item = Stream> + Send + 'static,

@@ -1,4 +1,19 @@
-//! A timeline's state, and adding a submission to it.
+//! A timeline's state, and opening and committing its submissions.
+//!
+//! # Who touches what
+//!
+//! - The thread that has the queue's turn calls [`Timeline::open`], and then `commit` or `discard`.
+//!   The turn makes it the only thread that adds submissions.
+//! - The poller, and any task that polls, take finished submissions off the front, in `settle.rs`.
+//! - Both do so under the lock of [`State`]. No waker and no user's destructor runs under it.
+//! - Any thread may ask [`Progress`] whether a position is done, with no lock.
+//!
+//! # Publishing against a new watcher
+//!
+//! A position is published after the lock is released, so a watcher may store its waker in between.
+//! The watcher inserts the waker in `State::watchers`, sets [`WATCHED`], and then reads the
+//! position again. The flag and the position share one atomic word. So either the publisher sees
+//! the flag and wakes the watcher, or the watcher sees the position and does not sleep.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -20,19 +35,24 @@ use crate::sync::{AtomicU64, Mutex, MutexGuard, Nanos};
 use crate::wait::{History, Waiting, Work};
 use crate::{Error, Priority, Result};
 
+/// The submissions of one stream, in order.
 pub(crate) struct Timeline {
     pub(super) engine: Arc<Engine>,
     name: String,
     pub(super) kind: Kind,
     pub(super) stream: Arc<SharedStream>,
-    /// Other code has the stream, and so could start to capture it.
+    /// Whether other code has had the stream. Such code may launch on it, or start to capture it,
+    /// at any time.
     pub(super) exposed: atomic::AtomicBool,
-    /// Absent if its commands always go one by one.
+    /// Collects commands, to launch them as one graph. `None` if this timeline always issues its
+    /// commands one by one.
     pub(super) recorder: Option<CachePadded<Recorder>>,
+    /// The queue's turn, and its share of the driver's launch queue.
     room: Arc<Room>,
     pub(super) progress: Arc<Progress>,
     /// When the poller looks next. It is set under the lock of `state`.
     pub(super) due: CachePadded<Due>,
+    /// How new watchers begin to wait while many tasks have work in flight.
     pub(super) backoff: CachePadded<Backoff>,
     pub(super) state: CachePadded<Mutex<State>>,
 }
@@ -42,44 +62,49 @@ pub(crate) struct Timeline {
 pub(crate) enum Kind {
     /// Submissions on its own stream.
     Stream,
-    /// Events that are recorded on foreign streams.
+    /// Events that are recorded on other code's streams. The timeline has no stream of its own.
     Follower,
-    /// Collectives that have been called. A position is done once that one is on its stream, or never
-    /// will be. Until then nothing can wait for it on the device.
+    /// Collectives that have been called. A position is done once its collective has been enqueued
+    /// on a stream, or never will be. Until then the device has nothing to wait for.
     #[cfg(feature = "nccl")]
     Promises,
-    /// The same collectives. A position is done once that one is known to be right. It is a source of
-    /// all that uses its output.
+    /// The results of collectives. A position is done once its collective is known to have
+    /// succeeded. All work that uses the collective's output fails if this position does.
     #[cfg(feature = "nccl")]
     Verdicts,
 }
 
-/// How far a timeline has come. Holding it does not keep the stream.
+/// How far a timeline has come. It is separate from the timeline so that a buffer can remember its
+/// last use without keeping the stream alive.
 pub(crate) struct Progress {
     pub(super) engine: Arc<Engine>,
     pub(super) timeline: Weak<Timeline>,
-    /// The last position that is done, and `WATCHED`.
+    /// The last position that is done, with the [`WATCHED`] flag in the top bit.
     done: CachePadded<AtomicU64>,
+    /// The submission that is open, if any.
     pub(crate) open: CachePadded<Open>,
-    /// Why it comes no further, although its `Gpu` is healthy.
+    /// Why this timeline alone has failed, as when its communicator has. A failure of the whole
+    /// `Gpu` is in the engine's health instead.
     pub(super) failure: OnceLock<Error>,
 }
 
-/// The timeline's map of watchers is not empty. As a flag in the same word, it tells whoever
-/// publishes a position, with no lock, whether a watcher came just before.
+/// Set in `Progress::done` while `State::watchers` may have entries. It saves the publisher from
+/// locking the timeline again when there are none.
 const WATCHED: u64 = 1 << 63;
 
 impl Progress {
+    /// Whether the submission at `position` has been settled. Position zero is always done.
     pub(crate) fn is_done(&self, position: u64) -> bool {
         self.done.load(Acquire) & !WATCHED >= position
     }
 
-    /// Why the positions that are not done never will be.
+    /// The error of every position that is not done, if the timeline or its `Gpu` has failed.
     pub(crate) fn failure(&self) -> Option<&Error> {
         self.failure.get().or_else(|| self.engine.health.failure())
     }
 
-    /// Returns whether the map of watchers needs a look.
+    /// Makes `position`, and so all before it, done. The position never moves back. Returns whether
+    /// the caller must call `wake_watchers`.
     pub(super) fn publish(&self, position: u64) -> bool {
         let raise = |word: u64| Some(word.max(word & WATCHED | position));
         self.done
@@ -87,7 +112,8 @@ impl Progress {
             .is_ok_and(|word| word & WATCHED != 0)
     }
 
-    /// Called under the timeline's lock.
+    /// Sets or clears [`WATCHED`]. The caller holds the timeline's lock, so that the flag agrees
+    /// with the map of watchers.
     pub(super) fn set_watched(&self, watched: bool) {
         if watched {
             self.done.fetch_or(WATCHED, AcqRel);
@@ -97,46 +123,63 @@ impl Progress {
     }
 }
 
+/// The part of a timeline that is under its lock.
 #[derive(Default)]
 pub(super) struct State {
-    /// The submissions up to position `last` that are neither settled nor given up.
+    /// The submissions that are neither settled nor given up, oldest first. The newest has position
+    /// `last`.
     pub(super) in_flight: VecDeque<InFlight>,
+    /// The position of the newest submission that has been committed.
     pub(super) last: u64,
+    /// The position of the newest submission that has `sources`. It usually saves a fence from
+    /// searching `in_flight` for them.
     pub(super) last_with_sources: u64,
+    /// How long recent submissions took.
     pub(super) history: History,
     pub(super) usage: Usage,
-    /// The oldest submission, who waits for it, and when it was last seen to be running.
+    /// The times and the forecast of the oldest submission in flight.
     pub(super) oldest: Work,
+    /// Whether the oldest submission's task or the poller is waiting for it.
     pub(super) waiting: Waiting,
+    /// When the oldest submission was last seen to be unfinished.
     pub(super) seen_running: Nanos,
-    /// How many more tasks may check in their first poll.
+    /// How many more futures may check in their first poll, without yielding first. See
+    /// `watch::FIRST_CHECKS`.
     pub(super) first_checks: u8,
-    /// The last position that only the poller will notice, and that somebody needs it to.
+    /// The newest position whose end somebody needs noticed, while no task is looking for it. Until
+    /// that position is settled, the poller looks promptly.
     pub(super) left_to_poller: u64,
     /// The oldest submission has been logged as slow.
     pub(super) warned: bool,
-    /// What the poller settled when it last came, and so how far ahead it asks first.
+    /// How many submissions the poller settled on its last visit. On its next visit it first
+    /// queries that far ahead.
     pub(super) last_settled: usize,
+    /// How often in a row the poller has failed to record a submission's event.
     pub(super) failed_records: u8,
-    /// Wakers by position and watcher, beyond the one that each submission has a field for.
+    /// Wakers by position and watcher id. Each submission's first watcher is not here, but in its
+    /// `InFlight`, which needs no allocation.
     pub(super) watchers: BTreeMap<(u64, u64), Waker>,
+    /// The last id that was given to a watcher.
     pub(super) last_watcher: u64,
-    /// Those of the open submission.
+    /// The foreign streams on which other code runs parts of the open submission.
     pub(super) side_streams: Vec<Arc<dyn SideStream>>,
-    /// The same stream, as later queues adopted it.
+    /// The handles with which queues have adopted this timeline's stream. Any of them may be the
+    /// one that owns the stream.
     pub(super) adoptions: Vec<Arc<SharedStream>>,
-    /// The timeline is one of the poller's timers.
+    /// Whether the timeline is in the poller's list of timers.
     pub(super) scheduled: bool,
-    /// What the stream has been told to wait for, by the address of the other timeline.
+    /// The latest position of each other timeline that the stream has been told to wait for, by
+    /// that timeline's address.
     pub(super) dependencies: foldhash::HashMap<usize, Dependency>,
-    /// How many reasons there are why its work cannot end by itself.
+    /// How many `Stuck` guards exist for this timeline.
     pub(super) stuck_marks: usize,
+    /// Events to reuse, oldest first. Creating one for each submission would be slow.
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,
 }
 
-/// A position of another timeline that a stream was told to wait for. It is weak, as two timelines
-/// can each have waited for the other.
+/// A position of another timeline that a stream was told to wait for. The reference is weak, as two
+/// timelines can each have waited for the other.
 #[derive(Clone)]
 pub(super) struct Dependency {
     pub(super) timeline: Weak<Timeline>,
@@ -144,17 +187,19 @@ pub(super) struct Dependency {
 }
 
 impl State {
-    /// The position of the oldest submission in flight.
+    /// The position of the oldest submission in flight, or `last + 1` if there is none.
     pub(super) fn first(&self) -> u64 {
         self.last + 1 - self.in_flight.len() as u64
     }
 
+    /// The submission at `position`, if it is in flight.
     pub(super) fn at(&mut self, position: u64) -> Option<&mut InFlight> {
         let index = position.checked_sub(self.first())?;
         self.in_flight.get_mut(index as usize)
     }
 
-    /// Keeps an event for a later submission. Other code's is given back, to drop after the lock.
+    /// Keeps an event for a later submission. An event that belongs to other code is returned
+    /// instead, for the caller to drop after it has unlocked.
     pub(super) fn recycle(&mut self, event: Arc<Event>) -> Option<Arc<Event>> {
         if !event.is_ours() {
             return Some(event);
@@ -163,7 +208,8 @@ impl State {
         None
     }
 
-    /// Another submission, if any, has become the oldest.
+    /// Begins the wait for the submission that has just become the oldest, if there is one. Its
+    /// running time is counted from `now`.
     pub(super) fn start_oldest(&mut self, now: Nanos) {
         let oldest = self.in_flight.front();
         self.waiting
@@ -180,12 +226,14 @@ impl State {
         }
     }
 
-    /// How long the poller may stay away.
+    /// How long the poller may stay away. `needed` says that the caller knows of somebody, other
+    /// than the work's own task, who is waiting for its end.
     pub(super) fn poller_delay(&self, now: Nanos, needed: bool) -> Nanos {
         let needed = needed || self.is_left_to_poller();
         self.waiting.poller_delay(&self.oldest, now, needed)
     }
 
+    /// Whether any submission in flight relies on the poller to notice its end.
     pub(super) fn is_left_to_poller(&self) -> bool {
         self.left_to_poller >= self.first()
     }
@@ -228,12 +276,13 @@ impl Timeline {
         timeline
     }
 
-    /// Makes one whose events are recorded on foreign streams.
+    /// Makes a timeline whose events are recorded on foreign streams.
     pub(crate) fn follower(engine: &Arc<Engine>) -> Arc<Self> {
         Self::without_stream(engine, "foreign", Kind::Follower)
     }
 
-    /// Makes one that has no stream of its own.
+    /// Makes a timeline that has no stream of its own. It gets a private gate, as its work takes no
+    /// room on the device.
     pub(crate) fn without_stream(engine: &Arc<Engine>, name: &str, kind: Kind) -> Arc<Self> {
         let room = Room::new(&GpuGate::apart(engine, 1), Priority::Normal, 1);
         Self::new(
@@ -280,10 +329,14 @@ impl Timeline {
         self.state.lock().last
     }
 
-    /// Returns the position and the event of the next submission. The caller has the timeline to
-    /// itself, has bound the context, and ends with `commit` or `discard`.
+    /// Opens the next submission, and returns its position and the event that will mark its end.
+    ///
+    /// The caller must have the timeline to itself and the context bound, and must end the
+    /// submission with `commit` or `discard`.
     pub(crate) fn open(&self) -> Result<(u64, Arc<Event>)> {
         let mut state = self.state.lock();
+        // A thread that is still querying an event, or waiting on it, has a reference. Recording
+        // the event again would change what that thread is asking about.
         let unused = |event: &mut Arc<Event>| Arc::strong_count(event) == 1;
         let is_free = state.spare_events.front_mut().is_some_and(unused);
         let spare = is_free.then(|| state.spare_events.pop_front()).flatten();
@@ -301,7 +354,8 @@ impl Timeline {
         drop(foreign_event);
     }
 
-    /// Ends an open submission that enqueued nothing, and whose position no mark names.
+    /// Ends an open submission without putting it in flight. The next submission gets the same
+    /// position, so this one must have enqueued nothing and marked no resource.
     pub(crate) fn discard(&self, event: Arc<Event>) {
         self.progress.open.end();
         self.recycle_event(event);
@@ -310,7 +364,7 @@ impl Timeline {
         }
     }
 
-    /// Puts the open submission in flight.
+    /// Puts the open submission in flight, and makes sure that the poller will look at it.
     pub(crate) fn commit(self: &Arc<Self>, submission: InFlight) {
         let now = submission.submitted;
         let mut state = self.state.lock();
@@ -319,6 +373,8 @@ impl Timeline {
         if !submission.sources.is_empty() {
             state.last_with_sources = state.last;
         }
+        // A rejected submission has no future to notice its end. And once a queue is full, its next
+        // closure depends on the room coming back.
         let is_needed = submission.interest == Interest::Rejected || submission.charge.fills_queue;
         state.in_flight.push_back(submission);
         if !std::mem::replace(&mut state.scheduled, true) {
@@ -338,21 +394,23 @@ impl Timeline {
         }
     }
 
-    /// Sets when the poller comes next, and unlocks.
+    /// Sets the time of the poller's next look, which may be sooner or later than before, and
+    /// unlocks.
     pub(super) fn reschedule(&self, state: MutexGuard<'_, State>, now: Nanos) {
         let due = self.due.set(now, state.poller_delay(now, false));
         drop(state);
         self.engine.schedule.sweep_by(due);
     }
 
-    /// Like `reschedule`, but never puts the poller off, as a stream of changes could for ever.
+    /// Brings the poller's next look forward if need be, and unlocks. It never makes the look
+    /// later, as a steady run of calls could then put it off for ever.
     pub(super) fn hasten(&self, state: MutexGuard<'_, State>, now: Nanos) {
         if now + state.poller_delay(now, false) < self.due.get() {
             self.reschedule(state, now);
         }
     }
 
-    /// An event that can be timed. The context is bound.
+    /// Returns an event that records a time, reusing one if possible. The context must be bound.
     pub(crate) fn timed_event(&self) -> Result<Event> {
         let spare = self.state.lock().spare_timed_events.pop();
         spare.map_or_else(|| self.engine.driver().create_event(true), Ok)

@@ -4,28 +4,53 @@ use std::time::Duration;
 
 use super::state::Timeline;
 
-/// A snapshot from [`Queue::stats`](crate::Queue::stats). Queues that adopted one stream share it.
+/// A snapshot of one queue's load and totals, from [`Queue::stats`](crate::Queue::stats).
+///
+/// Queues that adopted the same stream share their statistics. For those of a whole `Gpu`, see
+/// [`Stats`](crate::Stats).
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// let queue = gpu.queue().await?;
+/// # let hold = simulator.hold(&queue);
+/// let pending = queue.submit(|s| s.alloc_zeroed::<f32>(1000)).await?;
+/// assert_eq!(queue.stats().in_flight, 1);
+///
+/// # hold.release();
+/// pending.await?;
+/// let stats = queue.stats();
+/// assert_eq!((stats.in_flight, stats.completed), (0, 1));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueStats {
-    /// Submissions that are on the device.
+    /// How many submissions have been enqueued, and have not yet been seen to finish.
     pub in_flight: usize,
-    /// Futures that are waiting for room.
+    /// How many futures are waiting to run their closure, for room or behind another closure.
     pub waiting: usize,
-    /// Submissions that the device has finished, awaited or not.
+    /// How many submissions the device has finished, whether or not they were awaited.
     pub completed: u64,
-    /// Submissions whose future was dropped while they were in flight.
+    /// How many submissions had their future dropped while they were in flight. Their work still
+    /// runs, so they also count as `completed` once it ends.
     pub cancelled: u64,
-    /// The time that futures have waited for room, added up over all of them.
+    /// The total time that futures have spent `waiting`, including those that still are.
     pub waited: Duration,
     /// The time for which the queue has had work in flight, cancelled and stopped work included.
     ///
-    /// That includes waiting for the device: for other queues' blocks, copies and buffers. So it is
-    /// not a share of the device, and several queues may each be busy all the time. Work that nobody
-    /// polls may count for up to 8 ms after its end.
+    /// This includes the time that the work waited on the device for other queues' blocks, copies
+    /// and buffers. So it is not a share of the device, and several queues may each be busy all the
+    /// time. Work that nobody polls may count for up to 8 ms after its end.
     pub busy: Duration,
-    /// Commands that went to the driver in [chains](crate::GpuBuilder::chains), and not one by one. It
-    /// stops growing once other code has had the queue's stream, as a library's handle does.
+    /// How many commands went to the driver in [chains](crate::GpuBuilder::chains), and not one by
+    /// one.
+    ///
+    /// The count stops growing once other code, such as a library's handle, has had the queue's
+    /// stream.
     pub chained: u64,
 }
 

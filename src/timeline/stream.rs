@@ -1,4 +1,4 @@
-//! A timeline's stream: keeping it alive, and ordering it with other streams.
+//! Owning a timeline's stream, and the foreign streams that take part in a submission.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,7 +10,8 @@ use crate::Result;
 use crate::driver::{EventRef, Stream, StreamRef};
 use crate::runtime::{Engine, Role};
 
-/// A stream that is destroyed or let go of, on one of our threads, when its last holder drops it.
+/// A stream with shared ownership. When the last holder drops it, one of our threads disposes of
+/// the stream as its [`Origin`] requires.
 pub(crate) struct SharedStream {
     engine: Arc<Engine>,
     /// Taken only by `drop`.
@@ -21,8 +22,11 @@ pub(crate) struct SharedStream {
 /// Where a stream came from, and so where it goes.
 #[derive(Clone)]
 pub(super) enum Origin {
+    /// Other code made the stream, so only our handle to it is released.
     Foreign,
+    /// We made the stream in the `Gpu`'s context. It may become a spare.
     Context(Arc<SpareStreams>),
+    /// We made the stream in a partition's green context, which must outlive it.
     Green(Arc<SharedGreen>),
 }
 
@@ -62,11 +66,17 @@ impl Drop for SharedStream {
     }
 }
 
-/// Another stream on which other code runs part of the open submission. That code records an event
-/// after each of its calls, and only once we have returned, so the timeline waits for it later.
+/// A foreign stream on which other code runs a part of the open submission.
+///
+/// That code records an event after each of its calls, at a time when it has already returned from
+/// ours. So the timeline cannot wait for the event at once. It does so before its next command, and
+/// when the closure ends.
 pub(crate) trait SideStream: Any + Send + Sync {
+    /// Whether this side stream is `stream`.
     fn is(&self, stream: StreamRef<'_>) -> bool;
+    /// The event that the other code records after each call.
     fn end(&self) -> EventRef<'_>;
-    /// The closure is over. Fails if recording the event does, or did.
+    /// Called when the closure is over. Fails if the event cannot be recorded, or an earlier record
+    /// failed.
     fn finish(&self) -> Result<()>;
 }

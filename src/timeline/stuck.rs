@@ -1,13 +1,16 @@
-//! Timelines whose work cannot end until a call that needs an exclusive section has been made.
+//! Finding the timelines that a drain must not wait for.
 //!
-//! The drain for that call must leave out such a timeline, and all that wait for it on the device.
+//! A collective whose peer has failed runs until its communicator is aborted. The abort needs an
+//! exclusive section, and a section first drains the device, which would wait for the collective.
+//! So the collective's timeline is marked as *stuck*. The abort's drain leaves it out, together
+//! with every timeline that waits for it on the device.
 
 use std::sync::Arc;
 
 use super::point::Point;
 use super::state::{Dependency, Timeline};
 
-/// Keeps a timeline marked as stuck.
+/// A guard that keeps a timeline marked as stuck.
 #[cfg(feature = "nccl")]
 pub(crate) struct Stuck(Arc<Timeline>);
 
@@ -19,6 +22,7 @@ impl Drop for Stuck {
 }
 
 impl Dependency {
+    /// The other timeline, if the position that is waited for is not done yet.
     fn unfinished(&self) -> Option<Arc<Timeline>> {
         let timeline = self.timeline.upgrade()?;
         (!timeline.progress.is_done(self.position)).then_some(timeline)
@@ -32,7 +36,7 @@ impl Timeline {
         Stuck(Arc::clone(self))
     }
 
-    /// Notes that the stream now waits for `point`, in place of any earlier one on that timeline.
+    /// Notes that the stream now waits for `point`. Only the latest point of each timeline is kept.
     pub(crate) fn note_dependency(&self, point: &Point) {
         let timeline = Arc::downgrade(&point.timeline);
         let position = point.position;
@@ -42,7 +46,8 @@ impl Timeline {
             None => {
                 if dependencies.len() == dependencies.capacity() {
                     dependencies.retain(|_, known| known.timeline.strong_count() > 0);
-                    // So that the next pruning is as far off as this one was long.
+                    // Leave as much free space as there are live entries, so that pruning takes
+                    // amortised constant time.
                     dependencies.reserve(dependencies.len());
                 }
                 dependencies.insert(timeline.as_ptr().addr(), Dependency { timeline, position });
@@ -50,7 +55,8 @@ impl Timeline {
         }
     }
 
-    /// Whether it is marked as stuck, or waits for unfinished work of one that is, through any others.
+    /// Whether this timeline is marked as stuck, or waits for unfinished work of a marked timeline,
+    /// directly or through others. It holds only one timeline's lock at a time.
     pub(super) fn is_stuck(self: &Arc<Self>) -> bool {
         let mut reached = vec![Arc::clone(self)];
         let mut next = 0;

@@ -9,12 +9,14 @@ use crate::sync::{MICROSECOND, Nanos};
 
 pub(crate) type Label = Cow<'static, str>;
 
-/// Dropping it closes its span, as "withdrawn" unless it has been given an outcome.
+/// A submission's label and `tracing` span. If it is dropped before `finish`, the span's outcome is
+/// "withdrawn".
 #[derive(Default)]
 pub(crate) struct Trace {
     pub(crate) label: Label,
     span: Span,
-    /// When the span was opened, if anybody reads it.
+    /// When the span was opened. It is zero if no subscriber is interested, which saves reading the
+    /// clock.
     opened: Nanos,
     is_entered: bool,
 }
@@ -38,15 +40,15 @@ impl Trace {
         }
     }
 
-    /// The wait for room is over.
+    /// Records how long the submission waited for room, now that the wait is over.
     pub(crate) fn waited(&self, engine: &Engine) {
         let waited = || (engine.now() - self.opened) / MICROSECOND;
         self.span
             .with(|span| _ = span.record("waiting_us", waited()));
     }
 
-    /// The span is the thread's current one while the closure runs, so that a profiler can tell
-    /// which launches are its own.
+    /// Makes the span the thread's current one while the closure runs, so that a profiler can tell
+    /// which launches belong to the submission.
     pub(crate) fn enter(&mut self) {
         self.is_entered = true;
         self.span
@@ -60,6 +62,7 @@ impl Trace {
         }
     }
 
+    /// Records how the submission ended, and closes the span. Later calls do nothing.
     pub(crate) fn finish(&mut self, outcome: &'static str, in_flight: Nanos) {
         self.exit();
         std::mem::take(&mut self.span).with(|span| {

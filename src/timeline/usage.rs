@@ -1,4 +1,4 @@
-//! What one queue has used.
+//! The running totals behind a queue's statistics.
 
 use crate::sync::Nanos;
 
@@ -6,8 +6,9 @@ use crate::sync::Nanos;
 pub(super) struct Usage {
     pub(super) completed: u64,
     pub(super) cancelled: u64,
-    /// That of the periods that have ended.
+    /// The total length of the busy periods that have ended.
     busy: Nanos,
+    /// When the current busy period began. `None` while nothing is in flight.
     busy_since: Option<Nanos>,
 }
 

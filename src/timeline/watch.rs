@@ -1,7 +1,21 @@
-//! A timeline's side of being awaited.
+//! The timeline's side of a [`Watcher`](super::Watcher)'s poll.
 //!
-//! The first watcher of the oldest submission may look for itself. All others only store their
-//! wakers, and leave the looking to the poller.
+//! Only the first watcher of the oldest submission may query the event for itself. `wait::Waiting`
+//! tells it whether to check, nap or sleep. Every other watcher stores its waker, and leaves the
+//! queries to the poller.
+//!
+//! # Why no wake-up is lost
+//!
+//! A waker is stored under the timeline's lock, in one of two places:
+//!
+//! - The first watcher's waker goes in the submission's `InFlight`. Whoever settles the submission
+//!   takes that out of the queue under the same lock, and so gets the waker with it.
+//! - Any other waker goes in the timeline's map. So does a first watcher's, if its submission has
+//!   been taken out but is not yet published. The `WATCHED` flag, which `state.rs` explains, makes
+//!   sure that the publisher finds it.
+//!
+//! If the position is already done or has failed, no waker is stored, and the watcher sees the
+//! outcome before it returns.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,24 +26,31 @@ use super::state::{State, Timeline};
 use crate::sync::{MICROSECOND, MutexGuard, Nanos};
 use crate::wait::Away;
 
-/// The longest that one poll checks. It covers the usual end of steady work, as a yield adds 15 µs.
+/// The longest that one poll queries without a break. It is long enough to cover the usual end of
+/// steady work, because a yield in between would add 15 µs.
 const LONGEST_CHECK: Nanos = 40 * MICROSECOND;
-/// A task yields before it first checks, so that it can submit whatever it is joining this work
-/// with. Once that has shown that there is nothing else, it may skip the yield this many times.
+/// How many futures in a row may check in their very first poll.
+///
+/// A future normally yields before it checks, because its task may be joining it with other work
+/// that has yet to be submitted. If the work is still alone after the yield, the task probably has
+/// no such work, and the next futures skip the yield.
 const FIRST_CHECKS: u8 = 31;
 
-/// A task's last query in one poll.
+/// The query with which a task found work done.
 #[derive(Clone, Copy)]
 pub(crate) struct Look {
+    /// The id of the task's watcher, which then needs no wake-up. Zero if it has none yet.
     pub(super) watcher: u64,
+    /// When the query was made.
     pub(super) at: Nanos,
-    /// When the one before it found the work running, or zero.
+    /// When the query before it found the work still running, or zero if there was none in this
+    /// poll.
     pub(super) running: Nanos,
 }
 
 impl State {
-    /// The submission at `position`, if `id` is its first watcher. It is given a number if it has
-    /// none.
+    /// Returns the submission at `position`, if the watcher `id` is its first. A new watcher, whose
+    /// id is zero, gets an id here, and becomes the first if the submission has none.
     fn as_first_watcher(&mut self, position: u64, id: &mut u64) -> Option<&mut InFlight> {
         let is_new = *id == 0;
         if is_new {
@@ -43,7 +64,8 @@ impl State {
         (submission.watcher == *id).then_some(submission)
     }
 
-    /// How long a task goes on checking. With other work in flight, its worker has more to do.
+    /// How long this poll may keep querying. Zero means a single query. If other work is in flight,
+    /// the worker probably has other tasks to run, so it is not kept.
     fn check_length(&mut self, is_first_poll: bool, is_only_work: bool) -> Nanos {
         if !is_only_work {
             self.first_checks = 0;
@@ -60,8 +82,11 @@ impl State {
 }
 
 impl Timeline {
-    /// One poll by the watcher `id`. The caller looks at the outcome again afterwards, as no waker
-    /// is stored once there is one.
+    /// Handles one poll by the watcher `id`: queries the event if that is allowed and worthwhile,
+    /// and otherwise arranges the next poll.
+    ///
+    /// The caller must look at the outcome again afterwards, as no waker is stored once there is an
+    /// outcome.
     pub(super) fn watch(&self, position: u64, id: &mut u64, may_look: bool, cx: &mut Context<'_>) {
         let is_first_poll = *id == 0;
         let mut now = self.engine.now();
@@ -97,7 +122,8 @@ impl Timeline {
                 running,
             };
             self.settle(position, Some(look));
-            // Another thread may be settling it just now.
+            // If another thread won the race to settle, it may not have published yet. The task
+            // then waits for that like any other watcher.
             if self.progress.is_done(position) {
                 return;
             }
@@ -105,8 +131,10 @@ impl Timeline {
         self.leave(position, *id, Some((running, may_nap)), cx);
     }
 
-    /// Stores the task's waker, and has it polled again in time. If it may look for itself, `looked`
-    /// has when it saw the work running, and whether it may nap.
+    /// Stores the task's waker, and arranges its next poll.
+    ///
+    /// `looked` is `None` if the watcher must leave the queries to the poller. Otherwise it says
+    /// when this poll last saw the work running, or zero, and whether the task may nap.
     fn leave(
         &self,
         position: u64,
@@ -114,7 +142,8 @@ impl Timeline {
         looked: Option<(Nanos, bool)>,
         cx: &mut Context<'_>,
     ) {
-        // Both are made, and dropped, outside the lock.
+        // Cloning or dropping a waker runs a user's code, and making a timer may too. So both
+        // happen outside the lock.
         let mut waker = Some(cx.waker().clone());
         let timer = looked
             .filter(|&(_, may_nap)| may_nap)
@@ -128,7 +157,8 @@ impl Timeline {
         let Some(own) = state.as_first_watcher(position, &mut id) else {
             waker = waker.and_then(|waker| state.watchers.insert((position, id), waker));
             self.progress.set_watched(true);
-            // It may have been published just now, by a thread that saw no flag.
+            // The position may have been published just before the flag was set, by a thread that
+            // therefore will not look at the map.
             let done = self.progress.is_done(position);
             let late = done.then(|| state.watchers.remove(&(position, id)));
             self.leave_to_poller(guard, position);
@@ -158,10 +188,12 @@ impl Timeline {
         }
     }
 
+    /// Has the poller look promptly for the end of `position`, although no task may be awaiting it.
     pub(super) fn hurry(&self, position: u64) {
         self.leave_to_poller(self.state.lock(), position);
     }
 
+    /// Removes the waker of a watcher that is being dropped.
     pub(super) fn unwatch(&self, position: u64, id: u64) {
         let mut state = self.state.lock();
         let waker = match state.at(position).filter(|it| it.watcher == id) {
@@ -175,7 +207,10 @@ impl Timeline {
         drop(waker);
     }
 
-    /// Stopping is forecast as a kind of work of its own, which starts now.
+    /// Notes that the submission at `position` was asked to stop.
+    ///
+    /// Its forecast no longer applies, and its short run must not be learned as usual. So the time
+    /// that it takes to stop is forecast as a kind of work of its own, which starts now.
     pub(super) fn expect_stop(&self, position: u64) {
         let now = self.engine.now();
         let mut state = self.state.lock();
@@ -191,7 +226,8 @@ impl Timeline {
         self.hasten(state, now);
     }
 
-    /// The future of the submission at `position` was dropped without seeing how it ended.
+    /// Notes that the future of the submission at `position` was dropped before it saw the outcome.
+    /// If the work has already been given up, the error goes to the handler instead.
     pub(super) fn cancel(&self, position: u64) {
         let engine = &self.engine;
         let mut state = self.state.lock();

@@ -11,18 +11,22 @@ use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 use crate::timeline::{Access, Resource};
 
+/// A user's value that submissions hold. Once any work has held it, it is dropped on the cleanup
+/// thread, because its destructor may block.
 pub(crate) struct Kept {
     marks: Marks,
     state: Mutex<State>,
 }
 
 struct State {
+    /// `None` once the value has been disowned.
     value: Option<Boxed>,
-    /// The last engine that held it. Its cleanup thread drops the value.
+    /// The last engine whose work held the value. That engine's cleanup thread drops it.
     engine: Option<Arc<Engine>>,
 }
 
-/// A `Box<dyn Send>` that does not claim to be the only pointer to its value.
+/// An owned `Box<dyn Send>`, stored as a raw pointer. A real `Box` would assert that it is the only
+/// pointer to the value, but the caller of `Kept::new` has one too.
 struct Boxed(NonNull<dyn Send>);
 
 // SAFETY: it owns a value that is `Send`.
@@ -36,7 +40,8 @@ impl Drop for Boxed {
 }
 
 impl Kept {
-    /// Returns the value's address too, which is valid until it is taken or this is dropped.
+    /// Boxes `value`, and also returns its address. The address is valid until the `Kept` is
+    /// dropped or, after `disown`, until the caller frees the box.
     pub(crate) fn new<T: Send + 'static>(value: T) -> (Arc<Self>, NonNull<T>) {
         let address = NonNull::from(Box::leak(Box::new(value)));
         let state = Mutex::new(State {
@@ -47,7 +52,8 @@ impl Kept {
         (Arc::new(Self { marks, state }), address)
     }
 
-    /// Gives up the duty to drop the value. The caller takes it on, with the box.
+    /// Gives up ownership of the box. The caller must free it, through the address that `new`
+    /// returned.
     pub(crate) fn disown(&self) {
         std::mem::forget(self.state.lock().value.take());
     }
@@ -93,7 +99,7 @@ impl Drop for Kept {
                 drop(value);
                 Ok(())
             }),
-            // No work ever had it, so it drops like any other value.
+            // No work ever held the value, so it is dropped here like any other.
             _ => {}
         }
     }

@@ -10,7 +10,8 @@ pub(crate) const PAGE: usize = 4096;
 /// Every buffer that is not a part of another starts at a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// The size of `len` elements.
+/// The size in bytes of `len` elements. Fails if that overflows, or if `T` needs more alignment
+/// than buffers have.
 pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
     let name = type_name::<T>();
     if align_of::<T>() > ALIGNMENT {
@@ -23,7 +24,7 @@ pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
         .ok_or_else(|| Error::invalid(format!("the size of {len} elements of {name} overflows")))
 }
 
-/// How many `T`s the memory holds, if it can be seen as those.
+/// How many `T`s the memory holds. Fails if its size or its alignment does not suit `T`.
 pub(crate) fn cast_len<T>(address: Address, bytes: usize) -> Result<usize> {
     let name = type_name::<T>();
     let size = size_of::<T>();

@@ -1,17 +1,18 @@
-//! Who uses which memory.
+//! Tracking which submissions use which memory.
 //!
-//! The device is never lent memory that the caller owns outright, since `mem::forget` would end the
-//! borrow while the device still writes. A [`Region`] of memory, or a [`Kept`] value, is shared
-//! between its handle and each submission that uses it, and is freed when the last lets go.
+//! The device is never lent memory that the caller owns outright, because `mem::forget` could end
+//! the borrow while the device still writes. Instead a [`Region`] of memory, or a [`Kept`] value,
+//! is shared between its handle and each submission that uses it. It is freed when the last of them
+//! lets go.
 //!
-//! Each has [`Marks`]: for every timeline, the last position that used it and the last that wrote
-//! it. A use on another timeline becomes a wait on the device, and every way to a host slice checks
-//! the marks first.
+//! Each such resource is [`Tracked`], and has [`Marks`]: for every timeline, the last position that
+//! used the resource and the last that wrote it. A conflicting use on another timeline becomes a
+//! wait on the device, and every way to get a host slice checks the marks first.
 //!
-//! Marks also carry failure. A collective, or work on another `Gpu`, can fail while this one stays
-//! healthy, so what a submission writes after waiting for such work is marked with it, as a *source*.
-//! Whatever reads the memory then waits for the source in turn, and fails with it, until all is
-//! written anew.
+//! Marks also carry failure. A collective, or work on another `Gpu`, can fail while this `Gpu`
+//! stays healthy. So memory that a submission writes after waiting for such work is marked with
+//! that work, as a *source*. Whatever reads the memory then waits for the source too, and fails
+//! with it, until all of the memory is overwritten.
 
 mod kept;
 mod layout;

@@ -1,4 +1,9 @@
 //! One piece of memory, shared between its buffer and the submissions that use it.
+//!
+//! The buffer holds the [`Region`] through a [`BufferRegion`], and each submission holds an `Arc`
+//! of it until it is settled. When the last of them is dropped, on whichever thread, the memory
+//! goes back to its [`Storage`]. If the marks say that it was leaked or given away, it is written
+//! off instead.
 
 use std::ops::Deref;
 use std::ptr::NonNull;
@@ -15,55 +20,60 @@ use crate::timeline::{Access, Point, Resource, Watcher};
 use crate::timeline::{Kind, unissued};
 use crate::{Error, ErrorKind, Result};
 
-/// What a region's memory came from, and returns to.
+/// The pool, module or other owner that a region's memory came from, and returns to.
 pub(crate) trait Storage: Send + Sync {
     fn engine(&self) -> &Arc<Engine>;
-    /// Whether the memory is on the host.
+    /// Whether the memory is pinned host memory, and not device memory.
     fn is_pinned(&self) -> bool;
-    /// The region is being dropped, so no submission uses its memory.
+    /// Takes the memory back. The region is being dropped, so no submission uses it.
     fn take_back(self: Arc<Self>, region: &Region);
-    /// The region is being dropped, but its memory was leaked or given away.
+    /// Called in place of `take_back` if the memory was leaked or given away.
     fn write_off(&self, _region: &Region) {}
-    /// The region's buffer is being dropped, while submissions still hold it.
+    /// Called when the region's buffer is dropped while submissions or graphs still hold the
+    /// region.
     fn buffer_dropped(&self, _region: &Arc<Region>) {}
     /// Whether each region is an allocation of the driver's, which other code could free.
     fn is_drivers_own(&self) -> bool {
         false
     }
-    /// The module, if the regions are its variables. Its kernels use them unseen.
+    /// The module, if the regions are its variables. Its kernels use them without naming them as
+    /// arguments.
     fn module(&self) -> Option<Arc<dyn Tracked>> {
         None
     }
-    /// The region's contents are wrong if any of these `sources` fails.
+    /// Notes that the region's contents are wrong if any of `sources` fails.
     fn depend_on(&self, _sources: &[Point]) {}
 
-    /// All of the region has been written anew.
+    /// Notes that all of the region has been overwritten.
     fn renew(&self) {}
 
-    /// Other code will free the region's memory.
+    /// Notes that other code will free the region's memory.
     fn forget(&self, _region: &Region) {}
-    /// The region that all of this storage's are parts of.
+    /// The region that was split, if this storage's regions are its parts.
     fn whole(&self) -> Option<&Region> {
         None
     }
+    /// The recycler for this storage's regions, if they are reused whole.
     fn recycler(&self) -> Option<Arc<dyn Recycler>> {
         None
     }
 }
 
-/// What reuses a storage's regions whole.
+/// Takes back a region together with its `Arc`, so that reusing it allocates nothing.
 pub(crate) trait Recycler {
-    /// Nobody else holds the region, and it has no marks.
+    /// Takes back a region that nobody else holds, and that has no marks.
     fn recycle(&self, region: Arc<Region>);
 }
 
+/// The memory of one buffer, on the device or pinned on the host, with the marks of its uses.
 pub(crate) struct Region {
-    /// It may be zero if `bytes` is.
+    /// Where the memory starts. It may be zero if `bytes` is.
     address: Address,
     bytes: usize,
     marks: Marks,
     storage: Arc<dyn Storage>,
-    /// It is dropped after the storage has taken the memory back.
+    /// What the memory costs a budget. As a field it is dropped after `Region::drop`, so the budget
+    /// gets the bytes only once the storage has the memory back.
     payment: Option<Arc<Payment>>,
 }
 
@@ -103,14 +113,14 @@ impl Region {
         &self.storage
     }
 
-    /// Cuts the region into parts of these `sizes`, which add up to its own. Only its buffer may do
-    /// so, and then lets go of it.
+    /// Cuts the region into parts of these `sizes`, which add up to its own size. Only the region's
+    /// buffer may call this, and must then let go of the region.
     pub(crate) fn split(
         self: &Arc<Self>,
         sizes: impl Iterator<Item = usize>,
     ) -> Result<Vec<Arc<Self>>> {
         if self.storage.module().is_some() {
-            // Its other buffers would not be ordered with the parts.
+            // Other buffers of the same variable would not be ordered with the parts.
             return Err(Error::invalid(
                 "a module's variable cannot be split; take views of it",
             ));
@@ -150,11 +160,12 @@ impl Region {
             })
         };
         let parts = sizes.map(part).collect();
+        // From now on, uses of the memory are marked on the parts, and not here.
         self.marks.set_escaped();
         Ok(parts)
     }
 
-    /// All of the memory has been written anew.
+    /// Notes that all of the memory has been overwritten.
     pub(crate) fn renew(&self) {
         self.marks.renew();
         self.storage.renew();
@@ -173,16 +184,18 @@ impl Region {
         Ok(())
     }
 
-    /// The start of pinned memory, unless a submission conflicts with a use by the host.
+    /// Returns the start of pinned memory, for a use by the host. Fails with `Busy` if unfinished
+    /// work conflicts with that use, and with the work's error if it was leaked or has failed.
     pub(crate) fn host_pointer<T>(&self, how: Use) -> Result<*mut T> {
         assert!(self.storage.is_pinned());
-        // It may have been leaked by a submission that took it before it was split.
+        // A submission that took the region before it was split holds the whole, and so would have
+        // leaked the whole.
         if let Some(whole) = self.storage.whole() {
             whole.marks.refusal(how.access())?;
         }
         for point in self.marks.conflicts(how)? {
             point.outcome().unwrap_or_else(|| {
-                // The caller may well try again.
+                // The caller will probably try again, so have the poller look for the end.
                 point.hurry();
                 let queue = point.timeline.name();
                 Err(Error::new(
@@ -195,7 +208,7 @@ impl Region {
         Ok(start.unwrap_or(NonNull::dangling()).as_ptr())
     }
 
-    /// The bytes of pinned memory that nobody else holds.
+    /// Returns the bytes of a pinned region that is not shared yet.
     pub(crate) fn host_bytes(&mut self) -> Result<&mut [u8]> {
         let start = self.host_pointer(Use::Write)?;
         // SAFETY: no submission uses the memory, and a new one would need a share of the region.
@@ -283,7 +296,7 @@ impl Storage for Parts {
 pub(crate) struct BufferRegion(Arc<Region>);
 
 impl Region {
-    /// What pays for the allocation that this is, or is a part of.
+    /// The payment for the allocation that this region is, or is a part of.
     fn allocations_payment(&self) -> Option<&Arc<Payment>> {
         self.storage.whole().unwrap_or(self).payment()
     }

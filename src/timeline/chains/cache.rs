@@ -1,4 +1,8 @@
-//! The chains of one queue: which to use, and when another is worth making. It makes no driver call.
+//! One queue's cache of chains: which chain to use, and when another is worth making.
+//!
+//! A chain is made for one *shape*, which is a sequence of kernels. Commands of another shape can
+//! borrow it, at the price of more patches. A new chain is asked for when a shape, or a length that
+//! no chain serves, comes for the second time. Nothing here calls the driver.
 
 use std::ops::Range;
 
@@ -6,8 +10,9 @@ use super::kept::{KeptChain, units};
 use super::record::Record;
 use crate::sync::{MILLISECOND, Nanos};
 
-/// The most that one queue keeps. The longest closure fits.
+/// The most chains that one queue keeps.
 const MOST_CHAINS: usize = 24;
+/// The most room that one queue's chains take. It is enough for the longest closure.
 const MOST_UNITS: usize = 64;
 
 /// A chain that has not been used for this long may make way for another.
@@ -16,7 +21,7 @@ pub(super) const STALE: Nanos = 1000 * MILLISECOND;
 /// A launch takes as long as about this many patches.
 const PATCHES_PER_LAUNCH: usize = 2;
 
-/// The latest few of something.
+/// A set that remembers only the last 32 values that were added.
 #[derive(Default)]
 struct Recent {
     all: [u64; 32],
@@ -28,7 +33,7 @@ impl Recent {
         self.all.contains(&value)
     }
 
-    /// Returns whether it was there already.
+    /// Adds `value`, and returns whether it was there already.
     fn add(&mut self, value: u64) -> bool {
         let was_there = self.has(value);
         if !was_there {
@@ -46,17 +51,20 @@ pub(super) struct ChainCache {
     missed: Recent,
     /// The shapes that the driver would not take as a chain.
     refused: Recent,
-    /// The shapes whose arguments mostly changed when they last came.
+    /// The shapes that needed many patches when they last came, and so may be worth cutting into
+    /// parts.
     changing: Recent,
-    /// No chain is asked for before this time.
+    /// No chain is asked for before this time. It is `Nanos::MAX` while one is being made.
     not_before: Nanos,
 }
 
 /// How to issue some commands.
 #[derive(Default)]
 pub(super) struct Choice<'a> {
+    /// The chain to patch and launch, or `None` to issue the commands one by one.
     pub(super) chain: Option<&'a mut KeptChain>,
-    /// A chain should be made for them. The cache then waits to be told how that `ended`.
+    /// Whether the caller must order a chain for these commands. The cache asks for no other until
+    /// `ended` is called.
     pub(super) wants_chain: bool,
 }
 
@@ -89,6 +97,8 @@ impl ChainCache {
         }
     }
 
+    /// The index of the chain that was made for `shape`. Failing that, of the chain that is
+    /// cheapest to patch, if that beats launching the commands one by one.
     fn best(&self, record: &Record, part: Range<usize>, shape: u64) -> Option<usize> {
         let len = part.len();
         self.chains
@@ -116,7 +126,8 @@ impl ChainCache {
         self.missed.add(shape) && self.asks(len, now)
     }
 
-    /// One chain is asked for at a time, and only if it would find room.
+    /// Decides whether to ask for a chain of `len` nodes now. Only one is asked for at a time, and
+    /// only if it would fit once stale chains are evicted.
     fn asks(&mut self, len: usize, now: Nanos) -> bool {
         let fresh = self.chains.iter().filter(|chain| now < chain.used + STALE);
         let asks = now >= self.not_before && fits(fresh, len);
@@ -131,7 +142,8 @@ impl ChainCache {
         fits(self.chains.iter(), len)
     }
 
-    /// Takes the chain that was asked for. If none could be made, the next try is some time off.
+    /// Ends a request for a chain, and keeps the chain if one was made. After a failure, the next
+    /// request must wait for a while.
     pub(super) fn ended(&mut self, made: Option<KeptChain>, now: Nanos) {
         self.not_before = if made.is_some() { now } else { now + STALE };
         self.chains.extend(made);
@@ -169,6 +181,7 @@ impl ChainCache {
     }
 }
 
+/// Whether a chain of `len` nodes fits within a queue's limits, `beside` these chains.
 fn fits<'a>(beside: impl Iterator<Item = &'a KeptChain> + Clone, len: usize) -> bool {
     let taken: usize = beside.clone().map(|chain| units(chain.len())).sum();
     beside.count() < MOST_CHAINS && taken + units(len) <= MOST_UNITS

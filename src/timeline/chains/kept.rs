@@ -9,34 +9,43 @@ use crate::Result;
 use crate::driver::{Chain, Command, Driver, Operation, StreamRef};
 use crate::sync::Nanos;
 
-/// Room is counted in *units*, each that of one placeholder.
+/// The driver's room for graphs is counted in *units*. One unit holds a chain of this many nodes.
 pub(super) const UNIT_NODES: usize = 16;
 
+/// The units that a chain of so many `nodes` takes.
 pub(super) fn units(nodes: usize) -> usize {
     nodes.div_ceil(UNIT_NODES)
 }
 
+/// A chain, with a copy of each node's command, so that only nodes that differ are patched.
 pub(super) struct KeptChain {
     pub(super) chain: Chain,
-    /// The shape of the commands that it was made for. Others may borrow it.
+    /// The shape of the commands that the chain was made for. Commands of other shapes may borrow
+    /// it.
     shape: u64,
-    /// When it was last launched or made, and for the submission at which position.
+    /// When the chain was last launched, or else made.
     pub(super) used: Nanos,
+    /// The position of the last submission that launched the chain.
     pub(super) position: u64,
+    /// What each node is set to. `None` if the node must be patched before its next launch.
     nodes: Vec<Option<NodeCommand>>,
-    /// The nodes from here on are disabled. They hold nothing, so that none names an unloaded kernel.
+    /// How many nodes, from the start, are enabled. The others are cleared, so that none names a
+    /// kernel that has been unloaded.
     enabled: usize,
 }
 
-/// A command, as it is compared. It keeps nothing alive, and is never run again unless a later
-/// submission, which holds all that it names, has the same.
+/// A copy of a node's command, for comparison only.
+///
+/// It keeps no memory or module alive. That is safe because the node runs again only if a later
+/// submission has an equal command, and that submission holds all that the command names.
 struct NodeCommand {
     operation: Operation,
     bytes: SmallVec<[u8; 64]>,
     types: u64,
 }
 
-/// A hash of the arguments' types and of the memory behind them, which the simulator gives to host twins.
+/// A hash of the arguments' types, and of the memory behind them. The simulator gives both to host
+/// twins, so a node must be patched when they change, even if the bytes are equal.
 fn types(command: Command<'_>) -> u64 {
     command.arguments.list().iter().fold(0, |hash, param| {
         let memory = param.memory.map_or(0, |memory| {
@@ -74,8 +83,8 @@ impl KeptChain {
         })
     }
 
-    /// About how long it would take to launch a `part` of the record, in patches. It is no longer than
-    /// the chain.
+    /// Estimates the time to launch a `part` of the record with this chain, in patches. The part
+    /// must be no longer than the chain.
     pub(super) fn cost(&self, record: &Record, part: Range<usize>) -> usize {
         /// So many disabled nodes take the device as long as a patch takes the host.
         const DISABLED_PER_PATCH: usize = 5;

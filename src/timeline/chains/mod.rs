@@ -1,13 +1,15 @@
 //! Issuing a closure's commands as one graph.
 //!
-//! A launch takes the host about 3 µs, under a lock that all threads share. A *chain* is a graph of
-//! kernels in a straight line. Launching one takes half that, however long it is, and so does
-//! *patching* one of its nodes, which takes no shared lock.
+//! A launch takes the host about 3 µs, under a driver lock that all threads share. A *chain* is a
+//! CUDA graph of kernels in a straight line. Launching a chain takes half that time, however long
+//! the chain is. So does *patching* one of its nodes, which means changing its kernel or arguments,
+//! and that takes no shared lock.
 //!
-//! So an open submission's commands go into a [`Record`](record::Record), until the closure ends or
-//! something needs them on the stream. The timeline's [`Recorder`] then picks one of the chains that
-//! it keeps, patches the nodes that differ, and launches it. If it has none that would pay, it issues
-//! the commands one by one, and may ask the [`Store`] for a chain for the next time.
+//! An open submission's commands therefore go into a [`Record`](record::Record), until the closure
+//! ends or something needs them on the stream. The timeline's [`Recorder`] then *flushes* them: it
+//! picks a chain from its [`ChainCache`](cache::ChainCache), patches the nodes that differ, and
+//! launches it. If no cached chain would pay, it issues the commands one by one, and may ask the
+//! `Gpu`'s [`Store`] to make a chain for the next time.
 
 mod cache;
 mod kept;

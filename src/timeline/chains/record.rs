@@ -7,25 +7,30 @@ use crate::driver::{Arguments, Command, Operation, Param, Route};
 /// What is recorded beside a command.
 #[derive(Clone, Copy)]
 pub(crate) struct Note<'a> {
-    /// That of its kernel, if it is a launch.
+    /// The kernel's name, for error messages. It is empty unless the command is a launch.
     pub(crate) name: &'a str,
-    /// What it takes of the driver's launch queue by itself.
+    /// The places in the launch queue that the command takes if it is issued by itself.
     pub(crate) places: usize,
-    /// It writes a new buffer, which until then has an earlier one's contents.
+    /// Whether the command is the first write of a new buffer, which until then holds an earlier
+    /// buffer's contents.
     pub(crate) initialises: bool,
 }
 
-/// Its lists are reused, so recording allocates nothing once they have grown.
+/// A list of commands, with copies of their arguments. Its vectors are reused, so recording
+/// allocates nothing once they have grown.
 #[derive(Default)]
 pub(super) struct Record {
     entries: Vec<Entry>,
+    /// The argument bytes of all commands. Each command's bytes start at a whole word, which keeps
+    /// them aligned.
     words: Vec<u64>,
     params: Vec<Param>,
     names: String,
-    /// Equal for records of the same kernels in the same order.
+    /// A hash of which kernels are launched, and in what order. Arguments do not affect it.
     shape: u64,
 }
 
+/// One command, with where its data is in the record's shared vectors.
 struct Entry {
     operation: Operation,
     first_word: usize,
@@ -89,8 +94,9 @@ impl Record {
         }
     }
 
-    /// Whether a chain could be faster. One command is not, and copies alone are better left to the
-    /// copy engine, which needs no multiprocessor.
+    /// Whether a chain could be faster than issuing the commands one by one. For a single command
+    /// it is not. A record of nothing but copies is better left to the copy engine, which needs no
+    /// multiprocessor.
     pub(super) fn is_worth_chaining(&self) -> bool {
         let is_kernel = |entry: &Entry| {
             !matches!(

@@ -1,4 +1,10 @@
 //! Recording a timeline's commands, and flushing them to its stream.
+//!
+//! Only the thread that has the timeline's turn records. But any thread may flush, when its own
+//! work must be ordered after a command that is still in the record. The recorder's lock serialises
+//! them. Each flush adds its result to [`Flushed`], where the open submission collects it at its
+//! own next flush. So the submission is charged for its commands, and learns of a refusal,
+//! whichever thread issued them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,15 +18,19 @@ use crate::sync::Mutex;
 use crate::timeline::{SharedGreen, Timeline};
 use crate::{Error, Result};
 
-/// The driver blocks at about seven patched nodes for each place.
+/// How many patched nodes are charged as one place in the launch queue. The driver blocks at about
+/// seven for each place, so this leaves a margin.
 const PATCHES_PER_PLACE: usize = 5;
 
-/// Patching this many nodes takes as long as a few more launches cost the device.
+/// The least length of a part, when a long record is cut into several chains. Patching this many
+/// nodes takes the host as long as a few more launches cost the device.
 const PART: usize = 14;
 const MOST_PARTS: usize = 8;
 
+/// A timeline's record, and its cache of chains.
 pub(in crate::timeline) struct Recorder {
     store: Arc<Store>,
+    /// The green context of the timeline's partition, which must outlive the chains.
     green: Option<Arc<SharedGreen>>,
     /// Only the thread that has the timeline's turn records, but any may flush.
     state: Mutex<State>,
@@ -31,21 +41,24 @@ struct State {
     record: Record,
     cache: ChainCache,
     flushed: Flushed,
-    /// The commands that have gone in chains.
+    /// How many commands have gone in chains, for the statistics.
     chained: u64,
 }
 
 /// What has reached the driver since the open submission last asked.
 #[derive(Default)]
 pub(crate) struct Flushed {
+    /// The places in the launch queue that the commands took.
     pub(crate) places: usize,
     pub(crate) refusal: Option<Refusal>,
 }
 
-/// The driver refused a command. Later ones were left out, but for those that initialise a buffer.
+/// The driver's refusal of a recorded command. The commands after it were left out, except for
+/// those that initialise a new buffer.
 pub(crate) struct Refusal {
     pub(crate) error: Error,
-    /// It refused one of those too.
+    /// Whether such an initialisation failed too, so that a buffer may still show an earlier
+    /// buffer's contents.
     pub(crate) left_uninitialised: bool,
 }
 
@@ -69,13 +82,16 @@ impl Drop for Recorder {
 }
 
 impl Timeline {
-    /// Whether commands can wait for a flush. Other code that has the stream may launch there at any
-    /// moment, unseen, and expects to come after them.
+    /// Whether commands may wait in the record.
+    ///
+    /// They may not once other code has the stream. That code can launch at any moment without our
+    /// knowing, and expects to come after our earlier commands.
     pub(crate) fn can_record(&self) -> bool {
         self.recorder.is_some() && !self.is_exposed()
     }
 
-    /// Adds a command of the open submission, if the timeline `can_record`.
+    /// Adds a command of the open submission to the record. The caller has checked `can_record`.
+    /// Fails if the driver has refused an earlier command.
     ///
     /// # Safety
     ///
@@ -89,10 +105,11 @@ impl Timeline {
         Ok(())
     }
 
-    /// Puts what is recorded on the stream, for the open submission itself. The context is bound.
+    /// Puts the record on the stream, on behalf of the open submission, and returns the result of
+    /// all flushes since its last call. The context must be bound.
     ///
-    /// If it `may_cut`, commands that need many patches go as several chains, so that the device starts
-    /// while the rest is patched.
+    /// `may_cut` is given the number of commands. If it agrees, a record that needs many patches
+    /// goes as several chains, so that the device starts while the rest is being patched.
     pub(crate) fn flush(&self, may_cut: impl FnOnce(usize) -> bool) -> Flushed {
         self.recorder
             .as_ref()
@@ -122,7 +139,8 @@ impl Timeline {
         }
     }
 
-    /// Like `flush`, for other work that comes after the open submission. That hears of it later.
+    /// Puts the record on the stream, so that other work can be ordered after it. The open
+    /// submission gets the result from its next `flush`.
     pub(in crate::timeline) fn flush_for_others(&self) {
         if let Some(recorder) = &self.recorder {
             self.issue_record(recorder, &mut recorder.state.lock(), |_| false);
@@ -141,6 +159,7 @@ impl Timeline {
             .map(|recorder| edit(&mut recorder.state.lock().cache))
     }
 
+    /// Issues and clears the record: as one chain, as several, or command by command.
     fn issue_record(
         &self,
         recorder: &Recorder,
@@ -159,6 +178,8 @@ impl Timeline {
                 mix(shape, index as u64 + 1),
             )
         });
+        // Cutting pays only if most nodes will need a patch, and needs a chain for each part.
+        // Missing chains are ordered one at a time, and until all exist the record goes whole.
         let mut is_cut = count > 1 && state.cache.is_changing(shape) && may_cut(len);
         let mut lacking = parts
             .clone()
@@ -189,7 +210,9 @@ impl Timeline {
         state.record.clear();
     }
 
-    /// Returns the places of the commands that were patched in, unless nothing was issued.
+    /// Launches a `part` of the record as a chain, and returns the places of the commands that had
+    /// to be patched in. Returns `None` if nothing was launched, in which case the caller issues
+    /// the part command by command.
     fn issue_chain(
         &self,
         recorder: &Recorder,
@@ -216,13 +239,16 @@ impl Timeline {
                 self.stream(),
             )
         };
-        // A kernel that launches kernels cannot be patched in. Any real fault shows again one by one.
+        // Some kernels cannot be patched in, such as one that launches kernels itself. The error
+        // can be dropped, as a real fault shows again when the commands go one by one.
         let patched = launched.inspect_err(|_| state.cache.refuse(shape)).ok()?;
         state.chained += part.len() as u64;
         state.flushed.places += 1 + patched / PATCHES_PER_PLACE;
         Some(patched)
     }
 
+    /// Issues a `part` of the record command by command. After a refusal, only commands that
+    /// initialise a buffer are still issued.
     fn issue_each(&self, state: &mut State, part: Range<usize>) {
         let State {
             record, flushed, ..

@@ -1,10 +1,13 @@
-//! The room for all chains of a `Gpu`, and making and destroying them on our own threads.
+//! The driver's room for all chains of a `Gpu`, and making and destroying chains in it.
 //!
-//! The driver keeps graphs in a store of its own. To grow that, it waits for the device and stalls every
-//! launch meanwhile. It never shrinks it, and reuses the room of graphs that were destroyed. So the
-//! `Gpu` fills some of it with *placeholders* when it opens, and destroys as many as it needs just before it
-//! makes a chain. Making one then holds nobody, and all chains together are bounded. Users' graphs borrow up to half of
-//! that room in the same way.
+//! The driver keeps graphs in a store of its own. To grow that store it waits for an idle device,
+//! and stalls every launch meanwhile. It never shrinks the store, and reuses the room of graphs
+//! that were destroyed.
+//!
+//! So when a `Gpu` opens, it fills some of the store with *placeholders*: chains that are never
+//! launched. Just before it makes a real chain, it destroys enough placeholders to make room.
+//! Making a chain then stalls nobody, and the memory of all chains together is bounded. Users'
+//! graphs may reserve up to half of the room in the same way.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -16,21 +19,26 @@ use crate::runtime::{Engine, Role};
 use crate::sync::{Mutex, Nanos};
 use crate::timeline::{SharedGreen, Timeline};
 
+/// How many placeholders a `Gpu` starts with. Each takes one unit.
 const UNITS: usize = 256;
 /// The device memory of one unit, as measured with driver 580.
 const UNIT_BYTES: usize = 144 << 10;
 
 pub(crate) struct Store {
     engine: Arc<Engine>,
-    /// Locked while a graph is made or destroyed, so a worker only ever tries to lock it.
+    /// Locked while a graph is made or destroyed, which is slow. So a worker only ever uses
+    /// `try_lock`.
     placeholders: Mutex<Vec<Chain>>,
-    /// The timelines that have asked for a chain.
+    /// The timelines for which a chain has been made, and from which stale chains can be taken.
     users: Mutex<Vec<Weak<Timeline>>>,
+    /// The units in queues' chains.
     units_in_use: AtomicUsize,
+    /// The units that users' graphs have reserved.
     units_lent: AtomicUsize,
 }
 
-/// The room of a user's graph. It is dropped on one of our threads, after that graph was destroyed.
+/// The room that a user's graph has taken from the store. Dropping it makes placeholders again, so
+/// it must be dropped on one of our threads, after the graph is destroyed.
 pub(crate) struct GraphReservation {
     store: Arc<Store>,
     units: usize,
@@ -45,7 +53,8 @@ impl Drop for GraphReservation {
 }
 
 impl Store {
-    /// Gives none if the driver cannot make chains. *Stalls.*
+    /// Makes the store and its placeholders. Returns `None` if the driver cannot make chains.
+    /// *Stalls.*
     pub(crate) fn open(engine: &Arc<Engine>) -> Option<Arc<Self>> {
         let store = Self {
             engine: Arc::clone(engine),
@@ -64,7 +73,8 @@ impl Store {
         self.units_in_use.load(Relaxed) * UNIT_BYTES
     }
 
-    /// A failure only leaves less room, and commands then go one by one.
+    /// Makes up to `count` placeholders. A failure is ignored: it only leaves less room, so that
+    /// more commands go one by one.
     fn add_placeholders(&self, placeholders: &mut Vec<Chain>, count: usize) {
         let placeholder = |_| self.engine.driver().create_chain(UNIT_NODES, None).ok();
         if self.engine.health.is_open() {
@@ -72,7 +82,7 @@ impl Store {
         }
     }
 
-    /// Destroys so many placeholders, if there are as many.
+    /// Destroys `units` placeholders. Returns `None`, and destroys nothing, if there are too few.
     fn make_room(&self, placeholders: &mut Vec<Chain>, units: usize) -> Option<()> {
         let left = placeholders.len().checked_sub(units)?;
         placeholders
@@ -94,7 +104,8 @@ impl Store {
         })
     }
 
-    /// Has a chain of `len` nodes made for commands of this `shape`, and put on the timeline's cache.
+    /// Has the loader thread make a chain of `len` nodes for commands of this `shape`, and put it
+    /// in the timeline's cache.
     pub(super) fn order(self: &Arc<Self>, timeline: Weak<Timeline>, shape: u64, len: usize) {
         let store = Arc::clone(self);
         self.engine.defer(Role::Loader, move |engine| {
@@ -112,6 +123,8 @@ impl Store {
         });
     }
 
+    /// Makes a chain on the loader thread. If room is short, it first evicts stale chains: the
+    /// timeline's own, and then those of all timelines.
     fn make(&self, timeline: &Arc<Timeline>, len: usize) -> Option<Chain> {
         self.engine.health.admitting().ok()?;
         let stale = self.engine.now().saturating_sub(STALE);
@@ -127,8 +140,8 @@ impl Store {
         self.make_with(&mut self.placeholders.lock(), timeline, len)
     }
 
-    /// Makes a chain on this thread, unless that means waiting. It takes about as long as launching
-    /// its commands one by one. The context is bound.
+    /// Makes a chain on this thread, unless another thread is using the store. That takes about as
+    /// long as launching `len` commands one by one. The context must be bound.
     pub(super) fn make_now(&self, timeline: &Timeline, len: usize) -> Option<Chain> {
         self.make_with(&mut *self.placeholders.try_lock()?, timeline, len)
     }
@@ -167,7 +180,8 @@ impl Store {
             .for_each(|user| self.take_from(user, last_used));
     }
 
-    /// The driver frees a chain's room only once its launches have ended, so those that run are left.
+    /// Destroys the timeline's chains that have not been used since `last_used`. Chains that are
+    /// still running are left, because the driver would not free their room yet.
     fn take_from(&self, timeline: &Timeline, last_used: Nanos) {
         let goes = |chain: &KeptChain| {
             chain.used <= last_used && timeline.progress().is_done(chain.position)
@@ -190,7 +204,7 @@ impl Store {
         }
     }
 
-    /// Their timeline is gone, and its work has ended.
+    /// Has the loader thread destroy the chains of a timeline that has been dropped.
     pub(super) fn destroy_soon(
         self: &Arc<Self>,
         chains: Vec<KeptChain>,

@@ -19,22 +19,25 @@ use crate::Result;
 use crate::sync::MutexGuard;
 use crate::timeline::{Access, Progress};
 
-/// A command of an open submission.
+/// The command of an open submission that is about to use a resource.
 #[derive(Clone, Copy)]
 pub(crate) struct User<'a> {
     pub(crate) progress: &'a Arc<Progress>,
     pub(crate) position: u64,
+    /// The command's number, as `Open::command` gives it. `u64::MAX` stands for a use that lasts
+    /// until the closure ends.
     pub(crate) command: u64,
 }
 
-/// What the user of a resource must do, now that it is marked.
+/// What the submission must do, now that its use is marked.
 pub(crate) struct Marked {
-    /// Hold it with this access, which the submission did not have yet.
+    /// The access with which it must hold the resource. `None` if it already does.
     pub(crate) hold: Option<Access>,
-    /// Wait for these, on other timelines.
+    /// The points on other timelines that its stream must wait for.
     pub(crate) conflicts: Conflicts,
-    /// Zero it, and then `renew` it.
+    /// Whether it must zero the memory, and then call `renew`.
     pub(crate) zero: bool,
+    /// Carried along so that it is dropped outside the lock.
     _finished: Finished,
 }
 
@@ -47,7 +50,7 @@ pub(crate) struct Obstacle {
 }
 
 impl Obstacle {
-    /// Blocks until it is out of the way.
+    /// Blocks until the other thread is out of the way. Fails if the two would wait for each other.
     pub(crate) fn wait(self) -> Result<()> {
         self.progress
             .open
@@ -55,11 +58,12 @@ impl Obstacle {
     }
 }
 
-/// Marks that no other thread can change.
+/// A resource's marks, locked. A replay locks those of several resources, to mark all at once.
 pub(crate) struct LockedMarks<'a>(MutexGuard<'a, State>);
 
 impl LockedMarks<'_> {
-    /// Another thread's open submission that is in the way of a use on `ours`.
+    /// Returns a conflicting use by another thread's open submission, if there is one. `ours` is
+    /// the timeline of the new use.
     pub(crate) fn obstacle(&self, ours: &Arc<Progress>, how: Use) -> Option<Obstacle> {
         let how = self.0.with_zeroing(how);
         self.0.others(Some(ours)).find_map(|mark| {
@@ -75,6 +79,7 @@ impl LockedMarks<'_> {
         })
     }
 
+    /// Marks a use, whether or not there is an obstacle.
     pub(crate) fn add(&mut self, user: User<'_>, how: Use) -> Marked {
         let state = &mut *self.0;
         let how = state.with_zeroing(how);
@@ -100,7 +105,8 @@ impl LockedMarks<'_> {
 }
 
 impl State {
-    /// Even a reader writes blank memory first.
+    /// Turns a read of blank memory into an update, because the reader has to zero the memory
+    /// first.
     fn with_zeroing(&self, how: Use) -> Use {
         match how {
             Use::Read if self.blank => Use::Update,
@@ -110,8 +116,8 @@ impl State {
 }
 
 impl Marks {
-    /// Whether a use by the open `submission` needs nothing more. Most uses in a closure are such
-    /// repeats, so this takes no lock.
+    /// Whether the open submission with this id is already marked and ordered for such a use. Most
+    /// uses in a closure are repeats, so this takes no lock.
     pub(crate) fn is_ready_for(&self, submission: u64, how: Use) -> bool {
         let ready = self.ready_for.load(Relaxed);
         ready >> 1 == submission && (how == Use::Read || ready & 1 == 1)
@@ -132,7 +138,9 @@ impl Marks {
             .as_ref()
             .is_ok_and(|points| points.is_empty());
         if is_free && !marks.0.unborrowed {
-            // An update conflicts with all that any other use does.
+            // An update has every conflict that any other use has, so after a free update all uses
+            // are free. A plain write ignores sources, so it proves as much only if there is no
+            // other mark.
             let may_write = how == Use::Update || (how != Use::Read && marks.0.marks.len() == 1);
             self.ready_for
                 .store(submission << 1 | u64::from(may_write), Relaxed);
@@ -140,7 +148,8 @@ impl Marks {
         Ok(marked)
     }
 
-    /// A thread that locks several does so in the order of their resources' addresses.
+    /// Locks the marks. A thread that locks several must do so in the order of their resources'
+    /// addresses.
     pub(crate) fn lock(&self) -> LockedMarks<'_> {
         LockedMarks(self.state())
     }

@@ -5,7 +5,7 @@ use super::{Finished, Marks};
 use crate::timeline::Point;
 
 impl Marks {
-    /// Notes that the contents are wrong if any of this work on other `Gpu`s fails.
+    /// Notes that the contents are wrong if any of `sources` fails.
     pub(crate) fn add_sources(&self, sources: &[Point]) {
         let mut finished = Finished::new();
         let mut state = self.state();
@@ -16,7 +16,8 @@ impl Marks {
         drop(state);
     }
 
-    /// Makes the resource's sources those of all the `others` together.
+    /// Replaces the resource's sources with those of all the `others`. It locks one resource at a
+    /// time.
     pub(crate) fn set_sources_from<'a>(&self, others: impl Iterator<Item = &'a Self>) {
         let sources: Vec<_> = others
             .flat_map(|other| other.state().marks.clone())
@@ -31,19 +32,22 @@ impl Marks {
         drop(state);
     }
 
-    /// All of the resource has been written anew, so its earlier contents no longer matter.
+    /// Notes that all of the resource has been overwritten, so that it no longer depends on its
+    /// sources or needs zeroing.
     pub(crate) fn renew(&self) {
         let mut state = self.state();
         state.blank = false;
         state.marks.iter_mut().for_each(|mark| mark.source = 0);
     }
 
+    /// Whether `renew` would change anything.
     pub(in crate::track) fn needs_renewal(&self) -> bool {
         let state = self.state();
         state.blank || state.marks.iter().any(|mark| mark.source > 0)
     }
 
-    /// Has the first submission that needs the contents zero them.
+    /// Has the first submission that needs the contents zero them. Two readers on different threads
+    /// could both try to, so the resource also becomes `unborrowed`.
     pub(crate) fn set_blank(&self) {
         let mut state = self.state();
         state.blank = true;

@@ -7,6 +7,7 @@ use super::Marks;
 use crate::timeline::Access;
 
 impl Marks {
+    /// Adds `change` to the number of graphs that use the resource with this `access`.
     pub(crate) fn count_graphs(&self, access: Access, change: isize) {
         let mut state = self.state();
         state.unborrowed = true;
@@ -14,7 +15,8 @@ impl Marks {
         *graphs = graphs.saturating_add_signed(change);
     }
 
-    /// Whether a capture has ever used the resource, if it is a kept value.
+    /// Whether a capture has ever used the resource. The answer is right only for a `Kept` value,
+    /// which nothing else makes `unborrowed`.
     pub(in crate::track) fn was_captured(&self) -> bool {
         self.state().unborrowed
     }

@@ -15,7 +15,8 @@ impl State {
         self.leaked.is_none() && !self.given_away
     }
 
-    /// Whether the buffer is gone, and left no way to the memory but the caller's `own_graphs`.
+    /// Whether the buffer is gone, and nothing can start a new use of the memory, apart from the
+    /// caller's `own_graphs`.
     fn is_reusable(&self, own_graphs: usize) -> bool {
         let unreachable = !self.escaped && self.graphs.iter().sum::<usize>() == own_graphs;
         self.is_ours() && self.buffer_dropped && unreachable
@@ -28,7 +29,8 @@ impl Marks {
         self.state().is_ours()
     }
 
-    /// Forgets all uses, unless the resource is no longer ours. Returns whether it did.
+    /// Forgets all uses, so that the region can serve a new buffer. Does nothing, and returns
+    /// `false`, if the resource is no longer ours.
     pub(crate) fn clear(&mut self) -> bool {
         let state = self.state.get_mut();
         let ours = state.is_ours();
@@ -38,7 +40,8 @@ impl Marks {
         ours
     }
 
-    /// Returns whether the resource was ours until now.
+    /// Notes that work with this `access` may use the resource for ever. Returns whether the
+    /// resource was ours until now, so that the caller counts each leak once.
     pub(crate) fn set_leaked(&self, cause: &Error, access: Access) -> bool {
         let mut state = self.state();
         let first = state.is_ours();
@@ -47,7 +50,8 @@ impl Marks {
         first
     }
 
-    /// Why the resource was leaked, if that forbids `access`.
+    /// Fails with the cause of the leak, if the resource was leaked to work that conflicts with
+    /// `access`.
     pub(in crate::track) fn refusal(&self, access: Access) -> Result<()> {
         self.state().refusal(access)
     }
@@ -57,6 +61,8 @@ impl Marks {
         self.state().given_away = true;
     }
 
+    /// Notes that the memory may be used in ways that leave no mark here. It is then never reused
+    /// early.
     pub(crate) fn set_escaped(&self) {
         self.state().escaped = true;
     }
@@ -69,13 +75,16 @@ impl Marks {
         self.state().buffer_dropped = true;
     }
 
-    /// Lets a capture make a new buffer of the region, if only its `own_graphs` can reach that.
+    /// Claims the region for a new buffer in a capture, and returns whether it could. That needs
+    /// the old buffer to be gone, and no graph but the caller's `own_graphs` to use the region.
     pub(crate) fn reclaim(&self, own_graphs: usize) -> bool {
         let mut state = self.state();
         state.is_reusable(own_graphs) && std::mem::take(&mut state.buffer_dropped)
     }
 
-    /// Gives the memory to a new region on a timeline, if nothing else is using it or could.
+    /// Gives the memory away to a new region that will be used on the timeline `ours`, and returns
+    /// whether it could. Unfinished work on that timeline does not matter, as the stream runs it
+    /// first.
     pub(crate) fn give_to(&self, ours: &Arc<Progress>) -> bool {
         let mut state = self.state();
         let is_over = |mark: &Mark| mark.progress.is_done(mark.used);
@@ -84,7 +93,8 @@ impl Marks {
         free
     }
 
-    /// The one timeline that is using the resource, if it is sure that nothing else is or could.
+    /// Returns the timeline that is still using a dropped buffer's memory, if there is exactly one
+    /// and nothing else could start to.
     pub(crate) fn only_user(&self) -> Option<Arc<Timeline>> {
         let state = self.state();
         let users = state

@@ -1,8 +1,13 @@
-//! The books of a budget of device memory.
+//! The accounting behind a budget of device memory.
 //!
-//! Bytes move from the budget to an [`Account`] all at once, through a line, and from there to a
-//! [`Payment`] for each allocation. A payment lasts until the device is done with the memory. Its
-//! bytes then go back to the account, or, if that has been closed, straight to the budget.
+//! Bytes move from the [`Budget`] to an [`Account`] all at once, when a waiter in the budget's line
+//! is served. From the account they move to one [`Payment`] for each allocation. A payment lasts
+//! until the device is done with the memory. Its bytes then go back to the account or, if that has
+//! been closed, straight to the budget.
+//!
+//! The budget is under its line's lock, and each account has a lock of its own. A thread never
+//! holds both: it changes the account, unlocks, and then applies the difference to the budget. That
+//! second step may wake the line's first waiter.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -15,18 +20,21 @@ use crate::runtime::{Engine, Recheck, Span, span};
 use crate::sync::{Mutex, contain};
 use crate::{Error, ErrorKind, Result};
 
-/// The supply of a budget's line.
+/// The bytes of a budget, as the supply of its line.
 pub(crate) struct Budget {
+    /// The budget's size. It shrinks when memory is leaked.
     pub(crate) limit: usize,
+    /// The bytes in open accounts, and in the remaining payments of closed ones.
     pub(crate) used: usize,
     pub(crate) peak: usize,
-    /// The part of `used` that is in dropped buffers, and comes back when their work ends. Changes to
-    /// it may arrive out of order, so it can be negative for a moment.
+    /// The part of `used` that is in dropped buffers, and comes back by itself when their work
+    /// ends. Threads may apply their changes out of order, so it can be negative for a moment.
     returning: isize,
-    /// What the first waiter wants, or zero.
+    /// The bytes that the first waiter wants, or zero.
     first: usize,
-    /// Someone has seen no shortfall, and waits for `wanted`.
+    /// Whether `wanted` must be notified when a shortfall arises.
     is_watched: bool,
+    /// Wakes the tasks that wait for a shortfall, so that they can give memory up.
     pub(crate) wanted: Arc<Notify>,
 }
 
@@ -49,7 +57,7 @@ impl Budget {
         lacking.saturating_sub(self.returning.max(0).unsigned_abs())
     }
 
-    /// Returns the shortfall. If it is zero, `wanted` is notified once it is not.
+    /// Returns the shortfall. If there is none, `wanted` is notified when one arises.
     pub(crate) fn watch_shortfall(&mut self) -> usize {
         self.is_watched |= self.shortfall() == 0;
         self.shortfall()
@@ -68,7 +76,7 @@ impl Budget {
 
 impl Supply for Budget {
     type Want = usize;
-    /// It is an error if leaks have made the budget too small.
+    /// An error if leaks have made the budget smaller than the request.
     type Grant = Result<()>;
 
     fn size(bytes: usize) -> usize {
@@ -82,7 +90,7 @@ impl Supply for Budget {
     fn ready(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> bool {
         self.first = if bytes <= self.limit { bytes } else { 0 };
         if self.shortfall() > 0 && std::mem::take(&mut self.is_watched) {
-            // On the poller, as no waker may run under the line's lock.
+            // The poller does the notifying, because no waker may run under the line's lock.
             let wanted = Arc::clone(&self.wanted);
             line.engine().repeat(0, move || {
                 contain(|| wanted.notify_waiters());
@@ -111,9 +119,10 @@ impl Supply for Budget {
     }
 }
 
-/// Bytes that were taken from a budget, to pay for allocations.
+/// The bytes of one grant, which were taken from a budget to pay for allocations.
 pub(crate) struct Account {
     budget: Arc<Line<Budget>>,
+    /// The budget's limit when the account was opened.
     budget_size: usize,
     size: usize,
     state: Mutex<State>,
@@ -121,15 +130,16 @@ pub(crate) struct Account {
 
 #[derive(Default)]
 struct State {
-    /// The bytes of its payments.
+    /// The sum of the account's payments.
     spent: usize,
-    /// The part of that which is in dropped buffers.
+    /// The part of `spent` that is in dropped buffers.
     returning: usize,
+    /// Whether the grant is gone, so that payments return to the budget.
     is_closed: bool,
 }
 
 impl Account {
-    /// `size` bytes have just been taken from `budget`.
+    /// Opens an account for `size` bytes that the caller has just taken from `budget`.
     pub(crate) fn open(budget: &Arc<Line<Budget>>, size: usize) -> Arc<Self> {
         Arc::new(Self {
             budget_size: budget.inspect(|budget| budget.limit),
@@ -155,7 +165,8 @@ impl Account {
         self.size - self.state.lock().spent
     }
 
-    /// The account is open.
+    /// Takes `bytes` for an allocation, or fails with `OutOfMemory`. The account must not be
+    /// closed.
     pub(crate) fn pay(self: &Arc<Self>, bytes: usize) -> Result<Arc<Payment>> {
         self.pay_under_lock(&mut self.state.lock(), bytes)
     }
@@ -179,7 +190,7 @@ impl Account {
         }))
     }
 
-    /// Returns all that is not spent. It is called once.
+    /// Returns the unspent bytes to the budget. It must be called only once.
     pub(crate) fn close(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;
@@ -193,13 +204,14 @@ impl Account {
     }
 }
 
-/// The bytes of one allocation. Its fields change under its account's lock.
+/// What one allocation has taken from an account. Dropping it gives the bytes back.
 pub(crate) struct Payment {
     account: Arc<Account>,
+    /// Zero once the payment has been exchanged or written off.
     bytes: AtomicUsize,
-    /// The buffers that have its memory: one, or the parts of one. It needs no lock.
+    /// How many buffers have the memory: one, or the parts of one that was split.
     buffers: AtomicUsize,
-    /// Only work has its memory.
+    /// Whether only work in flight still has the memory. It changes under the account's lock.
     is_returning: AtomicBool,
 }
 
@@ -208,8 +220,8 @@ impl Payment {
         &self.account
     }
 
-    /// Replaces this with a payment of `bytes` for the same memory. If that fails, this one stands.
-    /// The account is open.
+    /// Replaces this payment with one of `bytes`, for a new buffer that reuses the memory. If that
+    /// fails, this payment stands. The account must not be closed.
     pub(crate) fn exchange(&self, bytes: usize) -> Result<Arc<Self>> {
         let mut state = self.account.state.lock();
         let earlier = self.bytes.load(Relaxed);
@@ -224,7 +236,7 @@ impl Payment {
         paid
     }
 
-    /// How many of its `bytes` count as returning.
+    /// Returns `bytes` if the payment is returning, and otherwise zero.
     fn returning(&self, bytes: usize) -> usize {
         if self.is_returning.load(Relaxed) {
             bytes
@@ -239,7 +251,8 @@ impl Payment {
         }
     }
 
-    /// Once the last buffer has gone, the memory returns by itself if `only_work_has_it`.
+    /// Notes that a buffer is gone. If it was the last, and `only_work_has_it`, the bytes count as
+    /// returning.
     pub(crate) fn remove_buffer(&self, only_work_has_it: impl FnOnce() -> bool) {
         if self.buffers.fetch_sub(1, AcqRel) == 1 && only_work_has_it() {
             self.set_returning(true);
@@ -261,7 +274,8 @@ impl Payment {
         }
     }
 
-    /// The memory was leaked, so the budget shrinks. Otherwise some would wait for it for ever.
+    /// Shrinks the budget by this payment, whose memory was leaked. Otherwise a waiter could wait
+    /// for those bytes for ever.
     pub(crate) fn write_off(&self) {
         self.set_returning(false);
         let bytes = self.bytes.swap(0, Relaxed);

@@ -1,8 +1,19 @@
-//! Waiting, as a future, for what is scarce: the right to open a closure, or memory.
+//! Waiting, as a future, for something scarce: the right to run a closure, or memory.
 //!
-//! Waiters for one thing stand in a [`Line`], which wakes them in a fair order. Each queue has a line
-//! for its [`Turn`], and the first waiter in it asks the context's [`Gate`] whether it may go. Memory
-//! has lines of its own, such as a [`Budget`]'s.
+//! The driver answers overload by blocking the calling thread. This folder makes tasks wait before
+//! they get that far.
+//!
+//! - A [`Line`] is a fair queue of waiters for one [`Supply`], like an async semaphore's. Unlike a
+//!   semaphore, it is not held up by a future that is no longer polled.
+//! - Each queue has a [`Room`], with a line for the queue's [`Turn`]: the right to enqueue, which
+//!   one closure has at a time.
+//! - Before it gets the turn, a waiter asks the [`Gate`], which all queues of a CUDA context share.
+//!   The gate knows how full the driver's launch queues are, and holds queues back for an exclusive
+//!   [`Section`].
+//! - Memory has lines of its own, such as a [`Budget`]'s.
+//!
+//! A line's lock is taken before the gate's. So the gate never calls into a line while it is
+//! locked.
 
 mod budget;
 mod gate;

@@ -1,9 +1,15 @@
 //! A queue's side of the gate: the line of its waiters, and the turn that one of them has.
 //!
-//! The driver's launch queue has about 1,000 places, and a launch blocks when they are taken. Threads
-//! that meet inside the driver on one stream also slow each other down. So a task waits here instead,
-//! as a future, until nobody else has the queue's *turn* and the gate lets it in. Its submission then
-//! keeps a [`Charge`] until the device has finished it.
+//! The driver's launch queue has about 1,000 places, and a launch blocks when all are taken.
+//! Threads that meet inside the driver on one stream also slow each other down. So a task waits
+//! here instead, as a future, and goes through three stages:
+//!
+//! 1. It waits in the queue's line until no other closure has the [`Turn`], and the gate lets it
+//!    in. Both are decided in one step, under the line's lock.
+//! 2. It runs its closure, and calls [`Turn::charge`] with the places that its commands took.
+//!    Dropping the turn then lets the next waiter in.
+//! 3. Its submission keeps the [`Charge`] while it is in flight. Whichever thread settles the
+//!    submission calls [`Room::give_back`].
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
@@ -15,28 +21,36 @@ use super::line::{Line, Supply, Waiter};
 use crate::runtime::{Phase, Recheck};
 use crate::{Priority, Result};
 
-/// An offloaded closure has no limit, so it is charged at most this share of the device's room.
+/// An offloaded closure may enqueue without limit. So that it cannot shut out other queues, it is
+/// charged at most the device's room divided by this.
 const OFFLOAD_SHARE: usize = 4;
 
+/// One queue's admission: its turn, its waiters, and its entry at the gate.
 pub(crate) struct Room {
     line: Arc<Line<Turns>>,
     gpu: Arc<GpuGate>,
     id: QueueId,
+    /// The launch-queue places that the queue may have in use before its next closure must wait.
     limit: usize,
     priority: Priority,
 }
 
-/// The supply of a queue's line.
+/// The supply of a queue's line: its one turn, which is granted only if the gate agrees.
 pub(crate) struct Turns {
     gate: Arc<Gate>,
     id: QueueId,
+    /// Whether a closure has the turn.
     is_taken: bool,
-    /// The gate has refused the first waiter, and will have the line look again.
+    /// Whether the gate has refused the first waiter. The gate then has the line look again when
+    /// that may have changed.
     is_refused: bool,
+    /// Whether the poller has a timer that makes the line ask the gate again.
     has_timer: bool,
 }
 
 impl Turns {
+    /// Asks the gate, unless the turn is taken. If `opens` is set and the gate agrees, this takes
+    /// the turn.
     fn ask(&mut self, asked: usize, line: &Arc<Line<Self>>, opens: bool) -> Option<Pass> {
         if self.is_taken {
             return None;
@@ -44,7 +58,8 @@ impl Turns {
         let answer = self.gate.ask(self.id, asked, opens);
         self.is_taken = opens && answer.is_ok();
         self.is_refused = answer.is_err() || (self.is_refused && !opens);
-        // No event tells that `High` queues have gone out of use.
+        // A `High` queue goes out of use by the mere passing of time, which wakes nobody. So a
+        // waiter that is refused for its sake needs a timer.
         if matches!(answer, Err(Verdict::WaitForHardwareQueue))
             && !std::mem::replace(&mut self.has_timer, true)
         {
@@ -71,7 +86,8 @@ impl Supply for Turns {
     }
 
     fn ready(&mut self, asked: usize, line: &Arc<Line<Self>>) -> bool {
-        // One that only waited for the turn will most likely pass, and asks for itself anyway.
+        // A waiter that only waited for the turn will most likely pass the gate, and asks the gate
+        // itself when it is polled. So the gate's lock is not taken for it here.
         !self.is_taken && (!self.is_refused || self.ask(asked, line, false).is_some())
     }
 
@@ -97,12 +113,13 @@ impl Drop for Turns {
     }
 }
 
-/// What a submission has of its queue's and the device's room.
+/// The share of its queue's room, and of the device's, that a submission has while it is in flight.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Charge {
-    /// Absent for other code's work, which takes no turn.
+    /// `None` for other code's work, which takes no turn and no room.
     load: Option<Load>,
-    /// The queue's next closure would have had to wait.
+    /// Whether the queue's next closure would have had to wait, when this one ended. The poller
+    /// then looks promptly for this submission's end.
     pub(crate) fills_queue: bool,
 }
 
@@ -167,16 +184,19 @@ impl Room {
         &self.line
     }
 
-    /// Whether its first waiter waits for more than another closure's end.
+    /// Whether the gate has refused the first waiter, which then waits for more than another
+    /// closure's end.
     pub(crate) fn is_refused(&self) -> bool {
         self.line.inspect(|turns| turns.is_refused)
     }
 
-    /// Its id at the gate, if an exclusive section no longer waits for the end of its closure.
+    /// Returns the queue's id at the gate, if its closure has been open for `CLOSURE_PATIENCE`. An
+    /// exclusive section no longer waits for such a closure to end.
     pub(crate) fn outlasting_closure(&self) -> Option<QueueId> {
         (self.gpu.gate.open_for(self.id)? >= CLOSURE_PATIENCE).then_some(self.id)
     }
 
+    /// Takes the turn if that needs no waiting.
     pub(crate) fn try_turn(self: &Arc<Self>) -> Result<Option<Turn>> {
         self.gpu.engine.health.refuse_exclusive()?;
         let granted = self.line.try_take(0)?;
@@ -196,6 +216,8 @@ impl Room {
         is_seized.then(|| self.turn(Phase::Draining, 0, Pass { needs_chain: false }))
     }
 
+    /// Waits in line for the turn. `asked` is the places that the closure wants beforehand, or
+    /// zero.
     pub(crate) fn poll_turn(
         self: &Arc<Self>,
         waiter: &mut Waiter<Turns>,
@@ -217,7 +239,8 @@ impl Room {
         }
     }
 
-    /// Returns whether anyone may have been waiting for it. If so, the caller must `wake_waiters`.
+    /// Returns the charge of a submission that has ended. If this returns `true`, somebody may be
+    /// waiting for the room, and the caller must call `wake_waiters` once it holds no lock.
     #[must_use]
     pub(crate) fn give_back(&self, charge: Charge) -> bool {
         charge
@@ -234,14 +257,15 @@ impl Room {
 /// The right to enqueue on a queue. Dropping it lets the next waiter in.
 pub(crate) struct Turn {
     room: Arc<Room>,
-    /// The phase from which the submission is refused after all.
+    /// The phase of a shutdown from which the submission is refused, although it has the turn.
     pub(crate) refused_from: Phase,
     /// The places that the closure asked for beforehand.
     pub(crate) asked: usize,
-    /// See `Pass`.
+    /// Whether the commands should go as one chain. See [`Pass::needs_chain`].
     pub(crate) needs_chain: bool,
     is_offloaded: bool,
-    /// Whether other queues wait, once the gate has been told of the closure's end.
+    /// `None` until the gate has been told of the closure's end. Then, whether other queues are
+    /// waiting, and must be woken when the turn is dropped.
     must_wake: Option<bool>,
 }
 

@@ -1,4 +1,4 @@
-//! Capturing commands into a graph.
+//! Beginning and ending the capture of an encoder's commands into a graph.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::timeline::Access;
 use crate::track::{Region, Tracked};
 
 impl Encoder {
-    /// Sends what follows into a graph. Nothing has been enqueued yet.
+    /// Turns a live encoder, which has enqueued nothing yet, into one whose commands go into a
+    /// graph.
     pub(crate) fn begin_capture(mut self) -> Result<Self> {
         let begun = self.call(|_, _| self.timeline.begin_capture());
         begun.inspect_err(|_| self.discard("rejected"))?;
@@ -24,6 +25,7 @@ impl Encoder {
         Ok(self)
     }
 
+    /// Ends the capture, and returns the driver's capture with the resources that its commands use.
     pub(crate) fn end_capture(mut self) -> Result<(Capture, Captured)> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
@@ -34,8 +36,11 @@ impl Encoder {
         Ok((capture?, captured))
     }
 
-    /// Ends a capture that failed. If other code has used its resources on a side stream, the
-    /// encoder stays open, to cover that as a live submission.
+    /// Ends a capture that has failed, and destroys it.
+    ///
+    /// If other code has used the capture's resources on a side stream, that work is really
+    /// running. The encoder then stays open as a live submission, and holds the resources until the
+    /// work ends.
     pub(super) fn abandon_capture(&mut self) {
         self.leak_if_uncovered();
         let (capture, captured) = self.stop_capture();
@@ -57,6 +62,7 @@ impl Encoder {
         self.held.get_mut().extend(held);
     }
 
+    /// Ends the driver's capture, and makes the encoder live again.
     fn stop_capture(&mut self) -> (Result<Capture>, Captured) {
         let capture = self.call(|driver, stream| driver.end_capture(stream));
         let Mode::Capture(turn, captured) = std::mem::replace(&mut self.mode, Mode::Closed) else {
@@ -70,9 +76,11 @@ impl Encoder {
         self.captured().is_some()
     }
 
-    /// Memory for a capture. A graph runs in order, so it may be that of a buffer that this capture
-    /// made and dropped. Otherwise it comes from `allocate`. Each replay writes it, so it is zeroed
-    /// only if other work reads it first.
+    /// Returns memory for a buffer that is allocated during a capture.
+    ///
+    /// A graph runs in order, so this can reuse the memory of a buffer that the same capture has
+    /// made and dropped. Otherwise the memory comes from `allocate`. Each replay writes it, so it
+    /// is zeroed only if other work reads it before the first replay.
     pub(crate) fn scratch(
         &self,
         bytes: usize,
@@ -83,7 +91,7 @@ impl Encoder {
             allocated, tracked, ..
         } = &mut *captured.borrow_mut();
         let earlier = allocated.entry(bytes).or_default();
-        // Temporaries are dropped soon, so only the latest few are looked at.
+        // Temporaries are dropped soon after they are made, so only the latest few are searched.
         let mut latest = (0..earlier.len()).rev().take(16);
         let dropped = latest.find(|&index| {
             let in_this_graph = tracked.contains_key(&Arc::as_ptr(&earlier[index]).addr());

@@ -10,23 +10,28 @@ use crate::driver::{Driver, Graph, Node};
 use crate::timeline::{Access, Resource, SharedGreen};
 use crate::track::{Region, Tracked, Use};
 
-/// What the commands of a capture use, each by its address.
+/// The resources and the totals of a capture's commands.
 #[derive(Default)]
 pub(crate) struct Captured {
+    /// The resources whose uses are ordered, by address. A replay locks their marks in this order.
     pub(super) tracked: BTreeMap<usize, Used>,
+    /// The resources that only need to stay alive, by address.
     held: HashMap<usize, Arc<dyn Resource>>,
-    /// How many of the commands are copies of ours on the device.
+    /// How many of the commands are our copies within the device.
     pub(super) copies: usize,
     /// What a replay adds to its queue's traffic, by `Measure`.
     pub(super) traffic: [usize; Measure::ALL.len()],
-    /// The fewest waves of blocks that one of its kernels has, of those that fill the device.
+    /// Among the kernels that fill the device, the fewest waves of blocks. `None` if no kernel
+    /// does.
     pub(super) waves: Option<u64>,
-    /// What its commands would take of the launch queue one by one.
+    /// The launch-queue places that the commands would take if they were issued one by one.
     pub(super) places: usize,
+    /// The copies whose route is chosen at each replay.
     pub(super) either_copies: Vec<EitherCopy>,
-    /// A graph keeps to the multiprocessors that it was captured on, wherever it is launched.
+    /// The partition that the graph was captured in. A graph keeps to those multiprocessors,
+    /// wherever it is launched.
     pub(super) green: Option<Arc<SharedGreen>>,
-    /// What it has allocated, by size.
+    /// The regions that the capture has allocated, by size, for `Encoder::scratch` to reuse.
     pub(super) allocated: HashMap<usize, Vec<Arc<Region>>>,
 }
 
@@ -34,9 +39,9 @@ pub(crate) struct Captured {
 pub(super) struct Used {
     resource: Arc<dyn Tracked>,
     access: Access,
-    /// It needs the contents that the resource has before a replay.
+    /// Whether the graph reads the contents that the resource had before the replay.
     reads: bool,
-    /// It writes all of the resource anew.
+    /// Whether the graph overwrites all of the resource.
     renews: bool,
 }
 
@@ -52,13 +57,14 @@ impl Used {
 }
 
 impl Captured {
+    /// Each tracked resource, with what a replay does to it, in the order of their addresses.
     pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Use)> + Clone {
         self.tracked
             .values()
             .map(|used| (&used.resource, used.how()))
     }
 
-    /// The regions that it writes anew.
+    /// The regions that the graph overwrites whole.
     pub(super) fn renewed(&self) -> impl Iterator<Item = &Region> {
         let renewed = self.tracked.values().filter(|used| used.renews);
         renewed.filter_map(|used| used.resource.as_region())
@@ -72,6 +78,7 @@ impl Captured {
         self.held.insert(Arc::as_ptr(&resource).addr(), resource);
     }
 
+    /// Adds one command's use to what the graph does with `resource`.
     pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, how: Use) {
         let access = how.access();
         let used = self.tracked.entry(Arc::as_ptr(&resource).addr());
@@ -92,6 +99,8 @@ impl Captured {
         used.reads |= !used.renews && matches!(how, Use::Read | Use::Update);
     }
 
+    /// Notes that a command has overwritten all of `region`. Later reads in the graph then do not
+    /// depend on the earlier contents.
     pub(super) fn renew(&mut self, region: &Arc<Region>) {
         let used = self.tracked.entry(Arc::as_ptr(region).addr());
         used.and_modify(|used| used.renews = true);
@@ -106,17 +115,21 @@ impl Drop for Captured {
     }
 }
 
-/// A copy that a graph has twice, for the engine and as a kernel. Each replay enables one.
+/// A copy that a graph contains twice: as a node for the copy engine, and as a kernel. Each replay
+/// enables one of the two.
 pub(super) struct EitherCopy {
     pub(super) direction: Measure,
     pub(super) bytes: usize,
     pub(super) by_engine: Node,
     pub(super) by_kernel: Node,
-    /// Which is enabled, if only one is.
+    /// Which node is enabled. `None` before the first replay, when both are, and after a failed
+    /// switch.
     pub(super) is_kernel: Option<bool>,
 }
 
 impl EitherCopy {
+    /// Enables the kernel's node or the engine's, and disables the other.
+    ///
     /// # Safety
     ///
     /// The graph was made of this copy's capture, which has not been destroyed.

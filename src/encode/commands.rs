@@ -1,4 +1,4 @@
-//! Copies, fills and launches.
+//! The basic commands: copies, fills and launches.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use crate::track::Use;
 use crate::{Error, LaunchConfig, Result};
 
 impl Encoder {
+    /// Copies `from` to `to`. They must have the same length, and must not overlap.
     pub(crate) fn copy(
         &self,
         from: Operand<'_>,
@@ -54,7 +55,8 @@ impl Encoder {
         })
     }
 
-    /// Marks and events work across `Gpu`s, so both buffers are ordered and held as our own are.
+    /// Copies between two device buffers, of which at least one belongs to another `Gpu`. Marks and
+    /// events work across `Gpu`s, so both are ordered and held as our own buffers are.
     fn copy_between_gpus(&self, from: Operand<'_>, to: Operand<'_>) -> Result<()> {
         self.refuse_in_graph("a buffer of another Gpu")?;
         let context_of = |operand: Operand<'_>| {
@@ -86,6 +88,9 @@ impl Encoder {
         })
     }
 
+    /// Launches a kernel, whose arguments the caller has claimed. A kernel whose code sets a
+    /// cluster size is never recorded, because a chain's node would not keep that size.
+    ///
     /// # Safety
     ///
     /// The submission holds the function's module and all memory that the kernel uses.

@@ -1,61 +1,77 @@
-//! What commands take of the driver's launch queue.
+//! What commands cost: their share of the driver's launch queue, and a hash that predicts their
+//! duration.
 //!
-//! Measured with driver 580: the queue has 1,021 places and 4 MiB, and a launch blocks when either
-//! is used up. Waits and untimed events take nothing.
+//! The driver keeps a stream's pending commands in a launch queue, and a launch blocks its thread
+//! when that is full. Measured with driver 580, the queue holds 1,021 entries or 4 MiB, whichever
+//! is reached first. Waits and untimed events take nothing.
+//!
+//! Both limits are counted here in one unit, the *place*: one entry of up to 4 KiB. A command that
+//! takes more bytes counts as several places. Keeping a queue below [`MOST_PLACES`] then keeps its
+//! launches from blocking.
 
 use crate::admission::MOST_PLACES;
 use crate::driver::{FILL_BYTES, Function, Graph, LaunchConfig, Params};
 use crate::timeline::mix;
 use crate::{Error, Result};
 
+/// The bytes of the launch queue that one place stands for.
 const PLACE_BYTES: usize = 4096;
-/// What a launch takes beside its arguments.
+/// The bytes that a launch takes in the queue, beside its arguments.
 const LAUNCH_BYTES: usize = 2304;
 
-/// A plain slice or a table of ranges takes pinned memory that no closure can wait for. So this much
-/// of it counts as a place, and room bounds both.
+/// How much *inline* memory counts as one place.
+///
+/// That is pinned memory which a closure takes on the spot, for a plain slice or a table of ranges.
+/// A closure cannot wait for memory, so charging it as places is what bounds it.
 const INLINE_BYTES_PER_PLACE: usize = 256 << 10;
 
-/// Copies and fills of up to this size, and grids of up to this many blocks, take about as long as the
-/// smallest do.
+/// Copies and fills of up to this size take about as long as the smallest do.
 const SMALL_BYTES: u64 = 256 << 10;
+/// Grids of up to this many blocks take about as long as the smallest do.
 const SMALL_GRID: u64 = 256;
 
-/// The same for sizes that are `small`, and for others that are within about a tenth of each other.
-/// Requests of ragged lengths then share a forecast.
+/// Rounds a size so that similar sizes become equal, and requests of ragged lengths share a
+/// forecast. Sizes up to `small` form one class. Larger ones keep their top four bits, which makes
+/// steps of about a tenth.
 fn size_class(size: u64, small: u64) -> u64 {
     let size = size.max(small);
     let ignored_bits = size.ilog2() - 3;
     size >> ignored_bits << ignored_bits
 }
 
-/// The cost of one command, or of all in a submission.
+/// The cost of one command, or the sum for a submission.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
+    /// The places that it takes in the launch queue.
     pub(super) places: usize,
-    /// Those of the places that depend on what other closures did, and so never fail this one.
+    /// The part of `places` that does not count against the closure's limit. It depends on what
+    /// other closures did, so the closure's author could not have avoided it.
     exempt: usize,
-    /// Equal for work that should take equally long.
+    /// A hash that is equal for work that should take equally long. Forecasts are kept by it.
     pub(super) kind: u64,
 }
 
 impl Cost {
-    /// A copy, an allocation, a timed event or a foreign call.
+    /// The cost of a command that takes one place: a copy, an allocation, a timed event or a call
+    /// by other code.
     pub(crate) fn plain(kind: u64) -> Self {
         Self::new(1, kind)
     }
 
-    /// A command that copies or fills so many bytes.
+    /// The cost of a command that copies so many `bytes`.
     pub(crate) fn moving(bytes: usize) -> Self {
         Self::plain(size_class(bytes as u64, SMALL_BYTES))
     }
 
+    /// The cost of a kernel launch. Large arguments take more places. The kind depends on the
+    /// kernel and the size of its grid, but not on its arguments.
     pub(super) fn launch(function: &Function, config: &LaunchConfig, params: &Params) -> Self {
         let kind = function.raw as u64 ^ size_class(config.blocks(), SMALL_GRID).rotate_left(48);
         Self::new((params.size() + LAUNCH_BYTES).div_ceil(PLACE_BYTES), kind)
     }
 
-    /// Inline memory that brings a closure's total from `before` to `after` bytes.
+    /// The cost of bringing a closure's inline memory from `before` to `after` bytes. It is worked
+    /// out from the totals, so that many small amounts add up.
     pub(super) fn inline_memory(before: usize, after: usize) -> Self {
         Self::new(
             after / INLINE_BYTES_PER_PLACE - before / INLINE_BYTES_PER_PLACE,
@@ -63,32 +79,40 @@ impl Cost {
         )
     }
 
-    /// Like `plus`, for places that stand for no command.
+    /// Adds places that stand for no command, and so leave the kind unchanged.
     pub(super) fn plus_places(mut self, more: Self) -> Self {
         self.places += more.places;
         self
     }
 
+    /// The cost of filling so many `bytes` with copies of `element`. An element of over
+    /// `FILL_BYTES` needs several commands. The kind is inverted, to differ from that of a copy of
+    /// the same size.
     pub(super) fn fill(element: &[u8], bytes: usize) -> Self {
         let kind = !Self::moving(bytes).kind;
         let parts = element.len().div_ceil(FILL_BYTES);
         Self::new(parts + usize::from(parts > 1), kind)
     }
 
-    /// Kernels, and copies on the device, take one place for about 4,000 nodes. Any other node,
-    /// such as a library's memset, may take two.
+    /// The cost of launching a graph. `own_copies` is how many of its nodes are our copies within
+    /// the device.
+    ///
+    /// Kernels and such copies take one place for about 4,000 nodes, and are charged about twice
+    /// that. Any other node, such as a library's memset, may take two places.
     pub(super) fn replay(graph: &Graph, own_copies: usize, kind: u64) -> Self {
         let others = (graph.nodes - graph.kernels).saturating_sub(own_copies);
         Self::new(1 + graph.nodes / 2048 + 2 * others, kind)
     }
 
-    /// The driver uploads a graph again if its priority has changed.
+    /// Adds the cost of uploading a graph of so many `nodes`. The driver uploads a graph again when
+    /// it is launched at another priority than last time.
     pub(super) fn with_upload(mut self, nodes: usize) -> Self {
         self.exempt = nodes / 12;
         self.places += self.exempt;
         self
     }
 
+    /// Keeps only the kind, for a command whose places have been counted already.
     pub(super) fn only_kind(self) -> Self {
         Self {
             kind: self.kind,
@@ -104,6 +128,7 @@ impl Cost {
         }
     }
 
+    /// Adds the next command to a submission's cost. The kind depends on the order of the commands.
     pub(super) fn plus(self, command: Self) -> Self {
         Self {
             places: self.places + command.places,
@@ -112,8 +137,11 @@ impl Cost {
         }
     }
 
-    /// Fails if a closure of this cost could block its thread, on a queue with this `room`. It may
-    /// have `asked` for more places beforehand.
+    /// Fails if a closure of this cost could fill the launch queue, and so block its thread.
+    ///
+    /// A closure is admitted while its queue uses fewer than `room` places, so it can count on the
+    /// rest of [`MOST_PLACES`]. If it `asked` for more places beforehand, the gate has waited until
+    /// those were free.
     pub(super) fn require_fit(self, room: usize, asked: usize) -> Result<()> {
         let most = asked.max(MOST_PLACES - room);
         if self.places - self.exempt > most {

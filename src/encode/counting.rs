@@ -11,22 +11,25 @@ use crate::sync::{MILLISECOND, Nanos};
 /// A smaller copy is done before the next can be enqueued, so it is not worth counting.
 const SMALLEST_COUNTED: usize = 64 << 10;
 
-/// A copy by kernel may wait for a block of up to this length, rather than for a busy engine.
+/// Blocks of up to this length are not counted as long. A copy by kernel had better wait for such a
+/// block than for a busy copy engine.
 const SHORT_BLOCK: Nanos = MILLISECOND;
 
-/// It may wait for a block of up to this length, rather than for an engine that a queue may keep.
+/// Long blocks of up to this length are *bearable*. A copy by kernel had better wait for such a
+/// block than for a copy engine that another queue may keep indefinitely.
 const BEARABLE_BLOCK: Nanos = 20 * MILLISECOND;
 
 impl Encoder {
-    /// Notes that the next command may fill the device. Each kernel of another queue then waits for one
-    /// of its blocks to end.
+    /// Notes that the next command may occupy every multiprocessor. A kernel of another queue would
+    /// then have to wait for one of its blocks to end.
     pub(crate) fn note_may_fill_device(&self, traffic: &Traffic) {
         if !self.is_capturing() && !self.fills_device.replace(true) {
             self.hold(traffic.filling());
         }
     }
 
-    /// Notes that the next command does fill the device, with so many `waves` of blocks one after another.
+    /// Notes that the next command does occupy every multiprocessor, with so many `waves` of
+    /// blocks, one wave after another.
     pub(crate) fn note_fills_device(&self, traffic: &Arc<Traffic>, waves: u64) {
         self.note_may_fill_device(traffic);
         let fewest = |earlier: Option<u64>| earlier.map_or(waves, |earlier| earlier.min(waves));
@@ -40,7 +43,11 @@ impl Encoder {
         }
     }
 
-    /// At the closure's end: no block of it takes longer than all of it does, over its waves.
+    /// At the closure's end, counts the blocks of kernels that fill the device, unless they are
+    /// known to be short.
+    ///
+    /// Only whole submissions are timed. But no block can take longer than the submission does,
+    /// divided by the number of waves of its kernel.
     pub(super) fn count_long_blocks(&self) {
         if let Some((traffic, waves)) = self.fewest_waves.take() {
             let usual = self.timeline.usual_duration(self.cost.get().kind);
@@ -66,12 +73,14 @@ impl Encoder {
 
     /// Notes that the next command launches so many `blocks`, which may run until they are stopped.
     pub(crate) fn count_stoppable(&self, traffic: &Arc<Traffic>, blocks: u64) {
-        // More make no difference to a copy, and a few of the largest grids would overflow the count.
+        // One block for each multiprocessor is enough to hold up a copy. The cap also keeps the
+        // largest grids from overflowing the count.
         let blocks = blocks.min(self.multiprocessors() as u64) as usize;
         self.count_traffic(traffic, Measure::LongBlocks, blocks);
     }
 
-    /// Notes that the next command adds `amount` to a `measure`.
+    /// Adds `amount` to a `measure` until the submission is settled. Bytes matter only to `High`
+    /// queues, so they are not counted while there is none.
     pub(super) fn count_traffic(&self, traffic: &Arc<Traffic>, measure: Measure, amount: usize) {
         let matters = match measure {
             Measure::LongBlocks | Measure::BearableBlocks => amount > 0,

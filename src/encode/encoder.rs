@@ -1,4 +1,15 @@
-//! An encoder's life: opening it, and putting it in flight.
+//! An encoder's life: opening a submission, and putting it in flight.
+//!
+//! An encoder stays on one thread, which is bound to the context for as long as it lives. It ends
+//! in one of three ways:
+//!
+//! - [`Encoder::commit`] puts the submission in flight, and returns a future for its end.
+//! - Dropping it also puts the submission in flight, as *rejected*, with no future. The closure has
+//!   failed or panicked, but what it enqueued still runs, and its resources must stay alive.
+//! - `discard` ends a submission that has nothing on the device, such as a capture.
+//!
+//! A submission *covers* the work that is sure to end before its event does. If some work may use
+//! its resources and cannot be covered, [`Encoder::uncover`] leaks those resources.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
@@ -20,66 +31,88 @@ use crate::timeline::{
 use crate::track::User;
 use crate::{Error, Result};
 
-/// A closure that holds its worker this long is counted and logged. A full closure of launches
-/// takes a tenth of it.
+/// A closure that keeps its worker for this long is counted and logged. A closure with as many
+/// launches as are allowed takes about a tenth of this.
 const STALL: Nanos = 10 * MILLISECOND;
 
-/// Keeps its thread bound to the context.
+/// An open submission. Its closure has only a shared reference, so most fields are cells.
 pub(crate) struct Encoder {
     pub(super) timeline: Arc<Timeline>,
+    /// The position that the submission has on its timeline.
     position: u64,
-    /// No other submission in the process has it.
+    /// Unique in the process, and never zero. Marks use it to recognise a repeated use.
     pub(super) id: u64,
-    /// The addresses of the last few modules that it has marked.
+    /// The addresses of the last few modules that were marked, so that further launches can skip
+    /// the marking.
     pub(super) modules: RefCell<SmallVec<[usize; 4]>>,
-    /// Gone once the submission is no longer open.
+    /// The event that will mark the submission's end. `None` once the submission is no longer open.
     event: Option<Arc<Event>>,
+    /// Whether `event` has been recorded, or needs no recording.
     recorded: Cell<bool>,
     pub(super) mode: Mode,
-    /// That of its commands one by one, which is what limits it.
+    /// What the commands would cost if each went to the driver by itself. The closure's limit
+    /// applies to this, so that whether a closure fits does not depend on whether a chain was
+    /// found.
     pub(super) cost: Cell<Cost>,
-    /// The places that it has really taken in the driver, which is what it is charged.
+    /// The launch-queue places that the commands have really taken. The queue is charged these.
     pub(super) places: Cell<usize>,
+    /// The pinned memory that the closure has taken for plain slices and tables of ranges.
     pub(super) inline_bytes: Cell<usize>,
-    /// The timeline's record may have commands.
+    /// Whether commands have been added to the timeline's record since this encoder last flushed
+    /// it.
     pub(super) has_recorded: Cell<bool>,
-    /// The buffer that was allocated since the last command, or zero.
+    /// The address of a buffer that was allocated since the last recorded command, or zero. A
+    /// command that writes it is its initialisation.
     pub(super) new_buffer: Cell<Address>,
-    /// It has a kernel that may fill the device.
+    /// Whether the submission has a kernel that may occupy every multiprocessor.
     pub(super) fills_device: Cell<bool>,
-    /// The fewest waves of blocks that such a kernel has, if `High` queues need to know.
+    /// Among the kernels that do fill the device, the fewest waves of blocks, with the counts that
+    /// this will be added to. It is kept only while the `Gpu` has a `High` queue.
     pub(super) fewest_waves: Cell<Option<(Arc<Traffic>, u64)>>,
-    /// The bytes that it has counted as traffic of a queue that only copies, in case it launches long blocks after all.
+    /// The bytes of copies that were counted while the queue had no long blocks. If the closure
+    /// turns out to have some, these are counted as `BytesAmongBlocks` too.
     pub(super) engine_bytes: Cell<usize>,
+    /// The resources to keep alive until the submission is settled.
     pub(super) held: RefCell<Held>,
-    /// For each other timeline, in order of address, the latest point that the stream waits for.
+    /// The latest point of each other timeline that the stream already waits for, sorted by the
+    /// timeline's address. It saves repeated waits.
     pub(super) waited: RefCell<SmallVec<[Point; 4]>>,
-    /// The unfinished collectives, and work on other `Gpu`s, that it waits for. If one fails, so has the submission.
+    /// The unfinished collectives, and work on other `Gpu`s, that the submission waits for. If one
+    /// of them fails, so does the submission.
     pub(super) sources: RefCell<Vec<Point>>,
+    /// Whether other code runs a part of the submission on streams of its own.
     pub(super) has_side_streams: Cell<bool>,
-    /// It keeps the oldest promise, so any that it meets is its own or a later one.
+    /// Whether this submission enqueues a collective. That is always the oldest promise, so any
+    /// promise in the marks is its own or a later one, and must not be waited for.
     #[cfg(feature = "nccl")]
     pub(crate) keeps_promise: bool,
-    /// Why the submission fails, even if its closure does not.
+    /// The first error that fails the submission even if its closure returns `Ok`.
     pub(super) failure: OnceCell<Error>,
-    /// Work that the submission does not cover may be using what it holds.
+    /// Whether work that the submission does not cover may be using its resources.
     uncovered: Cell<bool>,
+    /// Whether other code's call is under way, and has been counted as one command already.
     pub(super) in_foreign_call: Cell<bool>,
     pub(super) trace: Trace,
+    /// When the submission was opened.
     opened: Nanos,
+    /// The thread's earlier context and capture mode, which are restored on drop.
     saved: Saved,
 }
 
+/// What becomes of an encoder's commands. The documentation of the parent module describes each
+/// mode.
 pub(super) enum Mode {
     Live(Turn),
-    /// Boxed, as every submission's encoder is moved several times before its first command.
+    /// The capture's state is boxed to keep the encoder small, as every encoder is moved several
+    /// times before its first command.
     Capture(Turn, Box<RefCell<Captured>>),
     Foreign,
-    /// The turn has been taken out.
+    /// The turn has been moved out, to be released or to change the mode.
     Closed,
 }
 
-/// Each thread takes a long run of ids at a time, so that threads share no counter for each submission.
+/// Returns an id that is unique in the process, and not zero. Each thread reserves a long run of
+/// ids at a time, so that threads do not contend for one counter.
 fn new_id() -> u64 {
     const RUN: u64 = 1 << 20;
     static TAKEN: AtomicU64 = AtomicU64::new(RUN);
@@ -93,6 +126,8 @@ fn new_id() -> u64 {
 }
 
 impl Encoder {
+    /// Opens a submission for a closure that has got the queue's `turn`. Fails if the `Gpu` no
+    /// longer takes the work, or if other code is capturing the stream.
     pub(crate) fn live(timeline: &Arc<Timeline>, turn: Turn, trace: Trace) -> Result<Self> {
         let refused_from = turn.refused_from;
         let mut encoder = Self::open(timeline, Mode::Live(turn), trace)?;
@@ -100,7 +135,8 @@ impl Encoder {
             .progress()
             .open
             .set_offloaded(encoder.is_offloaded());
-        // Only now is the submission counted, so only now is a shutdown sure to see it.
+        // The phase is checked again now that the submission is counted. Either this check fails,
+        // or a shutdown is sure to wait for the submission.
         let admitted = timeline.engine().health.require_before(refused_from);
         let free = admitted.and_then(|()| encoder.refuse_captured());
         free.inspect_err(|_| encoder.discard("rejected"))?;
@@ -108,7 +144,9 @@ impl Encoder {
         Ok(encoder)
     }
 
-    /// The caller has the timeline to itself. Unless it calls `end_on`, nothing goes in flight.
+    /// Opens a submission for work that is enqueued by other means. The caller must have the
+    /// timeline to itself. If the encoder is dropped before one of the `end_` methods is called,
+    /// nothing goes in flight.
     pub(crate) fn foreign(timeline: &Arc<Timeline>, trace: Trace) -> Result<Self> {
         Self::open(timeline, Mode::Foreign, trace)
     }
@@ -162,11 +200,12 @@ impl Encoder {
         self.timeline.engine()
     }
 
-    /// Whether this is one of our own threads, which may block.
+    /// Whether the closure runs on one of our own threads, where it may block.
     pub(super) fn is_offloaded(&self) -> bool {
         matches!(&self.mode, Mode::Live(turn) if turn.is_offloaded())
     }
 
+    /// What the capture has collected so far, or `None` if the encoder is not capturing.
     pub(super) fn captured(&self) -> Option<&RefCell<Captured>> {
         match &self.mode {
             Mode::Capture(_, captured) => Some(captured),
@@ -174,7 +213,8 @@ impl Encoder {
         }
     }
 
-    /// Fails if `what`, which `owner` made, is of another `Gpu`.
+    /// Fails if `owner` is another `Gpu` than the queue's. `what` names the thing that `owner`
+    /// made, for the message.
     pub(crate) fn require_own(&self, owner: &Arc<Engine>, what: &str) -> Result<()> {
         if Arc::ptr_eq(owner, self.engine()) {
             return Ok(());
@@ -196,7 +236,7 @@ impl Encoder {
         Ok(())
     }
 
-    /// The command that is being made.
+    /// Identifies the command that is being made, for marking the resources that it uses.
     pub(super) fn user(&self) -> User<'_> {
         let progress = self.timeline.progress();
         User {
@@ -206,8 +246,10 @@ impl Encoder {
         }
     }
 
-    /// Fails the submission, and leaks all that it holds or comes to hold: work that it cannot
-    /// cover may be using that.
+    /// Fails the submission, and leaks every resource that it holds now or takes later.
+    ///
+    /// It is called when work may be using those resources, and the submission's event cannot be
+    /// ordered after that work. Nothing would then show when they are safe to free.
     pub(crate) fn uncover(&self, cause: Error) {
         self.failure.get_or_init(|| cause);
         self.uncovered.set(true);
@@ -234,7 +276,7 @@ impl Encoder {
         }
     }
 
-    /// Ends the submission where `stream` is now. Nothing else is enqueued for it.
+    /// Records the submission's event on `stream`. Nothing more may be enqueued for the submission.
     pub(crate) fn end_on(&self, stream: StreamRef<'_>) -> Result<()> {
         let event = self.event.as_ref().expect("the submission is open");
         self.call(|driver, _| driver.record(event, stream))?;
@@ -242,8 +284,8 @@ impl Encoder {
         Ok(())
     }
 
-    /// Ends a submission for work that is known to be done. Its event is new or has happened, and
-    /// either reads as complete.
+    /// Ends a submission whose work is known to be done, without recording its event. The event is
+    /// either new or has already happened, and reads as complete in both cases.
     pub(crate) fn end_at_once(&self) {
         self.recorded.set(true);
     }
@@ -267,8 +309,13 @@ impl Encoder {
         self.timeline.point(self.position)
     }
 
+    /// Flushes the last commands, records the event, and hands all that the submission holds to the
+    /// timeline.
+    ///
+    /// The submission goes in flight even if this returns an error, because some of its commands
+    /// may be running. If the event could not be recorded, the poller tries again.
     fn close(&mut self, interest: Interest) -> Result<()> {
-        // A refusal is kept as the submission's failure.
+        // If the driver refuses a command, the error is kept in `self.failure`.
         _ = self.flush_last();
         self.count_long_blocks();
         self.end_side_streams();
@@ -294,6 +341,8 @@ impl Encoder {
             Coop::charge_time(now - self.opened);
         }
 
+        // The turn is in `mode`, which is dropped only after the commit. So the next closure cannot
+        // open before this submission has its position in the queue.
         let mut mode = std::mem::replace(&mut self.mode, Mode::Closed);
         self.timeline.commit(InFlight {
             event: self.event.take().expect("the submission is open"),
@@ -314,7 +363,8 @@ impl Encoder {
         outcome
     }
 
-    /// Ends a submission that has nothing on the device, and that no mark names.
+    /// Ends a submission that has nothing on the device, and has marked no resource. `outcome` goes
+    /// in its span.
     pub(super) fn discard(&mut self, outcome: &'static str) {
         self.report_stall(self.engine().now());
         self.trace.finish(outcome, 0);
@@ -324,7 +374,8 @@ impl Encoder {
             .for_each(|event| self.timeline.discard(event));
     }
 
-    /// We cannot stop other code from making the driver wait, but we can say where it happened.
+    /// Counts and logs a closure that kept its worker for too long. We cannot stop a closure from
+    /// blocking, or other code from making the driver wait, but we can say where it happened.
     fn report_stall(&self, now: Nanos) {
         let held = now - self.opened;
         if held >= STALL && !self.is_offloaded() {

@@ -1,4 +1,12 @@
-//! Counting an encoder's commands, and getting them to the stream: at once, or through the record.
+//! Counting an encoder's commands, and getting them to the stream.
+//!
+//! A command goes one of two ways. [`Encoder::issue`] adds it to the timeline's record if it can,
+//! so that it goes out later in a chain. [`Encoder::enqueue`] gives it to the driver at once. To
+//! keep the order, anything that touches the stream directly first *flushes* the record.
+//!
+//! Commands are counted twice over. `foresee` adds what a command would cost by itself, and
+//! enforces the closure's limit. `charge` adds the places that were really taken, which for a chain
+//! are far fewer.
 
 use super::cost::Cost;
 use super::encoder::{Encoder, Mode};
@@ -7,8 +15,9 @@ use crate::driver::{Address, Command, Driver, StreamRef};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 use crate::timeline::{Note, Refusal};
 
-/// A closure's commands are short if they have lately taken no longer than this, each and all together.
+/// A closure counts as short if its commands have lately taken no longer than this on average.
 const SHORT_COMMAND: Nanos = 10 * MICROSECOND;
+/// A closure that has lately taken longer than this in all is never short.
 const SHORT_CLOSURE: Nanos = 2 * MILLISECOND;
 
 impl Encoder {
@@ -17,6 +26,9 @@ impl Encoder {
         self.set_cost(self.cost.get().plus(command))
     }
 
+    /// Sets the submission's total cost. For a live encoder, it fails if the closure would go over
+    /// its limit, or if other code is capturing the stream. An offloaded closure may block, and so
+    /// has no limit.
     fn set_cost(&self, total: Cost) -> Result<()> {
         if let Mode::Live(turn) = &self.mode {
             if !turn.is_offloaded() {
@@ -36,7 +48,8 @@ impl Encoder {
         Ok(())
     }
 
-    /// Charges a place for memory that came from the driver, and not from the cache.
+    /// Charges a place for an allocation that went to the driver, and was not served from the
+    /// cache.
     pub(crate) fn charge_allocation(&self) {
         self.charge(1);
     }
@@ -55,7 +68,8 @@ impl Encoder {
         Ok(())
     }
 
-    /// Counts one command for other code's `call`, however many guards that takes.
+    /// Runs other code's `call`, and counts it as one command, however many buffers it takes guards
+    /// for.
     pub(crate) fn as_one_command(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
         self.count(Cost::plain(0))?;
         let before = self.in_foreign_call.replace(true);
@@ -64,7 +78,8 @@ impl Encoder {
         called
     }
 
-    /// Counts the foreign call that a guard stands for, unless that has been counted.
+    /// Counts the call by other code for which a guard on a buffer of so many `bytes` was taken.
+    /// Inside `as_one_command`, the call has its place already, and only the kind changes.
     pub(crate) fn count_guard(&self, bytes: usize) -> Result<()> {
         let cost = Cost::moving(bytes);
         self.count(if self.in_foreign_call.get() {
@@ -85,16 +100,21 @@ impl Encoder {
         self.flush()
     }
 
-    /// Whether the next command may wait in the record. An offloaded closure may block, and its earlier
-    /// commands must not wait for that.
+    /// Whether the next command may wait in the record.
+    ///
+    /// It may not in an offloaded closure, which could block while its earlier commands have yet to
+    /// start. Nor may it once there are side streams, which must be joined before each command.
     pub(super) fn is_recording(&self) -> bool {
         matches!(&self.mode, Mode::Live(turn) if !turn.is_offloaded())
             && self.timeline.can_record()
             && !self.has_side_streams.get()
     }
 
-    /// Counts the command that resources were tracked for, and records it or else enqueues it. `name` is
-    /// that of its kernel, and `target` what it writes whole.
+    /// Counts a command whose operands have been claimed, and records it, or else enqueues it at
+    /// once.
+    ///
+    /// `name` is the kernel's name, if the command is a launch. `target` is the start of the range
+    /// that a copy or a fill writes, by which the initialisation of a new buffer is recognised.
     ///
     /// # Safety
     ///
@@ -124,7 +144,8 @@ impl Encoder {
         recorded
     }
 
-    /// Counts and enqueues the command that resources were tracked for, by itself.
+    /// Counts a command whose operands have been claimed, and has `call` give it to the driver at
+    /// once.
     pub(crate) fn enqueue<T>(
         &self,
         cost: Cost,
@@ -135,7 +156,9 @@ impl Encoder {
         enqueued
     }
 
-    /// Like `enqueue`, for what must come just before that command.
+    /// Enqueues a step that prepares the current command, such as zeroing its memory. Unlike
+    /// `enqueue`, it does not end the command, so other threads keep waiting for the command's
+    /// resources.
     pub(super) fn enqueue_part<T>(
         &self,
         cost: Cost,
@@ -152,9 +175,11 @@ impl Encoder {
         self.flush_with(|_| false)
     }
 
-    /// Like `flush`, at the closure's end. Two chains block a hardware queue while the first runs, and
-    /// take the driver's lock twice. So commands are cut up only if they are short, and the device is
-    /// waiting for them.
+    /// Flushes at the closure's end, where the record may be cut into several chains.
+    ///
+    /// Cutting lets the device start sooner. But a second chain blocks a hardware queue while the
+    /// first runs, and takes the driver's lock again. So the record is cut only if its commands are
+    /// short, and the device is waiting for them.
     pub(super) fn flush_last(&self) -> Result<()> {
         self.flush_with(|commands| {
             let longest = (commands as Nanos * SHORT_COMMAND).min(SHORT_CLOSURE);
@@ -165,12 +190,14 @@ impl Encoder {
         })
     }
 
+    /// Flushes, and charges the places that were taken. `may_cut` is as for `Timeline::flush`.
     fn flush_with(&self, may_cut: impl FnOnce(usize) -> bool) -> Result<()> {
         if !self.has_recorded.take() {
             return Ok(());
         }
         let driver = self.engine().driver();
-        // If this fails, so does each command.
+        // The closure may have made another context current. If ours cannot be restored, the
+        // commands fail too, and report it.
         _ = driver.swap_context(driver.context());
         let needs_chain = matches!(&self.mode, Mode::Live(turn) if turn.needs_chain);
         if needs_chain {
@@ -195,8 +222,8 @@ impl Encoder {
         Err(error)
     }
 
-    /// Fails if other code has begun to capture the stream. Its graph may then have a command of
-    /// ours, and could run it at any time.
+    /// Fails, and leaks the submission's resources, if other code has begun to capture the stream.
+    /// That code's graph may then contain a command of ours, and could run it at any time.
     pub(super) fn require_running(&self) -> Result<()> {
         match self.mode {
             Mode::Live(_) => self.refuse_captured(),
@@ -214,9 +241,10 @@ impl Encoder {
         self.call_ahead(call)
     }
 
-    /// Like `call`, for a call that need not come after the commands so far. cudarc's calls leave their
-    /// own context current, and a default stream's handle means whichever that is, so ours is made
-    /// current again first.
+    /// Makes a driver call about the stream, without flushing the record first.
+    ///
+    /// Our context is made current again before the call. cudarc's calls leave their own context
+    /// current, and the handle of a default stream refers to whichever context that is.
     pub(crate) fn call_ahead<T>(
         &self,
         call: impl FnOnce(&dyn Driver, StreamRef<'_>) -> Result<T>,
@@ -228,6 +256,8 @@ impl Encoder {
         called.map_err(|error| engine.observe(error))
     }
 
+    /// Fails if other code is capturing the stream. The driver is asked only if other code has had
+    /// the stream.
     pub(super) fn refuse_captured(&self) -> Result<()> {
         if self.timeline.is_exposed() {
             self.call_ahead(|driver, stream| driver.refuse_capturing(stream))

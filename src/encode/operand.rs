@@ -1,4 +1,7 @@
-//! Memory as commands see it.
+//! Memory as commands see it, and claiming it for a command.
+//!
+//! To *claim* an [`Operand`] is to hold its memory, mark the use, and order the stream after
+//! conflicting work. A claim returns the [`Extent`], the addresses to put in the command.
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
@@ -11,21 +14,24 @@ use crate::{Error, Result};
 
 /// Other code's device memory, which nobody can write or free while a submission holds it.
 pub(crate) trait ForeignMemory: Sync {
-    /// Has the submission hold it and wait for its writers, and returns its address.
+    /// Has the submission hold the memory and wait for its writers. Returns the memory's address.
     fn hold(&self, encoder: &Encoder) -> Result<Address>;
 }
 
-/// A range of memory. It is written only when it came from a `&mut impl Target`, or is
-/// new.
+/// A range of a buffer or of foreign memory, as a command is given it.
+///
+/// A command writes an operand only if it came from a `&mut impl Target`, or belongs to a new
+/// buffer.
 #[derive(Clone, Copy)]
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Operand<'a> {
     backing: Backing<'a>,
+    /// Where the range starts in its backing memory, in bytes.
     offset: usize,
     pub(crate) bytes: usize,
-    /// In elements.
+    /// The length in elements.
     pub(crate) len: usize,
-    /// Commands hold its region, but neither mark it nor wait for it.
+    /// Whether commands only hold the region, and neither mark it nor wait for its other users.
     pub(crate) unordered: bool,
 }
 
@@ -56,7 +62,8 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// A range of the elements, which are `T`s.
+    /// Narrows the operand to a `range` of its elements, which are `T`s. Fails if the range is out
+    /// of bounds.
     pub(crate) fn slice<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start as u128,
@@ -83,19 +90,20 @@ impl<'a> Operand<'a> {
         })
     }
 
-    /// The same memory, with bytes as its elements.
+    /// Views the memory as bytes.
     pub(crate) fn as_bytes(self) -> Self {
         let len = self.bytes;
         Self { len, ..self }
     }
 
-    /// The same memory, with `T`s as its elements.
+    /// Views the memory as `T`s. Fails if its size or its alignment does not suit them.
     pub(crate) fn cast<T>(self) -> Result<Self> {
         let len = cast_len::<T>(self.address(), self.bytes)?;
         Ok(Self { len, ..self })
     }
 
-    /// Where one of our own buffers or views starts.
+    /// The start address. It is meaningless for foreign memory, whose address is known only once it
+    /// is held.
     pub(crate) fn address(&self) -> Address {
         self.region().map_or(0, |region| region.address()) + self.offset as Address
     }
@@ -107,17 +115,18 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// The engine of the `Gpu` that it belongs to, unless it is foreign.
+    /// The engine of the `Gpu` that owns the memory, or `None` for foreign memory.
     pub(crate) fn engine(&self) -> Option<&'a Arc<Engine>> {
         self.region().map(|region| region.storage().engine())
     }
 
-    /// The region, if this is all of it and its uses are ordered.
+    /// The region, if the operand covers all of it and is not `unordered`.
     pub(crate) fn as_whole(&self) -> Option<&'a Arc<Region>> {
         self.region()
             .filter(|region| region.bytes() == self.bytes && !self.unordered)
     }
 
+    /// Whether the memory is a module's global variable.
     pub(super) fn is_variable(&self) -> bool {
         self.region()
             .is_some_and(|region| region.storage().module().is_some())
@@ -136,8 +145,8 @@ impl Encoder {
         self.claim_argument(operand, how, None)
     }
 
-    /// Like `claim`, for a kernel. Its own `module`'s variables do not order it with that module's
-    /// other kernels.
+    /// Claims a kernel's argument. `module` is the kernel's module. If the argument is one of that
+    /// module's own variables, the launch is not ordered with the module's other kernels.
     pub(crate) fn claim_argument(
         &self,
         operand: Operand<'_>,
@@ -148,7 +157,8 @@ impl Encoder {
         self.claim_for(self.user(), operand, how, module)
     }
 
-    /// Like `claim`, for other code, which may use the memory at any time until the closure ends.
+    /// Claims memory for other code, which may use it at any time until the closure ends, and not
+    /// only in the next command.
     pub(crate) fn claim_until_closed(&self, operand: Operand<'_>, how: Use) -> Result<Extent> {
         self.require_own_buffer(operand)?;
         let user = User {
@@ -158,7 +168,9 @@ impl Encoder {
         self.claim_for(user, operand, how, None)
     }
 
-    /// Claims `to`, which may be of any `Gpu`, and has `command` write so many `bytes` of it.
+    /// Claims `to`, which may belong to any `Gpu`, and has `command` write so many `bytes` of it.
+    /// If that overwrites a whole region, the region no longer depends on its earlier contents'
+    /// sources.
     pub(super) fn write(
         &self,
         to: Operand<'_>,
@@ -172,7 +184,8 @@ impl Encoder {
             return Ok(());
         }
         command(target)?;
-        // Only now, as a command that is refused leaves the contents as they were.
+        // The region is renewed only after the driver has accepted the command, because a command
+        // that is refused leaves the old contents.
         match (whole, self.captured()) {
             (Some(region), Some(captured)) => captured.borrow_mut().renew(region),
             (Some(region), None) if region.needs_renewal() => {
@@ -191,6 +204,8 @@ impl Encoder {
         }
     }
 
+    /// Claims memory of any `Gpu` for the command `user`. `running` is the module of the kernel
+    /// that is being launched, if any.
     pub(super) fn claim_for(
         &self,
         user: User<'_>,
@@ -209,7 +224,9 @@ impl Encoder {
                 region.address()
             }
             Backing::Region(region) => {
-                // Kernels count as readers of their module, so they never wait for each other.
+                // Any kernel of a module may use its variables, and is marked as a reader of the
+                // module. So a use of a variable is marked as a write of the module, which orders
+                // it with all those kernels, while they never wait for each other.
                 let is_running = |module: &Arc<dyn Tracked>| {
                     running.is_some_and(|running| std::ptr::addr_eq(running, Arc::as_ptr(module)))
                 };

@@ -13,7 +13,8 @@ use crate::timeline::Kind;
 use crate::timeline::{Point, SideStream};
 
 impl Encoder {
-    /// Orders what is enqueued next after `point`.
+    /// Orders what is enqueued next after `point`. If the point is a collective's result or is on
+    /// another `Gpu`, it also becomes a source of this submission.
     pub(crate) fn after(&self, point: &Point) -> Result<()> {
         self.refuse_in_graph("a wait for other work")?;
         if Arc::ptr_eq(&point.timeline, &self.timeline) {
@@ -38,13 +39,15 @@ impl Encoder {
             Arc::as_ptr(&earlier.timeline)
         });
         let known = index.is_ok_and(|index| waited[index].position >= point.position);
-        // Apart from `call`, as an error may be that of another `Gpu`, and must not be latched
-        // here.
+        // The result is wrapped so that `call` does not inspect its error. That error may be
+        // another `Gpu`'s fault, which must not fail this one.
         let order = || self.call(|_, stream| Ok(point.order_before(stream, self.engine())))?;
         if known {
             return Ok(());
         }
         self.timeline.note_dependency(point);
+        // A wait for a submission that is still open covers only a part of it, and so is not
+        // remembered.
         if order()? {
             match index {
                 Ok(index) => waited[index].position = point.position,
@@ -54,6 +57,7 @@ impl Encoder {
         Ok(())
     }
 
+    /// Makes this submission fail if `point` does. Only the latest point of each timeline is kept.
     fn add_source(&self, point: &Point) {
         let mut sources = self.sources.borrow_mut();
         let same_timeline = |source: &&mut Point| Arc::ptr_eq(&source.timeline, &point.timeline);
@@ -75,6 +79,8 @@ impl Encoder {
         self.order(other, self.timeline.stream(), other)
     }
 
+    /// Makes the stream `then` wait for all that is now on `first`. `other` is whichever of the two
+    /// is not ours.
     fn order(&self, other: StreamRef<'_>, first: StreamRef<'_>, then: StreamRef<'_>) -> Result<()> {
         if first == then {
             return Ok(());
@@ -87,10 +93,11 @@ impl Encoder {
     }
 
     /// Covers a call that other code is about to make on `other`, a stream of this context, with
-    /// resources that the submission holds. Returns the side stream, unless `other` is our own.
+    /// resources that the submission holds. Returns the side stream for `other`, which `make`
+    /// creates the first time, or `None` if `other` is our own stream.
     ///
-    /// That call cannot be stopped. In a capture it would run at once instead of joining the graph,
-    /// so the capture fails, and the call is covered all the same.
+    /// We cannot prevent that call. During a capture it would run at once, and not join the graph.
+    /// So the capture fails, but the call is still ordered and covered.
     pub(crate) fn lend_to<S: SideStream>(
         &self,
         other: StreamRef<'_>,
@@ -137,6 +144,8 @@ impl Encoder {
         }
     }
 
+    /// Makes the stream wait for all side streams, at the closure's end. If that fails, their work
+    /// is not covered, and the submission's resources are leaked.
     pub(super) fn end_side_streams(&self) {
         if !self.has_side_streams.get() {
             return;

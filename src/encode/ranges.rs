@@ -10,17 +10,38 @@ use crate::driver::{Extent, Operation, Pitched, Span};
 use crate::track::{Region, Use};
 use crate::{Error, Result};
 
-/// A scattered copy is cut into about this many spans, for the device's warps to share.
+/// A large scattered copy is cut into about this many spans, for the device's warps to share.
 const SPANS_PER_COPY: u64 = 4096;
 /// Each span costs the device a read across the bus, so shorter ranges are not cut.
 const SMALLEST_SPAN: u64 = 16 << 10;
 /// The most ranges in one copy. Their table then takes 24 MiB.
 const MOST_RANGES: usize = 1 << 20;
 
-/// The shape of a [`Submission::copy_2d`](crate::Submission::copy_2d), in elements.
+/// The shape of a two-dimensional copy, for [`Submission::copy_2d`](crate::Submission::copy_2d).
 ///
-/// A pitch is the distance from the start of one row to the start of the next. By default each is
+/// All sizes are in elements, and not in bytes. A *pitch* is the distance from the start of one row
+/// to the start of the next. The source and the target each have their own. By default both equal
 /// the width, so that the rows are packed.
+///
+/// Making a `Rows` checks nothing. The copy fails if a pitch is below the width, or if the rows do
+/// not fit in the source or the target.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::Rows;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// // Copy the top left 2 × 2 corner of a 3 × 3 matrix.
+/// let matrix = queue.upload(&[1, 2, 3, 4, 5, 6, 7, 8, 9]).await?;
+/// let mut corner = gpu.host_buffer(4).await?;
+/// let rows = Rows::new(2, 2).source_pitch(3);
+/// queue.run(|s| s.copy_2d(&matrix, &mut corner, rows)).await?;
+/// assert_eq!(corner.read().await?, [1, 2, 4, 5]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Rows {
@@ -31,7 +52,16 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// `count` rows of `width` elements each.
+    /// Describes `count` rows of `width` elements each, packed in both the source and the target.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Rows;
+    ///
+    /// let packed = Rows::new(4, 16);
+    /// assert_eq!(packed, packed.source_pitch(16).target_pitch(16));
+    /// ```
     pub fn new(count: usize, width: usize) -> Self {
         Self {
             count,
@@ -41,19 +71,56 @@ impl Rows {
         }
     }
 
-    /// Sets the pitch of the source.
+    /// Sets the distance between the starts of two rows in the source, in elements.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Rows;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// // Take the first column of a matrix whose rows have three elements.
+    /// let matrix = queue.upload(&[1, 2, 3, 4, 5, 6]).await?;
+    /// let mut column = gpu.host_buffer(2).await?;
+    /// let rows = Rows::new(2, 1).source_pitch(3);
+    /// queue.run(|s| s.copy_2d(&matrix, &mut column, rows)).await?;
+    /// assert_eq!(column.read().await?, [1, 4]);
+    /// # Ok(()) }
+    /// ```
     pub fn source_pitch(mut self, elements: usize) -> Self {
         self.source_pitch = elements;
         self
     }
 
-    /// Sets the pitch of the target.
+    /// Sets the distance between the starts of two rows in the target, in elements.
+    ///
+    /// The elements between the rows are left as they were.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::Rows;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// // Pad rows of two elements to three.
+    /// let packed = queue.upload(&[1, 2, 3, 4]).await?;
+    /// let mut padded = gpu.host_buffer(6).await?;
+    /// padded.write().await?.fill(0);
+    /// let rows = Rows::new(2, 2).target_pitch(3);
+    /// queue.run(|s| s.copy_2d(&packed, &mut padded, rows)).await?;
+    /// assert_eq!(padded.read().await?, [1, 2, 0, 3, 4, 0]);
+    /// # Ok(()) }
+    /// ```
     pub fn target_pitch(mut self, elements: usize) -> Self {
         self.target_pitch = elements;
         self
     }
 
-    /// The part of `operand` that the rows lie in.
+    /// Returns the part of `operand` that the rows lie in. `side` names the operand in errors.
     fn within<'a, T>(&self, operand: Operand<'a>, pitch: usize, side: &str) -> Result<Operand<'a>> {
         let Self { count, width, .. } = *self;
         if pitch < width {
@@ -102,8 +169,9 @@ impl Encoder {
         })
     }
 
-    /// Copies each range of `from` to the index that it comes with. Without `from`, both are of
-    /// `to`. `pin` gives pinned memory for the table that the device reads.
+    /// Copies each range of `from` to the index in `to` that comes with it. If `from` is `None`,
+    /// the ranges are of `to` itself. `pin` allocates pinned memory for the table of ranges that
+    /// the device reads.
     pub(crate) fn copy_ranges<T>(
         &self,
         from: Option<Operand<'_>>,
@@ -169,7 +237,7 @@ impl Encoder {
     }
 }
 
-/// The ranges that are not empty, in bytes, if all are in bounds.
+/// Checks that every range is in bounds, and converts those that are not empty to spans of bytes.
 fn check<T>(
     from: Operand<'_>,
     to: Operand<'_>,
@@ -194,8 +262,8 @@ fn check<T>(
     Ok(spans)
 }
 
-/// Fails if targets overlap, or if `within` one buffer, any source overlaps a target. `order` has
-/// the spans' indices, by target.
+/// Fails if two targets overlap. If the copy is `within` one buffer, it also fails if a source
+/// overlaps a target. `order` has the spans' indices, sorted by target.
 fn require_disjoint(spans: &[Span], order: &[u32], within: bool, element: usize) -> Result<()> {
     let span = |&index: &u32| spans[index as usize];
     let end = |index: &u32| span(index).to + span(index).bytes;

@@ -16,16 +16,17 @@ use crate::timeline::{Access, GraphReservation, Point, Resource, Timelines};
 use crate::track::{Region, Tracked, Use};
 use crate::{Error, Result};
 
-/// A graph, with all that it uses.
+/// An instantiated graph, with all the resources that it uses.
 pub(crate) struct Replayable {
     engine: Arc<Engine>,
-    /// Locked while it is launched, and taken only by `drop`.
+    /// Locked while the graph is launched, as several queues may replay it. Only `drop` takes it
+    /// out.
     instance: Mutex<Option<Instance>>,
     cost: Cost,
     nodes: usize,
-    /// The host buffers that it uses.
+    /// The host memory that the graph uses, which each replay must borrow.
     on_host: Vec<(Range<Address>, Access)>,
-    /// That of the stream that it was last launched on.
+    /// The priority of the stream that the graph was last launched on.
     priority: AtomicI32,
     captured: Captured,
 }
@@ -56,7 +57,8 @@ impl Drop for Uninstantiated {
     }
 }
 
-/// A replay holds what is tracked for itself, and the rest through this.
+/// A replay holds the graph's tracked resources directly. It holds the others through the graph,
+/// which therefore passes these calls on to them.
 impl Resource for Replayable {
     fn depend_on(&self, sources: &[Point], access: Access) {
         self.captured
@@ -78,15 +80,15 @@ impl Uninstantiated {
         }
     }
 
-    /// Makes room for the graph in the driver, if the `Gpu` has that much set aside. It runs on the
-    /// loader thread.
+    /// Reserves room for the graph in the driver's store of graphs. Returns `None` if the `Gpu` has
+    /// too little set aside. It runs on the loader thread.
     pub(crate) fn borrow_room(&self, timelines: &Timelines) -> Result<Option<GraphReservation>> {
         let (capture, captured) = self.parts.as_ref().expect("it is not instantiated");
         let nodes = self.engine.driver().count_nodes(capture)?;
         Ok(nodes.and_then(|nodes| timelines.chains()?.lend(nodes.max(captured.places))))
     }
 
-    /// *Stalls* without a `reservation`.
+    /// Makes a graph of the capture. *Stalls*, unless there is a `reservation`.
     pub(crate) fn instantiate(
         mut self,
         reservation: Option<GraphReservation>,
@@ -174,7 +176,8 @@ impl Drop for Replayable {
 }
 
 impl Encoder {
-    /// `lent` is the memory that the caller has borrowed for this replay.
+    /// Fails unless this encoder may replay the graph. `lent` is the memory that the caller has
+    /// borrowed for the replay, which must include every host buffer that the graph uses.
     pub(crate) fn require_replayable(
         &self,
         replayable: &Replayable,
@@ -209,8 +212,10 @@ impl Encoder {
         Ok(())
     }
 
-    /// The graph has passed `require_replayable`. Its stop token's state, if it has one, is first
-    /// set to the bytes that come with it.
+    /// Launches a graph that has passed `require_replayable`.
+    ///
+    /// If the graph has a stop token, `stop_state` is the token's device memory and the bytes to
+    /// set it to before the launch.
     pub(crate) fn replay(
         &self,
         replayable: &Arc<Replayable>,
@@ -223,7 +228,9 @@ impl Encoder {
         } else {
             replayable.cost.with_upload(replayable.nodes)
         };
-        // Workers wait for a launch of a graph that they share, so it must not block.
+        // An offloaded closure has no limit, so its launch could block on a full launch queue. It
+        // would hold the graph's lock meanwhile, which workers may need. So it waits for its stream
+        // here, with no lock held.
         let before = self.timeline.room().used() + self.cost.get().places;
         let after = before + cost.places + usize::from(stop_state.is_some());
         if self.is_offloaded() && after / MOST_PLACES > before / MOST_PLACES {

@@ -24,8 +24,8 @@ use super::traffic::{Measure, Traffic};
 use crate::driver::Route;
 use crate::{Priority, Result};
 
-/// The bytes in flight that make an engine busy. That is one piece of a transfer, and takes about
-/// as long as a copy by kernel.
+/// With this many bytes in flight, an engine counts as busy. That is one piece of a transfer, which
+/// takes about as long as a copy by kernel.
 const BULK: usize = 1 << 20;
 
 /// Up to this size, a kernel in a chain copies sooner than the engine would before or after the chain.
@@ -35,7 +35,8 @@ const LARGEST_CHAINED: usize = 256 << 10;
 const SUSTAINED: usize = 16 << 20;
 
 impl Encoder {
-    /// Decides how a copy goes, and has `copy` issue it.
+    /// Chooses the route of a copy, and calls `copy` to issue it. In a capture, it may call `copy`
+    /// once for each route.
     pub(super) fn route_copy(
         &self,
         from: Operand<'_>,
@@ -68,7 +69,7 @@ impl Encoder {
         })
     }
 
-    /// Whether a copy that is enqueued now should be a kernel instead.
+    /// Whether a copy in this `direction` should be a kernel now, to get past other queues' copies.
     pub(super) fn avoids_copy_engine(&self, traffic: &Traffic, direction: Measure) -> bool {
         self.is_high_priority()
             && traffic.of_others(direction) >= BULK
@@ -76,6 +77,7 @@ impl Encoder {
                 || engine_outlasts_blocks(traffic, direction, self.multiprocessors()))
     }
 
+    /// Whether other queues' long blocks leave at least one of this queue's multiprocessors free.
     fn has_free_multiprocessor(&self, traffic: &Traffic) -> bool {
         traffic.of_others(Measure::LongBlocks) < self.multiprocessors()
     }
@@ -108,7 +110,7 @@ impl Encoder {
     }
 }
 
-/// Gives none unless the copy is between the host and the device.
+/// The measure that a copy counts towards, or `None` unless it is between the host and the device.
 fn direction_of(from: Operand<'_>, to: Operand<'_>) -> Option<Measure> {
     match (from.is_pinned(), to.is_pinned()) {
         (true, false) => Some(Measure::BytesToDevice),
@@ -117,7 +119,8 @@ fn direction_of(from: Operand<'_>, to: Operand<'_>) -> Option<Measure> {
     }
 }
 
-/// Whether the engine is likely to be kept for longer than any block in flight runs.
+/// Whether other queues are likely to keep the copy engine for longer than a copy by kernel would
+/// wait for a multiprocessor.
 fn engine_outlasts_blocks(traffic: &Traffic, direction: Measure, multiprocessors: usize) -> bool {
     let [bytes, among_blocks, long, bearable] = [
         direction,

@@ -1,18 +1,12 @@
-//! Whether a copy goes by the copy engine or by a kernel, and the traffic that decides it.
+//! Counts of the copies and the long-running blocks that each queue has in flight.
 //!
-//! The device has an engine for each direction. It ignores priority, and stays with one stream for
-//! as long as that has copies queued. A kernel can copy beside it, but needs a free multiprocessor. So
-//! a copy is a kernel in two cases, and never while blocks that run for long may have every
-//! multiprocessor:
+//! `route.rs` reads these counts to choose how a copy is made, and `counting.rs` adds to them. An
+//! amount is added when its command is enqueued, and taken off when the whole submission is settled
+//! and drops its [`Counted`] guard.
 //!
-//! - It is a `High` queue's, and other queues have bulk copies in flight.
-//! - It is small and in a chain, where a kernel is faster, and no kernel in flight fills the device.
-//!
-//! There is one exception. A queue that only copies can keep an engine for as long as it likes, whereas a
-//! block that is known to take a few milliseconds does end. So beside much of such traffic, a `High` copy
-//! waits for the block.
-//!
-//! A copy counts as in flight until its whole submission is settled.
+//! Each amount is added to the counts of its queue and of its `Gpu`. Blocks are also added to those
+//! of the queue's partitions. The counts are relaxed atomics, with no lock: a stale value only
+//! leads to a slower route, and both routes copy the same bytes.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -23,14 +17,18 @@ use crate::timeline::Resource;
 /// What is counted while it is in flight.
 #[derive(Clone, Copy)]
 pub(super) enum Measure {
+    /// The bytes of uploads that the copy engine makes.
     BytesToDevice,
+    /// The bytes of downloads that the copy engine makes.
     BytesToHost,
-    /// Those of kernels that may run until they are stopped, by a token, a channel or a flag, and of
-    /// kernels that fill the device with blocks that are not known to be short.
+    /// Blocks that may keep a multiprocessor for long. They belong to kernels that may run until a
+    /// token, a channel or a flag stops them, or to kernels that fill the device with blocks that
+    /// are not known to be short.
     LongBlocks,
-    /// Those of the long blocks that are known to take no longer than `BEARABLE_BLOCK`.
+    /// The long blocks that are known to end within `counting::BEARABLE_BLOCK`.
     BearableBlocks,
-    /// The bytes, in either direction, of queues that have long blocks too. Those leave the engine free meanwhile.
+    /// The bytes, in either direction, of queues that also have long blocks. Such a queue leaves
+    /// the copy engine free while its blocks run.
     BytesAmongBlocks,
 }
 
@@ -51,25 +49,29 @@ type Counts = [AtomicUsize; Measure::ALL.len()];
 #[derive(Default)]
 pub(crate) struct TrafficCounts {
     counts: Counts,
-    /// Each submission that may fill the device holds it, so it is counted with no allocation.
+    /// Each submission that may fill the device holds a clone of this. The reference count then
+    /// counts them, with no allocation.
     filling: Arc<Filling>,
 }
 
+/// The token behind `TrafficCounts::filling`.
 #[derive(Default)]
 pub(super) struct Filling;
 
 impl Resource for Filling {}
 
-/// Where a queue's kernels run. Each partition counts the long blocks in it.
+/// Where in the tree of partitions a queue's kernels run. The default is the whole device.
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
-    /// The counts of its partition, and of those that it was split off.
+    /// The counts of the queue's partition, and of each partition that it was split from.
     within: Vec<Arc<Counts>>,
-    /// Those of the other sides of those splits.
+    /// The counts of the other side of each of those splits. Blocks there are on other
+    /// multiprocessors, and so are not in this queue's way.
     apart: Vec<Arc<Counts>>,
 }
 
 impl Scope {
+    /// Returns the scopes of the two partitions into which this one is split.
     pub(crate) fn split(&self) -> [Self; 2] {
         let counts: [Arc<Counts>; 2] = Default::default();
         [0, 1].map(|side| {
@@ -97,6 +99,7 @@ impl Traffic {
         })
     }
 
+    /// Adds `amount` to a `measure`, until the returned guard is dropped.
     pub(super) fn add(self: &Arc<Self>, measure: Measure, amount: usize) -> Counted {
         for counter in self.counters(measure) {
             counter.fetch_add(amount, Relaxed);
@@ -108,18 +111,22 @@ impl Traffic {
         }
     }
 
+    /// Whether this queue itself has long blocks in flight.
     pub(super) fn has_long_blocks(&self) -> bool {
         self.own[Measure::LongBlocks as usize].load(Relaxed) > 0
     }
 
+    /// The token that a submission holds while it may fill the device.
     pub(super) fn filling(&self) -> &Arc<Filling> {
         &self.all.filling
     }
 
+    /// Whether any submission of the `Gpu` may be filling the device.
     pub(super) fn device_may_be_full(&self) -> bool {
         Arc::strong_count(&self.all.filling) > 1
     }
 
+    /// Every counter to which this queue's amounts of `measure` are added.
     fn counters(&self, measure: Measure) -> impl Iterator<Item = &AtomicUsize> {
         let counters = [&self.own, &self.all.counts].map(|counts| &counts[measure as usize]);
         counters
@@ -127,7 +134,7 @@ impl Traffic {
             .chain(of_partitions(&self.scope.within, measure))
     }
 
-    /// What other queues have in flight that could be in this one's way.
+    /// How much of a `measure` other queues have in flight that could be in this queue's way.
     pub(super) fn of_others(&self, measure: Measure) -> usize {
         let apart = of_partitions(&self.scope.apart, measure);
         let harmless = apart.chain([&self.own[measure as usize]]);
@@ -138,7 +145,8 @@ impl Traffic {
     }
 }
 
-/// Partitions share the copy engines, so they count only blocks.
+/// The partitions' counters for `measure`. Partitions share the copy engines, so they count only
+/// blocks, and have no counters for bytes.
 fn of_partitions(counts: &[Arc<Counts>], measure: Measure) -> impl Iterator<Item = &AtomicUsize> {
     let is_counted = matches!(measure, Measure::LongBlocks | Measure::BearableBlocks);
     counts
@@ -147,7 +155,7 @@ fn of_partitions(counts: &[Arc<Counts>], measure: Measure) -> impl Iterator<Item
         .map(move |counts| &counts[measure as usize])
 }
 
-/// Counts as traffic until its submission drops it.
+/// A guard that keeps an amount in the counts, until its submission drops it.
 pub(super) struct Counted {
     traffic: Arc<Traffic>,
     measure: Measure,

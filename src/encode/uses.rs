@@ -1,10 +1,14 @@
 //! Holding the resources that a submission uses, and marking them.
 //!
+//! To *hold* a resource keeps it alive until the submission is settled. To *mark* it makes later
+//! users wait for the submission. To *track* it does both, and also makes this submission wait for
+//! earlier users.
+//!
 //! Borrowing usually keeps two threads from using a resource at the same moment. But a replay uses
 //! its graph's buffers without borrowing them, and a kernel its module's variables. Events cannot
 //! order commands that are not yet on a stream, so the later thread waits for the earlier one's
-//! closure to end, as at a mutex. That takes microseconds. If that closure is offloaded, the thread goes
-//! between two of its commands instead.
+//! closure to end, as at a mutex. That takes microseconds. If the earlier closure is offloaded, the
+//! later thread waits only for its current command. `timeline/open.rs` has that protocol.
 
 use std::sync::Arc;
 
@@ -37,6 +41,7 @@ impl Encoder {
         self.hold_unordered(resource, Use::Write);
     }
 
+    /// Holds `resource` and marks it with this use, without waiting for its other users.
     pub(crate) fn hold_unordered(&self, resource: Arc<dyn Tracked>, how: Use) {
         if let Some(captured) = self.captured() {
             resource.held_by(self.engine());
@@ -46,7 +51,7 @@ impl Encoder {
         self.hold_marked(resource, &marked);
     }
 
-    /// Marks something that the submission does not hold as busy.
+    /// Marks a resource as written by this submission, without holding it.
     pub(crate) fn mark(&self, marks: &Marks) {
         let _marked = marks.lock().add(self.user(), Use::Write);
     }
@@ -57,8 +62,11 @@ impl Encoder {
         self.track_for(self.user(), resource, how)
     }
 
-    /// Like `track`, for a kernel's `module`, which many threads use at once. Unless its variables
-    /// `can_be_used` by other means, one mark serves all of a short closure's launches.
+    /// Tracks the `module` of a kernel that is about to be launched.
+    ///
+    /// Many threads launch from one module, so its lock is avoided where possible: one mark serves
+    /// all of a closure's launches. Each launch is marked only if the closure is offloaded, or if
+    /// the module's variables `can_be_used` by other commands than its kernels.
     pub(crate) fn track_module(
         &self,
         module: &Arc<impl Tracked + 'static>,
@@ -72,12 +80,15 @@ impl Encoder {
             modules.insert(0, address);
         }
         if can_be_used {
-            // A use of a variable holds the module as written, which says nothing of a kernel.
+            // If the closure has used a variable, it holds the module only as written. Hold it as
+            // read too, which is how a kernel's use is told apart.
             self.hold(module);
         }
         Ok(())
     }
 
+    /// Tracks `resource` for the command `user`. It may block while another thread's closure is
+    /// using the resource.
     pub(super) fn track_for(
         &self,
         user: User<'_>,
@@ -94,8 +105,10 @@ impl Encoder {
         self.prepare(blank.as_deref(), marked)
     }
 
-    /// Like `track`, for resources that are in the order of their addresses. It marks all at once,
-    /// so that it has none while it waits for another.
+    /// Tracks several resources, which must come in the order of their addresses.
+    ///
+    /// It marks all of them at once, or none. So it never keeps another thread off one resource
+    /// while it waits for the next.
     pub(super) fn track_all<'a>(
         &self,
         uses: impl Iterator<Item = (&'a Arc<dyn Tracked>, Use)> + Clone,
@@ -122,6 +135,7 @@ impl Encoder {
         Ok(())
     }
 
+    /// Holds a resource that has just been marked, unless the submission holds it already.
     fn hold_marked(&self, resource: Arc<dyn Tracked>, marked: &Marked) {
         resource.held_by(self.engine());
         if let Some(access) = marked.hold {
@@ -151,7 +165,7 @@ impl Encoder {
     }
 }
 
-/// Repeats `mark` until no other thread is in its way.
+/// Calls `mark` until it succeeds, and waits out each obstacle that it returns.
 fn once_free<T>(mut mark: impl FnMut() -> Result<T, Obstacle>) -> Result<T> {
     loop {
         match mark() {

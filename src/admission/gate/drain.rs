@@ -1,22 +1,33 @@
-//! Bringing the device to idleness, while each queue waits only about as long as its own work takes.
+//! Bringing the device to idleness, while each queue waits only about as long as its own work
+//! takes.
 //!
-//! First, what was in flight at the start ends. Nobody is held for that, as it may take minutes.
-//! Meanwhile each queue shows its *depth*: how long its work stays in flight. Then the deepest queues
-//! are held until they are empty, then the next deepest, and at last all. If a queue takes far longer
-//! than its depth, all are let go, and the drain starts again with that known.
+//! Holding all queues at once would make a queue of 1 ms requests wait for another queue's job of a
+//! minute. So a drain goes in steps:
+//!
+//! 1. `Wait`: the work that was in flight at the start ends. No queue is held, as this may take
+//!    minutes. Meanwhile each queue shows its *depth*: how long its work stays in flight.
+//! 2. `Hold`: the deepest queues are held until they are empty, while the others go on. Then the
+//!    next deepest are held too, and at last all.
+//!
+//! If a held queue takes far longer than its depth, all queues are let go, and the drain starts
+//! again with the greater depth known.
+//!
+//! This file only changes the gate's state, under the gate's lock. The owners of the waiting
+//! sections drive it, through `Section::advance`.
 
 use super::state::{Queue, QueueId, State};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
-/// Queues that are less deep are not told apart, and are held together.
+/// Queues with a depth below this are all held together, in the last step.
 const SHALLOW: Nanos = MILLISECOND;
 
 /// A drain looks again after a sixteenth of the depth that it waits for, within these bounds.
 const SHORTEST_PERIOD: Nanos = 50 * MICROSECOND;
 pub(crate) const LONGEST_PERIOD: Nanos = 8 * MILLISECOND;
 
-/// A closure that has been open for this long may be waiting for the exclusive section itself. So the
-/// section no longer waits for its end, but only for what it has put on the device.
+/// How long a section waits for an open closure to end. A closure that stays open for longer may
+/// itself be waiting for the section. From then on, the section waits only for what the closure has
+/// put on the device.
 pub(crate) const CLOSURE_PATIENCE: Nanos = 100 * MILLISECOND;
 
 /// What a drain needs to know from outside the gate.
@@ -24,33 +35,31 @@ pub(crate) const CLOSURE_PATIENCE: Nanos = 100 * MILLISECOND;
 pub(crate) struct Survey {
     /// The queues whose closure has outlasted `CLOSURE_PATIENCE`, and has nothing on the device.
     pub(crate) quiet: Vec<QueueId>,
-    /// The drain is for the call that lets stuck queues go on, so it must not wait for them.
+    /// Whether the drain is for the call that frees stuck queues, and so must not wait for them.
     pub(crate) leaves_out_stuck: bool,
-    /// The queues that it leaves out for that reason.
+    /// The stuck queues, if the drain leaves them out.
     pub(crate) stuck: Vec<QueueId>,
-    /// For how long the oldest of other code's work has been awaited, if any is.
+    /// For how long the oldest of other code's work has been awaited. `None` if no such work is
+    /// pending.
     pub(crate) foreign_age: Option<Nanos>,
 }
 
+/// The progress of the context's one drain, which all waiting sections share.
 #[derive(Clone)]
 pub(super) struct Drain {
     step: Step,
     /// The greatest depth that any queue has shown.
     pub(super) deepest: Nanos,
-    /// How many sections wait for it. Each may move it on.
+    /// How many sections wait for the drain. The owner of any of them may move it on.
     sections: usize,
 }
 
 #[derive(Clone, Copy)]
 enum Step {
-    Wait {
-        since: Nanos,
-    },
+    /// No queue is held. The work that was unfinished at the time `since` has yet to end.
+    Wait { since: Nanos },
     /// The queues that are at least this deep are held, and should be empty by the deadline.
-    Hold {
-        depth: Nanos,
-        deadline: Nanos,
-    },
+    Hold { depth: Nanos, deadline: Nanos },
 }
 
 impl State {
@@ -79,7 +88,8 @@ impl State {
         }
     }
 
-    /// Takes a section out of the drain. For any others it starts again, so that queues get a turn in between.
+    /// Takes a section out of the drain. If other sections remain, the drain starts again for them,
+    /// so that the queues get to submit in between.
     pub(super) fn leave_drain(&mut self, now: Nanos) {
         match &mut self.drain {
             Some(drain) if drain.sections > 1 => {
@@ -90,6 +100,7 @@ impl State {
         }
     }
 
+    /// Lets all queues go, and waits for the work that is unfinished now. Depths are kept.
     fn wait_anew(&mut self, now: Nanos) {
         self.queues
             .iter_mut()
@@ -105,8 +116,8 @@ impl State {
         self.drain.as_mut().expect("a drain has begun").step = step;
     }
 
-    /// Goes on as far as it can, and returns when to call again. With `None`, the device is idle and
-    /// every queue is held.
+    /// Takes as many steps as are possible now, and returns how long to wait before calling again.
+    /// `None` means that the device is idle, and every queue is held.
     pub(super) fn advance_drain(&mut self, survey: &Survey, now: Nanos) -> Option<Nanos> {
         let is_busy = |id, queue: &Queue| {
             let has_work =
@@ -148,6 +159,7 @@ impl State {
         }
     }
 
+    /// Also holds the deepest queue that is not held yet, and all that are at least half as deep.
     fn hold_deepest(&mut self, now: Nanos) {
         let held_from = match self.step() {
             Step::Hold { depth, .. } => depth,

@@ -1,11 +1,23 @@
 //! The gate: the one place that says whether a closure may open, for all `Gpu`s of a context.
 //!
-//! It is one [`State`] under one lock. `rule` decides who goes next from that state alone, and `drain`
-//! empties the device for an exclusive [`Section`]. This file has the lock, and the waking.
+//! The gate is one [`State`] under one lock. `rule.rs` decides from that state alone who may go,
+//! and `drain.rs` empties the device for an exclusive [`Section`]. This file has the lock, and the
+//! waking.
 //!
-//! The gate never hands anything to a waiter. After each change it asks the rule which waiting queues
-//! could now go, unlocks, and has their lines look again. The first waiter of such a line then asks
-//! for itself, inside its own `poll`.
+//! # Protocol
+//!
+//! 1. A queue's waiter calls `ask`, inside its own poll. The gate either opens the closure, or
+//!    notes the queue as refused.
+//! 2. When the closure ends, its thread calls `close` with the load that it has put on the device.
+//! 3. When that work is settled, the poller or a task calls `finish`.
+//!
+//! `close` and `finish` may let a refused queue go, and return whether there is any. Their caller
+//! then calls `wake`, once it holds no lock. `wake` asks the rule which waiting queues could go
+//! now, and has their lines look again.
+//!
+//! A refusal is noted under the same lock as every change, so no wake-up is lost. And the gate
+//! never hands anything to a waiter: a woken waiter asks again for itself. So nothing is reserved
+//! for a future that may never be polled again.
 
 mod drain;
 mod rule;
@@ -31,8 +43,10 @@ use crate::sync::{Mutex, Nanos};
 /// The gate of each context that has an open `Gpu`.
 static GATES: sync::Mutex<Vec<(Context, Weak<Gate>)>> = sync::Mutex::new(Vec::new());
 
+/// The admission state of one CUDA context, which all its `Gpu`s share.
 pub(crate) struct Gate {
-    /// That of the context's first `Gpu`.
+    /// The schedule of the context's first `Gpu`, used only for its clock. Each `Gpu` has a clock
+    /// of its own, and the gate's times must all come from one.
     clock: Arc<Schedule>,
     inner: CachePadded<Mutex<Inner>>,
 }
@@ -41,17 +55,21 @@ struct Inner {
     state: State,
     /// The line of each queue, by its id.
     lines: Vec<Option<Weak<dyn Recheck>>>,
+    /// The `Gpu`s of the context, which a drain asks about their work.
     tenants: Vec<Weak<dyn Tenant>>,
 }
 
-/// One `Gpu`'s hold on its context's gate.
+/// One `Gpu`'s handle to its context's gate.
 pub(crate) struct GpuGate {
     pub(super) engine: Arc<Engine>,
     pub(super) gate: Arc<Gate>,
+    /// The launch-queue places that the whole context may have in use, by this `Gpu`'s setting.
     pub(super) device_room: usize,
 }
 
 impl GpuGate {
+    /// Joins the gate of the engine's context, and makes that gate if this is the context's first
+    /// `Gpu`.
     pub(crate) fn new(engine: &Arc<Engine>, device_room: usize) -> Arc<Self> {
         let context = engine.driver().context();
         let mut gates = GATES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -68,7 +86,7 @@ impl GpuGate {
         })
     }
 
-    /// One with a gate that nothing else shares.
+    /// Makes a private gate, for a timeline whose work takes no room on the device, or for a model.
     pub(crate) fn apart(engine: &Arc<Engine>, device_room: usize) -> Arc<Self> {
         Arc::new(Self {
             engine: Arc::clone(engine),
@@ -97,7 +115,8 @@ fn find(gates: &[(Context, Weak<Gate>)], context: Context) -> Option<Arc<Gate>> 
 /// What a closure learns as it is let in.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass {
-    /// Hardware queues are scarce, so its commands should go as one chain even if that must be made first.
+    /// Whether hardware queues are scarce. The closure's commands should then go as one chain, even
+    /// if the chain must be made first.
     pub(crate) needs_chain: bool,
 }
 
@@ -114,6 +133,7 @@ impl Gate {
         })
     }
 
+    /// The gate of `context`, if the context has an open `Gpu`.
     pub(crate) fn of(context: Context) -> Option<Arc<Self>> {
         find(
             &GATES.lock().unwrap_or_else(PoisonError::into_inner),
@@ -152,8 +172,11 @@ impl Gate {
         inner.lines[id] = None;
     }
 
-    /// Whether a closure that `asked` for places may open. If it may and `opens`, it has. If it may not,
-    /// the queue's line is rechecked once it may.
+    /// Asks whether a closure may open on the queue. `asked` is the places that the closure wants
+    /// beforehand, or zero.
+    ///
+    /// If the closure may open and `opens` is set, it is opened. If it may not, the queue is noted
+    /// as refused, and its line is rechecked when that may have changed.
     pub(super) fn ask(&self, id: QueueId, asked: usize, opens: bool) -> Result<Pass, Verdict> {
         let now = self.now();
         let state = &mut self.inner.lock().state;
@@ -175,23 +198,26 @@ impl Gate {
         self.inner.lock().state.open(id, self.now());
     }
 
+    /// Whether `ask` would succeed. It changes nothing.
     pub(super) fn would_admit(&self, id: QueueId, asked: usize) -> bool {
         self.inner.lock().state.verdict(id, asked, self.now()) == Verdict::Go
     }
 
-    /// The queue has no waiters any more. The caller must `wake`.
+    /// Notes that the queue no longer has waiters. The caller must then `wake`, as queues behind it
+    /// may now go.
     pub(super) fn withdraw(&self, id: QueueId) {
         self.inner.lock().state.withdraw(id);
     }
 
+    /// Notes that the queue's open closure is offloaded, so that a pause does not wait for it.
     pub(super) fn move_off_worker(&self, id: QueueId) {
         if let Some(closure) = &mut self.inner.lock().state.queues[id].open {
             closure.is_on_worker = false;
         }
     }
 
-    /// Ends the open closure. Returns whether the queue's next would have to wait, and whether the caller
-    /// must `wake`.
+    /// Ends the queue's open closure, which has left `load` on the device, or nothing. Returns
+    /// whether the queue's next closure would have to wait, and whether the caller must `wake`.
     pub(super) fn close(&self, id: QueueId, load: Option<Load>) -> (bool, bool) {
         let now = load.map_or_else(|| self.now(), |load| load.submitted);
         let state = &mut self.inner.lock().state;
@@ -202,7 +228,8 @@ impl Gate {
         )
     }
 
-    /// Returns whether the caller must `wake`, and recheck the queue's own line.
+    /// Returns the load of the queue's oldest submission, which has ended. Returns whether the
+    /// caller must `wake`, and recheck the queue's own line.
     pub(super) fn finish(&self, id: QueueId, load: Load) -> bool {
         let now = self.now();
         let state = &mut self.inner.lock().state;
@@ -222,7 +249,7 @@ impl Gate {
         Some(self.now().saturating_sub(open.since))
     }
 
-    /// Has the line of each waiting queue that could now go look again. No lock is held.
+    /// Rechecks the line of each waiting queue that could go now. The caller must hold no lock.
     pub(super) fn wake(&self) {
         let now = self.now();
         let inner = self.inner.lock();

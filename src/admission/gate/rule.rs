@@ -1,15 +1,17 @@
-//! Who may open a closure next. It is a pure function of the gate's state and the time.
+//! Who may open a closure next, as a pure function of the gate's state and the time.
 //!
-//! 1. A queue needs room of its own, and no exclusive section may hold it.
-//! 2. A queue with nothing in flight then goes at once. Its closure is usually one chain, which blocks
-//!    nothing. Every queue that waits comes to this in the end, so nobody starves.
-//! 3. Any other queue needs room on the device, which is served in order of arrival. Each `High` queue
-//!    has a reserve of its own beside that.
-//! 4. Its closure will wait behind earlier work, and such a *backlog* blocks one of the device's few
-//!    hardware queues. A stream finds one that is not blocked only if no more streams are busy than
-//!    there are hardware queues, or if none has a backlog. So while a `High` queue is in use, normal
-//!    queues may have a backlog only while few of them are busy. If many more could become busy,
-//!    that backlog is also kept short, so that it is gone soon after they do.
+//! 1. A queue needs room of its own, and must not be held by an exclusive section. And nobody goes
+//!    while the context is close to the driver's limit, [`MOST_DEVICE_PLACES`].
+//! 2. A queue with nothing in flight then goes at once. Its closure is usually one chain, which
+//!    blocks no other stream. Every waiting queue runs empty in the end, so none starves.
+//! 3. Any other queue needs room on the device, which is given out in order of arrival. Each `High`
+//!    queue also has a reserve of its own.
+//! 4. Such a queue's closure will wait behind its earlier work, and this *backlog* blocks one of
+//!    the device's few hardware queues. A `High` stream is sure of an unblocked hardware queue only
+//!    if no more streams are busy than there are hardware queues, or if none has a backlog. So
+//!    while a `High` queue is in use, normal queues may have a backlog only while few of them are
+//!    busy. If many more could become busy, the backlog is also kept short, so that it is gone soon
+//!    after they do.
 
 use super::state::{Class, Queue, QueueId, State};
 use crate::sync::{MILLISECOND, Nanos};
@@ -17,11 +19,11 @@ use crate::sync::{MILLISECOND, Nanos};
 /// The places that one stream may have in use. The driver blocks at 1,021.
 pub(crate) const MOST_PLACES: usize = 1000;
 
-/// From this many places in use on, nobody goes. The driver blocks at 8,168, and closures that are open
-/// may still add theirs.
+/// With this many places in use in the context, no closure opens. The driver blocks at 8,168, and
+/// the margin is for closures that are already open.
 pub(super) const MOST_DEVICE_PLACES: usize = 6144;
 
-/// A `High` queue's reserve is this share of the device's room.
+/// A `High` queue's reserve is the device's room divided by this.
 const RESERVE_SHARE: usize = 8;
 
 /// A `High` queue counts as in use for this long after its last closure.
@@ -33,18 +35,25 @@ const SHORT_BACKLOG: Nanos = 4 * MILLISECOND;
 /// The normal queues that a `Gpu` makes for itself. Most programs leave them idle.
 const OWN_QUEUES: usize = 5;
 
+/// Whether a queue may open a closure, or else what it must wait for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
     Go,
+    /// The queue's own room is used up, or it has a closure open.
     WaitForOwnWork,
+    /// An exclusive section, or the drain for one, holds the queue.
     WaitForSection,
+    /// The context's room is used up.
     WaitForRoom,
+    /// A backlog could block the hardware queue that a `High` queue needs.
     WaitForHardwareQueue,
 }
 
 impl State {
-    /// The verdict on each queue that waits, in order, and then on an `asker` that is not among them.
-    /// An asker comes with the places that it asks for.
+    /// Gives the verdict on each waiting queue, in order of arrival.
+    ///
+    /// `asker` is a queue that is asking now, with the places that it asks for. If it is not
+    /// waiting already, it comes last.
     pub(super) fn decide(
         &self,
         asker: Option<(QueueId, usize)>,
@@ -55,7 +64,8 @@ impl State {
             Some((asker, asked)) if asker == id => (id, asked),
             _ => (id, self.queues[id].refused.unwrap_or(0)),
         });
-        // What it carries along is the number of places that queues further ahead have a claim on.
+        // `claimed` counts one place for each queue so far that needs the device's room. So a later
+        // queue cannot take the room that an earlier one is about to use.
         waiting
             .chain(newcomer)
             .scan(0, move |claimed, (id, asked)| {
@@ -91,7 +101,8 @@ impl State {
         own.expect("the asker gets a verdict").1
     }
 
-    /// Each `High` queue that is in use has a hardware queue kept for it, up to half of all.
+    /// How many hardware queues are kept free: one for each `High` queue that is in use, up to half
+    /// of all.
     fn kept_hardware_queues(&self, now: Nanos) -> usize {
         let in_use = self
             .high_queues
@@ -100,6 +111,7 @@ impl State {
         in_use.count().min(self.hardware_queues / 2)
     }
 
+    /// Whether the queue may add a closure behind its work in flight, by rule 4.
     fn may_have_backlog(&self, queue: &Queue, now: Nanos) -> bool {
         let kept = self.kept_hardware_queues(now);
         if kept == 0 || queue.limits.class != Class::Normal {
@@ -114,8 +126,8 @@ impl State {
                 || queue.pace.is_some_and(is_short))
     }
 
-    /// Whether the closure that has just opened on an idle queue may block a hardware queue that others
-    /// need, unless it goes as one chain.
+    /// Whether the closure that has just opened must go as one chain. On an idle queue, one chain
+    /// blocks no hardware queue, whereas a run of plain launches would.
     pub(super) fn needs_chain(&self, id: QueueId, now: Nanos) -> bool {
         let kept = self.kept_hardware_queues(now);
         let is_crowded = self.busy_queues + kept.max(1) > self.hardware_queues;
@@ -129,6 +141,8 @@ impl State {
     }
 }
 
+/// Whether the queue is within the reserve that `High` and service queues have beside the device's
+/// room.
 fn has_reserve(queue: &Queue) -> bool {
     queue.limits.class != Class::Normal
         && queue.places < queue.limits.device_room.div_ceil(RESERVE_SHARE)

@@ -1,7 +1,18 @@
 //! Exclusive sections: times in which no closure opens in a context.
 //!
-//! Some driver calls wait for an idle device while they hold the driver's lock, which stops every thread
-//! that launches. In a section, tasks wait at the gate as futures instead, and workers stay free.
+//! Some driver calls wait for an idle device while they hold the driver's lock, which blocks every
+//! thread that launches. Such a call is made in a section. Tasks then wait at the gate, as futures,
+//! and workers stay free.
+//!
+//! A [`Section`] begins in one of two ways:
+//!
+//! - [`Gate::drain`] starts it as `Draining`. Its owner calls `advance` again and again, until none
+//!   of our work is left on the device. The section then becomes `Holding`.
+//! - [`GpuGate::pause`] starts it as `Holding`. Work in flight goes on.
+//!
+//! While any section is `Holding`, the gate refuses every queue. The step to `Holding` is made
+//! under the gate's lock, together with the check that the queues are empty, so no closure can slip
+//! in between. Dropping the section wakes the queues.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,29 +22,26 @@ use crate::admission::line::LINE_TICK;
 use crate::runtime::{Span, span};
 use crate::sync::{self, MILLISECOND, Nanos};
 
-/// The tasks that one section held get about this long to submit before the next.
+/// About how long the tasks that one section held get to submit, before the next section begins.
 pub(crate) const BETWEEN_SECTIONS: Nanos = 2 * MILLISECOND;
 
-/// The work of one `Gpu`, as far as the gate cannot see it.
+/// A `Gpu`, as a source of the facts about its work that the gate does not have.
 pub(crate) trait Tenant: Send + Sync {
-    /// Adds to a drain's survey, and has work that has ended noticed soon.
+    /// Adds those facts to `survey`, and has the poller look promptly for work that has ended.
     fn survey(&self, survey: &mut Survey);
 }
 
-/// Dropping it lets all queues go.
+/// An exclusive section, or the drain that leads to one. Dropping it ends the section.
 pub(crate) struct Section {
     gate: Arc<Gate>,
     stage: Stage,
 }
 
 enum Stage {
-    Draining {
-        leaves_out_stuck: bool,
-    },
-    /// Every queue is held, for as long as the span lasts.
-    Holding {
-        _span: Span,
-    },
+    /// The section is waiting for the device to become idle.
+    Draining { leaves_out_stuck: bool },
+    /// Every queue is held. The span shows that time in traces.
+    Holding { _span: Span },
 }
 
 impl Gate {
@@ -54,6 +62,8 @@ impl Gate {
         }
     }
 
+    /// Blocks this thread while `holds` is true of the gate's state. It polls, as these waits are
+    /// short and rare.
     fn wait_while(&self, holds: impl Fn(&super::State, Nanos) -> bool) {
         while holds(&self.inner.lock().state, self.now()) {
             sync::sleep(Duration::from_micros(20));
@@ -62,8 +72,10 @@ impl Gate {
 }
 
 impl GpuGate {
-    /// Begins a section that holds every queue at once. It is for calls that seldom wait for the device,
-    /// and that may be needed while a kernel runs until it is told to end.
+    /// Begins a section that holds every queue at once, without a drain.
+    ///
+    /// It is for calls that seldom wait for the device, and that may be needed while a kernel runs
+    /// until it is told to end. A drain would never finish then.
     pub(crate) fn pause(&self) -> Section {
         self.gate.inner.lock().state.pauses += 1;
         let _span = span!("pause", gpu = self.engine.name());
@@ -73,7 +85,8 @@ impl GpuGate {
         }
     }
 
-    /// Makes a driver call in such a section, on one of our threads, once workers' closures have ended.
+    /// Makes a driver call in a pause, once the closures that are open on workers have ended or
+    /// outlasted `CLOSURE_PATIENCE`. It blocks, so it must run on one of our threads.
     pub(crate) fn paused<T>(&self, call: impl FnOnce() -> T) -> T {
         // Queues that the last pause held up go first, or a run of pauses would starve them.
         let end = self.gate.now() + LINE_TICK;
@@ -91,7 +104,8 @@ impl GpuGate {
 }
 
 impl Section {
-    /// Makes it the section of a call without which stuck queues cannot end.
+    /// Makes the drain ignore stuck queues. It is for the call that frees them, which is the abort
+    /// of a communicator.
     #[cfg(feature = "nccl")]
     pub(crate) fn leaving_out_stuck_queues(mut self) -> Self {
         self.stage = Stage::Draining {
@@ -100,8 +114,10 @@ impl Section {
         self
     }
 
-    /// Drains as far as it can, and returns when to call again. With `None`, none of our work is on the
-    /// device, and every queue is held. `gpu` is the name for its span.
+    /// Moves the drain on, and returns how long to wait before calling again.
+    ///
+    /// `None` means that the section has begun: none of our work is on the device, and every queue
+    /// is held. `gpu` is the name to put in the section's span.
     pub(crate) fn advance(&mut self, gpu: &str) -> Option<Nanos> {
         let Stage::Draining { leaves_out_stuck } = self.stage else {
             return None;
@@ -119,7 +135,8 @@ impl Section {
         let now = self.gate.now();
         let mut inner = self.gate.inner.lock();
         let state = &mut inner.state;
-        // Sections take turns, but the one that holds the queues may be waiting for a stuck kernel.
+        // Sections take turns. But an abort cannot wait for its turn, as the section that now holds
+        // the queues may itself be waiting for the stuck kernel.
         if state.pauses > 0 && !leaves_out_stuck {
             return Some(BETWEEN_SECTIONS);
         }

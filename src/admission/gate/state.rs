@@ -13,7 +13,8 @@ pub(crate) type QueueId = usize;
 pub(crate) enum Class {
     Normal,
     High,
-    /// The crate's own small work. It goes as `High` work does, but nothing is kept free for it.
+    /// The queue for the crate's own small work. It is admitted as a `High` queue is, but no
+    /// hardware queue is kept free for it.
     Service,
 }
 
@@ -21,7 +22,7 @@ pub(crate) enum Class {
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) class: Class,
-    /// The places that it may have in use.
+    /// The launch-queue places that the queue may have in use.
     pub(crate) room: usize,
     /// The places that the whole context may have in use, by the setting of the queue's `Gpu`.
     pub(crate) device_room: usize,
@@ -30,8 +31,9 @@ pub(crate) struct Limits {
 /// What one submission counts for until it has finished.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Load {
+    /// The places that the submission takes of its queue's room.
     pub(crate) places: usize,
-    /// Its part of the context's places, which is capped for an offloaded closure.
+    /// The places that it takes of the context's room. For an offloaded closure this is capped.
     pub(crate) device_places: usize,
     pub(crate) submitted: Nanos,
 }
@@ -39,32 +41,36 @@ pub(crate) struct Load {
 #[derive(Clone, Copy)]
 pub(super) struct OpenClosure {
     pub(super) since: Nanos,
+    /// Whether the closure runs on a thread of the user's executor, and is not offloaded.
     pub(super) is_on_worker: bool,
 }
 
+/// The gate's view of one queue.
 #[derive(Clone)]
 pub(super) struct Queue {
     pub(super) limits: Limits,
     pub(super) open: Option<OpenClosure>,
+    /// The places that the queue's submissions in flight take of its own room.
     pub(super) places: usize,
+    /// The places that they take of the context's room.
     device_places: usize,
     pub(super) in_flight: usize,
-    /// It is counted in `busy_queues`.
+    /// Whether the queue is counted in `State::busy_queues`.
     is_busy: bool,
-    /// When it last became busy, or finished something.
+    /// When the queue last opened a closure while idle, or finished a submission.
     pub(super) moved: Nanos,
-    /// The recent time from one submission's end to the next, while it was busy.
+    /// A moving average of the time that each submission took, from `moved` to its end.
     pub(super) pace: Option<Nanos>,
-    /// The longest that its work has stayed in flight since the drain began.
+    /// The longest that the queue's work has stayed in flight since the drain began.
     pub(super) depth: Nanos,
-    /// How many more of its closures the drain waits for before it holds any queue.
+    /// How many more of the queue's closures the drain waits for, before it holds any queue.
     pub(super) awaited: usize,
-    /// The places that its first waiter asked for, if the gate has refused that waiter.
+    /// If the gate has refused the queue's first waiter, the places that the waiter asked for.
     pub(super) refused: Option<usize>,
 }
 
 impl Queue {
-    /// Its closures that are open or in flight.
+    /// How many of the queue's closures are open or in flight.
     pub(super) fn unfinished(&self) -> usize {
         self.in_flight + usize::from(self.open.is_some())
     }
@@ -72,19 +78,22 @@ impl Queue {
 
 #[derive(Clone)]
 pub(super) struct State {
+    /// How many hardware queues the device has, onto which the driver maps all streams.
     pub(super) hardware_queues: usize,
     pub(super) queues: Slab<Queue>,
     /// The places in use in the whole context. An open closure counts as one.
     pub(super) places: usize,
     pub(super) normal_queues: usize,
-    /// The normal queues that have work, or have waited to add some and are about to.
+    /// How many normal queues have unfinished work. A queue that becomes idle while it has a
+    /// refused waiter still counts, as it is about to submit again.
     pub(super) busy_queues: usize,
-    /// The `High` queues that have been used, each with when it last was.
+    /// The `High` queues that have been used, each with the time of its last closure.
     pub(super) high_queues: Vec<(QueueId, Nanos)>,
-    /// The queues that wait for something that all share, in order of arrival.
+    /// The queues that wait for something that all queues share, in order of arrival. A queue that
+    /// waits only for its own work is not here.
     pub(super) waiting: VecDeque<QueueId>,
     pub(super) drain: Option<Drain>,
-    /// The exclusive sections that hold every queue, after a drain or without one.
+    /// How many exclusive sections hold every queue, after a drain or without one.
     pub(super) pauses: usize,
 }
 
@@ -104,7 +113,8 @@ impl State {
     }
 
     pub(super) fn add(&mut self, limits: Limits) -> QueueId {
-        // A program that makes a queue for each request would otherwise keep a drain from ending.
+        // A queue that is made during a drain starts as the deepest, and so is held first.
+        // Otherwise a program that makes a queue for each request would keep the drain from ending.
         let depth = self.drain.as_ref().map_or(0, |drain| drain.deepest);
         self.normal_queues += usize::from(limits.class == Class::Normal);
         self.queues.insert(Queue {
@@ -131,7 +141,8 @@ impl State {
         self.busy_queues -= usize::from(queue.is_busy);
     }
 
-    /// Notes that a queue's first waiter was refused. It joins `waiting` if it lacks what `is_shared`.
+    /// Notes that a queue's first waiter was refused. `is_shared` says that it lacks something that
+    /// all queues share, in which case the queue joins `waiting`.
     pub(super) fn refuse(&mut self, id: QueueId, asked: usize, is_shared: bool) {
         self.queues[id].refused = Some(asked);
         if is_shared && !self.waiting.contains(&id) {
@@ -139,7 +150,7 @@ impl State {
         }
     }
 
-    /// The queue no longer waits.
+    /// Notes that the queue no longer waits.
     pub(super) fn withdraw(&mut self, id: QueueId) {
         if self.queues[id].refused.take().is_some() {
             self.waiting.retain(|&other| other != id);
@@ -166,7 +177,7 @@ impl State {
         self.count_busy(id);
     }
 
-    /// The open closure has ended, and left this `load` on the device, or nothing.
+    /// Ends the queue's open closure, which has left `load` on the device, or nothing.
     pub(super) fn close(&mut self, id: QueueId, load: Option<Load>) {
         self.places -= 1;
 
@@ -182,7 +193,7 @@ impl State {
         self.count_busy(id);
     }
 
-    /// The queue's oldest submission has ended.
+    /// Takes off the load of the queue's oldest submission, which has ended.
     pub(super) fn finish(&mut self, id: QueueId, load: Load, now: Nanos) {
         self.places -= load.device_places;
         let queue = &mut self.queues[id];
@@ -201,6 +212,7 @@ impl State {
         self.count_busy(id);
     }
 
+    /// Updates `busy_queues` after a change to the queue.
     fn count_busy(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
         let is_busy = queue.limits.class == Class::Normal

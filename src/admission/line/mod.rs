@@ -1,17 +1,27 @@
 //! A fair line of waiters for something scarce, which no sleeping future can hold up.
 //!
-//! Nothing is handed to a waiter, because a future may never be polled again: it may sit in
-//! `buffered`, or be forgotten. Instead the first in line is woken with an *offer*, and takes what
-//! it wants inside its own `poll`.
+//! A semaphore hands its permits to the first waiter. Here nothing is handed over, because a future
+//! may never be polled again: it may sit in `buffered`, or be forgotten. Instead the first waiter
+//! is woken with an *offer*, and takes what it wants inside its own `poll`.
 //!
-//! A waiter is outside the line, in it, or lapsed. It enters when it cannot take at once, and gets
-//! a ticket that orders it. It leaves when it takes, or is dropped. The poller lapses it if its
-//! offer stands unclaimed for longer than its patience, and the offer passes on. A lapsed waiter
-//! that is polled enters again with its old ticket and more patience, so a slow one is served in
-//! the end.
+//! # The states of a waiter
 //!
-//! The invariant, which `review` restores after every change: if the first waiter could be served,
-//! an offer is out.
+//! - **Outside.** It takes at once if the line allows. Otherwise it enters, and gets a ticket that
+//!   fixes its place in the order.
+//! - **In line.** It leaves when it takes, gets an error, or is dropped.
+//! - **Lapsed.** The poller has removed it, because its offer went unclaimed for longer than its
+//!   *patience*. The offer passes to the next waiter. If the lapsed waiter is polled after all, it
+//!   enters again with its old ticket and more patience, so a slow task is served in the end.
+//!
+//! While an offer is out, a newcomer may overtake the waiter that is still waking up, which keeps
+//! the supply in use. A waiter that has lost an offer is *owed*, and is not overtaken again.
+//!
+//! # Why no wake-up is lost
+//!
+//! The supply and the waiters are under one lock, and every change ends in `review`. That restores
+//! the invariant: if the first waiter could be served, an offer is out. While an offer is out, the
+//! poller ticks, so the offer is either claimed or lapses. Wakers are called and dropped outside
+//! the lock.
 
 mod order;
 mod tally;
@@ -31,28 +41,35 @@ use crate::runtime::{Engine, Phase, Recheck, Span};
 use crate::sync::{MILLISECOND, Mutex, MutexGuard, Nanos, wake};
 use crate::{Priority, Result};
 
-/// How long an offer stands at first, and the step in which a line looks at it.
+/// The interval at which the poller looks at an offer. Patience is counted in these ticks, and
+/// starts at one.
 pub(super) const LINE_TICK: Nanos = MILLISECOND;
 /// A waiter that came back too late for its offer gets this many times as long for the next.
 const PATIENCE_GROWTH: u16 = 4;
 /// The most ticks that an offer stands, and so that a sleeping future can hold up a line.
 const MOST_PATIENCE: u16 = 1024;
-/// Ticks between asking a first waiter that blocks smaller ones whether it is still polled.
+/// The ticks between *probes*. A probe wakes a first waiter that cannot be served and blocks
+/// smaller ones, only to learn whether it is still polled.
 const PROBE_TICKS: u8 = 5;
 
-/// What a line rations. Its methods with `self` run under the line's lock.
+/// What a line rations. The methods that take `self` run under the line's lock, and so must not
+/// block or call a waker.
 pub(crate) trait Supply: Send + Sized + 'static {
+    /// What a waiter asks for.
     type Want: Copy + Send;
+    /// What a waiter gets.
     type Grant;
 
     /// How much of the supply `want` takes in all.
     fn size(_want: Self::Want) -> usize {
         1
     }
-    /// Whether `take` would succeed. If not, starts whatever will change that.
+    /// Whether `take` would succeed for the first waiter. If not, this starts whatever will change
+    /// that, such as growing a pool.
     fn ready(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> bool;
+    /// Takes `want` from the supply, if it is available.
     fn take(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> Option<Self::Grant>;
-    /// Whether `size` could be had although the first waiter's larger wish cannot.
+    /// Whether a request of `size` could be served, although the first waiter's larger one cannot.
     fn has_spare(&self, _size: usize) -> bool {
         false
     }
@@ -60,12 +77,14 @@ pub(crate) trait Supply: Send + Sized + 'static {
     fn span(_want: Self::Want) -> Span {
         Span::default()
     }
-    /// The line is empty. Returns anything that was held up by it.
+    /// Called after a change that leaves the line empty. Returns anything that the line's waiters
+    /// were holding up, to be rechecked outside the lock.
     fn unwanted(&mut self, _line: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
         None
     }
 }
 
+/// A supply, and the waiters for it.
 pub(crate) struct Line<S: Supply> {
     engine: Arc<Engine>,
     state: CachePadded<Mutex<State<S>>>,
@@ -73,29 +92,39 @@ pub(crate) struct Line<S: Supply> {
 
 struct State<S: Supply> {
     supply: S,
+    /// The waiters that are in line. Lapsed ones are not here.
     entries: BTreeMap<Ticket, Entry<S>>,
+    /// Counts the waiters, with the lapsed ones.
     waiters: Tally,
     last_arrival: u64,
     passed: Passed,
+    /// The offer that is out. There is at most one.
     offer: Option<Offer>,
-    /// How many waiters lapse with the next offer that is not claimed. It doubles, so that a long
-    /// run of sleeping futures passes in a few offers.
+    /// How many waiters lapse with the next offer that is not claimed. It doubles each time, so
+    /// that a long run of sleeping futures is cleared in a few offers.
     lapse: usize,
-    /// The smallest wish since the line was last empty.
+    /// The size of the smallest request since the line was last empty.
     smallest: usize,
+    /// Whether the poller has a timer that calls `tick`.
     ticking: bool,
+    /// The ticks since the last offer, for timing the next probe.
     ticks_blocked: u8,
 }
 
+/// The line's side of a waiter that is in line.
 struct Entry<S: Supply> {
+    /// Taken when the waiter is woken with an offer.
     waker: Option<Waker>,
     want: S::Want,
+    /// The Tokio task that last polled the waiter.
     task: Option<task::Id>,
-    /// It has lost an offer, or wants much: nobody may go ahead of it again.
+    /// Whether overtaking this waiter is forbidden, because it has lost an offer or wants more than
+    /// one unit.
     owed: bool,
     patience: u16,
 }
 
+/// A wake-up that has been sent to a waiter, and not yet answered by a poll. It reserves nothing.
 struct Offer {
     ticket: Ticket,
     ticks_left: u16,
@@ -103,14 +132,15 @@ struct Offer {
 
 /// One future's place in one line. Dropping it gives up the place, and any offer with it.
 pub(crate) struct Waiter<S: Supply> {
-    /// Present from entering the line until taking.
+    /// The line, from when the waiter enters until it leaves. A lapsed waiter still has it.
     line: Option<Arc<Line<S>>>,
-    /// One that gives its grant back and asks again keeps its place.
+    /// The waiter's place in the order. It is kept after a grant, so a waiter that gives the grant
+    /// back and asks again does not go to the end.
     ticket: Ticket,
-    /// How many ticks an offer to it stands.
+    /// For how many ticks an offer to this waiter stands.
     patience: u16,
     refused_from: Phase,
-    /// Present while it waits.
+    /// The span that shows the wait in traces, while the waiter is pending.
     span: Option<Span>,
 }
 
@@ -126,7 +156,7 @@ impl<S: Supply> Waiter<S> {
         }
     }
 
-    /// For a line that queues of both priorities share.
+    /// Sets the waiter's priority, for a line that queues of both priorities share.
     pub(crate) fn with_priority(mut self, priority: Priority) -> Self {
         self.ticket = Ticket::new(priority);
         self
@@ -203,6 +233,7 @@ impl<S: Supply> Line<S> {
         Ok(self.take_if(ticket, want, State::may_overtake))
     }
 
+    /// Takes `want` at once, if the state of the line is `allowed` and the supply has it.
     fn take_if(
         self: &Arc<Self>,
         ticket: Ticket,
@@ -215,6 +246,8 @@ impl<S: Supply> Line<S> {
         grant.flatten()
     }
 
+    /// Takes `want` if it is the waiter's turn and the supply has it. Otherwise it puts the waiter
+    /// in line, to be woken with an offer. Fails once the `Gpu` has reached the waiter's phase.
     pub(crate) fn poll_take(
         self: &Arc<Self>,
         waiter: &mut Waiter<S>,
@@ -232,7 +265,8 @@ impl<S: Supply> Line<S> {
         }
         let mut waker = Some(cx.waker().clone());
         let mut state = self.state.lock();
-        // Checked under the lock, which `recheck` takes after the phase is set.
+        // The phase is checked under the lock, which `recheck` takes after the phase is set. So
+        // either this sees the new phase, or `recheck` sees the waiter.
         let outcome = match health.require_before(waiter.refused_from) {
             Ok(()) if !state.is_open_to(waiter.ticket) => None,
             Ok(()) => state.take(waiter.ticket, want, self).map(Ok),
@@ -253,6 +287,8 @@ impl<S: Supply> Line<S> {
         outcome.map_or(Poll::Pending, Poll::Ready)
     }
 
+    /// Puts a waiter in line, or updates its entry. Returns the old entry, to drop outside the
+    /// lock.
     fn enter(
         self: &Arc<Self>,
         state: &mut State<S>,
@@ -273,7 +309,7 @@ impl<S: Supply> Line<S> {
         } else if let Some(entry) = state.entries.get(&waiter.ticket) {
             owed |= entry.owed;
         } else {
-            // It lapsed, yet here it is: its task is slow, not asleep.
+            // The waiter lapsed, but is polled after all. Its task is slow, and not asleep.
             waiter.patience = (waiter.patience * PATIENCE_GROWTH).min(MOST_PATIENCE);
             owed = true;
         }
@@ -288,6 +324,8 @@ impl<S: Supply> Line<S> {
         state.entries.insert(waiter.ticket, entry)
     }
 
+    /// Takes a waiter out of the line, with any offer to it. Returns its entry, to drop outside the
+    /// lock.
     fn remove(&self, state: &mut State<S>, waiter: &mut Waiter<S>) -> Option<Entry<S>> {
         if waiter.line.take().is_some() {
             state.waiters.change(-1, self.engine.now());
@@ -300,7 +338,8 @@ impl<S: Supply> Line<S> {
         state.entries.remove(&waiter.ticket)
     }
 
-    /// Ends every change. It unlocks, and then wakes whoever the change concerns.
+    /// Ends every change: makes an offer if the first waiter could be served, and starts the ticks
+    /// if they are needed. It then unlocks, and wakes that waiter.
     fn review(self: &Arc<Self>, mut guard: MutexGuard<'_, State<S>>) {
         let state = &mut *guard;
         let Some(want) = state.first().map(|(_, first)| first.want) else {
@@ -341,8 +380,9 @@ impl<S: Supply> Line<S> {
         true
     }
 
-    /// The poller's look at an offer, or at a first waiter that blocks smaller ones. The latter
-    /// gets an offer that it cannot use, only to learn whether it is still polled.
+    /// The poller's periodic look at the line. It ages the offer and lapses its waiter, or probes a
+    /// first waiter that blocks smaller ones. Returns the delay until the next tick, if one is
+    /// needed.
     pub(crate) fn tick(self: &Arc<Self>) -> Option<Nanos> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -384,8 +424,8 @@ impl<S: Supply> Line<S> {
 }
 
 impl<S: Supply> State<S> {
-    /// Going ahead of a waiter that is still waking up keeps the supply busy, and costs that waiter
-    /// one round.
+    /// Whether a newcomer may go first: the line is empty, or its first waiter is still waking up
+    /// and is not owed. That keeps the supply in use, and costs the waiter one round.
     fn may_overtake(&self) -> bool {
         self.first()
             .is_none_or(|(_, first)| self.offer.is_some() && !first.owed)
@@ -403,6 +443,7 @@ impl<S: Supply> State<S> {
             || (self.may_overtake() && first.task != task::try_id())
     }
 
+    /// Makes an offer to the first waiter, and returns its waker, to call outside the lock.
     fn offer_to_first(&mut self) -> Option<Waker> {
         let (ticket, _) = self.first()?;
         let first = self.entries.get_mut(&ticket)?;
@@ -414,6 +455,8 @@ impl<S: Supply> State<S> {
         first.waker.take()
     }
 
+    /// Whether the poller must watch the line: an offer is out, or the first waiter may be blocking
+    /// a smaller request that could be served.
     fn needs_ticks(&self) -> bool {
         self.offer.is_some() || (self.entries.len() > 1 && self.supply.has_spare(self.smallest))
     }
@@ -422,8 +465,9 @@ impl<S: Supply> State<S> {
 impl<S: Supply> Recheck for Line<S> {
     fn recheck(self: Arc<Self>) {
         if !self.engine.health.is_open() {
-            // One at a time, so that a waker that blocks leaves the rest to the next poller. Those
-            // that the phase does not refuse enter again, so this goes by tickets.
+            // Wake every waiter, so that each sees the new phase. One is woken at a time, so that a
+            // waker that blocks leaves the rest to the next poller. Waiters that the phase does not
+            // refuse enter again, so the loop goes over a copy of the tickets.
             let tickets: Vec<_> = self.state.lock().entries.keys().copied().collect();
             for ticket in tickets {
                 self.lapse(|_| Some(ticket));

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use super::{Entry, Line, State, Supply};
 use crate::Priority;
 
-/// The grants to later `High` waiters that a normal one sits out. So it gets one in nine.
+/// How many later `High` waiters may be served before the oldest normal one. Normal waiters thus
+/// get at least one grant in nine.
 const MOST_PASSES: u8 = 8;
-/// The probes, or about half a second, for which a later `High` waiter may block a normal one.
+/// For how many probes, which is about half a second, a later `High` waiter that cannot be served
+/// may block a normal one.
 const MOST_PROBES: u8 = 80;
 
 /// A waiter's place in line. `High` ones sort first.
@@ -22,7 +24,7 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
-    /// The arrival of one that has not waited yet, which is after all others.
+    /// The arrival of a waiter that has not entered the line yet. It sorts after all others.
     pub(super) const NEW: u64 = u64::MAX;
     const BEFORE_ALL_NORMAL: Self = Self {
         is_normal: true,
@@ -37,14 +39,17 @@ impl Ticket {
     }
 }
 
-/// What the oldest normal waiter has put up with from `High` ones that came after it.
+/// How much the oldest normal waiter has been held up by `High` waiters that came after it.
 #[derive(Default)]
 pub(super) struct Passed {
+    /// How many of those have been served.
     grants: u8,
+    /// How often one of those was probed while it blocked the line.
     pub(super) probes: u8,
 }
 
 impl<S: Supply> State<S> {
+    /// Whether priority is suspended until the oldest normal waiter is served.
     fn goes_by_arrival(&self) -> bool {
         self.passed.grants >= MOST_PASSES || self.passed.probes >= MOST_PROBES
     }
@@ -78,6 +83,8 @@ impl<S: Supply> State<S> {
         !ticket.is_normal && self.oldest_normal().is_some_and(is_earlier)
     }
 
+    /// Takes `want` from the supply for the holder of `ticket`, and counts it if that passes a
+    /// normal waiter.
     pub(super) fn take(
         &mut self,
         ticket: Ticket,

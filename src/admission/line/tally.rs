@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use crate::sync::Nanos;
 
+/// The number of waiters, and its integral over time. That gives the total wait without a timestamp
+/// for each waiter.
 #[derive(Default)]
 pub(super) struct Tally {
     count: u32,
-    /// When the count last changed, and how long all had waited by then.
+    /// When the count last changed.
     changed: Nanos,
+    /// The total wait up to `changed`.
     waited: Duration,
 }
 

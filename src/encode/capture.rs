@@ -1,113 +1,19 @@
-//! Capturing commands into a graph.
+//! Beginning and ending the capture of an encoder's commands into a graph.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::captured::Captured;
 use super::encoder::{Encoder, Mode};
-use super::traffic::{EitherCopy, Measure};
 use crate::Result;
 use crate::driver::Capture;
 use crate::runtime::{Engine, Role};
-use crate::timeline::{Access, Resource, SharedGreen};
-use crate::track::{Region, Tracked, Use};
-
-/// What the commands of a capture use, each by its address.
-#[derive(Default)]
-pub(crate) struct Captured {
-    tracked: BTreeMap<usize, Used>,
-    held: HashMap<usize, Arc<dyn Resource>>,
-    /// How many of the commands are copies of ours on the device.
-    pub(super) copies: usize,
-    /// What a replay adds to its queue's traffic, by `Measure`.
-    pub(super) traffic: [usize; Measure::ALL.len()],
-    /// The fewest waves of blocks that one of its kernels has, of those that fill the device.
-    pub(super) waves: Option<u64>,
-    /// What its commands would take of the launch queue one by one.
-    pub(super) places: usize,
-    pub(super) either_copies: Vec<EitherCopy>,
-    /// A graph keeps to the multiprocessors that it was captured on, wherever it is launched.
-    pub(super) green: Option<Arc<SharedGreen>>,
-    /// What it has allocated, by size.
-    allocated: HashMap<usize, Vec<Arc<Region>>>,
-}
-
-/// What a graph as a whole does with one resource.
-struct Used {
-    resource: Arc<dyn Tracked>,
-    access: Access,
-    /// It needs the contents that the resource has before a replay.
-    reads: bool,
-    /// It writes all of the resource anew.
-    renews: bool,
-}
-
-impl Used {
-    fn how(&self) -> Use {
-        match self.access {
-            Access::Read => Use::Read,
-            Access::Write if self.reads => Use::Update,
-            Access::Write if self.renews => Use::Overwrite,
-            Access::Write => Use::Write,
-        }
-    }
-}
-
-impl Captured {
-    pub(super) fn uses(&self) -> impl Iterator<Item = (&Arc<dyn Tracked>, Use)> + Clone {
-        self.tracked.values().map(|it| (&it.resource, it.how()))
-    }
-
-    /// The regions that it writes anew.
-    pub(super) fn renewed(&self) -> impl Iterator<Item = &Region> {
-        let renewed = self.tracked.values().filter(|used| used.renews);
-        renewed.filter_map(|used| used.resource.as_region())
-    }
-
-    pub(super) fn held(&self) -> impl Iterator<Item = &Arc<dyn Resource>> {
-        self.held.values()
-    }
-
-    pub(super) fn hold(&mut self, resource: Arc<dyn Resource>) {
-        self.held.insert(Arc::as_ptr(&resource).addr(), resource);
-    }
-
-    pub(super) fn track(&mut self, resource: Arc<dyn Tracked>, how: Use) {
-        let access = how.access();
-        let used = self.tracked.entry(Arc::as_ptr(&resource).addr());
-        let used = used.or_insert_with(|| {
-            resource.marks().count_graphs(access, 1);
-            Used {
-                resource,
-                access,
-                reads: false,
-                renews: false,
-            }
-        });
-        if access > used.access {
-            used.resource.marks().count_graphs(access, 1);
-            used.resource.marks().count_graphs(used.access, -1);
-            used.access = access;
-        }
-        used.reads |= !used.renews && matches!(how, Use::Read | Use::Update);
-    }
-
-    pub(super) fn renew(&mut self, region: &Arc<Region>) {
-        let used = self.tracked.entry(Arc::as_ptr(region).addr());
-        used.and_modify(|used| used.renews = true);
-    }
-}
-
-impl Drop for Captured {
-    fn drop(&mut self) {
-        for used in self.tracked.values() {
-            used.resource.marks().count_graphs(used.access, -1);
-        }
-    }
-}
+use crate::timeline::Access;
+use crate::track::{Region, Tracked};
 
 impl Encoder {
-    /// Sends what follows into a graph. Nothing has been enqueued yet.
+    /// Turns a live encoder, which has enqueued nothing yet, into one whose commands go into a
+    /// graph.
     pub(crate) fn begin_capture(mut self) -> Result<Self> {
         let begun = self.call(|_, _| self.timeline.begin_capture());
         begun.inspect_err(|_| self.discard("rejected"))?;
@@ -119,6 +25,7 @@ impl Encoder {
         Ok(self)
     }
 
+    /// Ends the capture, and returns the driver's capture with the resources that its commands use.
     pub(crate) fn end_capture(mut self) -> Result<(Capture, Captured)> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
@@ -129,8 +36,11 @@ impl Encoder {
         Ok((capture?, captured))
     }
 
-    /// Ends a capture that failed. If other code has used its resources on a side stream, the
-    /// encoder stays open, to cover that as a live submission.
+    /// Ends a capture that has failed, and destroys it.
+    ///
+    /// If other code has used the capture's resources on a side stream, that work is really
+    /// running. The encoder then stays open as a live submission, and holds the resources until the
+    /// work ends.
     pub(super) fn abandon_capture(&mut self) {
         self.leak_if_uncovered();
         let (capture, captured) = self.stop_capture();
@@ -146,10 +56,13 @@ impl Encoder {
         for (resource, how) in captured.uses() {
             self.hold_unordered(Arc::clone(resource), how);
         }
-        let held = captured.held().map(|it| (Arc::clone(it), Access::Read));
+        let held = captured
+            .held()
+            .map(|resource| (Arc::clone(resource), Access::Read));
         self.held.get_mut().extend(held);
     }
 
+    /// Ends the driver's capture, and makes the encoder live again.
     fn stop_capture(&mut self) -> (Result<Capture>, Captured) {
         let capture = self.call(|driver, stream| driver.end_capture(stream));
         let Mode::Capture(turn, captured) = std::mem::replace(&mut self.mode, Mode::Closed) else {
@@ -163,9 +76,11 @@ impl Encoder {
         self.captured().is_some()
     }
 
-    /// Memory for a capture. A graph runs in order, so it may be that of a buffer that this capture
-    /// made and dropped. Otherwise it comes from `allocate`. Each replay writes it, so it is zeroed
-    /// only if other work reads it first.
+    /// Returns memory for a buffer that is allocated during a capture.
+    ///
+    /// A graph runs in order, so this can reuse the memory of a buffer that the same capture has
+    /// made and dropped. Otherwise the memory comes from `allocate`. Each replay writes it, so it
+    /// is zeroed only if other work reads it before the first replay.
     pub(crate) fn scratch(
         &self,
         bytes: usize,
@@ -176,7 +91,7 @@ impl Encoder {
             allocated, tracked, ..
         } = &mut *captured.borrow_mut();
         let earlier = allocated.entry(bytes).or_default();
-        // Temporaries are dropped soon, so only the latest few are looked at.
+        // Temporaries are dropped soon after they are made, so only the latest few are searched.
         let mut latest = (0..earlier.len()).rev().take(16);
         let dropped = latest.find(|&index| {
             let in_this_graph = tracked.contains_key(&Arc::as_ptr(&earlier[index]).addr());

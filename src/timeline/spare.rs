@@ -1,18 +1,19 @@
-//! Streams that were made ahead, so that making a queue holds nobody.
+//! Streams that are made ahead of time, so that making a queue stalls no other work.
 //!
-//! The driver makes room for streams 32 at a time. For that it waits for the device, and stalls every
-//! launch meanwhile. It reuses the room of a stream that was destroyed. So a *spare* is destroyed just
-//! before a queue's stream is made, and a queue that is dropped leaves its stream as a spare.
+//! The driver allocates room for streams 32 at a time. To do so it waits for an idle device, and
+//! stalls every launch meanwhile. But it reuses the room of a stream that was destroyed. So a
+//! *spare* is destroyed just before a queue's stream is made, and a queue that is dropped leaves
+//! its stream as a spare.
 
 use std::sync::Arc;
 
-use super::stream::destroy_streams_soon;
 use crate::Result;
 use crate::driver::Stream;
-use crate::runtime::Engine;
+use crate::runtime::{Engine, Role};
 use crate::sync::Mutex;
 
-/// With the 40 streams that a `Gpu` needs anyway, this fills the room that the driver has made.
+/// How many spares are kept. With the 40 streams that a `Gpu` needs anyway, they fill two of the
+/// driver's batches.
 const SPARES: usize = 24;
 
 pub(crate) struct SpareStreams {
@@ -28,7 +29,7 @@ impl SpareStreams {
         })
     }
 
-    /// *Stalls.*
+    /// Makes streams until there are enough spares. *Stalls.*
     pub(crate) fn refill(&self) -> Result<()> {
         while self.streams.lock().len() < SPARES {
             let stream = self.engine.driver().create_stream(false)?;
@@ -37,15 +38,17 @@ impl SpareStreams {
         Ok(())
     }
 
-    /// Makes room for one stream, and returns whether it could. It runs on one of our threads.
+    /// Destroys a spare, so that the next stream can be made without a stall. Returns whether there
+    /// was one. It runs on one of our threads.
     pub(crate) fn make_room(&self) -> Result<bool> {
         let spare = self.streams.lock().pop();
-        spare.map_or(Ok(false), |it| {
-            self.engine.driver().destroy_stream(it).map(|()| true)
+        spare.map_or(Ok(false), |stream| {
+            self.engine.driver().destroy_stream(stream).map(|()| true)
         })
     }
 
-    /// Keeps a queue's stream, or else destroys it. It runs on one of our threads.
+    /// Keeps a dropped queue's stream as a spare. The stream is destroyed instead if there are
+    /// enough, or if other code still has a view of it. It runs on one of our threads.
     pub(super) fn take_back(&self, stream: Stream) -> Result<()> {
         let mut streams = self.streams.lock();
         if streams.len() < SPARES && !stream.is_lent() {
@@ -62,4 +65,15 @@ impl Drop for SpareStreams {
         let streams = std::mem::take(self.streams.get_mut());
         destroy_streams_soon(&self.engine, streams.into_iter());
     }
+}
+
+/// Has the memory thread destroy `streams`.
+pub(crate) fn destroy_streams_soon(
+    engine: &Arc<Engine>,
+    streams: impl Iterator<Item = Stream> + Send + 'static,
+) {
+    engine.defer(Role::Memory, |engine| {
+        let destroy = |stream| engine.driver().destroy_stream(stream);
+        streams.map(destroy).fold(Ok(()), Result::and)
+    });
 }

@@ -1,42 +1,44 @@
-//! The room for all chains of a `Gpu`, and making and destroying them on our own threads.
+//! The driver's room for all chains of a `Gpu`, and making and destroying chains in it.
 //!
-//! The driver keeps graphs in a store of its own. To grow that, it waits for the device and stalls every
-//! launch meanwhile. It never shrinks it, and reuses the room of graphs that were destroyed. So the
-//! `Gpu` fills some of it with *blanks* when it opens, and destroys as many as it needs just before it
-//! makes a chain. Making one then holds nobody, and all chains together are bounded. Users' graphs borrow up to half of
-//! that room in the same way.
+//! The driver keeps graphs in a store of its own. To grow that store it waits for an idle device,
+//! and stalls every launch meanwhile. It never shrinks the store, and reuses the room of graphs
+//! that were destroyed.
+//!
+//! So when a `Gpu` opens, it fills some of the store with *placeholders*: chains that are never
+//! launched. Just before it makes a real chain, it destroys enough placeholders to make room.
+//! Making a chain then stalls nobody, and the memory of all chains together is bounded. Users'
+//! graphs may reserve up to half of the room in the same way.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::kept::KeptChain;
-use super::shelf::STALE;
+use super::cache::STALE;
+use super::kept::{KeptChain, UNIT_NODES, units};
 use crate::driver::Chain;
 use crate::runtime::{Engine, Role};
 use crate::sync::{Mutex, Nanos};
 use crate::timeline::{SharedGreen, Timeline};
 
-/// Room is counted in *units*, each that of one blank.
-const UNIT_NODES: usize = 16;
+/// How many placeholders a `Gpu` starts with. Each takes one unit.
 const UNITS: usize = 256;
 /// The device memory of one unit, as measured with driver 580.
 const UNIT_BYTES: usize = 144 << 10;
 
-pub(super) fn units(nodes: usize) -> usize {
-    nodes.div_ceil(UNIT_NODES)
-}
-
 pub(crate) struct Store {
     engine: Arc<Engine>,
-    /// Locked while a graph is made or destroyed, so a worker only ever tries to lock it.
-    blanks: Mutex<Vec<Chain>>,
-    /// The timelines that have asked for a chain.
+    /// Locked while a graph is made or destroyed, which is slow. So a worker only ever uses
+    /// `try_lock`.
+    placeholders: Mutex<Vec<Chain>>,
+    /// The timelines for which a chain has been made, and from which stale chains can be taken.
     users: Mutex<Vec<Weak<Timeline>>>,
+    /// The units in queues' chains.
     units_in_use: AtomicUsize,
+    /// The units that users' graphs have reserved.
     units_lent: AtomicUsize,
 }
 
-/// The room of a user's graph. It is dropped on one of our threads, after that graph was destroyed.
+/// The room that a user's graph has taken from the store. Dropping it makes placeholders again, so
+/// it must be dropped on one of our threads, after the graph is destroyed.
 pub(crate) struct GraphReservation {
     store: Arc<Store>,
     units: usize,
@@ -45,23 +47,24 @@ pub(crate) struct GraphReservation {
 impl Drop for GraphReservation {
     fn drop(&mut self) {
         self.store
-            .add_blanks(&mut self.store.blanks.lock(), self.units);
+            .add_placeholders(&mut self.store.placeholders.lock(), self.units);
         self.store.units_lent.fetch_sub(self.units, Relaxed);
     }
 }
 
 impl Store {
-    /// Gives none if the driver cannot make chains. *Stalls.*
+    /// Makes the store and its placeholders. Returns `None` if the driver cannot make chains.
+    /// *Stalls.*
     pub(crate) fn open(engine: &Arc<Engine>) -> Option<Arc<Self>> {
         let store = Self {
             engine: Arc::clone(engine),
-            blanks: Mutex::new(Vec::new()),
+            placeholders: Mutex::new(Vec::new()),
             users: Mutex::new(Vec::new()),
             units_in_use: 0.into(),
             units_lent: 0.into(),
         };
-        store.add_blanks(&mut store.blanks.lock(), UNITS);
-        let is_empty = store.blanks.lock().is_empty();
+        store.add_placeholders(&mut store.placeholders.lock(), UNITS);
+        let is_empty = store.placeholders.lock().is_empty();
         (!is_empty).then(|| Arc::new(store))
     }
 
@@ -70,20 +73,21 @@ impl Store {
         self.units_in_use.load(Relaxed) * UNIT_BYTES
     }
 
-    /// A failure only leaves less room, and commands then go one by one.
-    fn add_blanks(&self, blanks: &mut Vec<Chain>, count: usize) {
-        let blank = |_| self.engine.driver().create_chain(UNIT_NODES, None).ok();
+    /// Makes up to `count` placeholders. A failure is ignored: it only leaves less room, so that
+    /// more commands go one by one.
+    fn add_placeholders(&self, placeholders: &mut Vec<Chain>, count: usize) {
+        let placeholder = |_| self.engine.driver().create_chain(UNIT_NODES, None).ok();
         if self.engine.health.is_open() {
-            blanks.extend((0..count).map_while(blank));
+            placeholders.extend((0..count).map_while(placeholder));
         }
     }
 
-    /// Destroys so many blanks, if there are as many.
-    fn make_room(&self, blanks: &mut Vec<Chain>, units: usize) -> Option<()> {
-        let left = blanks.len().checked_sub(units)?;
-        blanks
+    /// Destroys `units` placeholders. Returns `None`, and destroys nothing, if there are too few.
+    fn make_room(&self, placeholders: &mut Vec<Chain>, units: usize) -> Option<()> {
+        let left = placeholders.len().checked_sub(units)?;
+        placeholders
             .drain(left..)
-            .for_each(|blank| _ = self.engine.driver().destroy_chain(blank));
+            .for_each(|placeholder| _ = self.engine.driver().destroy_chain(placeholder));
         Some(())
     }
 
@@ -92,7 +96,7 @@ impl Store {
     pub(crate) fn lend(self: &Arc<Self>, nodes: usize) -> Option<GraphReservation> {
         let units = units(nodes) + 1;
         (self.units_lent.load(Relaxed) + units <= UNITS / 2).then_some(())?;
-        self.make_room(&mut self.blanks.lock(), units)?;
+        self.make_room(&mut self.placeholders.lock(), units)?;
         self.units_lent.fetch_add(units, Relaxed);
         Some(GraphReservation {
             store: Arc::clone(self),
@@ -100,55 +104,66 @@ impl Store {
         })
     }
 
-    /// Has a chain of `len` nodes made for commands of this `shape`, and put on the timeline's shelf.
+    /// Has the loader thread make a chain of `len` nodes for commands of this `shape`, and put it
+    /// in the timeline's cache.
     pub(super) fn order(self: &Arc<Self>, timeline: Weak<Timeline>, shape: u64, len: usize) {
         let store = Arc::clone(self);
         self.engine.defer(Role::Loader, move |engine| {
             if let Some(timeline) = timeline.upgrade() {
                 let made = store.make(&timeline, len);
                 let now = engine.now();
-                timeline.with_shelf(|it| {
-                    it.ended(made.map(|it| KeptChain::new(it, len, shape, now)), now)
+                timeline.with_cache(|cache| {
+                    cache.ended(
+                        made.map(|chain| KeptChain::new(chain, len, shape, now)),
+                        now,
+                    )
                 });
             }
             Ok(())
         });
     }
 
+    /// Makes a chain on the loader thread. If room is short, it first evicts stale chains: the
+    /// timeline's own, and then those of all timelines.
     fn make(&self, timeline: &Arc<Timeline>, len: usize) -> Option<Chain> {
         self.engine.health.admitting().ok()?;
         let stale = self.engine.now().saturating_sub(STALE);
-        let has_room = || timeline.with_shelf(|shelf| shelf.has_room(len)) == Some(true);
+        let has_room = || timeline.with_cache(|cache| cache.has_room(len)) == Some(true);
         if !has_room() {
             self.take_from(timeline, stale);
         }
-        if self.blanks.lock().len() < units(len) {
+        if self.placeholders.lock().len() < units(len) {
             self.take_from_all(stale);
         }
         has_room().then_some(())?;
 
-        self.make_with(&mut self.blanks.lock(), timeline, len)
+        self.make_with(&mut self.placeholders.lock(), timeline, len)
     }
 
-    /// Makes a chain on this thread, unless that means waiting. It takes about as long as launching
-    /// its commands one by one. The context is bound.
+    /// Makes a chain on this thread, unless another thread is using the store. That takes about as
+    /// long as launching `len` commands one by one. The context must be bound.
     pub(super) fn make_now(&self, timeline: &Timeline, len: usize) -> Option<Chain> {
-        self.make_with(&mut *self.blanks.try_lock()?, timeline, len)
+        self.make_with(&mut *self.placeholders.try_lock()?, timeline, len)
     }
 
-    fn make_with(&self, blanks: &mut Vec<Chain>, timeline: &Timeline, len: usize) -> Option<Chain> {
-        self.make_room(blanks, units(len))?;
+    fn make_with(
+        &self,
+        placeholders: &mut Vec<Chain>,
+        timeline: &Timeline,
+        len: usize,
+    ) -> Option<Chain> {
+        self.make_room(placeholders, units(len))?;
         let Ok(chain) = self
             .engine
             .driver()
             .create_chain(len, timeline.green().map(|it| it.get()))
         else {
-            self.add_blanks(blanks, units(len));
+            self.add_placeholders(placeholders, units(len));
             return None;
         };
         self.units_in_use.fetch_add(units(len), Relaxed);
         let mut users = self.users.lock();
-        users.retain(|it| it.strong_count() > 0 && !std::ptr::eq(it.as_ptr(), timeline));
+        users.retain(|user| user.strong_count() > 0 && !std::ptr::eq(user.as_ptr(), timeline));
         users.push(timeline.progress.timeline.clone());
         Some(chain)
     }
@@ -160,32 +175,36 @@ impl Store {
 
     fn take_from_all(&self, last_used: Nanos) {
         let users: Vec<_> = self.users.lock().iter().filter_map(Weak::upgrade).collect();
-        users.iter().for_each(|it| self.take_from(it, last_used));
+        users
+            .iter()
+            .for_each(|user| self.take_from(user, last_used));
     }
 
-    /// The driver frees a chain's room only once its launches have ended, so those that run are left.
+    /// Destroys the timeline's chains that have not been used since `last_used`. Chains that are
+    /// still running are left, because the driver would not free their room yet.
     fn take_from(&self, timeline: &Timeline, last_used: Nanos) {
-        let goes =
-            |it: &KeptChain| it.used <= last_used && timeline.progress().is_done(it.position);
+        let goes = |chain: &KeptChain| {
+            chain.used <= last_used && timeline.progress().is_done(chain.position)
+        };
         self.destroy(
             timeline
-                .with_shelf(|shelf| shelf.take(goes))
+                .with_cache(|cache| cache.take(goes))
                 .unwrap_or_default(),
         );
     }
 
     fn destroy(&self, chains: Vec<KeptChain>) {
-        let mut blanks = self.blanks.lock();
+        let mut placeholders = self.placeholders.lock();
         for kept in chains {
             let units = units(kept.len());
             if self.engine.driver().destroy_chain(kept.chain).is_ok() {
-                self.add_blanks(&mut blanks, units);
+                self.add_placeholders(&mut placeholders, units);
             }
             self.units_in_use.fetch_sub(units, Relaxed);
         }
     }
 
-    /// Their timeline is gone, and its work has ended.
+    /// Has the loader thread destroy the chains of a timeline that has been dropped.
     pub(super) fn destroy_soon(
         self: &Arc<Self>,
         chains: Vec<KeptChain>,
@@ -202,10 +221,13 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        let blanks = std::mem::take(self.blanks.get_mut());
+        let placeholders = std::mem::take(self.placeholders.get_mut());
         self.engine.defer(Role::Loader, |engine| {
-            let destroy = |blank| engine.driver().destroy_chain(blank);
-            blanks.into_iter().map(destroy).fold(Ok(()), Result::and)
+            let destroy = |placeholder| engine.driver().destroy_chain(placeholder);
+            placeholders
+                .into_iter()
+                .map(destroy)
+                .fold(Ok(()), Result::and)
         });
     }
 }

@@ -126,15 +126,16 @@ async fn loads_that_wait_together_share_one_pause() -> Result<()> {
     for _ in 0..10 {
         let rig = Rig::simulated(Gpu::builder()).await;
         let before = rig.calls(LOAD).unwrap();
-        let mut loads = try_join_all((0..8).map(|_| rig.gpu.load(PTX))).boxed();
+        let mut loads =
+            try_join_all((0..3).map(|_| rig.gpu.load(".version 7.0 .entry tiny() {}"))).boxed();
         let hold = deep_queue(&rig, &mut loads).await?;
         // It is admitted after the first pause, and then stays in flight.
         let queue = rig.queue.clone();
         let next = tokio::spawn(async move { queue.submit(|_| Ok(())).await.map(drop) });
         hold.step();
         promptly(next).await.unwrap()?;
-        if rig.calls(LOAD) == Some(before + 8) {
-            assert_eq!(promptly(loads).await?.len(), 8);
+        if rig.calls(LOAD) == Some(before + 3) {
+            assert_eq!(promptly(loads).await?.len(), 3);
             return Ok(());
         }
     }

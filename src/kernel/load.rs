@@ -20,13 +20,13 @@ use crate::{Error, ErrorKind, Result};
 const SMALL_FRAME: usize = 2 << 10;
 
 /// A library that is freed if its load is given up.
-struct Unloaded {
+struct PendingLibrary {
     /// Taken by the load.
     library: Option<Library>,
     engine: Arc<Engine>,
 }
 
-impl Drop for Unloaded {
+impl Drop for PendingLibrary {
     fn drop(&mut self) {
         if let Some(library) = self.library.take() {
             self.engine
@@ -57,7 +57,7 @@ impl Module {
         let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
         let span = span!("compile", source_bytes = source.len());
         let kernels = names.clone();
-        let options = options.iter().map(|&it| it.into()).collect();
+        let options = options.iter().map(|&option| option.into()).collect();
         let compile = move |engine: &Arc<Engine>| {
             let driver = engine.driver();
             let _pending = pending;
@@ -95,26 +95,26 @@ impl Module {
             let library = engine.driver().assemble(image);
             let library = Some(library.map_err(|error| loading(engine.observe(error)))?);
             let engine = Arc::clone(engine);
-            Ok((Unloaded { library, engine }, variables))
+            Ok((PendingLibrary { library, engine }, variables))
         };
-        let (mut unloaded, variables) = engine
+        let (mut pending, variables) = engine
             .call_unless_dropped(Role::Compiler, assemble)?
             .await?;
 
         let owner = Arc::clone(loader);
         let load = move || {
-            let library = unloaded.library.take().expect("it is loaded once");
-            let module = unloaded.engine.driver().load(library).map_err(loading)?;
+            let library = pending.library.take().expect("it is loaded once");
+            let module = pending.engine.driver().load(library).map_err(loading)?;
             let mut code = Code::new(&owner, Owner::Ours(module), variables);
             code.symbols = symbols;
             Loading::begin(code)
-                .and_then(Loading::go_on)
+                .and_then(Loading::ready_batch)
                 .map_err(loading)
         };
         let mut progress = loader.exclusive(load).await?;
         while !progress.unready.is_empty() {
             progress = loader
-                .exclusive(move || progress.go_on().map_err(loading))
+                .exclusive(move || progress.ready_batch().map_err(loading))
                 .await?;
         }
         Ok(Self(Arc::new(progress.code)))
@@ -138,7 +138,7 @@ impl Loading {
     }
 
     /// Readies as many kernels as fit in one exclusive section, and after the last one grows the stack.
-    fn go_on(mut self) -> Result<Self> {
+    fn ready_batch(mut self) -> Result<Self> {
         let engine = Arc::clone(self.code.engine());
         let end = engine.now() + LONGEST_HOLD;
         while !self.unready.is_empty() {

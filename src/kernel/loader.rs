@@ -45,7 +45,7 @@ struct State {
     loads: Vec<Load>,
     unloads: Vec<Unload>,
     /// When the oldest of those was asked for.
-    dropped: Nanos,
+    oldest_unload: Nanos,
     rest_until: Nanos,
     /// A timer or a job is on its way to them.
     is_served: bool,
@@ -85,7 +85,7 @@ impl Loader {
     ) {
         self.change(|state| {
             if state.unloads.is_empty() {
-                state.dropped = self.engine().now();
+                state.oldest_unload = self.engine().now();
             }
             state.unloads.push(Box::new(call));
         });
@@ -126,7 +126,7 @@ impl Loader {
             std::mem::forget(std::mem::take(&mut state.unloads));
         }
         let has_unloads = !state.unloads.is_empty();
-        let is_overdue = has_unloads && engine.now() > state.dropped + UNLOAD_PATIENCE;
+        let is_overdue = has_unloads && engine.now() > state.oldest_unload + UNLOAD_PATIENCE;
         let wants_drain = is_overdue || !state.loads.is_empty();
         drop(state);
         if let Some(refusal) = refusal {
@@ -147,7 +147,7 @@ impl Loader {
             let period = section.advance(engine.name());
             if period.is_none() {
                 let drain = drain.take();
-                engine.defer(Role::Loader, move |_| loader.make_all(drain));
+                engine.defer(Role::Loader, move |_| loader.run_section(drain));
             }
             return period;
         }
@@ -162,7 +162,7 @@ impl Loader {
         None
     }
 
-    fn make_all(self: &Arc<Self>, drain: Option<Section>) -> Result<()> {
+    fn run_section(self: &Arc<Self>, drain: Option<Section>) -> Result<()> {
         let engine = self.engine();
         let mut state = self.state.lock();
         let mut unloads = std::mem::take(&mut state.unloads).into_iter();
@@ -181,9 +181,10 @@ impl Loader {
         for load in loads.by_ref().filter(|load| !load.answer.is_canceled()) {
             let value = (load.call)();
             // A value that nobody wants is dropped here, as its destructor may stall too.
-            match load.answer.is_canceled() {
-                true => contain(|| drop(value)),
-                false => loaded.push((value, load.answer)),
+            if load.answer.is_canceled() {
+                contain(|| drop(value));
+            } else {
+                loaded.push((value, load.answer));
             }
             if engine.now() > end {
                 break;

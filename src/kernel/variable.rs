@@ -185,7 +185,7 @@ impl Code {
             .known
             .lock()
             .get(&name)
-            .and_then(|it| it.region.upgrade());
+            .and_then(|variable| variable.region.upgrade());
         if let Some(known) = known {
             return Ok(known);
         }

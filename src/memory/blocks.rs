@@ -99,7 +99,7 @@ impl Blocks {
         let blocks = self.blocks.iter().map(|(&start, &bytes)| (start, bytes));
         let is_empty = |(start, bytes): &(Address, usize)| self.holes.get(start) == Some(bytes);
         let mut empty: Vec<_> = blocks
-            .filter(|it| is_empty(it) && keep != Some(it.0))
+            .filter(|block| is_empty(block) && keep != Some(block.0))
             .collect();
         empty.sort_by_key(|&(_, bytes)| bytes);
         empty.retain(|&(_, bytes)| {

@@ -192,8 +192,8 @@ impl Pools {
 
 impl Pool<'_> {
     async fn take_zeroed<const N: usize>(self, sizes: [usize; N]) -> Result<[Arc<Region>; N]> {
-        let kept = self.pools.kept_for(self.priority);
-        self.pools.pinned.take_zeroed(sizes, kept).await
+        let high_pool = self.pools.high_pool_for(self.priority);
+        self.pools.pinned.take_zeroed(sizes, high_pool).await
     }
 
     pub(crate) async fn buffer<T: Pod>(self, len: usize) -> Result<HostBuffer<T>> {

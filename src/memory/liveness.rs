@@ -20,7 +20,7 @@ enum Activity {
     Waiting(Waker),
     /// It was woken at this time, and has not come.
     Woken(Nanos),
-    Asleep,
+    Unresponsive,
 }
 
 impl Liveness {
@@ -46,14 +46,14 @@ impl Liveness {
         let mut state = self.0.lock();
         let (activity, patience) = &mut *state;
         let earlier = std::mem::replace(activity, new);
-        if let Activity::Asleep = earlier {
+        if let Activity::Unresponsive = earlier {
             *patience = MOST_PATIENCE.min(4 * *patience);
         }
         drop((state, earlier));
     }
 
     /// Wakes the future, unless that has been done. Returns whether it was done too long ago.
-    pub(super) fn is_asleep(&self, now: Nanos) -> bool {
+    pub(super) fn probe(&self, now: Nanos) -> bool {
         let mut state = self.0.lock();
         let (activity, patience) = &mut *state;
         match *activity {
@@ -65,9 +65,9 @@ impl Liveness {
                 }
                 return false;
             }
-            Activity::Woken(at) if now >= at + *patience => *activity = Activity::Asleep,
+            Activity::Woken(at) if now >= at + *patience => *activity = Activity::Unresponsive,
             _ => {}
         }
-        matches!(activity, Activity::Asleep)
+        matches!(activity, Activity::Unresponsive)
     }
 }

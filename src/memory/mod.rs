@@ -41,8 +41,8 @@ use slot::SlotPool;
 use staging::StagingPool;
 
 /// The most pinned memory that is kept for `High` requests, and its share of a small limit.
-const MOST_KEPT: usize = 16 << 20;
-const KEPT_SHARE: usize = 8;
+const MAX_HIGH_POOL: usize = 16 << 20;
+const HIGH_POOL_SHARE: usize = 8;
 
 /// The user's settings, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +59,7 @@ pub(crate) struct Pools {
     pinned: Arc<PinnedPool>,
     /// For `High` requests that would have to wait for `pinned`, or find the slots full. It is on
     /// top of the limit, since normal work may need all of that to make progress.
-    kept: Arc<PinnedPool>,
+    high_pool: Arc<PinnedPool>,
     slots: Arc<SlotPool>,
     staging: Arc<StagingPool>,
     high_staging: Arc<StagingPool>,
@@ -74,11 +74,11 @@ impl Pools {
     /// Blocks.
     pub(crate) fn open(timelines: &Timelines, limits: Limits) -> Result<Self> {
         let gate = timelines.gate();
-        let kept = MOST_KEPT.min(limits.pinned / KEPT_SHARE);
+        let high_limit = MAX_HIGH_POOL.min(limits.pinned / HIGH_POOL_SHARE);
         Ok(Self {
             device: DevicePool::open(timelines, limits.kept_device)?,
             pinned: PinnedPool::open(gate, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
-            kept: PinnedPool::open(gate, kept, 0, ALIGNMENT)?,
+            high_pool: PinnedPool::open(gate, high_limit, 0, ALIGNMENT)?,
             slots: SlotPool::open(gate)?,
             staging: StagingPool::open(gate, STAGING_BYTES)?,
             high_staging: StagingPool::open(gate, 0)?,
@@ -95,7 +95,7 @@ impl Pools {
 
     /// Pins what only `High` queues use, so that none waits behind another pool's growth. Blocks.
     pub(crate) fn reserve_for_high(&self) {
-        let buffers = self.kept.reserve(MOST_KEPT);
+        let buffers = self.high_pool.reserve(MAX_HIGH_POOL);
         let staging = self.high_staging.pinned.reserve(STAGING_BYTES);
         // After a failure they grow on demand, and whoever needs that is told.
         if let Err(error) = buffers.and(staging) {
@@ -103,8 +103,8 @@ impl Pools {
         }
     }
 
-    fn kept_for(&self, priority: Priority) -> Option<&Arc<PinnedPool>> {
-        (priority == Priority::High).then_some(&self.kept)
+    fn high_pool_for(&self, priority: Priority) -> Option<&Arc<PinnedPool>> {
+        (priority == Priority::High).then_some(&self.high_pool)
     }
 
     pub(crate) fn staging(&self, priority: Priority) -> &Arc<StagingPool> {
@@ -116,13 +116,13 @@ impl Pools {
 
     /// Bytes in host buffers.
     pub(crate) fn pinned_bytes(&self) -> usize {
-        self.pinned.used() + self.kept.used()
+        self.pinned.used() + self.high_pool.used()
     }
 
     /// Returns unused memory to the system. Blocks.
     pub(crate) fn trim(&self) -> Result<()> {
         if !self.engine().has_high_queue() {
-            self.kept.release_reserve();
+            self.high_pool.release_reserve();
             self.high_staging.pinned.release_reserve();
         }
         let trimmed = [
@@ -131,7 +131,7 @@ impl Pools {
             self.slots.trim(),
             self.staging.trim(),
             self.inline.trim(),
-            self.kept.trim(),
+            self.high_pool.trim(),
             self.high_staging.trim(),
         ];
         trimmed.into_iter().collect()

@@ -61,7 +61,7 @@ macro_rules! parts {
                 let lens =
                     chunk_count(self.len(), len).map(|count| std::iter::repeat_n(len, count));
                 match lens.and_then(|lens| split::<T>(&self.region, lens)) {
-                    Ok(parts) => Ok(parts.into_iter().map(|it| Self::new(it, len)).collect()),
+                    Ok(parts) => Ok(parts.into_iter().map(|part| Self::new(part, len)).collect()),
                     Err(error) => Err(Refused::new(error, self)),
                 }
             }

@@ -88,7 +88,7 @@ impl PinnedPool {
     pub(super) async fn take_zeroed<const N: usize>(
         self: &Arc<Self>,
         sizes: [usize; N],
-        kept: Option<&Arc<Self>>,
+        high_pool: Option<&Arc<Self>>,
     ) -> Result<[Arc<Region>; N]> {
         let total = Pinned::size(self.want(sizes));
         if total > self.limit {
@@ -99,8 +99,10 @@ impl PinnedPool {
             )));
         }
         Coop::proceed().await;
-        let mut regions = match kept {
-            Some(kept) if total <= kept.limit => self.take_here_or_from(kept, sizes).await?,
+        let mut regions = match high_pool {
+            Some(high_pool) if total <= high_pool.limit => {
+                self.take_here_or_from(high_pool, sizes).await?
+            }
             Some(_) => self.take(sizes, Priority::High).await?,
             None => self.take(sizes, Priority::Normal).await?,
         };
@@ -125,16 +127,16 @@ impl PinnedPool {
     /// Uses `kept` only in place of waiting, so that it is there when others are in the way.
     async fn take_here_or_from<const N: usize>(
         self: &Arc<Self>,
-        kept: &Arc<Self>,
+        high_pool: &Arc<Self>,
         sizes: [usize; N],
     ) -> Result<[Region; N]> {
-        for pool in [self, kept] {
+        for pool in [self, high_pool] {
             if let Some(regions) = pool.try_take(sizes, pool)? {
                 return Ok(regions);
             }
         }
         let here = pin!(self.take(sizes, Priority::High));
-        let there = pin!(kept.take(sizes, Priority::High));
+        let there = pin!(high_pool.take(sizes, Priority::High));
         select(here, there).await.factor_first().0
     }
 
@@ -154,7 +156,7 @@ impl PinnedPool {
                 .map(|()| Parts::default())?,
             want => ready!(self.line.poll_take(waiter, want, cx))??,
         };
-        let region = |index| granted(starts[index], sizes[index], storage);
+        let region = |index| region_at(starts[index], sizes[index], storage);
         Poll::Ready(Ok(std::array::from_fn(region)))
     }
 
@@ -167,7 +169,7 @@ impl PinnedPool {
         let Some(starts) = self.line.try_take(self.want(sizes))?.transpose()? else {
             return Ok(None);
         };
-        let region = |index| granted(starts[index], sizes[index], storage);
+        let region = |index| region_at(starts[index], sizes[index], storage);
         Ok(Some(std::array::from_fn(region)))
     }
 
@@ -199,7 +201,7 @@ impl PinnedPool {
         let want = self.want([bytes]);
         loop {
             if let Ok([start, ..]) = self.line.change(|pinned| pinned.blocks.take_all(want)) {
-                return Ok((granted(start, bytes, self), has_grown));
+                return Ok((region_at(start, bytes, self), has_grown));
             }
             has_grown = true;
             let size = want[0].next_multiple_of(DRIVER_GRANULE);
@@ -221,7 +223,7 @@ impl PinnedPool {
     pub(super) fn give_back(&self, region: &Region) {
         let bytes = region.bytes().next_multiple_of(self.granule);
         self.line
-            .change(|it| it.blocks.give_back(region.address(), bytes));
+            .change(|pinned| pinned.blocks.give_back(region.address(), bytes));
     }
 
     /// Blocks.
@@ -230,7 +232,7 @@ impl PinnedPool {
     }
 }
 
-fn granted(start: Address, bytes: usize, storage: &Arc<impl Storage + 'static>) -> Region {
+fn region_at(start: Address, bytes: usize, storage: &Arc<impl Storage + 'static>) -> Region {
     // SAFETY: the line has just handed out this range of a pinned block.
     unsafe { Region::new(start, bytes, Arc::clone(storage) as _) }
 }
@@ -252,7 +254,7 @@ impl Storage for PinnedPool {
     fn write_off(&self, region: &Region) {
         let bytes = region.bytes().next_multiple_of(self.granule);
         self.line
-            .change(|it| it.limit = it.limit.saturating_add(bytes));
+            .change(|pinned| pinned.limit = pinned.limit.saturating_add(bytes));
     }
 }
 

@@ -45,9 +45,9 @@ impl<T: Pod> Slot<T> {
                 type_name::<T>()
             )));
         }
-        let kept = pools.kept_for(encoder.timeline().room().priority());
+        let high_pool = pools.high_pool_for(encoder.timeline().room().priority());
         Ok(Self {
-            region: Some(pools.slots.take_zeroed(size_of::<T>(), kept)?),
+            region: Some(pools.slots.take_zeroed(size_of::<T>(), high_pool)?),
             element: PhantomData,
         })
     }
@@ -105,23 +105,27 @@ impl SlotPool {
     }
 
     /// It falls back on `kept` when the slots are full.
-    fn take_zeroed(&self, bytes: usize, kept: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
+    fn take_zeroed(
+        &self,
+        bytes: usize,
+        high_pool: Option<&Arc<PinnedPool>>,
+    ) -> Result<Arc<Region>> {
         let spare = self.spare.lock().get_mut(&bytes).and_then(Vec::pop);
-        let mut region = spare.map_or_else(|| self.allocate(bytes, kept), Ok)?;
+        let mut region = spare.map_or_else(|| self.allocate(bytes, high_pool), Ok)?;
         let unshared = Arc::get_mut(&mut region).expect("nobody else holds it");
         unshared.host_bytes()?.fill(0);
         Ok(region)
     }
 
-    fn allocate(&self, bytes: usize, kept: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
+    fn allocate(&self, bytes: usize, high_pool: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
         let take = || self.reserve.0.try_take([bytes], &self.reserve);
         let mut granted = take()?;
         if granted.is_none() {
             self.drop_spares();
             granted = take()?;
         }
-        if let (None, Some(kept)) = (&granted, kept) {
-            granted = kept.try_take([bytes], kept)?;
+        if let (None, Some(high_pool)) = (&granted, high_pool) {
+            granted = high_pool.try_take([bytes], high_pool)?;
         }
         granted.map(|[region]| Arc::new(region)).ok_or_else(|| {
             let message = format!(

@@ -73,7 +73,7 @@ impl StagingPool {
         drop(uncollected);
         let now = engine.now();
         for piece in pieces.iter().filter_map(Weak::upgrade) {
-            if piece.owner.is_asleep(now) {
+            if piece.owner.probe(now) {
                 drop(piece.take());
             }
         }

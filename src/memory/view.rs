@@ -41,7 +41,7 @@ macro_rules! readable {
                 let operand = self.operand();
                 operand
                     .region()
-                    .inspect(|it| $crate::track::Tracked::marks(&***it).set_escaped());
+                    .inspect(|region| $crate::track::Tracked::marks(&***region).set_escaped());
                 operand.address()
             }
 

@@ -24,7 +24,7 @@ pub(super) struct Abort {
     stage: Mutex<Stage>,
     /// Both tell of the drain's end: one to threads, and one to the communicator's task.
     drained: Condvar,
-    is_drained: Notify,
+    drained_notify: Notify,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl Shared {
 
         *self.abort.stage() = Stage::Drained(Some(exclusion));
         self.abort.drained.notify_all();
-        self.abort.is_drained.notify_one();
+        self.abort.drained_notify.notify_one();
         let shared = Arc::clone(self);
         _ = engine.send(&self.aborter, move |_| shared.finish_abort());
         None
@@ -93,7 +93,7 @@ impl Shared {
 
     /// Like `finish_abort`, for the communicator's own task.
     pub(super) async fn aborted(&self) {
-        self.abort.is_drained.notified().await;
+        self.abort.drained_notify.notified().await;
         self.finish_abort();
     }
 
@@ -102,12 +102,12 @@ impl Shared {
         let is_early = |stage: &mut Stage| !matches!(stage, Stage::Drained(_));
         drop(self.abort.drained.wait_while(self.abort.stage(), is_early));
 
-        let mut library = self.library();
+        let mut handle = self.handle();
         let _exclusion = match &mut *self.abort.stage() {
             Stage::Drained(exclusion) => exclusion.take(),
             _ => None,
         };
-        let Some(rank) = library.take() else {
+        let Some(rank) = handle.take() else {
             return;
         };
         let receipts = std::mem::take(&mut self.state.lock().receipts);

@@ -64,7 +64,7 @@ pub(super) struct Call {
 
 impl Call {
     fn ordered_sides(&self) -> impl Iterator<Item = &Side> {
-        let all = self.planned.iter().flat_map(|it| &it.sides);
+        let all = self.planned.iter().flat_map(|planned| &planned.sides);
         all.filter(|side| !side.is_unordered)
     }
 
@@ -85,7 +85,7 @@ impl Call {
         let mut writers = Vec::new();
         for side in self
             .ordered_sides()
-            .filter(|it| matches!(it.how, Use::Read | Use::Update))
+            .filter(|side| matches!(side.how, Use::Read | Use::Update))
         {
             writers.extend(side.region.marks().conflicts(Use::Read)?);
         }
@@ -111,7 +111,9 @@ impl Call {
 
     /// It is on the stream, and its submission is still open.
     pub(super) fn renew_outputs(&self) {
-        let renewed = self.ordered_sides().filter(|it| it.how == Use::Overwrite);
+        let renewed = self
+            .ordered_sides()
+            .filter(|side| side.how == Use::Overwrite);
         renewed.for_each(|side| side.region.renew());
     }
 }
@@ -119,7 +121,7 @@ impl Call {
 impl Drop for Call {
     /// Its outputs fail with it, even if it was never issued.
     fn drop(&mut self) {
-        for side in self.ordered_sides().filter(|it| it.how != Use::Read) {
+        for side in self.ordered_sides().filter(|side| side.how != Use::Read) {
             side.region
                 .marks()
                 .add_sources(std::slice::from_ref(&self.verdict));

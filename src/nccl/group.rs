@@ -149,12 +149,12 @@ impl<'a> Group<'a> {
         let side = |&(operand, how): &(Operand<'_>, Use)| {
             let is_ours = operand
                 .engine()
-                .is_some_and(|it| Arc::ptr_eq(it, self.shared.engine()));
+                .is_some_and(|engine| Arc::ptr_eq(engine, self.shared.engine()));
             let region = operand.region().filter(|_| is_ours && !operand.is_pinned());
             let message =
                 "a collective takes only device buffers of its own Gpu, and views of them";
             region
-                .map(|it| Side::new(it, operand, how))
+                .map(|region| Side::new(region, operand, how))
                 .ok_or_else(|| Error::invalid(message))
         };
         Ok(Planned {

@@ -37,7 +37,7 @@ impl Shared {
             loader.exclusive(move || driver.load_nccl()).await?;
         }
         let rank = driver.join(&id.for_nccl(), self.rank, self.ranks)?;
-        *self.library() = Some(rank);
+        *self.handle() = Some(rank);
         self.until_ready().await?;
         if !is_loaded.load(Relaxed) {
             let shared = Arc::clone(self);
@@ -117,7 +117,7 @@ impl Shared {
     fn begin_destroying(&self, patience: Nanos) -> Result<(Nanos, oneshot::Receiver<Result<()>>)> {
         let engine = self.engine();
         let began = engine.now();
-        let rank = self.library().take();
+        let rank = self.handle().take();
         let (answer, destroyed) = oneshot::channel();
         let (running, ended) = std::sync::mpsc::channel::<()>();
         engine.send(&self.aborter, move |_| {

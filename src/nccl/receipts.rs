@@ -26,7 +26,7 @@ const WORD: usize = size_of::<u64>();
 
 /// The ranks that an exchange is between.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Between {
+enum Peers {
     All,
     To(usize),
     From(usize),
@@ -34,21 +34,21 @@ enum Between {
 
 /// The hash of all calls so far, for each.
 #[derive(Default)]
-pub(super) struct Hashes(HashMap<Between, u64>);
+pub(super) struct Hashes(HashMap<Peers, u64>);
 
 impl Hashes {
     /// Ranks may have been built apart, so this cannot use the standard library's hasher.
-    fn add(&mut self, exchange: &Exchange) -> Between {
-        let (between, [pattern, how, root]) = match exchange.pattern {
-            Pattern::Send(peer) => (Between::To(peer), [0; 3]),
-            Pattern::Receive(peer) => (Between::From(peer), [0; 3]),
-            Pattern::AllReduce(how) => (Between::All, [1, how as usize, 0]),
-            Pattern::Broadcast(root) => (Between::All, [2, 0, root]),
-            Pattern::Reduce(how, root) => (Between::All, [3, how as usize, root]),
-            Pattern::AllGather => (Between::All, [4, 0, 0]),
-            Pattern::ReduceScatter(how) => (Between::All, [5, how as usize, 0]),
+    fn add(&mut self, exchange: &Exchange) -> Peers {
+        let (peers, [pattern, how, root]) = match exchange.pattern {
+            Pattern::Send(peer) => (Peers::To(peer), [0; 3]),
+            Pattern::Receive(peer) => (Peers::From(peer), [0; 3]),
+            Pattern::AllReduce(how) => (Peers::All, [1, how as usize, 0]),
+            Pattern::Broadcast(root) => (Peers::All, [2, 0, root]),
+            Pattern::Reduce(how, root) => (Peers::All, [3, how as usize, root]),
+            Pattern::AllGather => (Peers::All, [4, 0, 0]),
+            Pattern::ReduceScatter(how) => (Peers::All, [5, how as usize, 0]),
         };
-        let hash = self.0.entry(between).or_insert(1);
+        let hash = self.0.entry(peers).or_insert(1);
         for part in [
             pattern,
             how,
@@ -58,17 +58,17 @@ impl Hashes {
         ] {
             *hash = mix(*hash, part as u64);
         }
-        between
+        peers
     }
 
     /// That of a pair covers both directions. It is the same for one's `To` and the other's `From`.
-    fn word(&self, between: Between) -> u64 {
-        let back = match between {
-            Between::All => Between::All,
-            Between::To(peer) => Between::From(peer),
-            Between::From(peer) => Between::To(peer),
+    fn word(&self, peers: Peers) -> u64 {
+        let back = match peers {
+            Peers::All => Peers::All,
+            Peers::To(peer) => Peers::From(peer),
+            Peers::From(peer) => Peers::To(peer),
         };
-        let [there, back] = [between, back].map(|it| self.0.get(&it).copied().unwrap_or(1));
+        let [there, back] = [peers, back].map(|peers| self.0.get(&peers).copied().unwrap_or(1));
         mix(there, back)
     }
 }
@@ -109,12 +109,12 @@ impl Receipt {
         let mut all = BTreeSet::new();
         for exchange in group {
             match hashes.add(exchange) {
-                Between::All if ranks == 1 => {}
-                Between::To(peer) | Between::From(peer) if peer == rank => {}
-                Between::All => all.extend([Between::All]),
+                Peers::All if ranks == 1 => {}
+                Peers::To(peer) | Peers::From(peer) if peer == rank => {}
+                Peers::All => all.extend([Peers::All]),
                 // The sender must learn that its data was received, too.
-                Between::To(peer) | Between::From(peer) => {
-                    all.extend([Between::To(peer), Between::From(peer)])
+                Peers::To(peer) | Peers::From(peer) => {
+                    all.extend([Peers::To(peer), Peers::From(peer)])
                 }
             }
         }
@@ -132,20 +132,20 @@ impl Receipt {
             .allocate(encoder, bytes, None, IfShort::MakeDo)?
             .address();
         let mut group = Vec::new();
-        for (index, between) in all.into_iter().enumerate() {
-            let hash = hashes.word(between);
-            let (pattern, sent, expected) = match between {
-                Between::All => (
+        for (index, peers) in all.into_iter().enumerate() {
+            let hash = hashes.word(peers);
+            let (pattern, sent, expected) = match peers {
+                Peers::All => (
                     Pattern::AllReduce(Reduce::Sum),
                     hash,
                     hash.wrapping_mul(ranks as u64),
                 ),
-                Between::To(peer) => (Pattern::Send(peer), hash, hash),
-                Between::From(peer) => (Pattern::Receive(peer), 0, hash),
+                Peers::To(peer) => (Pattern::Send(peer), hash, hash),
+                Peers::From(peer) => (Pattern::Receive(peer), 0, hash),
             };
             receipt.words()[index].store(sent, SeqCst);
             receipt.expected.push(expected);
-            let is_written = !matches!(between, Between::To(_));
+            let is_written = !matches!(peers, Peers::To(_));
             let word = Extent::new(on_device + (index * WORD) as u64, WORD, is_written);
             group.push(Exchange {
                 pattern,

@@ -110,7 +110,7 @@ impl Server {
         if call
             .planned
             .iter()
-            .any(|it| matches!(it.pattern, Pattern::Receive(_)))
+            .any(|planned| matches!(planned.pattern, Pattern::Receive(_)))
         {
             self.last_receive = self.last;
         }
@@ -163,9 +163,9 @@ impl Server {
 
 impl Shared {
     pub(super) fn with_rank<T>(&self, call: impl FnOnce(&mut dyn Rank) -> Result<T>) -> Result<T> {
-        let mut library = self.library();
+        let mut handle = self.handle();
         self.check()?;
-        call(&mut **library.as_mut().expect("only a failure ends it early"))
+        call(&mut **handle.as_mut().expect("only a failure ends it early"))
     }
 
     /// The poller asks NCCL meanwhile.
@@ -179,7 +179,10 @@ impl Shared {
 
     /// Blocks until NCCL has enqueued the group, or the communicator has failed.
     fn enqueue_group(&self, encoder: &Encoder, group: &[Exchange]) -> Result<()> {
-        let bytes = group.iter().map(|it| it.from.bytes as u64).sum();
+        let bytes = group
+            .iter()
+            .map(|exchange| exchange.from.bytes as u64)
+            .sum();
         // SAFETY: the submission holds the memory, and its timeline the stream.
         encoder.enqueue(Cost::plain(bytes), |_, stream| unsafe {
             self.issue(group, stream)

@@ -32,7 +32,7 @@ pub(super) struct Shared {
     pub(super) promises: Arc<Timeline>,
     pub(super) verdicts: Arc<Timeline>,
     /// NCCL takes one thread at a time. The poller only tries this lock.
-    library: std::sync::Mutex<Option<Box<dyn Rank>>>,
+    handle: std::sync::Mutex<Option<Box<dyn Rank>>>,
     pub(super) ready: Notify,
     /// The communicator's own thread may be blocked in the driver, behind the kernel to be aborted.
     pub(super) aborter: Pool,
@@ -49,7 +49,7 @@ pub(super) struct State {
     pub(super) receipts: VecDeque<(u64, Option<Receipt>)>,
     pub(super) deadline: Duration,
     /// When the oldest position without a verdict became the oldest.
-    since: Nanos,
+    oldest_since: Nanos,
     is_watched: bool,
     /// The communicator's thread waits for `ready`.
     pub(super) awaits_ready: bool,
@@ -67,7 +67,7 @@ impl Shared {
             ranks,
             promises: timeline(Kind::Promises),
             verdicts: timeline(Kind::Verdicts),
-            library: None.into(),
+            handle: None.into(),
             ready: Notify::new(),
             aborter: Pool::new("nccl-abort", 1, queue.engine().driver()),
             abort: Abort::default(),
@@ -77,7 +77,7 @@ impl Shared {
                 has_failed: false,
                 receipts: VecDeque::new(),
                 deadline: DEFAULT_DEADLINE,
-                since: 0,
+                oldest_since: 0,
                 is_watched: false,
                 awaits_ready: false,
                 closing: None,
@@ -90,8 +90,8 @@ impl Shared {
         self.queue.engine()
     }
 
-    pub(super) fn library(&self) -> MutexGuard<'_, Option<Box<dyn Rank>>> {
-        self.library.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn handle(&self) -> MutexGuard<'_, Option<Box<dyn Rank>>> {
+        self.handle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -105,7 +105,7 @@ impl Shared {
     /// Gives out the next position, which then has the deadline.
     pub(super) fn next_position(self: &Arc<Self>, state: &mut State) -> u64 {
         if state.passed == state.called {
-            state.since = self.engine().now();
+            state.oldest_since = self.engine().now();
         }
         state.called += 1;
         if !std::mem::replace(&mut state.is_watched, true) {
@@ -138,7 +138,7 @@ impl Shared {
             return None;
         }
         let deadline = state.deadline;
-        let is_late = self.engine().now().saturating_sub(state.since) > nanos(deadline);
+        let is_late = self.engine().now().saturating_sub(state.oldest_since) > nanos(deadline);
         // A shutdown gives up work on the stream at its deadline, and joining or closing before that.
         let is_off_stream =
             state.passed == 0 || (state.closing.is_some() && state.receipts.is_empty());
@@ -154,8 +154,8 @@ impl Shared {
         }
 
         let mut status = Ok(false);
-        if let Ok(mut library) = self.library.try_lock()
-            && let Some(rank) = &mut *library
+        if let Ok(mut handle) = self.handle.try_lock()
+            && let Some(rank) = &mut *handle
         {
             self.engine()
                 .driver()
@@ -181,14 +181,18 @@ impl Shared {
         if state.has_failed {
             return;
         }
-        let ended = state.receipts.partition_point(|(its, _)| *its <= position);
+        let ended = state
+            .receipts
+            .partition_point(|(call, _)| *call <= position);
         let ended: Vec<_> = state.receipts.drain(..ended).collect();
         let wrong = ended
             .iter()
             .find(|(_, receipt)| receipt.as_ref().is_some_and(|receipt| !receipt.is_right()));
         state.has_failed = wrong.is_some();
-        state.passed = state.passed.max(wrong.map_or(position, |(its, _)| its - 1));
-        state.since = self.engine().now();
+        state.passed = state
+            .passed
+            .max(wrong.map_or(position, |(call, _)| call - 1));
+        state.oldest_since = self.engine().now();
         let passed = state.passed;
         drop(state);
         self.verdicts.reach(passed);

@@ -45,11 +45,11 @@ impl Payer {
     const NOBODY: Self = Self(0);
 
     pub(super) fn new(account: Option<&Arc<Account>>) -> Self {
-        Self(account.map_or(0, |it| Arc::as_ptr(it).addr()))
+        Self(account.map_or(0, |account| Arc::as_ptr(account).addr()))
     }
 
     pub(super) fn of(region: &Region) -> Self {
-        Self::new(region.payment().map(|it| it.account()))
+        Self::new(region.payment().map(|payment| payment.account()))
     }
 }
 
@@ -108,7 +108,9 @@ impl Request {
         Self {
             claimant: Claimant::new(timeline, Payer::new(account)),
             bytes,
-            most_slack: account.map_or(usize::MAX, |it| it.budget_size() / FREE_SLACK_SHARE),
+            most_slack: account.map_or(usize::MAX, |account| {
+                account.budget_size() / FREE_SLACK_SHARE
+            }),
         }
     }
 }

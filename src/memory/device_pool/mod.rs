@@ -44,7 +44,7 @@ pub(crate) struct DevicePool {
     /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
     stream_ordered: bool,
     /// The most bytes that the cache and the driver's pool keep together.
-    kept: usize,
+    keep_limit: usize,
     state: Mutex<State>,
     /// Locked while freeing, so that whoever is short of memory can wait for the frees under way.
     freeing: Mutex<Vec<Address>>,
@@ -87,7 +87,7 @@ type Paid = (Address, Option<Arc<Payment>>);
 
 impl DevicePool {
     /// Blocks: a pool's first allocation takes milliseconds.
-    pub(super) fn open(timelines: &Timelines, kept: usize) -> Result<Arc<Self>> {
+    pub(super) fn open(timelines: &Timelines, keep_limit: usize) -> Result<Arc<Self>> {
         let driver = timelines.engine().driver();
         let service = timelines.create("memory".into(), crate::Priority::Normal, 1, None)?;
         let stream_ordered = match driver.create_pool() {
@@ -95,7 +95,7 @@ impl DevicePool {
             created => created.map(|()| true)?,
         };
         // Without stream order, an allocation that runs short could not free the cache.
-        let cached = kept.min(driver.capabilities().memory / CACHE_SHARE);
+        let cached = keep_limit.min(driver.capabilities().memory / CACHE_SHARE);
         let state = State {
             cache: Cache::new(if stream_ordered { cached } else { 0 }),
             evicted: vec![driver.allocate(1, service.stream())?],
@@ -109,7 +109,7 @@ impl DevicePool {
         let pool = Self {
             service,
             stream_ordered,
-            kept,
+            keep_limit,
             service_turn: Mutex::new(()),
             state: Mutex::new(state),
             freeing: Mutex::new(Vec::new()),
@@ -251,7 +251,7 @@ impl DevicePool {
             // A region that has gone meanwhile, or that keeps its block, gives it back by itself.
             if let Some(earlier) = offered_by
                 .upgrade()
-                .filter(|it| self.take_over(it, timeline))
+                .filter(|earlier| self.take_over(earlier, timeline))
             {
                 return Some((taken.address, Some(earlier)));
             }

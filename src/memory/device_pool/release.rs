@@ -75,7 +75,7 @@ impl DevicePool {
     /// Unlocks, and sets the timer if the pool may have more than it can keep.
     pub(super) fn watch_excess(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         let unused = state.peak.saturating_sub(state.cache.used());
-        let has_excess = self.stream_ordered && unused > self.kept;
+        let has_excess = self.stream_ordered && unused > self.keep_limit;
         if has_excess && !std::mem::replace(&mut state.timer_is_set, true) {
             drop(state);
             let pool = Arc::downgrade(self);
@@ -88,7 +88,7 @@ impl DevicePool {
     fn release_excess(self: Arc<Self>) -> Option<Nanos> {
         let mut state = self.state.lock();
         let used = state.cache.used();
-        let allowed = used.saturating_add(self.kept);
+        let allowed = used.saturating_add(self.keep_limit);
         let needed = std::mem::replace(&mut state.recent_peak, used).max(allowed);
         let excess = state.peak > needed;
         state.peak = state.peak.min(needed);

@@ -53,16 +53,17 @@ impl Dropped {
 /// The work that has a region, unless something else will keep it afterwards.
 fn last_users(region: &Region) -> SmallVec<[Point; 2]> {
     let marks = region.marks();
-    match marks.is_ours() && !marks.graph_conflicts(Access::Write) {
-        true => marks.conflicts(Use::Write).unwrap_or_default(),
-        false => SmallVec::new(),
+    if marks.is_ours() && !marks.graph_conflicts(Access::Write) {
+        marks.conflicts(Use::Write).unwrap_or_default()
+    } else {
+        SmallVec::new()
     }
 }
 
 impl Returning {
     pub(super) fn add(&mut self, dropped: Dropped) {
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|it| it.region.strong_count() > 0);
+            self.0.retain(|earlier| earlier.region.strong_count() > 0);
             // So that the next pruning is as far off as this one was long.
             self.0.reserve(self.0.len());
         }
@@ -76,7 +77,7 @@ impl Returning {
         for dropped in self
             .0
             .iter()
-            .filter(|it| payer.is_none_or(|payer| payer == it.payer))
+            .filter(|dropped| payer.is_none_or(|payer| payer == dropped.payer))
         {
             let users = dropped.users();
             if !users.is_empty() {

@@ -37,7 +37,7 @@ impl DevicePool {
             };
             let overdrawn = account.filter(|_| error.driver_code().is_none());
             let returning = self.state.lock().returning.clone();
-            let (coming, work) = returning.list(overdrawn.map(|it| Payer::new(Some(it))));
+            let (coming, work) = returning.list(overdrawn.map(|account| Payer::new(Some(account))));
             let (available, came) = overdrawn.map_or_else(
                 || {
                     let state = self.state.lock();
@@ -79,7 +79,7 @@ impl DevicePool {
         let available = || match self.available() {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             available => {
-                available.map(|it| Some(it).filter(|_| !driver.capabilities().shares_memory))
+                available.map(|free| Some(free).filter(|_| !driver.capabilities().shares_memory))
             }
         };
         let allocate = |size| {
@@ -105,9 +105,10 @@ impl DevicePool {
             }
             let available = available()?;
             self.state.lock().available = available.unwrap_or(0);
-            let allocated = match is_large && available.is_some_and(|it| it < bytes) {
-                true => Err(Error::driver("the allocation", OUT_OF_MEMORY)),
-                false => allocate(bytes),
+            let allocated = if is_large && available.is_some_and(|free| free < bytes) {
+                Err(Error::driver("the allocation", OUT_OF_MEMORY))
+            } else {
+                allocate(bytes)
             };
             // Other requests may have used what was freed, and left their own blocks in the cache.
             let came = self.state.lock().taken_back.wrapping_sub(taken_back);

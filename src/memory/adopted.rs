@@ -1,4 +1,8 @@
-//! Device memory, or pinned memory, that something else owns.
+//! Buffers over device memory or pinned memory that other code allocated.
+//!
+//! The user supplies an *owner*: any value that keeps the memory valid, such as a tensor. The
+//! region's storage holds the owner, so it is dropped only after the buffer and all work that uses
+//! it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +14,10 @@ use crate::runtime::Engine;
 use crate::track::{Kept, Region, Storage, Tracked, byte_size};
 use crate::{DeviceBuffer, Error, HostBuffer, Refused, Result};
 
+/// The storage of one adopted region.
 struct Adopted {
     engine: Arc<Engine>,
+    /// The user's value that keeps the memory valid. `Kept` drops it on the cleanup thread.
     owner: Arc<Kept>,
     is_pinned: bool,
 }
@@ -25,7 +31,8 @@ impl Storage for Adopted {
         self.is_pinned
     }
 
-    /// Dropping the storage drops the owner.
+    /// Only updates the statistics. The memory is released when the storage drops, and the owner
+    /// with it.
     fn take_back(self: Arc<Self>, region: &Region) {
         if !self.is_pinned {
             self.engine
@@ -35,6 +42,7 @@ impl Storage for Adopted {
         }
     }
 
+    /// Leaks the owner, because the device may still be using its memory.
     fn write_off(&self, _: &Region) {
         self.owner.marks().give_away();
         self.engine.counters.leaked_values.fetch_add(1, Relaxed);
@@ -42,6 +50,8 @@ impl Storage for Adopted {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
+    /// Wraps `len` elements of device memory at `address`, or gives `owner` back with the error.
+    ///
     /// # Safety
     ///
     /// See `Gpu::adopt_raw_memory`.
@@ -62,6 +72,8 @@ impl<T: Pod> DeviceBuffer<T> {
 }
 
 impl<T: Pod> HostBuffer<T> {
+    /// Wraps `len` elements of pinned memory at `start`, or gives `owner` back with the error.
+    ///
     /// # Safety
     ///
     /// See `Gpu::adopt_raw_host_memory`.
@@ -78,9 +90,11 @@ impl<T: Pod> HostBuffer<T> {
     }
 }
 
+/// Checks the memory, and makes a region of it that keeps `owner` alive.
+///
 /// # Safety
 ///
-/// If the driver knows the memory, it stays valid until `owner` is dropped.
+/// If the driver recognises the memory, it must stay valid until `owner` is dropped.
 unsafe fn adopt<T, O: Send + 'static>(
     engine: &Arc<Engine>,
     address: Address,
@@ -100,11 +114,13 @@ unsafe fn adopt<T, O: Send + 'static>(
         owner,
         is_pinned,
     });
-    // SAFETY: the caller's promise, and the memory is where the storage says.
+    // SAFETY: the caller promises that the memory lives as long as the owner, which the storage
+    // holds. `check` has confirmed that it is pinned or on the device, as the storage says.
     Ok(Arc::new(unsafe { Region::new(address, bytes, storage) }))
 }
 
-/// Returns the size of the memory in bytes.
+/// Checks that the memory is aligned for `T` and of the expected kind, and returns its size in
+/// bytes.
 fn check<T>(engine: &Arc<Engine>, address: Address, len: usize, is_pinned: bool) -> Result<usize> {
     let bytes = byte_size::<T>(len)?;
     let driver = &**engine.driver();

@@ -1,22 +1,28 @@
-//! Blocks of pinned memory, and the ranges cut from them. It is bookkeeping, with no driver calls.
+//! A best-fit allocator over blocks of pinned memory. It only keeps the books, and makes no driver
+//! calls.
 //!
-//! A range comes from the smallest hole that fits it, which leaves large blocks to large requests.
-//! Taking and giving back are logarithmic in the number of holes.
+//! A *block* is one allocation from the driver, a *range* is a part of a block that has been handed
+//! out, and a *hole* is a free part. A range is cut from the smallest hole that fits it, which
+//! leaves large blocks to large requests. Taking and giving back are logarithmic in the number of
+//! holes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::driver::Address;
 use crate::track::PAGE;
 
-/// The sizes of ranges that are taken together, or their addresses. Zero stands for none.
+/// The sizes, or the addresses, of up to four ranges that are taken together. Unused entries are
+/// zero.
 pub(super) type Parts<T> = [T; 4];
 
+/// The blocks of one pinned pool, and the holes in them.
 #[derive(Default)]
 pub(super) struct Blocks {
     /// The size of each block, by its start.
     blocks: BTreeMap<Address, usize>,
     /// The size of each hole, by its start. No hole spans two blocks.
     holes: BTreeMap<Address, usize>,
+    /// The same holes as in `holes`, ordered for the best-fit search.
     holes_by_size: BTreeSet<(usize, Address)>,
     /// Bytes in ranges that were handed out.
     used: usize,
@@ -27,16 +33,19 @@ impl Blocks {
         self.used
     }
 
+    /// Returns the total size of the blocks, used or not.
     pub(super) fn reserved(&self) -> usize {
         self.blocks.values().sum()
     }
 
+    /// Adds a newly pinned block, all of which is free.
     pub(super) fn add(&mut self, start: Address, bytes: usize) {
         self.blocks.insert(start, bytes);
         self.add_hole(start, bytes);
     }
 
-    /// Cuts all the ranges, or else none and returns the size of one that does not fit.
+    /// Cuts a range for each of `sizes`. If one does not fit, takes nothing and returns that size
+    /// as the error.
     pub(super) fn take_all(&mut self, sizes: Parts<usize>) -> Result<Parts<Address>, usize> {
         let mut starts = Parts::default();
         for (index, bytes) in sizes.into_iter().enumerate().filter(|part| part.1 > 0) {
@@ -54,14 +63,16 @@ impl Blocks {
         Ok(starts)
     }
 
-    /// A hole for `bytes`, and where in it they start: on a page, if they are a page or more.
+    /// Finds a hole for `bytes`, and returns the start of the hole and the start of the range in
+    /// it. A range of a page or more starts on a page boundary, as `O_DIRECT` needs.
     fn find(&self, bytes: usize) -> Option<(Address, Address)> {
         let align = if bytes >= PAGE { PAGE } else { 1 };
         let fit = |&(size, hole): &(usize, Address)| {
             let start = hole.next_multiple_of(align as Address);
             ((start - hole) as usize + bytes <= size).then_some((hole, start))
         };
-        // A hole that is a page larger is sure to fit, so only a few tighter ones are tried.
+        // Alignment can make a hole that is large enough unusable. A hole with `align` bytes to
+        // spare always fits, so only a few tighter holes are tried before it.
         let tight = self.holes_by_size.range((bytes, 0)..).take(8);
         tight
             .chain(self.holes_by_size.range((bytes + align, 0)..))
@@ -73,6 +84,8 @@ impl Blocks {
         taken.for_each(|(start, bytes)| self.give_back(start, bytes));
     }
 
+    /// Frees a range, and merges it with the holes on either side. Blocks may happen to be
+    /// adjacent, but are freed separately, so holes are never merged across a block's edge.
     pub(super) fn give_back(&mut self, mut start: Address, mut bytes: usize) {
         self.used -= bytes;
         let end = start + bytes as Address;
@@ -89,8 +102,9 @@ impl Blocks {
         self.add_hole(start, bytes);
     }
 
-    /// Removes and returns blocks of which nothing is handed out, but for the one at `keep`. It
-    /// takes the smallest first, until it has `enough` bytes.
+    /// Removes wholly free blocks, smallest first, until they add up to `enough` bytes. The block
+    /// that starts at `keep` is spared. Returns the start and size of each, for the caller to
+    /// unpin.
     pub(super) fn remove_empty(
         &mut self,
         keep: Option<Address>,
@@ -120,7 +134,7 @@ impl Blocks {
         }
     }
 
-    /// Returns the hole's size, or zero if none starts there.
+    /// Removes the hole at `start` and returns its size, or zero if no hole starts there.
     fn remove_hole(&mut self, start: Address) -> usize {
         let bytes = self.holes.remove(&start).unwrap_or(0);
         self.holes_by_size.remove(&(bytes, start));

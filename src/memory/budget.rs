@@ -1,4 +1,7 @@
-//! Device memory as back-pressure.
+//! Memory budgets, which make requests wait for device memory instead of running out of it.
+//!
+//! This is the public face of the accounting in `admission`: a [`MemoryBudget`] is a fair line for
+//! a [`Budget`]'s bytes, and a [`Grant`] is an open [`Account`].
 
 use std::fmt;
 use std::future::poll_fn;
@@ -11,15 +14,19 @@ use crate::admission::{Account, Budget, Line, Waiter};
 use crate::runtime::{Coop, Engine, Phase};
 use crate::{Error, ErrorKind, Priority, Result};
 
-/// A number of bytes of device memory that requests wait their turn for, from
-/// [`Gpu::memory_budget`](crate::Gpu::memory_budget).
+/// A limit on device memory, which requests share by waiting their turn.
 ///
-/// It is like a semaphore whose permits return only when the device is done with the memory, however
-/// the request ended. Waiters are served in order of arrival, so a large one is not starved, but
-/// those of a [`High` queue](crate::Queue::reserve) go first. Cloning is cheap.
+/// Create one with [`Gpu::memory_budget`](crate::Gpu::memory_budget). Each request
+/// [reserves](Self::reserve) the bytes that it needs, and allocates through a queue that is
+/// [charged to](crate::Queue::charged_to) the resulting [`Grant`].
 ///
-/// A budget sets no memory aside. It holds if all budgets together, and whatever is allocated outside
-/// them, fit on the device.
+/// A budget works like a semaphore with a permit for each byte, except that permits return only
+/// when the device is done with the memory, even if the request was cancelled. Waiters are served
+/// in order of arrival, so a large request is not starved, but reservations made through a [`High`
+/// queue](crate::Queue::reserve) go first. Cloning is cheap, and clones share the same bytes.
+///
+/// A budget only counts bytes, and sets no memory aside. It prevents running out of memory as long
+/// as all budgets, plus whatever is allocated outside them, fit on the device.
 ///
 /// # Examples
 ///
@@ -40,17 +47,30 @@ use crate::{Error, ErrorKind, Priority, Result};
 #[derive(Clone)]
 pub struct MemoryBudget(pub(crate) Arc<Line<Budget>>);
 
-/// A snapshot from [`MemoryBudget::stats`].
+/// A snapshot of a budget's counters, from [`MemoryBudget::stats`].
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// let budget = gpu.memory_budget(1000)?;
+/// drop(budget.reserve(600).await?);
+///
+/// let stats = budget.stats();
+/// assert_eq!((stats.limit, stats.used, stats.peak), (1000, 0, 600));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BudgetStats {
-    /// The budget's bytes, less those of buffers that were leaked.
+    /// The size of the budget in bytes. It shrinks if buffers that were charged to it are leaked.
     pub limit: usize,
-    /// Bytes in grants, and in the buffers that have outlived theirs.
+    /// The bytes in live grants, and in buffers that have outlived their grant.
     pub used: usize,
-    /// The most that `used` has been.
+    /// The highest value that `used` has had.
     pub peak: usize,
-    /// Reservations that are waiting.
+    /// The number of reservations that are waiting.
     pub waiting: usize,
 }
 
@@ -59,23 +79,40 @@ impl MemoryBudget {
         Self(Line::new(engine, Budget::new(bytes)))
     }
 
-    /// Waits until `bytes` are free, and takes them all at once.
+    /// Waits until `bytes` of the budget are free, and takes them all at once.
     ///
-    /// Reserve all that a request needs in one call. Two requests that each hold a grant and wait for
-    /// another can wait for ever.
+    /// Reserve everything that a request needs in one call. Two requests that each hold a grant
+    /// while they wait for another can deadlock.
     ///
     /// # Errors
     ///
-    /// More than the whole budget is [`InvalidInput`](ErrorKind::InvalidInput) at once. A fault or a
-    /// shutdown fails every waiter.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), without waiting, if `bytes` is more than
+    ///   the whole budget.
+    /// - [`Faulted`](crate::ErrorKind::Faulted) or [`Shutdown`](crate::ErrorKind::Shutdown) if the
+    ///   `Gpu` faults or shuts down, before or during the wait.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, nothing was taken, and its place in line passes on.
+    /// If the future is dropped, nothing has been taken, and the next waiter moves up.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let budget = gpu.memory_budget(1 << 20)?;
+    ///
+    /// let grant = budget.reserve(1024 * size_of::<f32>()).await?;
+    /// let scores = queue.charged_to(&grant).alloc_zeroed::<f32>(1024).await?;
+    /// assert_eq!(budget.stats().used, 4096);
+    /// # Ok(()) }
+    /// ```
     pub async fn reserve(&self, bytes: usize) -> Result<Grant> {
         self.reserve_at(Priority::Normal, bytes).await
     }
 
+    /// Reserves `bytes`, waiting in line with the given `priority`.
     pub(crate) async fn reserve_at(&self, priority: Priority, bytes: usize) -> Result<Grant> {
         Coop::proceed().await;
         if let Some(grant) = self.grant_at_once(bytes)? {
@@ -86,12 +123,33 @@ impl MemoryBudget {
         Ok(self.grant(bytes))
     }
 
-    /// Takes `bytes` if that needs no waiting.
+    /// Takes `bytes` of the budget if that is possible without waiting.
+    ///
+    /// Use it to shed load instead of queueing requests.
     ///
     /// # Errors
     ///
-    /// Fails with [`Full`](ErrorKind::Full) if too few are free, or others are waiting. Otherwise it
-    /// fails as [`reserve`](Self::reserve) does.
+    /// - [`Full`](crate::ErrorKind::Full) if too few bytes are free, or if other reservations are
+    ///   waiting ahead of this one.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `bytes` is more than the whole budget.
+    /// - [`Faulted`](crate::ErrorKind::Faulted) or [`Shutdown`](crate::ErrorKind::Shutdown) if the
+    ///   `Gpu` has faulted or is shutting down.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use cuda_await::ErrorKind;
+    ///
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+    /// let budget = gpu.memory_budget(1000)?;
+    /// let first = budget.try_reserve(600)?;
+    /// assert_eq!(budget.try_reserve(600).unwrap_err().kind(), ErrorKind::Full);
+    ///
+    /// drop(first);
+    /// assert!(budget.try_reserve(600).is_ok());
+    /// # Ok(()) }
+    /// ```
     pub fn try_reserve(&self, bytes: usize) -> Result<Grant> {
         self.grant_at_once(bytes)?.ok_or_else(|| {
             let BudgetStats { limit, used, waiting, .. } = self.stats();
@@ -103,6 +161,8 @@ impl MemoryBudget {
         })
     }
 
+    /// Takes `bytes` without waiting. Returns `None` if the caller would have to wait, and an error
+    /// if waiting could never succeed.
     fn grant_at_once(&self, bytes: usize) -> Result<Option<Grant>> {
         if self.0.try_take(bytes)?.transpose()?.is_some() || bytes == 0 {
             return Ok(Some(self.grant(bytes)));
@@ -111,19 +171,23 @@ impl MemoryBudget {
         Ok(None)
     }
 
+    /// Makes the grant for `bytes` that have just been taken from the budget.
     fn grant(&self, bytes: usize) -> Grant {
         Grant(Arc::new(OpenAccount(Account::open(&self.0, bytes))))
     }
 
-    /// Resolves while a reservation is waiting, with the bytes that the first in line lacks.
+    /// Waits until a reservation is blocked, and returns how many bytes the first one in line
+    /// lacks.
     ///
-    /// It is for a cache of buffers, which can then evict. Dropped buffers that work still uses are on
-    /// their way back, so their bytes are not wanted again. Call it only while there is something to
-    /// evict, as it resolves at once for as long as bytes are lacking.
+    /// This tells a cache of buffers when to evict, and how much. The result leaves out dropped
+    /// buffers that work is still using, because their bytes are already on their way back. The
+    /// future resolves at once for as long as bytes are lacking, so to avoid a busy loop, await it
+    /// only while there is something to evict.
     ///
     /// # Errors
     ///
-    /// Fails after a fault or a shutdown.
+    /// Fails with [`Faulted`](crate::ErrorKind::Faulted) or
+    /// [`Shutdown`](crate::ErrorKind::Shutdown) if the `Gpu` faults or shuts down.
     ///
     /// # Cancel safety
     ///
@@ -149,6 +213,7 @@ impl MemoryBudget {
         let health = &self.0.engine().health;
         let wanted = self.0.inspect(|budget| Arc::clone(&budget.wanted));
         loop {
+            // Created before the check, so that a shortfall just after the check is not missed.
             let notified = pin!(wanted.notified());
             health.admitting()?;
             match self.0.change(Budget::watch_shortfall) {
@@ -158,7 +223,7 @@ impl MemoryBudget {
         }
     }
 
-    /// Returns a snapshot of the counters.
+    /// Returns a snapshot of the budget's counters. See [`BudgetStats`] for an example.
     pub fn stats(&self) -> BudgetStats {
         let waiting = self.0.waiting();
         self.0.inspect(|budget| BudgetStats {
@@ -176,20 +241,42 @@ impl fmt::Debug for MemoryBudget {
     }
 }
 
-/// Bytes that were [reserved](MemoryBudget::reserve) for one request.
+/// Bytes of a [`MemoryBudget`] that were [reserved](MemoryBudget::reserve) for one request.
 ///
-/// It pays for all that is allocated through a queue that is
-/// [charged to it](crate::Queue::charged_to). When its last clone and its last such queue are
-/// dropped, all bytes return to the budget but those of its buffers. Each of those returns its own,
-/// once it has been dropped and its work has ended.
+/// A grant pays for everything that is allocated through a queue that is [charged to
+/// it](crate::Queue::charged_to). When all clones of the grant and all such queues have been
+/// dropped, its unspent bytes return to the budget. The bytes of each buffer follow once that
+/// buffer has been dropped and the work that uses it has ended.
 ///
-/// To have it stand for memory that other code allocates, give a clone to
-/// [`Submission::keep`](crate::Submission::keep). The same goes for a buffer that is given to cudarc,
-/// which stops being charged.
+/// A grant can also stand for memory that other code allocates: give a clone to
+/// [`Submission::keep`](crate::Submission::keep), and the bytes stay reserved until that work ends.
+/// Do this too when you give a buffer to cudarc, because the buffer then stops being charged.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::ErrorKind;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// # let budget = gpu.memory_budget(1 << 20)?;
+/// let grant = budget.reserve(1000).await?;
+/// assert_eq!(grant.bytes(), 1000);
+///
+/// let charged = queue.charged_to(&grant);
+/// let first = charged.alloc_zeroed::<u8>(800).await?;
+/// // Only 200 bytes of the grant are left.
+/// let second = charged.alloc_zeroed::<u8>(800).await;
+/// assert_eq!(second.unwrap_err().kind(), ErrorKind::OutOfMemory);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[must_use = "dropping a grant returns its bytes"]
 pub struct Grant(Arc<OpenAccount>);
 
+/// Closes the account when the last clone of its grant is dropped. The `Account` itself lives on
+/// for as long as buffers are charged to it.
 struct OpenAccount(Arc<Account>);
 
 impl Drop for OpenAccount {
@@ -203,7 +290,7 @@ impl Grant {
         &self.0.0
     }
 
-    /// Returns the bytes that were reserved.
+    /// Returns the number of bytes that were reserved, however many have been spent since.
     pub fn bytes(&self) -> usize {
         self.account().size()
     }

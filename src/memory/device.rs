@@ -10,15 +10,18 @@ use super::{Source, Target, ViewMut};
 use crate::encode::Operand;
 use crate::track::{BufferRegion, Tracked};
 
-/// An array in device memory.
+/// An array of `T`s in device memory.
 ///
-/// It comes from [`Queue::upload`](crate::Queue::upload),
+/// Create one with [`Queue::upload`](crate::Queue::upload),
 /// [`Queue::alloc_zeroed`](crate::Queue::alloc_zeroed),
 /// [`Submission::alloc_zeroed`](crate::Submission::alloc_zeroed) or
 /// [`Gpu::adopt_slice`](crate::Gpu::adopt_slice).
 ///
-/// A buffer orders its own use: work that conflicts with work on another queue waits for it on the
-/// device. Dropping it never blocks, and its memory is freed once all work has finished with it.
+/// A buffer can be used on any queue of its `Gpu` without manual synchronization. If two queues use
+/// it and either of them writes, the later work waits for the earlier on the device.
+///
+/// Dropping a buffer never blocks, and is safe while work is using it: the memory is freed once all
+/// such work has ended.
 ///
 /// # Examples
 ///
@@ -32,13 +35,15 @@ use crate::track::{BufferRegion, Tracked};
 /// # Ok(()) }
 /// ```
 pub struct DeviceBuffer<T> {
+    /// The memory. Dropping this handle tells the pool that the block may soon be reused.
     pub(crate) region: BufferRegion,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// The region holds `len` elements, which are written before a user sees them.
+    /// Wraps a region of `len` elements. The caller makes sure that they are written before a user
+    /// can read them.
     pub(crate) fn new(region: impl Into<BufferRegion>, len: usize) -> Self {
         let region = region.into();
         let element = PhantomData;
@@ -49,10 +54,11 @@ impl<T: Pod> DeviceBuffer<T> {
         }
     }
 
-    /// Returns a view that keeps the memory alive, but orders nothing.
+    /// Returns a view that keeps the memory alive, but opts out of automatic ordering.
     ///
-    /// It is for a cache that kernels reach through a block table. Work that uses the view waits
-    /// for no other work on this buffer, and no other work waits for it.
+    /// Work that uses the view waits for no other work on this buffer, and no other work waits for
+    /// it. Use it when several queues work on different elements of one buffer at the same time, as
+    /// with a paged cache that kernels reach through a block table.
     ///
     /// # Safety
     ///
@@ -78,6 +84,8 @@ impl<T: Pod> DeviceBuffer<T> {
     /// # Ok(()) }
     /// ```
     pub unsafe fn unordered(&self) -> ViewMut<'_, T> {
+        // Uses of the view leave no marks, so the pool must not trust the marks to reuse the memory
+        // early.
         self.region.marks().set_escaped();
         let mut all = self.operand();
         all.unordered = true;

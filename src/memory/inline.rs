@@ -1,8 +1,12 @@
-//! Pinned memory that a closure takes as it runs: for its small plain slices, and for the tables that
-//! copies of many ranges read.
+//! Pinned memory that a closure takes while it runs: for copies of small plain slices, and for the
+//! tables that describe copies of many ranges.
 //!
-//! A closure cannot wait, so the pool grows at once. Each use counts against the closure's room, which
-//! bounds how much is in use. What a burst has pinned is given back once it is over.
+//! A closure cannot wait, so this pool has no limit, and grows on the closure's own thread. Its use
+//! is bounded all the same, because each use counts against the room of the closure's queue.
+//!
+//! Growth starts a timer on the poller. Once a whole period passes in which the reserve would have
+//! been enough, the timer has the memory thread unpin the extra blocks. The two flags only steer
+//! that timer, so relaxed ordering is enough for them.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,7 +19,7 @@ use crate::runtime::Role;
 use crate::sync::{MILLISECOND, Nanos};
 use crate::track::{ALIGNMENT, Region, Storage};
 
-/// What is pinned from the start.
+/// The memory that is pinned when the `Gpu` opens, and stays pinned.
 const RESERVE_BYTES: usize = 4 << 20;
 
 /// A burst is over when the reserve has been enough for this long.
@@ -25,12 +29,12 @@ pub(crate) struct InlinePool {
     pinned: Arc<PinnedPool>,
     /// The pool has grown, and a timer will shrink it.
     grown: AtomicBool,
-    /// Memory beyond the reserve was taken since the timer last looked.
+    /// More than half of the reserve's size has been in use since the timer last fired.
     needed: AtomicBool,
 }
 
 impl InlinePool {
-    /// Blocks.
+    /// Creates the pool and pins its reserve. Blocks the calling thread.
     pub(super) fn open(gate: &Arc<GpuGate>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             pinned: PinnedPool::open(gate, usize::MAX, RESERVE_BYTES, ALIGNMENT)?,
@@ -39,7 +43,8 @@ impl InlinePool {
         }))
     }
 
-    /// The memory still holds what its last user left. The context is bound.
+    /// Takes `bytes` at once, growing the pool if necessary. The memory is not zeroed. The calling
+    /// thread must have the context bound.
     pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Region> {
         let (region, has_grown) = self.pinned.take_now(bytes)?;
         if has_grown {
@@ -51,11 +56,12 @@ impl InlinePool {
         Ok(region)
     }
 
-    /// Whether the reserve has lately not been enough.
+    /// Returns whether the pool has outgrown its reserve, and has not shrunk since.
     pub(crate) fn has_grown(&self) -> bool {
         self.grown.load(Relaxed)
     }
 
+    /// Starts the timer if the pool is larger than its reserve, unless the timer is running.
     fn shrink_later(self: &Arc<Self>) {
         if self.pinned.reserved() > RESERVE_BYTES && !self.grown.swap(true, Relaxed) {
             let pool = Arc::downgrade(self);
@@ -64,6 +70,8 @@ impl InlinePool {
         }
     }
 
+    /// Runs when the timer fires. Returns the delay until the next check if the burst goes on, and
+    /// otherwise hands the trimming to the memory thread.
     fn shrink(self: Arc<Self>) -> Option<Nanos> {
         let engine = Arc::clone(self.pinned.engine());
         engine.health.is_open().then_some(())?;
@@ -73,13 +81,14 @@ impl InlinePool {
         engine.defer(Role::Memory, move |_| {
             let trimmed = self.trim();
             self.grown.store(false, Relaxed);
+            // Blocks that were still in use could not be unpinned, so try again later.
             self.shrink_later();
             trimmed
         });
         None
     }
 
-    /// Blocks.
+    /// Unpins the unused blocks beyond the reserve. Blocks the calling thread.
     pub(super) fn trim(&self) -> Result<()> {
         self.pinned.trim()
     }

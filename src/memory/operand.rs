@@ -1,5 +1,3 @@
-//! What commands accept as memory.
-
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -11,6 +9,24 @@ use crate::encode::Operand;
 /// This trait is sealed. It covers [`DeviceBuffer`](crate::DeviceBuffer),
 /// [`HostBuffer`](crate::HostBuffer), [`View`](crate::View), [`ViewMut`](crate::ViewMut),
 /// [`Slot`](crate::Slot), references and `Arc`s of these, and cudarc's `Arc<CudaSlice<T>>`.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{Queue, Result, Source};
+///
+/// async fn sum(queue: &Queue, values: &impl Source<Element = u32>) -> Result<u32> {
+///     Ok(queue.download(values).await?.iter().sum())
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let numbers = queue.upload(&[1, 2, 3]).await?;
+/// assert_eq!(sum(&queue, &numbers).await?, 6);
+/// assert_eq!(sum(&queue, &numbers.slice(1..)?).await?, 5);
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "the device cannot safely read `{Self}`",
     note = "copy a plain slice with `Queue::upload`; put a `CudaSlice` in an `Arc`, \
@@ -29,6 +45,24 @@ pub trait Source {
 /// This trait is sealed. It covers [`DeviceBuffer`](crate::DeviceBuffer),
 /// [`HostBuffer`](crate::HostBuffer), [`ViewMut`](crate::ViewMut), [`Slot`](crate::Slot), and
 /// mutable references to these.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{Queue, Result, Target};
+///
+/// async fn clear(queue: &Queue, values: &mut impl Target<Element = u32>) -> Result<()> {
+///     queue.run(|s| s.fill(values, 0)).await
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let mut numbers = queue.upload(&[1, 2, 3]).await?;
+/// clear(&queue, &mut numbers.slice_mut(..2)?).await?;
+/// assert_eq!(queue.download(&numbers).await?, [0, 0, 3]);
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "the device cannot safely write `{Self}`",
     note = "fill a plain slice with `Queue::download_into`; \

@@ -1,4 +1,32 @@
 //! A pool of pinned memory, with a fair line for its bytes.
+//!
+//! Pinning is too slow for an executor's thread, so the pool pins large blocks in the background
+//! and hands out ranges of them. All its state is in [`Pinned`], under the lock of a [`Line`]. A
+//! request is served when it is within the pool's limit and [`Blocks`] has a hole for each of its
+//! parts. If it is over the limit, it waits for other ranges to be given back. If it only lacks a
+//! hole, the pool grows.
+//!
+//! # Growing
+//!
+//! [`Growth`] makes sure that only one growth runs at a time, and that its failure reaches a
+//! request:
+//!
+//! | From | To | When |
+//! |---|---|---|
+//! | `Idle` | `UnderWay` | The line finds no hole for its first waiter, and sends [`grow`] to the memory thread. |
+//! | `UnderWay` | `Idle` | The memory thread has added enough blocks. |
+//! | `UnderWay` | `Failed` | The driver has refused to pin a block. |
+//! | `Failed` | `Idle` | A waiter has taken the error, or the line has emptied. |
+//! | `Failed` | `UnderWay` | A smaller request lacks a hole, and gets an attempt of its own. |
+//!
+//! The driver is called outside the lock, and each change makes the line reconsider its first
+//! waiter. New blocks go to the pool and not to that waiter, who takes its ranges in its own
+//! `poll`. So a request that is cancelled at any point loses no memory.
+//!
+//! # Giving back
+//!
+//! A range is wrapped in a [`Region`], which returns it once neither a buffer nor a submission
+//! holds it. Only blocks with no range handed out are unpinned, so the device cannot be using them.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -15,38 +43,47 @@ use crate::runtime::{Coop, Engine, PIECE_BYTES, Phase, Recheck, Role, Span, span
 use crate::track::{Region, Storage};
 use crate::{Error, Priority, Result};
 
-/// Pinning takes about half a millisecond a MiB, so pools grow in small steps.
+/// The step by which a pool grows for small requests. Pinning takes about half a millisecond a MiB,
+/// so a larger step would keep the first request waiting for long.
 const SMALLEST_BLOCK: usize = 8 << 20;
 /// The driver pins multiples of this.
 const DRIVER_GRANULE: usize = 2 << 20;
 
+/// A pool of pinned memory. It is also the storage of the regions that it hands out, unless a
+/// caller wraps it in a storage of its own.
 pub(crate) struct PinnedPool {
     line: Arc<Line<Pinned>>,
+    /// The configured limit. A request above it can never be served, and is refused at once.
     limit: usize,
-    /// Ranges are multiples of this.
+    /// The size of each range is rounded up to a multiple of this, which keeps ranges aligned.
     granule: usize,
 }
 
-/// The supply of a pool's line.
+/// The state of a pool, which its line locks and rations.
 pub(crate) struct Pinned {
+    /// Pauses the queues on systems where pinning or unpinning stalls the driver.
     gate: Arc<GpuGate>,
     blocks: Blocks,
-    /// The block that was pinned ahead of need, which only a shutdown trims.
+    /// The start of the block that was pinned ahead of need. Trimming spares it while the `Gpu` is
+    /// open.
     reserve: Option<Address>,
-    /// The most bytes that are handed out at once, with those that were leaked.
+    /// The most bytes that may be handed out at once. Leaked ranges count as handed out for ever,
+    /// so each leak raises this by its size.
     limit: usize,
     growth: Growth,
 }
 
+/// Whether the memory thread is adding blocks. The module's documentation has the transitions.
 enum Growth {
     Idle,
     UnderWay,
-    /// The next waiter that does not fit, and wants at least this much, is told.
+    /// Growing for a request of this size failed. The error goes to the next waiter that does not
+    /// fit and wants at least as much.
     Failed(usize, Error),
 }
 
 impl PinnedPool {
-    /// Blocks, to pin `reserved` bytes.
+    /// Creates a pool and pins its first `reserved` bytes. Blocks the calling thread.
     pub(super) fn open(
         gate: &Arc<GpuGate>,
         limit: usize,
@@ -71,20 +108,22 @@ impl PinnedPool {
         Ok(Arc::new(pool))
     }
 
-    /// Bytes that are handed out.
+    /// Returns the bytes that are handed out.
     pub(crate) fn used(&self) -> usize {
         self.line.inspect(|pinned| pinned.blocks.used())
     }
 
+    /// Rounds `sizes` up to the granule, and pads them to the form that the line takes.
     fn want<const N: usize>(&self, sizes: [usize; N]) -> Parts<usize> {
         let mut parts = Parts::default();
         parts[..N].copy_from_slice(&sizes.map(|bytes| bytes.next_multiple_of(self.granule)));
         parts
     }
 
-    /// Waits until all of `sizes` can be had at once. The memory is zeroed.
+    /// Waits until all of `sizes` can be taken at once, and returns a zeroed region for each.
     ///
-    /// A `High` request comes with the pool that is `kept` for such requests.
+    /// Passing `high_pool` marks the request as `High`. It then goes ahead of normal requests, and
+    /// may be served from that pool instead.
     pub(super) async fn take_zeroed<const N: usize>(
         self: &Arc<Self>,
         sizes: [usize; N],
@@ -106,6 +145,7 @@ impl PinnedPool {
             Some(_) => self.take(sizes, Priority::High).await?,
             None => self.take(sizes, Priority::Normal).await?,
         };
+        // Zeroing a large buffer takes long, so it is done in pieces that yield to the executor.
         for region in &mut regions {
             for piece in region.host_bytes()?.chunks_mut(PIECE_BYTES) {
                 piece.fill(0);
@@ -115,6 +155,7 @@ impl PinnedPool {
         Ok(regions.map(Arc::new))
     }
 
+    /// Waits in line for ranges of `sizes`, which are not zeroed.
     async fn take<const N: usize>(
         self: &Arc<Self>,
         sizes: [usize; N],
@@ -124,7 +165,8 @@ impl PinnedPool {
         poll_fn(|cx| self.poll_take(&mut waiter, sizes, self, cx)).await
     }
 
-    /// Uses `kept` only in place of waiting, so that it is there when others are in the way.
+    /// Takes the ranges from this pool if it can serve them now, and otherwise from whichever pool
+    /// is first. Preferring this pool saves `high_pool` for when normal requests are in the way.
     async fn take_here_or_from<const N: usize>(
         self: &Arc<Self>,
         high_pool: &Arc<Self>,
@@ -140,7 +182,8 @@ impl PinnedPool {
         select(here, there).await.factor_first().0
     }
 
-    /// Takes ranges, which still hold what their last user left. `storage` must pass them back.
+    /// Polls the line for ranges of `sizes`, which are not zeroed. The regions get `storage`, which
+    /// must return them with `give_back`.
     pub(super) fn poll_take<const N: usize>(
         &self,
         waiter: &mut Waiter<Pinned>,
@@ -149,6 +192,7 @@ impl PinnedPool {
         cx: &mut Context<'_>,
     ) -> Poll<Result<[Region; N]>> {
         let starts = match self.want(sizes) {
+            // An empty request needs no memory, so it does not wait behind others.
             [0, 0, 0, 0] => self
                 .engine()
                 .health
@@ -160,7 +204,7 @@ impl PinnedPool {
         Poll::Ready(Ok(std::array::from_fn(region)))
     }
 
-    /// Like `poll_take`, if that needs no waiting.
+    /// Takes ranges as `poll_take` does, but returns `None` instead of waiting.
     pub(super) fn try_take<const N: usize>(
         &self,
         sizes: [usize; N],
@@ -173,7 +217,8 @@ impl PinnedPool {
         Ok(Some(std::array::from_fn(region)))
     }
 
-    /// Pins a block of up to `bytes` that trimming leaves alone, unless there is one. Blocks.
+    /// Pins a block of up to `bytes` that trimming leaves alone, unless the pool has such a reserve
+    /// already. Blocks the calling thread.
     pub(super) fn reserve(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.min(self.limit).next_multiple_of(self.granule);
         if bytes > 0 && self.line.inspect(|pinned| pinned.reserve.is_none()) {
@@ -187,14 +232,16 @@ impl PinnedPool {
         Ok(())
     }
 
-    /// Makes the reserve a block like any other.
+    /// Turns the reserve into an ordinary block, which trimming may unpin.
     pub(super) fn release_reserve(&self) {
         self.line.change(|pinned| pinned.reserve = None);
     }
 
-    /// Takes a range with no regard to the line or the limit, and grows the pool on this thread if
-    /// it must. That takes about a millisecond, and waits for no work. Also returns whether it
-    /// grew. The context is bound.
+    /// Takes a range at once, ignoring the line and the limit, and returns whether the pool had to
+    /// grow for it.
+    ///
+    /// Growing happens on the calling thread, which must have the context bound. It takes about a
+    /// millisecond, and waits for no device work.
     pub(super) fn take_now(self: &Arc<Self>, bytes: usize) -> Result<(Region, bool)> {
         let mut has_grown = false;
         let engine = self.engine();
@@ -215,23 +262,25 @@ impl PinnedPool {
         }
     }
 
-    /// Bytes that are pinned.
+    /// Returns the bytes that are pinned, whether or not they are handed out.
     pub(super) fn reserved(&self) -> usize {
         self.line.inspect(|pinned| pinned.blocks.reserved())
     }
 
+    /// Returns a region's range to the pool, which may let a waiter proceed.
     pub(super) fn give_back(&self, region: &Region) {
         let bytes = region.bytes().next_multiple_of(self.granule);
         self.line
             .change(|pinned| pinned.blocks.give_back(region.address(), bytes));
     }
 
-    /// Blocks.
+    /// Unpins all wholly free blocks other than the reserve. Blocks the calling thread.
     pub(super) fn trim(&self) -> Result<()> {
         unpin_empty(&self.line, usize::MAX)
     }
 }
 
+/// Wraps a range that has just been cut from the pool's blocks.
 fn region_at(start: Address, bytes: usize, storage: &Arc<impl Storage + 'static>) -> Region {
     // SAFETY: the line has just handed out this range of a pinned block.
     unsafe { Region::new(start, bytes, Arc::clone(storage) as _) }
@@ -250,7 +299,8 @@ impl Storage for PinnedPool {
         self.give_back(region);
     }
 
-    /// Makes up for a leaked range, which those in line would otherwise wait for in vain.
+    /// Raises the limit by the size of a leaked range. Waiters would otherwise wait for bytes that
+    /// never come back.
     fn write_off(&self, region: &Region) {
         let bytes = region.bytes().next_multiple_of(self.granule);
         self.line
@@ -258,6 +308,7 @@ impl Storage for PinnedPool {
     }
 }
 
+/// Has the driver pin a new block. Blocks the calling thread.
 fn pin(gate: &GpuGate, bytes: usize) -> Result<Address> {
     let engine = gate.engine();
     let start = engine
@@ -271,6 +322,7 @@ fn pin(gate: &GpuGate, bytes: usize) -> Result<Address> {
     Ok(start)
 }
 
+/// Frees blocks that have been removed from the pool. Tries them all, and returns the first error.
 fn unpin(gate: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
     let free = |(start, bytes)| {
         let engine = gate.engine();
@@ -288,6 +340,7 @@ fn unpin(gate: &GpuGate, blocks: Vec<(Address, usize)>) -> Result<()> {
     blocks.into_iter().map(free).fold(Ok(()), Result::and)
 }
 
+/// Frees wholly free blocks until `enough` bytes are released, or none is left.
 fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
     let open = line.engine().health.is_open();
     let (gate, empty) = line.change(|pinned| {
@@ -300,8 +353,12 @@ fn unpin_empty(line: &Arc<Line<Pinned>>, enough: usize) -> Result<()> {
     unpin(&gate, empty)
 }
 
-/// Adds blocks until `want` fits, on the memory thread. Blocks that fit nobody are freed only to
-/// make way, and a busy pool may keep twice its limit, so that a mix of sizes settles.
+/// Adds blocks until `want` fits, starting with a block for its `missing` part. Runs on the memory
+/// thread.
+///
+/// Free blocks of the wrong sizes are unpinned only if the pool would otherwise exceed its limit.
+/// While work is in flight it may reach twice the limit, so that a mix of sizes does not keep
+/// unpinning and pinning.
 fn grow(
     line: &Arc<Line<Pinned>>,
     gate: &GpuGate,
@@ -335,6 +392,7 @@ fn grow(
 }
 
 impl Pinned {
+    /// Returns the error of the last growth, if that growth was for no more than `want`.
     fn failure(&self, want: Parts<usize>) -> Option<&Error> {
         match &self.growth {
             Growth::Failed(bytes, error) if Self::size(want) >= *bytes => Some(error),
@@ -342,7 +400,8 @@ impl Pinned {
         }
     }
 
-    /// The size of a part that no block has a hole for.
+    /// Returns the size of a part of `want` that no hole fits, or `None` if all fit. It tries the
+    /// allocation and undoes it, because the parts compete for the same holes.
     fn missing(&mut self, want: Parts<usize>) -> Option<usize> {
         let taken = self.blocks.take_all(want);
         taken
@@ -363,6 +422,8 @@ impl Supply for Pinned {
         span!("memory", kind = "pinned", bytes = Self::size(want))
     }
 
+    /// Returns whether `take` has an answer for `want`: ranges, or a failed growth's error. Starts
+    /// a growth if only a hole is lacking.
     fn ready(&mut self, want: Self::Want, line: &Arc<Line<Self>>) -> bool {
         if self.has_spare(Self::size(want)) {
             let Some(missing) = self.missing(want) else {
@@ -394,6 +455,7 @@ impl Supply for Pinned {
         size <= self.limit - self.blocks.used()
     }
 
+    /// Forgets a failed growth once nobody waits, so that a later request gets a fresh attempt.
     fn unwanted(&mut self, _: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
         if matches!(self.growth, Growth::Failed(..)) {
             self.growth = Growth::Idle;

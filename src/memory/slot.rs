@@ -1,4 +1,8 @@
 //! Small results that a kernel writes straight into pinned memory.
+//!
+//! Slots are taken inside closures, which cannot wait, so they come from a fixed reserve, and
+//! taking one fails when the reserve is full. A used slot's whole `Region` is recycled, so a steady
+//! stream of results allocates nothing, not even on the heap.
 
 use std::any::type_name;
 use std::collections::BTreeMap;
@@ -17,20 +21,49 @@ use crate::timeline::Resource;
 use crate::track::{Recycler, Region, Storage};
 use crate::{Error, ErrorKind, Result};
 
-/// The most slots of each size that are kept for reuse. One poll may have to free them all.
+/// The most slots of each size that are kept for reuse. It is bounded because a single poll may
+/// have to free them all.
 const SPARE_SLOTS: usize = 1024;
+/// The pinned memory for slots. The pool never grows beyond it.
 const RESERVE_BYTES: usize = 4 << 20;
-/// A cache line.
+/// Slots are rounded up to a cache line, so that no two share one.
 const GRANULE: usize = 64;
+/// The size of the largest value that a slot can hold.
 const LARGEST: usize = 4 << 10;
 
-/// One zeroed value in pinned memory, from [`Submission::slot`](crate::Submission::slot).
+/// One value in pinned memory, through which a kernel returns a small result.
 ///
-/// Pass `&mut slot` to a kernel, which sees a `T*`. Return the slot from the closure, and `.await`
-/// gives the `T`, with no copy on the device. Atomics on host memory are slow, so a kernel should
-/// write it once: accumulate in a [`DeviceBuffer`](crate::DeviceBuffer), and copy that here.
+/// Create a zeroed slot with [`Submission::slot`](crate::Submission::slot), and pass `&mut slot` to
+/// a kernel, which sees a `T*`. If the closure returns the slot, awaiting the work gives the `T`,
+/// with no separate copy command.
+///
+/// Atomics on host memory are slow, so a kernel should write a slot only once. To accumulate a
+/// result, use a [`DeviceBuffer`](crate::DeviceBuffer), and copy that into the slot.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::LaunchConfig;
+///
+/// const SOURCE: &str = r#"extern "C" __global__ void answer(int *out) { *out = 42; }"#;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # simulator.kernel("answer", |launch| Ok(launch.slice_mut::<i32>(0)?[0] = 42));
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// let kernel = gpu.compile(SOURCE).await?.kernel("answer")?;
+/// let answer = queue.run(|s| {
+///     let mut slot = s.slot::<i32>()?;
+///     // SAFETY: the kernel writes one `int`.
+///     unsafe { s.launch(&kernel, LaunchConfig::new(1, 1), (&mut slot,)) }?;
+///     Ok(slot)
+/// });
+/// assert_eq!(answer.await?, 42);
+/// # Ok(()) }
+/// ```
 pub struct Slot<T> {
-    /// Taken only by `drop`.
+    /// Always `Some`, until `drop` takes the region to recycle it.
     region: Option<Arc<Region>>,
     element: PhantomData<T>,
 }
@@ -84,18 +117,19 @@ impl<T> fmt::Debug for Slot<T> {
     }
 }
 
+/// The pinned memory that slots come from, and the used slots that are ready for reuse.
 pub(crate) struct SlotPool {
     reserve: Arc<Reserve>,
-    /// Earlier slots by their size in bytes, with their memory, so that a steady stream of results
-    /// allocates nothing. Nobody else holds them.
+    /// Regions of earlier slots, by their size in bytes. Nothing else holds them.
     spare: Mutex<BTreeMap<usize, Vec<Arc<Region>>>>,
 }
 
-/// The storage of slots. It does not keep the pool, whose spare slots keep it.
+/// The storage of slots' regions. Its link to the `SlotPool` is weak, because the pool's spare
+/// regions hold this storage, and a strong link would make a cycle.
 struct Reserve(Arc<PinnedPool>, Weak<SlotPool>);
 
 impl SlotPool {
-    /// Blocks.
+    /// Creates the pool and pins all its memory. Blocks the calling thread.
     pub(super) fn open(gate: &Arc<GpuGate>) -> Result<Arc<Self>> {
         let pinned = PinnedPool::open(gate, RESERVE_BYTES, RESERVE_BYTES, GRANULE)?;
         Ok(Arc::new_cyclic(|pool| Self {
@@ -104,7 +138,7 @@ impl SlotPool {
         }))
     }
 
-    /// It falls back on `kept` when the slots are full.
+    /// Returns a zeroed region of `bytes`, reusing a spare one if possible.
     fn take_zeroed(
         &self,
         bytes: usize,
@@ -117,6 +151,8 @@ impl SlotPool {
         Ok(region)
     }
 
+    /// Cuts a new region from the reserve. If that is full, frees the spare slots of other sizes
+    /// and tries again, and then falls back on `high_pool`.
     fn allocate(&self, bytes: usize, high_pool: Option<&Arc<PinnedPool>>) -> Result<Arc<Region>> {
         let take = || self.reserve.0.try_take([bytes], &self.reserve);
         let mut granted = take()?;
@@ -136,12 +172,15 @@ impl SlotPool {
         })
     }
 
+    /// Returns all spare slots to the reserve. They are dropped outside the lock, because each
+    /// takes the reserve's lock and may wake a waiter.
     fn drop_spares(&self) {
         let spare = std::mem::take(&mut *self.spare.lock());
         drop(spare);
     }
 
-    /// Blocks.
+    /// Frees the spare slots. The reserve itself is unpinned only once the `Gpu` is no longer open.
+    /// Blocks the calling thread.
     pub(super) fn trim(&self) -> Result<()> {
         self.drop_spares();
         self.reserve.0.trim()

@@ -1,15 +1,27 @@
-//! The pinned memory through which plain slices are copied, a piece at a time.
+//! Staging: the pinned memory through which transfers copy plain slices, a piece at a time.
 //!
-//! All queues share a limited amount, but a queue that holds none may always take one piece, for
-//! which the pool grows. So transfers behind a stuck queue stop no other queue's. Each queue has
-//! its own line, and a waiter in it is sure to be woken, because its queue holds a piece that will
-//! come back.
+//! # Sharing
 //!
-//! `High` queues share a pool of their own in the same way, so no normal transfer is in their way.
+//! All normal queues share one [`StagingPool`], and `High` queues share another, so that no normal
+//! transfer is in their way. Each queue draws on its pool through its own [`Staging`], which has
+//! its own line of waiters.
 //!
-//! A piece that has been written comes back when its future collects it, but a future may never be
-//! polled again. So while others are short of staging, the futures that have pieces are woken, and
-//! one that does not come loses them. Its source is still there, so it can copy them again.
+//! The queues of a pool may hold only so many bytes together, but a queue that holds none may
+//! always take one piece, and the pool grows for it if necessary. That has two effects. Transfers
+//! behind a stuck queue cannot stop those of other queues. And a waiter needs no wake-up from other
+//! queues: it waits only while its own queue holds a piece, and the return of that piece wakes it.
+//!
+//! # Reclaiming
+//!
+//! A [`Piece`] that has been filled comes back only when its future collects it, but that future
+//! may never be polled again. So when a transfer has to wait for staging, it starts a timer on the
+//! poller. The timer probes the owner of each uncollected piece (see [`Liveness`]), and takes the
+//! pieces of owners that do not respond.
+//!
+//! The future and the timer both take a piece out of the same mutex, so exactly one of them gets
+//! it. A future that finds its piece gone still has the source, and copies that part again. A
+//! submission that is writing a reclaimed piece holds its region, so the memory is not reused
+//! early.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,21 +39,25 @@ use crate::track::{ALIGNMENT, Region, Storage, Use};
 /// The staging that all queues share: four pieces for each of four workers.
 pub(crate) const STAGING_BYTES: usize = 16 * PIECE_BYTES;
 
+/// The staging memory of all queues of one priority.
 pub(crate) struct StagingPool {
+    /// The memory. It has no limit of its own, because each queue's `Share` enforces the limit.
     pub(super) pinned: Arc<PinnedPool>,
-    /// Bytes that all queues hold.
+    /// The bytes that all queues hold together.
     used: AtomicUsize,
     uncollected: Mutex<Uncollected>,
 }
 
+/// The pieces that the reclaiming timer may take.
 #[derive(Default)]
 struct Uncollected {
+    /// Pieces that were given to futures. Dead entries are pruned whenever one is added.
     pieces: Vec<Weak<Piece>>,
     timer_is_set: bool,
 }
 
 impl StagingPool {
-    /// Blocks, to pin `reserved` bytes.
+    /// Creates a pool and pins its first `reserved` bytes. Blocks the calling thread.
     pub(super) fn open(gate: &Arc<GpuGate>, reserved: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             pinned: PinnedPool::open(gate, usize::MAX, reserved, ALIGNMENT)?,
@@ -50,11 +66,12 @@ impl StagingPool {
         }))
     }
 
-    /// Blocks.
+    /// Unpins the unused blocks beyond the reserve. Blocks the calling thread.
     pub(super) fn trim(&self) -> Result<()> {
         self.pinned.trim()
     }
 
+    /// Starts the reclaiming timer, unless it is running.
     fn start_reclaiming(self: &Arc<Self>) {
         if !std::mem::replace(&mut self.uncollected.lock().timer_is_set, true) {
             let pool = Arc::clone(self);
@@ -62,7 +79,8 @@ impl StagingPool {
         }
     }
 
-    /// Takes the pieces of futures that are not being polled, for as long as anybody waits.
+    /// Runs when the timer fires, and takes the pieces of futures that are no longer polled.
+    /// Returns the delay until the next run, or `None` once nothing on the `Gpu` waits in any line.
     fn reclaim(&self) -> Option<Nanos> {
         let engine = self.pinned.engine();
         let mut uncollected = self.uncollected.lock();
@@ -81,20 +99,21 @@ impl StagingPool {
     }
 }
 
-/// One queue's use of the staging.
+/// One queue's access to a staging pool. It is also the storage of the regions that it hands out.
 pub(crate) struct Staging {
     pool: Arc<StagingPool>,
     line: Arc<Line<Share>>,
 }
 
-/// The supply of a queue's line for staging.
+/// One queue's share of the pool, which the queue's line rations.
 struct Share {
     pool: Arc<StagingPool>,
+    /// The bytes of staging that this queue holds.
     held: usize,
 }
 
 impl Supply for Share {
-    /// Bytes, and how many all queues may then hold.
+    /// The bytes to take, and the most that all queues together may hold afterwards.
     type Want = (usize, usize);
     type Grant = ();
 
@@ -110,11 +129,14 @@ impl Supply for Share {
     }
 }
 
-/// A transfer's places in line for its queue's share, and for memory while the pool grows.
+/// A transfer's places in two lines: for its queue's share, and for pinned memory while the pool
+/// grows.
 pub(crate) struct StagingWaiter(Waiter<Share>, Waiter<Pinned>);
 
 impl StagingWaiter {
     pub(crate) fn new() -> Self {
+        // A transfer that has begun may finish while a shutdown drains, so these wait until
+        // `Closed`.
         Self(Waiter::until(Phase::Closed), Waiter::until(Phase::Closed))
     }
 }
@@ -131,7 +153,8 @@ impl Staging {
         })
     }
 
-    /// Takes from 1 to `PIECE_BYTES` bytes, which still hold what an earlier transfer left.
+    /// Polls for a region of 1 to `PIECE_BYTES` bytes, which is not zeroed. `limit` is the most
+    /// that all queues may hold together.
     pub(crate) fn poll_take(
         self: &Arc<Self>,
         waiter: &mut StagingWaiter,
@@ -148,6 +171,7 @@ impl Staging {
             return Poll::Pending;
         }
         let taken = self.pool.pinned.poll_take(&mut waiter.1, [bytes], self, cx);
+        // The share is not held across a wait, as the future might never be polled again.
         if !matches!(taken, Poll::Ready(Ok(_))) {
             self.return_share(bytes);
         }
@@ -159,7 +183,8 @@ impl Staging {
         self.line.change(|share| share.held -= bytes);
     }
 
-    /// Makes a piece of staging that a thread has written, or a submission has been told to.
+    /// Registers a region that has been filled, or that a submission will fill, as a piece that can
+    /// be reclaimed if `owner` stops being polled.
     pub(crate) fn piece(&self, region: Arc<Region>, owner: &Arc<Liveness>) -> Arc<Piece> {
         let piece = Arc::new(Piece {
             staged: Mutex::new(Some(Staged(region))),
@@ -191,26 +216,29 @@ impl Storage for Staging {
     }
 }
 
-/// Part of a transfer, until its future takes it.
+/// One part of a transfer in staging memory, waiting for its future to collect it.
 pub(crate) struct Piece {
+    /// `None` once the piece has been collected or reclaimed.
     staged: Mutex<Option<Staged>>,
     owner: Arc<Liveness>,
 }
 
 impl Piece {
-    /// Gives nothing if the staging was reclaimed.
+    /// Takes the piece's memory. Returns `None` if it has been taken already, which for the owner
+    /// means that it was reclaimed.
     pub(crate) fn take(&self) -> Option<Staged> {
         self.staged.lock().take()
     }
 }
 
+/// The memory of a piece that has been collected, and so can no longer be reclaimed.
 pub(crate) struct Staged(pub(crate) Arc<Region>);
 
 impl Staged {
-    /// Fails unless the submission that writes the bytes has finished.
+    /// Returns the piece's contents. Fails unless the submission that writes them has finished.
     pub(crate) fn bytes(&self) -> Result<&[u8]> {
         let start = self.0.host_pointer(Use::Read)?;
-        // SAFETY: a piece is written once, and that is done.
+        // SAFETY: a piece is written only once, and `host_pointer` has checked that this has ended.
         Ok(unsafe { std::slice::from_raw_parts(start, self.0.bytes()) })
     }
 }

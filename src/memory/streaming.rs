@@ -1,23 +1,27 @@
-//! Copying on the host, for data that this core will not read again soon.
+//! Host copies with non-temporal stores, for data that this core will not read again soon.
 //!
 //! An ordinary store first reads its cache line, which wastes a third of the memory's bandwidth.
-//! The C library avoids that only for copies much larger than a piece.
+//! Non-temporal stores avoid that read, but the C library's `memcpy` uses them only for copies much
+//! larger than a piece of a transfer. On processors other than x86-64, these are all ordinary
+//! copies.
 
 use std::mem::MaybeUninit;
 
+/// Copies `from` into uninitialised memory with ordinary stores. Panics if the lengths differ.
 pub(crate) fn write_through_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     // SAFETY: the two have one length, and one of them is borrowed mutably.
     unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_mut_ptr().cast(), from.len()) };
 }
 
-/// Like `copy_from_slice`, with stores that pass the cache by.
+/// Copies `from` into `to` with non-temporal stores. Panics if the lengths differ.
 pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     // SAFETY: only initialized bytes are written.
     let to = unsafe { &mut *(std::ptr::from_mut(to) as *mut [MaybeUninit<u8>]) };
     write_past_cache(to, from);
 }
 
+/// Copies `from` into uninitialised memory with non-temporal stores. Panics if the lengths differ.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn write_past_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     use std::arch::x86_64::{
@@ -25,12 +29,15 @@ pub(crate) fn write_past_cache(to: &mut [MaybeUninit<u8>], from: &[u8]) {
     };
 
     const LINE: usize = 64;
-    /// The processor's own prefetching stops at the end of each page.
+    /// How far ahead to prefetch. The processor's own prefetching stops at the end of each page.
     const AHEAD: usize = 1024;
-    /// It prefetches for each page apart, so copying several parts side by side is a third faster.
+    /// How many parts are copied side by side. The processor prefetches for each page separately,
+    /// so this is a third faster than copying straight through.
     const PARTS: usize = 4;
 
     assert_eq!(to.len(), from.len());
+    // The unaligned head and the leftover tail are copied normally. What lies between them is
+    // `PARTS` equal runs of whole cache lines.
     let head = to.as_ptr().align_offset(LINE).min(to.len());
     let part = (to.len() - head) / (PARTS * LINE) * LINE;
     let end = head + PARTS * part;

@@ -1,5 +1,3 @@
-//! Parts of buffers.
-
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -8,18 +6,53 @@ use bytemuck::Pod;
 use super::{Source, Target};
 use crate::encode::Operand;
 
-/// Part of a buffer, for the device to read. It comes from `slice`.
+/// A borrowed range of a buffer, which the device can read.
 ///
-/// Work that uses a view marks the whole buffer busy. To use parts apart, split the buffer.
+/// Get one from the `slice` method of a buffer or of another view, such as
+/// [`DeviceBuffer::slice`](crate::DeviceBuffer::slice).
+///
+/// Ordering is tracked for whole buffers, so work that uses a view counts as using all of its
+/// buffer. To use parts independently, split the buffer with
+/// [`split_off`](crate::DeviceBuffer::split_off).
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let numbers = queue.upload(&[1, 2, 3, 4]).await?;
+/// let middle = numbers.slice(1..3)?;
+/// assert_eq!(queue.download(&middle).await?, [2, 3]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy)]
 pub struct View<'a, T>(pub(super) Operand<'a>, pub(super) PhantomData<&'a [T]>);
 
-/// Part of a buffer, for the device to read and write. It comes from `slice_mut`.
+/// A mutably borrowed range of a buffer, which the device can read and write.
 ///
-/// Work that uses a view marks the whole buffer busy. To use parts apart, split the buffer.
+/// Get one from the `slice_mut` or `split_at_mut` method of a buffer or of another `ViewMut`, such
+/// as [`DeviceBuffer::slice_mut`](crate::DeviceBuffer::slice_mut).
+///
+/// Ordering is tracked for whole buffers, so work that uses a view counts as using all of its
+/// buffer. To use parts independently, split the buffer with
+/// [`split_off`](crate::DeviceBuffer::split_off).
+///
+/// # Examples
+///
+/// ```
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+/// # let queue = gpu.queue().await?;
+/// let mut numbers = queue.upload(&[1, 2, 3, 4]).await?;
+/// let mut tail = numbers.slice_mut(2..)?;
+/// queue.upload_into(&[7, 8], &mut tail).await?;
+/// assert_eq!(queue.download(&numbers).await?, [1, 2, 7, 8]);
+/// # Ok(()) }
+/// ```
 pub struct ViewMut<'a, T>(pub(super) Operand<'a>, pub(super) PhantomData<&'a mut [T]>);
 
-/// What all buffers and views have.
+/// Adds the methods that all buffers and views have.
 macro_rules! readable {
     ($type:ty) => {
         impl<T: bytemuck::Pod> $type {
@@ -33,11 +66,26 @@ macro_rules! readable {
                 self.len() == 0
             }
 
-            /// Returns the address at which the device sees the first element, for other code.
+            /// Returns the address at which the device sees the first element, to pass to other
+            /// code.
             ///
-            /// Nothing orders a use of the address, or keeps the memory alive for it. In a closure,
-            /// [`Submission::device_ref`](crate::Submission::device_ref) does both.
+            /// The crate cannot see uses of the address, so it neither orders them nor keeps the
+            /// memory alive for them. Inside a closure, prefer
+            /// [`Submission::device_ref`](crate::Submission::device_ref), which does both.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+            /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+            /// # let queue = gpu.queue().await?;
+            /// let numbers = queue.alloc_zeroed::<u32>(4).await?;
+            /// assert_eq!(numbers.slice(1..)?.address(), numbers.address() + 4);
+            /// # Ok(()) }
+            /// ```
             pub fn address(&self) -> u64 {
+                // Uses of the address leave no marks, so the pool must not trust the marks to reuse
+                // the memory early.
                 let operand = self.operand();
                 operand
                     .region()
@@ -45,7 +93,24 @@ macro_rules! readable {
                 operand.address()
             }
 
-            /// Returns a view of a range of the elements, or an error if it is out of bounds.
+            /// Returns a read-only view of a range of the elements.
+            ///
+            /// # Errors
+            ///
+            /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is out of
+            /// bounds, or ends before it starts.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+            /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+            /// # let queue = gpu.queue().await?;
+            /// let numbers = queue.upload(&[1, 2, 3, 4]).await?;
+            /// assert_eq!(queue.download(&numbers.slice(2..)?).await?, [3, 4]);
+            /// assert!(numbers.slice(..5).is_err());
+            /// # Ok(()) }
+            /// ```
             pub fn slice(
                 &self,
                 range: impl std::ops::RangeBounds<usize>,
@@ -57,14 +122,30 @@ macro_rules! readable {
     };
 }
 
-/// What those that can be written have too.
+/// Adds the methods of `readable!`, and those that only writable buffers and views have.
 macro_rules! writable {
     ($type:ty) => {
         $crate::memory::view::readable!($type);
 
         impl<T: bytemuck::Pod> $type {
-            /// Returns a writable view of a range of the elements, or an error if it is out of
-            /// bounds.
+            /// Returns a writable view of a range of the elements.
+            ///
+            /// # Errors
+            ///
+            /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is out of
+            /// bounds, or ends before it starts.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+            /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+            /// # let queue = gpu.queue().await?;
+            /// let mut numbers = queue.upload(&[1, 2, 3, 4]).await?;
+            /// queue.run(|s| s.fill(&mut numbers.slice_mut(..2)?, 0)).await?;
+            /// assert_eq!(queue.download(&numbers).await?, [0, 0, 3, 4]);
+            /// # Ok(()) }
+            /// ```
             pub fn slice_mut(
                 &mut self,
                 range: impl std::ops::RangeBounds<usize>,
@@ -76,8 +157,26 @@ macro_rules! writable {
                 ))
             }
 
-            /// Returns writable views of the elements before `at` and of the rest, so that one
-            /// command can take both. Fails if `at` is past the end.
+            /// Returns two writable views: one of the elements before `at`, and one of the rest.
+            ///
+            /// This lets a single command take two parts of the same buffer.
+            ///
+            /// # Errors
+            ///
+            /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `at` is past the end.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+            /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+            /// # let queue = gpu.queue().await?;
+            /// let mut numbers = queue.upload(&[1, 2, 0, 0]).await?;
+            /// let (front, mut back) = numbers.split_at_mut(2)?;
+            /// queue.run(|s| s.copy(&front, &mut back)).await?;
+            /// assert_eq!(queue.download(&numbers).await?, [1, 2, 1, 2]);
+            /// # Ok(()) }
+            /// ```
             pub fn split_at_mut(
                 &mut self,
                 at: usize,
@@ -96,11 +195,28 @@ pub(super) use {readable, writable};
 readable!(View<'_, T>);
 writable!(ViewMut<'_, T>);
 
+/// Adds what the two view types have and buffers do not share.
 macro_rules! views {
     ($($view:ident),*) => {$(
         impl<'a, T: Pod> $view<'a, T> {
-            /// Turns this into a view of the same bytes, with elements of another type. Fails if
-            /// they are not a whole number of `U`s, or are not aligned for them.
+            /// Reinterprets the view's bytes as elements of type `U`.
+            ///
+            /// # Errors
+            ///
+            /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the view's size is
+            /// not a whole number of `U`s, or if its start is not aligned for `U`.
+            ///
+            /// # Examples
+            ///
+            /// ```
+            /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+            /// # let gpu = cuda_await::Gpu::simulated(&Default::default()).await?;
+            /// # let queue = gpu.queue().await?;
+            /// let floats = queue.upload(&[0.0_f32, 1.0]).await?;
+            /// let bits = floats.slice(1..)?.cast::<u32>()?;
+            /// assert_eq!(queue.download(&bits).await?, [1.0_f32.to_bits()]);
+            /// # Ok(()) }
+            /// ```
             pub fn cast<U: Pod>(self) -> crate::Result<$view<'a, U>> {
                 Ok($view(self.0.cast::<U>()?, PhantomData))
             }

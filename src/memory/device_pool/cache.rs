@@ -1,21 +1,24 @@
-//! The blocks that the driver has given a pool, and which buffer gets which. It is bookkeeping, with
-//! no driver calls.
+//! The blocks that a device pool holds, and the choice of which buffer gets which. It only keeps
+//! the books, and makes no driver calls.
 //!
-//! A block is one allocation of the driver's, and serves one buffer at a time. So cudarc can free it,
-//! and an overrun of it is one that `compute-sanitizer` can see. It is in one of three states:
+//! A block is one allocation from the driver, and is never shared between buffers. So cudarc can
+//! take it over and free it, and `compute-sanitizer` can see an overrun of it. A block is in one of
+//! three states:
 //!
-//! - **Live.** A region has it.
-//! - **Offered.** Its buffer was dropped, and only one queue still uses it. Later work on that queue
-//!   may have it at once, as the stream keeps the two in order. The offer is only a hint of where to
-//!   look: the region's marks decide.
-//! - **Idle.** No work uses it, so any queue may have it. Past the cache's limit, the oldest idle
-//!   blocks go back to the driver.
+//! - **Live.** A region owns it.
+//! - **Offered.** Its buffer was dropped, and only one queue still uses it. Later work on that
+//!   queue may have it at once, as the stream keeps the two in order. The offer is only a hint of
+//!   where to look: the region's marks decide.
+//! - **Idle.** No work uses it, so any queue may have it. When the cache is over its limit, the
+//!   oldest idle blocks go back to the driver.
 //!
-//! A queue prefers the blocks that it last used, and of those the smallest and then the lowest. So a
-//! closure that repeats gets the same addresses, whatever order it drops its buffers in.
+//! A queue prefers the blocks that it last used, and among them the smallest, and then the lowest
+//! address. So a closure that repeats gets the same addresses each time, in whatever order it drops
+//! its buffers.
 //!
-//! A block may be larger than its buffer, which lets buffers of ragged sizes share a few blocks. No
-//! budget pays for that *slack*. So beyond a small share of each block, all slack together is bounded.
+//! A block may be larger than its buffer, which lets buffers of varying sizes reuse a few blocks.
+//! The unused part is the block's *slack*. No budget pays for slack, so beyond a small share of
+//! each block, its total is bounded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -28,16 +31,16 @@ use crate::driver::Address;
 use crate::timeline::Timeline;
 use crate::track::{ALIGNMENT, Region};
 
-/// A block may always be larger than its buffer by this share.
+/// A block may always exceed its buffer by the buffer's size divided by this.
 const FREE_SLACK_SHARE: usize = 32;
-/// While there is slack to spare, a new block of up to this size is a power of two, and a buffer may
-/// have a block of up to `LOOSEST_FIT` times its size.
+/// While there is slack to spare, new blocks of up to this size are rounded up to a power of two.
 const LARGEST_ROUNDED: usize = 1 << 20;
+/// While there is slack to spare, a buffer may have a block of up to this many times its size.
 const LOOSEST_FIT: usize = 4;
 /// Evicting looks at every idle block, so their number is bounded too.
 const MOST_IDLE_BLOCKS: usize = 8192;
 
-/// The address of the account that pays for some memory, or zero.
+/// Identifies the account that pays for some memory by its address, or is zero for none.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Payer(usize);
 
@@ -53,10 +56,11 @@ impl Payer {
     }
 }
 
-/// Who has the first claim on a block. An offered block is still paid for, so it is kept for its payer.
+/// The queue and account that have first claim on a block. An offered block is still being paid
+/// for, so only the same payer may take it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Claimant {
-    /// The address of its timeline.
+    /// The address of the queue's timeline, used only as an identity.
     queue: usize,
     payer: Payer,
 }
@@ -72,6 +76,7 @@ impl Claimant {
         Self { queue, payer }
     }
 
+    /// Returns the same queue with no payer, which is how idle blocks are filed.
     fn unpaid(self) -> Self {
         Self {
             payer: Payer::NOBODY,
@@ -82,10 +87,10 @@ impl Claimant {
 
 struct Block {
     size: usize,
-    /// The bytes that its buffer does not use. It is zero while the block is idle.
+    /// The bytes that the block's buffer does not use. It is zero while the block is idle.
     slack: usize,
     claimant: Claimant,
-    /// When it became idle, by the cache's own count.
+    /// The value of `Cache::returns` when the block became idle. `None` if it is live or offered.
     idle_since: Option<u64>,
 }
 
@@ -94,8 +99,8 @@ struct Block {
 pub(super) struct Request {
     pub(super) claimant: Claimant,
     pub(super) bytes: usize,
-    /// A budget may have promised nearly all of the device, so its buffers add to the slack only while
-    /// that is a small share of the budget.
+    /// The total slack above which this request must fit tightly. A budget may have promised nearly
+    /// all of the device, so for its buffers this is a small share of the budget.
     most_slack: usize,
 }
 
@@ -118,27 +123,33 @@ impl Request {
 /// A block that is now live.
 pub(super) struct Taken {
     pub(super) address: Address,
-    /// The region that offered it, which has yet to give it up.
+    /// The region that offered the block, if it was not idle. The caller must still get that region
+    /// to give the block up.
     pub(super) offered_by: Option<Weak<Region>>,
 }
 
+/// All blocks of one pool, in any state, with indexes of those that can be reused.
 pub(super) struct Cache {
     blocks: HashMap<Address, Block>,
-    /// The offered and the idle blocks, by claimant, size and address. An offered one has its region.
+    /// The offered and the idle blocks, by claimant, size and address. The value is an offered
+    /// block's region, and `None` for an idle block.
     claims: BTreeMap<(Claimant, usize, Address), Option<Weak<Region>>>,
-    /// By size and address.
+    /// The idle blocks by size and address, for requests that find none of their own.
     idle: BTreeSet<(usize, Address)>,
     idle_bytes: usize,
     most_idle_bytes: usize,
-    /// The bytes of the blocks that are not idle, and the slack among them.
+    /// The bytes of all live and offered blocks.
     used: usize,
+    /// The slack of all live and offered blocks.
     slack: usize,
     most_slack: usize,
+    /// How many times a block has become idle. It is the clock by which the oldest are found.
     returns: u64,
 }
 
 impl Cache {
-    /// With no bytes to keep, each block has exactly its buffer's size.
+    /// Creates a cache that keeps up to `most_idle_bytes`. If that is zero, nothing is kept, and
+    /// each block has exactly its buffer's size.
     pub(super) fn new(most_idle_bytes: usize) -> Self {
         Self {
             blocks: HashMap::default(),
@@ -228,7 +239,8 @@ impl Cache {
             .find_map(|(_, offer)| offer.clone())
     }
 
-    /// Takes a block that fits.
+    /// Takes a block that fits the request. It prefers a block filed under the request's own queue
+    /// and payer, then one under its queue with no payer, and then any idle block.
     pub(super) fn take(&mut self, request: Request) -> Option<Taken> {
         let Request {
             claimant, bytes, ..
@@ -249,6 +261,7 @@ impl Cache {
         self.take_at(address, claimant, bytes)
     }
 
+    /// Makes the block at `address` live, for a buffer of `bytes`.
     pub(super) fn take_at(
         &mut self,
         address: Address,
@@ -273,7 +286,8 @@ impl Cache {
         })
     }
 
-    /// The buffer of `region` was dropped, and only the claimant's queue is still using it.
+    /// Offers the block of a dropped buffer to `claimant`, whose queue is the only one still using
+    /// it.
     pub(super) fn offer(&mut self, region: &Arc<Region>, claimant: Claimant) {
         let address = region.address();
         if let Some(block) = self.blocks.get_mut(&address) {
@@ -299,8 +313,8 @@ impl Cache {
         block.size
     }
 
-    /// No work uses the block any more. The blocks that must now go back to the driver are added to
-    /// `evicted`.
+    /// Makes a block idle, now that no work uses it. Blocks that must go back to the driver as a
+    /// result are added to `evicted`.
     pub(super) fn give_back(&mut self, address: Address, evicted: &mut Vec<Address>) {
         // One large block must not push all the small ones out.
         let fits = |block: &&mut Block| block.size <= self.most_idle_bytes / 2;
@@ -321,7 +335,7 @@ impl Cache {
         self.idle_bytes += block.size;
         self.slack -= std::mem::take(&mut block.slack);
         if self.idle_bytes > self.most_idle_bytes || self.idle.len() > MOST_IDLE_BLOCKS {
-            // A quarter more than is needed, so that the search is seldom made.
+            // Evicting sorts all idle blocks, so go a quarter below the limits to do it seldom.
             self.evict(
                 self.most_idle_bytes / 4 * 3,
                 MOST_IDLE_BLOCKS / 4 * 3,
@@ -330,7 +344,8 @@ impl Cache {
         }
     }
 
-    /// Evicts the oldest idle blocks, until at most so many `bytes` and `blocks` are left.
+    /// Moves the oldest idle blocks to `evicted`, until the idle ones are within both `bytes` and
+    /// `blocks`.
     pub(super) fn evict(&mut self, bytes: usize, blocks: usize, evicted: &mut Vec<Address>) {
         let age = |&(_, address): &(usize, Address)| (self.blocks[&address].idle_since, address);
         let mut by_age: Vec<_> = self.idle.iter().map(age).collect();

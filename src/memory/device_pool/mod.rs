@@ -1,12 +1,36 @@
-//! Device memory: a cache of blocks, over the driver's stream-ordered pool.
+//! Device memory: a cache of blocks on top of the driver's stream-ordered pool.
 //!
-//! A buffer takes a block from the [`Cache`] and gives it back there, which calls no driver function
-//! and wakes nobody. Only a miss allocates, on the buffer's own stream. Only what the cache evicts is
-//! freed. No submission holds such a block, so it can be freed on any stream, and that is done on the
-//! memory thread, as the last holder may be the poller or a destructor on a worker.
+//! A *block* is one allocation from the driver, and serves one buffer at a time. A new buffer takes
+//! a block from the [`Cache`], and gives it back there, which usually needs no driver call. Only a
+//! cache miss allocates, on the stream of the submission that asked.
 //!
-//! The driver's pool keeps what is freed, and can cut it up anew. `release` bounds what the two keep
-//! together, and `shortage` deals with a device that is nearly full.
+//! Only blocks that the cache evicts are freed. No submission holds such a block, so it can be
+//! freed on any stream, and all are freed on the pool's own. The memory thread normally does that,
+//! because a region's last holder may be the poller or a destructor on a worker. An allocation that
+//! misses the cache frees them itself, so that the driver can reuse the memory.
+//!
+//! # Reusing a block that is still in use
+//!
+//! Closures often drop a temporary buffer and allocate another while the first one's work is still
+//! in flight. That is safe on the same queue, because the stream keeps the two uses in order:
+//!
+//! 1. The thread that drops the buffer *offers* its block to the cache, if just one queue is still
+//!    using it.
+//! 2. An allocation on that queue takes the offer, and asks the old region's marks to give the
+//!    block up. They agree only if no other queue, graph or escaped address can reach it.
+//! 3. If they agree, the old region no longer returns the block when it is dropped, and the new
+//!    region does. If not, the old region returns it as usual, and the allocation looks further.
+//!
+//! The decision is made under the lock of the marks, so exactly one region is responsible for a
+//! block at any time.
+//!
+//! # Parts
+//!
+//! - `cache` chooses which block serves which buffer.
+//! - `release` frees evicted blocks, and bounds the unused memory in the cache and the driver's
+//!   pool together.
+//! - `shortage` allocates from the driver, and copes with a device that is nearly full.
+//! - `returning` lists the dropped buffers that an allocation can wait for.
 
 mod cache;
 mod release;
@@ -28,41 +52,48 @@ use crate::timeline::{Timeline, Timelines, Trace};
 use crate::track::{Region, Storage, Tracked};
 use crate::{ErrorKind, Result};
 
-/// The cache has at most this share of the device. Other code that runs short of memory gets what the
-/// driver's pool keeps, but not what the cache does.
+/// The cache holds at most the device's memory divided by this. When other code runs short, the
+/// driver can hand it what its own pool keeps, but not what our cache keeps.
 const CACHE_SHARE: usize = 32;
 
-/// An allocation that runs short waits for dropped buffers from this size on. All smaller ones that
-/// fit in the device's room add up to little.
+/// The smallest dropped buffer that an allocation will wait for, unless a grant pays for it. The
+/// device's room bounds how many smaller ones are in flight, so they add up to little.
 const SMALLEST_AWAITED: usize = 32 << 10;
 
+/// The device memory of one `Gpu`, and the storage of its device buffers.
 pub(crate) struct DevicePool {
-    /// Its stream carries only frees, and graphs' allocations. Those take no room, and wait for no
-    /// work.
+    /// The pool's own timeline. Its stream carries only frees and allocations for graphs, which
+    /// take no room in the launch queue and wait for no other work.
     service: Arc<Timeline>,
+    /// Held while a submission is open on `service`, as a timeline takes one at a time.
     service_turn: Mutex<()>,
-    /// Virtual GPUs, and Windows in TCC mode, have no pools. There each free waits for the device.
+    /// Whether the driver has stream-ordered pools. Virtual GPUs and Windows in TCC mode do not,
+    /// and there each free waits for the device.
     stream_ordered: bool,
-    /// The most bytes that the cache and the driver's pool keep together.
+    /// The most unused bytes that the cache and the driver's pool may keep together.
     keep_limit: usize,
     state: Mutex<State>,
-    /// Locked while freeing, so that whoever is short of memory can wait for the frees under way.
+    /// The blocks that are being freed. It stays locked meanwhile, so that a thread that is short
+    /// of memory can wait for those frees.
     freeing: Mutex<Vec<Address>>,
 }
 
 struct State {
     cache: Cache,
-    /// Blocks that are yet to be freed.
+    /// Blocks that have left the cache, and are yet to be freed.
     evicted: Vec<Address>,
     returning: Returning,
-    /// Bytes that have come back in all.
+    /// A wrapping count of all bytes that regions have given back. Comparing two readings tells
+    /// whether memory came back in between.
     taken_back: usize,
-    /// What the driver had available when it last refused an allocation.
+    /// The bytes that were available when an allocation last ran short.
     available: usize,
-    /// The most bytes that were in use during this period.
+    /// The most bytes that were in use during the release timer's current period.
     recent_peak: usize,
-    /// The most bytes that we have had from the system since the last trim.
+    /// An estimate of the bytes that we hold from the system: the most that we have had since the
+    /// last release.
     peak: usize,
+    /// Whether the release timer is running.
     timer_is_set: bool,
 }
 
@@ -76,17 +107,19 @@ impl State {
 /// What an allocation can do if the device, or its grant, is short of memory.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum IfShort {
-    /// Its caller waits for dropped buffers, and tries again.
+    /// Fail, so that the caller can wait for dropped buffers and try again.
     Wait,
-    /// It is in a user's closure, so it makes do with a dropped buffer's block of up to twice its size.
+    /// Accept a dropped buffer's block of up to twice the size. This is for closures, which cannot
+    /// wait.
     MakeDo,
 }
 
-/// A block, and what pays for it.
+/// The address of a block, and its payment if a grant is charged for it.
 type Paid = (Address, Option<Arc<Payment>>);
 
 impl DevicePool {
-    /// Blocks: a pool's first allocation takes milliseconds.
+    /// Creates the driver's pool and warms it up with one allocation, because the first takes
+    /// milliseconds. Blocks the calling thread.
     pub(super) fn open(timelines: &Timelines, keep_limit: usize) -> Result<Arc<Self>> {
         let driver = timelines.engine().driver();
         let service = timelines.create("memory".into(), crate::Priority::Normal, 1, None)?;
@@ -94,7 +127,8 @@ impl DevicePool {
             Err(error) if error.driver_code() == Some(NOT_SUPPORTED) => false,
             created => created.map(|()| true)?,
         };
-        // Without stream order, an allocation that runs short could not free the cache.
+        // Without stream order, freeing waits for the device, so an allocation that runs short
+        // could not empty the cache. Nothing is cached there.
         let cached = keep_limit.min(driver.capabilities().memory / CACHE_SHARE);
         let state = State {
             cache: Cache::new(if stream_ordered { cached } else { 0 }),
@@ -117,14 +151,14 @@ impl DevicePool {
         pool.free_evicted().map(|()| Arc::new(pool))
     }
 
-    /// A stream that no queue has, and on which nothing waits for other work.
+    /// Returns a stream that belongs to no queue, and on which nothing waits for other work.
     #[cfg(feature = "nccl")]
     pub(crate) fn service(&self) -> crate::driver::StreamRef<'_> {
         self.service.stream()
     }
 
-    /// Uninitialised memory, which exists from this point of the submission on. If there is an
-    /// `account`, that pays for it.
+    /// Allocates uninitialised memory that is valid from this point of the submission on. If there
+    /// is an `account`, it is charged `bytes`.
     pub(crate) fn allocate(
         self: &Arc<Self>,
         encoder: &Encoder,
@@ -160,7 +194,8 @@ impl DevicePool {
         Ok(region)
     }
 
-    /// Uninitialised memory for a graph, from a submission of our own.
+    /// Allocates uninitialised memory for a graph that is being captured. The allocation must not
+    /// become part of the graph, so it is made in a submission of the pool's own.
     fn allocate_apart(
         self: &Arc<Self>,
         bytes: usize,
@@ -210,7 +245,8 @@ impl DevicePool {
         Ok((address, payment?))
     }
 
-    /// Takes a block that may be far too large. The dropped buffer's whole payment goes on paying for it.
+    /// Takes over a dropped buffer's block of up to twice `bytes`, as a last resort. The new buffer
+    /// shares the dropped buffer's payment, so the account needs no bytes to spare.
     fn make_do(
         self: &Arc<Self>,
         timeline: &Arc<Timeline>,
@@ -234,7 +270,8 @@ impl DevicePool {
         Some((earlier.address(), earlier.payment().cloned()))
     }
 
-    /// Returns a block's address, and the region that it was taken from if that is still in use.
+    /// Takes a block from the cache. Returns its address, and the dropped buffer's region if the
+    /// block was taken over while work still uses it.
     fn take_cached(
         &self,
         timeline: &Arc<Timeline>,
@@ -248,7 +285,8 @@ impl DevicePool {
             let Some(offered_by) = taken.offered_by else {
                 return Some((taken.address, None));
             };
-            // A region that has gone meanwhile, or that keeps its block, gives it back by itself.
+            // If the region has gone meanwhile, or refuses to give the block up, it returns the
+            // block to the cache by itself. So this block can just be skipped.
             if let Some(earlier) = offered_by
                 .upgrade()
                 .filter(|earlier| self.take_over(earlier, timeline))
@@ -258,7 +296,8 @@ impl DevicePool {
         }
     }
 
-    /// Takes the duty to give a block back from its region, unless other work may still use that.
+    /// Tries to relieve `earlier` of its block, for reuse on `timeline`. Returns `false` if work
+    /// elsewhere may still use the block.
     fn take_over(&self, earlier: &Region, timeline: &Timeline) -> bool {
         let is_given = earlier.marks().give_to(timeline.progress());
         if is_given {
@@ -270,6 +309,8 @@ impl DevicePool {
         is_given
     }
 
+    /// Allocates a block from the driver on the submission's stream, and adds it to the cache's
+    /// books.
     fn new_block(&self, encoder: &Encoder, request: Request) -> Result<Address> {
         let Request {
             claimant, bytes, ..
@@ -285,7 +326,7 @@ impl DevicePool {
         Ok(address)
     }
 
-    /// Takes on the duty to free device memory.
+    /// Takes ownership of device memory that other code allocated, as one of the pool's blocks.
     ///
     /// # Safety
     ///
@@ -300,6 +341,7 @@ impl DevicePool {
         self.region(address, bytes, None)
     }
 
+    /// Wraps a block that the caller has just become responsible for.
     fn region(
         self: &Arc<Self>,
         address: Address,
@@ -315,13 +357,15 @@ impl DevicePool {
         Arc::new(region.paid_with(payment))
     }
 
-    /// No work uses the block at `address`, which had a buffer of so many `bytes`.
+    /// Returns a block that no work uses to the cache. `bytes` is the size of the buffer that it
+    /// served.
     fn give_back(self: &Arc<Self>, address: Address, bytes: usize) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let had_none = state.evicted.is_empty();
         state.cache.give_back(address, &mut state.evicted);
         state.taken_back = state.taken_back.wrapping_add(bytes);
+        // If blocks were evicted earlier, a job to free them is on its way already.
         let must_free = had_none && !state.evicted.is_empty();
         self.watch_excess(guard);
         if must_free {
@@ -339,6 +383,8 @@ impl Storage for DevicePool {
         false
     }
 
+    /// Notes that the buffer's memory is on its way back, and offers its block for early reuse if
+    /// only one queue is using it. A part of a split buffer has no block of its own to offer.
     fn buffer_dropped(&self, region: &Arc<Region>) {
         let whole = region.storage().whole();
         let allocation = whole.unwrap_or(region);
@@ -363,6 +409,7 @@ impl Storage for DevicePool {
         true
     }
 
+    /// Takes a block off the books, because other code will free it.
     fn forget(&self, region: &Region) {
         self.engine()
             .counters

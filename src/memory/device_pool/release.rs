@@ -1,8 +1,11 @@
-//! Giving device memory back to the driver, and to the system.
+//! Gives unused device memory back: from the cache to the driver's pool, and from there to the
+//! system.
 //!
-//! While the pool may keep more than the user allows, a timer looks at the most that was in use during
-//! each period, and gives the rest back to the system. So a steady load keeps what it needs, and an
-//! idle `Gpu` stops the timer.
+//! While the pool may be holding more unused memory than the user allows, a timer runs on the
+//! poller. At the end of each period it takes the peak use during that period, and has the memory
+//! thread release what lies above both that peak and the allowance. So a steady load keeps the
+//! memory that it needs. The timer stops once there is no excess, so an idle `Gpu` causes no
+//! wake-ups.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,20 +18,23 @@ use crate::sync::{MILLISECOND, MutexGuard, Nanos};
 use crate::timeline::Timeline;
 use crate::track::Storage;
 
-/// Cached memory that was not needed for a whole period is returned, so within two of them.
+/// The period of the release timer. Excess memory is released after going unused for one whole
+/// period, which is at most two periods after its last use.
 const RELEASE_PERIOD: Nanos = 700 * MILLISECOND;
 
 /// The driver's pool grows and shrinks in steps of this size, and rounds what it keeps up.
 const POOL_STEP: usize = 32 << 20;
 
-/// While the pool grows or shrinks, the driver holds a lock that every allocation needs. With this
-/// much at a time, that is for up to 2 ms.
+/// The most by which the driver's pool is grown or shrunk in one call. The driver meanwhile holds a
+/// lock that every allocation needs, and this size bounds that to 2 ms.
 pub(super) const LARGEST_RESIZE: usize = 256 << 20;
 
-/// That lock is not fair, so a thread that waits for it needs this long to wake and take it.
+/// The sleep between two such calls. The driver's lock is not fair, and a thread that waits for it
+/// needs this long to wake up and take it.
 pub(super) const BETWEEN_RESIZES: Duration = Duration::from_micros(100);
 
-/// Frees blocks that no submission holds. The context is bound.
+/// Frees blocks that no submission holds, and returns the first error. The calling thread must have
+/// the context bound.
 fn free(service: &Timeline, blocks: impl Iterator<Item = Address>) -> Result<()> {
     // SAFETY: the cache has evicted the blocks, so no work uses them.
     let free = |address| unsafe { service.engine().driver().free(address, service.stream()) };
@@ -36,7 +42,8 @@ fn free(service: &Timeline, blocks: impl Iterator<Item = Address>) -> Result<()>
 }
 
 impl DevicePool {
-    /// The context is bound. Without stream order, this is one of our threads.
+    /// Frees the evicted blocks now. The calling thread must have the context bound. Without stream
+    /// order the frees need a pause, so it must then also be one of the crate's threads.
     pub(super) fn free_evicted(&self) -> Result<()> {
         let free_all = || {
             let mut freeing = self.freeing.lock();
@@ -50,7 +57,7 @@ impl DevicePool {
         }
     }
 
-    /// Like `free_evicted`, with all idle blocks of the cache too.
+    /// Evicts all idle blocks from the cache, and frees them as `free_evicted` does.
     pub(super) fn free_cache(&self) -> Result<()> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -59,6 +66,7 @@ impl DevicePool {
         self.free_evicted()
     }
 
+    /// Has the memory thread free the evicted blocks.
     pub(super) fn free_evicted_soon(self: &Arc<Self>) {
         let pool = Arc::clone(self);
         self.engine().defer(Role::Memory, move |engine| {
@@ -72,7 +80,8 @@ impl DevicePool {
         });
     }
 
-    /// Unlocks, and sets the timer if the pool may have more than it can keep.
+    /// Unlocks `state`, and starts the release timer if the pool may hold more unused memory than
+    /// it is allowed.
     pub(super) fn watch_excess(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         let unused = state.peak.saturating_sub(state.cache.used());
         let has_excess = self.stream_ordered && unused > self.keep_limit;
@@ -84,7 +93,8 @@ impl DevicePool {
         }
     }
 
-    /// Ends a period. Returns the length of the next, if the pool still has more than it may keep.
+    /// Runs at the end of each period, and has the excess released. Returns the next period if the
+    /// pool still holds more than its allowance.
     fn release_excess(self: Arc<Self>) -> Option<Nanos> {
         let mut state = self.state.lock();
         let used = state.cache.used();
@@ -96,6 +106,8 @@ impl DevicePool {
         let again = state.timer_is_set.then_some(RELEASE_PERIOD);
         drop(state);
         if excess {
+            // The driver rounds what it keeps up to a step, so ask for one step less to end up
+            // within the allowance.
             let keep = if needed > allowed {
                 needed
             } else {
@@ -106,10 +118,13 @@ impl DevicePool {
         again
     }
 
-    /// Empties the cache too, as each of its blocks could keep a whole step of the driver's pool. Blocks.
+    /// Shrinks the driver's pool to `bytes`, or as near as live buffers allow. The cache is emptied
+    /// first, because each of its blocks could hold on to a whole step of that pool. Blocks the
+    /// calling thread.
     pub(crate) fn trim_to(&self, bytes: usize) -> Result<()> {
         self.free_cache()?;
         let driver = self.engine().driver();
+        // The driver's pool releases only frees that the host has synchronized with.
         driver.synchronize(self.service.stream())?;
         let mut size = driver.pool_size()?.reserved;
         loop {

@@ -1,4 +1,7 @@
-//! Device memory that is sure to come back: that of dropped buffers which work still uses.
+//! Tracks device memory that is sure to come back: dropped buffers that work is still using.
+//!
+//! An allocation that runs short consults this list to decide whether waiting can help, and which
+//! work to wait for.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -10,18 +13,21 @@ use crate::driver::Address;
 use crate::timeline::{Access, Point, Timeline};
 use crate::track::{Region, Tracked, Use};
 
+/// The dropped buffers. Entries whose memory has come back are pruned lazily.
 #[derive(Clone, Default)]
 pub(super) struct Returning(Vec<Dropped>);
 
-/// The region of a buffer that was dropped. A part counts as its whole.
+/// One dropped buffer. For a part of a split buffer, the address, size and payer are those of the
+/// whole allocation, since only the whole can be freed.
 #[derive(Clone)]
 pub(super) struct Dropped {
     region: Weak<Region>,
     address: Address,
     bytes: usize,
     payer: Payer,
-    /// The work that had it then. Its memory is back only when that is done, which is a moment after
-    /// the region has gone.
+    /// The submissions that were using the buffer when it was dropped, as timelines and positions.
+    /// They stand in once the region has gone, because its memory is back only a moment later, when
+    /// they are marked as done.
     users: SmallVec<[(Weak<Timeline>, u64); 1]>,
 }
 
@@ -38,6 +44,7 @@ impl Dropped {
         }
     }
 
+    /// Returns the unfinished work that keeps this memory from coming back.
     fn users(&self) -> SmallVec<[Point; 2]> {
         if let Some(region) = self.region.upgrade() {
             return last_users(&region);
@@ -50,7 +57,8 @@ impl Dropped {
     }
 }
 
-/// The work that has a region, unless something else will keep it afterwards.
+/// Returns the unfinished work that uses `region`. It is empty if waiting would not free the
+/// memory, because a graph holds it, or it was leaked or given away.
 fn last_users(region: &Region) -> SmallVec<[Point; 2]> {
     let marks = region.marks();
     if marks.is_ours() && !marks.graph_conflicts(Access::Write) {
@@ -64,14 +72,16 @@ impl Returning {
     pub(super) fn add(&mut self, dropped: Dropped) {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|earlier| earlier.region.strong_count() > 0);
-            // So that the next pruning is as far off as this one was long.
+            // Leave as much free capacity as there are entries, which amortises the pruning.
             self.0.reserve(self.0.len());
         }
         self.0.push(dropped);
     }
 
-    /// The most bytes that may come back, to `payer` if there is one, and the work that has them.
+    /// Returns the most bytes that may come back, and the work to wait for. With a `payer`, only
+    /// that payer's buffers count.
     pub(super) fn list(self, payer: Option<Payer>) -> (usize, Vec<Point>) {
+        // Keyed by address, so that the parts of one allocation count once.
         let mut sizes = HashMap::new();
         let mut work = Vec::new();
         for dropped in self

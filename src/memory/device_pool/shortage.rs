@@ -1,5 +1,8 @@
-//! Finding device memory when it may be short, waiting for what is on its way back, and saying where
-//! the rest is.
+//! Allocating from the driver when device memory may be short.
+//!
+//! Before an allocation fails, it drops its rounding, frees the cache, and, if its caller can wait,
+//! waits for dropped buffers that work is still using. If it fails all the same, its error says
+//! where the device's memory is.
 
 use std::sync::Arc;
 
@@ -21,8 +24,8 @@ use crate::{Error, ErrorKind, Result};
 const CHECKED_ALLOCATION: usize = 32 << 20;
 
 impl DevicePool {
-    /// Makes an allocation of `bytes`, and again for as long as it lacks only memory that is on its
-    /// way back to the device, or to its `account`.
+    /// Runs `allocate`, which needs `bytes`, and retries it for as long as it lacks only memory
+    /// that is on its way back to the device or to `account`.
     pub(crate) async fn until_it_fits<T, F: Future<Output = Result<T>>>(
         &self,
         bytes: usize,
@@ -35,6 +38,8 @@ impl DevicePool {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
                 allocated => return allocated,
             };
+            // An error with no driver code means that the grant ran out, and not the device. Only
+            // that grant's own dropped buffers can help then.
             let overdrawn = account.filter(|_| error.driver_code().is_none());
             let returning = self.state.lock().returning.clone();
             let (coming, work) = returning.list(overdrawn.map(|account| Payer::new(Some(account))));
@@ -45,9 +50,12 @@ impl DevicePool {
                 },
                 |account| (0, account.left()),
             );
+            // `came` is free by now, and `coming` is still held by work. Give up if nothing will
+            // change, or if even all of it would not be enough.
             if came + coming == 0 || available + came + coming < bytes {
                 return Err(error);
             }
+            // Retry at once if what came back may be enough. Otherwise wait for some work to end.
             if available + came < bytes || (came == 0 && !work.is_empty()) {
                 let _span = span!("memory", kind = "device", bytes);
                 select_all(work.into_iter().map(Watcher::new)).await.0?;
@@ -55,7 +63,8 @@ impl DevicePool {
         }
     }
 
-    /// The bytes that could be allocated now. The context is bound.
+    /// Returns the bytes that could be allocated now, counting the cache's idle blocks. The calling
+    /// thread must have the context bound.
     pub(crate) fn available(&self) -> Result<usize> {
         if self.stream_ordered {
             self.free_evicted()?;
@@ -64,11 +73,11 @@ impl DevicePool {
         Ok(self.engine().driver().available_memory()? + cached)
     }
 
-    /// Allocates a block of `size`, or if memory is short, of only the `bytes` that are needed. Returns
-    /// its address and its size.
+    /// Allocates a block of `size`, or, if memory is short, of only the `bytes` that the buffer
+    /// needs. Returns the block's address and size.
     ///
-    /// Before it fails, it frees the cache. The driver is slow to refuse a large allocation, so that
-    /// is asked for only if it should fit.
+    /// The cache is freed before this gives up. The driver is slow to refuse a large allocation, so
+    /// one is attempted only if it looks as if it will fit.
     pub(super) fn allocate_from_driver(
         &self,
         size: usize,
@@ -76,6 +85,8 @@ impl DevicePool {
         stream: StreamRef<'_>,
     ) -> Result<(Address, usize)> {
         let driver = self.engine().driver();
+        // `None` means that the figure is unknown, or is no guide because the device shares the
+        // host's memory.
         let available = || match self.available() {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             available => {
@@ -87,7 +98,8 @@ impl DevicePool {
             Ok::<_, Error>((driver.allocate(size, stream)?, size))
         };
         if self.stream_ordered {
-            // The driver's pool can then reuse them, and need not grow.
+            // Freeing the evicted blocks first lets the driver's pool reuse them instead of
+            // growing.
             self.free_evicted()?;
         }
         let is_large = bytes >= CHECKED_ALLOCATION;
@@ -120,7 +132,8 @@ impl DevicePool {
         }
     }
 
-    /// Has the driver's pool keep most of `bytes`, by allocating that much in steps and freeing it.
+    /// Grows the driver's pool in steps ahead of a large allocation, by allocating most of `bytes`
+    /// in pieces and freeing them. Growing in one go would hold the driver's lock for too long.
     fn grow_for(&self, bytes: usize, stream: StreamRef<'_>) -> Result<()> {
         let driver = self.engine().driver();
         let is_one_step = |cached: usize| bytes <= cached + LARGEST_RESIZE;
@@ -143,7 +156,8 @@ impl DevicePool {
         steps.into_iter().map(free).fold(grown, Result::and)
     }
 
-    /// Says where the memory is, if it has run out.
+    /// Adds a breakdown of the device's memory to an out-of-memory error. Other errors pass
+    /// unchanged.
     pub(super) fn explain(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;

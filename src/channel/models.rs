@@ -16,6 +16,7 @@ use crate::runtime::{Engine, Timer};
 use crate::timeline::{Timeline, Trace};
 use crate::track::{Region, Storage};
 
+/// Ordinary memory that stands in for the ring's pinned memory.
 struct Heap(Arc<Engine>, Vec<AtomicU64>);
 
 impl Storage for Heap {
@@ -30,6 +31,7 @@ impl Storage for Heap {
     fn take_back(self: Arc<Self>, _: &Region) {}
 }
 
+/// Makes a channel with room for one byte.
 fn channel(rig: &Rig) -> Arc<Channel> {
     let words = (0..128).map(|_| AtomicU64::new(0)).collect();
     let heap = Arc::new(Heap(Arc::clone(&rig.engine), words));
@@ -46,20 +48,22 @@ fn begin_work(channel: &Arc<Channel>, timeline: &Arc<Timeline>) {
     encoder.commit().unwrap();
 }
 
+/// Publishes the first item, as a kernel would.
 fn send(channel: &Channel) {
     let (_, lap, arrived) = channel.ring.layout.cell(0);
     // SAFETY: the channel holds the ring.
     unsafe { &*lap }.store(arrived, Release);
 }
 
-/// The poller's look at the channel, if that is one of its timers.
+/// Fires the channel's timer as the poller would, if it is scheduled.
 fn look(channel: &Arc<Channel>) {
     if channel.is_scheduled() {
         Arc::clone(channel).fire(&channel.engine().schedule);
     }
 }
 
-/// A lost wake-up shows as a deadlock.
+/// Waits for an item, and returns `false` if the stream ends instead. A lost wake-up shows as a
+/// deadlock.
 fn receive(channel: &Arc<Channel>) -> bool {
     block_on(poll_fn(|cx| channel.poll_item(cx))).unwrap()
 }

@@ -14,24 +14,63 @@ use super::shared::Channel;
 use crate::runtime::{Coop, PIECE_BYTES};
 use crate::{Error, Result};
 
-/// The items that kernels send through a [channel](crate::Gpu::channel), as a `Stream`.
+/// The receiving end of a [channel](crate::Gpu::channel): a `Stream` of the items that kernels
+/// send.
 ///
-/// Each thread's items come in the order in which it sent them. The stream ends after the last item
-/// of the last work that has a [`Sender`](crate::Sender). That says nothing of whether the work was
-/// [stopped](crate::GpuFuture::stop): its future does.
+/// Each device thread's items arrive in the order in which it sent them. The stream ends after the
+/// last item, once no [`Sender`](crate::Sender) is left and all work that was given one has ended.
+/// The end of the stream does not tell whether that work was [stopped](crate::GpuFuture::stop)
+/// early; await the work's own future for that.
 ///
-/// After a fault or a shutdown, or if a kernel's items have another size, it gives the items that
-/// have arrived, then one error, and then ends. It is `Unpin`, and works on any executor.
+/// The receiver is `Unpin`, and works on any executor. Kernels can see that it has been dropped, by
+/// calling `receiver_is_gone`.
 ///
-/// Kernels can tell when it has been dropped.
+/// # Errors
+///
+/// After a failure, the stream yields the items that have already arrived, then one error, and then
+/// ends. The error is:
+///
+/// - [`Faulted`](crate::ErrorKind::Faulted) or [`Shutdown`](crate::ErrorKind::Shutdown) if the
+///   `Gpu` faults or shuts down.
+/// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a kernel was built for items of another
+///   size, or with another version of `<cuda_await.cuh>`.
+/// - [`Aborted`](crate::ErrorKind::Aborted) if a sending kernel read the output of a failed
+///   collective.
 ///
 /// # Cancel safety
 ///
-/// Dropping the future of `next` loses no item.
+/// Dropping the future of `next` loses no item, so it is safe to use in `select!`.
+///
+/// # Examples
+///
+/// ```
+/// use futures::TryStreamExt;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # simulator.kernel("count", |launch| (1..=3_u32).try_for_each(|i| launch.try_send(0, i).map(drop)));
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # let count = gpu.compile("__global__ void count(cuda_await::Sender<unsigned> out) {}").await?.kernel("count")?;
+/// # let config = cuda_await::LaunchConfig::new(1, 1);
+/// let (sender, mut receiver) = gpu.channel::<u32>(16).await?;
+/// // SAFETY: the kernel takes a sender of `u32`s. It sends 1, 2 and 3.
+/// let work = queue.submit(|s| unsafe { s.launch(&count, config, (sender,)) }).await?;
+///
+/// let mut sum = 0;
+/// while let Some(item) = receiver.try_next().await? {
+///     sum += item;
+/// }
+/// work.await?;
+/// assert_eq!(sum, 6);
+/// # Ok(()) }
+/// ```
 #[must_use = "kernels can send nothing once it is dropped"]
 pub struct Receiver<T> {
     channel: Arc<Channel>,
+    /// Makes the task yield now and then, even if the ring is never empty.
     coop: Coop,
+    /// The stream has given its error or its end, and the ring has been closed.
     ended: bool,
     item: PhantomData<fn() -> T>,
 }
@@ -46,23 +85,50 @@ impl<T: Pod> Receiver<T> {
         }
     }
 
-    /// Waits for an item, and appends up to `limit` of those that have arrived to `items`.
+    /// Waits for at least one item, and appends up to `limit` items to `items`.
     ///
-    /// Returns how many, or 0 at the end of the stream. It is many times as fast as `next`.
+    /// Returns the number of items appended, or 0 at the end of the stream. One call takes at most
+    /// 1 MiB, and may leave items that have already arrived for the next call. For a busy channel
+    /// this is many times as fast as calling `next` for each item.
     ///
     /// # Errors
     ///
-    /// Gives the stream's error, and refuses a `limit` of 0.
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `limit` is 0, which does not
+    /// end the stream. Otherwise it returns [the stream's error](Self#errors) once, and 0 from then
+    /// on.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses no item.
+    /// Dropping the future loses no item: items are appended only in the poll that completes it.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # simulator.kernel("count", |launch| (1..=3_u32).try_for_each(|i| launch.try_send(0, i).map(drop)));
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// # let count = gpu.compile("__global__ void count(cuda_await::Sender<unsigned> out) {}").await?.kernel("count")?;
+    /// # let config = cuda_await::LaunchConfig::new(1, 1);
+    /// let (sender, mut receiver) = gpu.channel::<u32>(16).await?;
+    /// // SAFETY: the kernel takes a sender of `u32`s. It sends 1, 2 and 3.
+    /// let work = queue.submit(|s| unsafe { s.launch(&count, config, (sender,)) }).await?;
+    ///
+    /// let mut items = Vec::new();
+    /// while receiver.recv_many(&mut items, 1024).await? > 0 {}
+    /// work.await?;
+    /// assert_eq!(items, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
     pub async fn recv_many(&mut self, items: &mut Vec<T>, limit: usize) -> Result<usize> {
         Error::require_at_most("the limit", limit, usize::MAX)?;
         let limit = limit.min(PIECE_BYTES / size_of::<T>());
         poll_fn(|cx| self.poll_receive(cx, limit, |some| items.extend_from_slice(some))).await
     }
 
+    /// Polls for up to `limit` items, passes them to `take`, and returns their number, or 0 at the
+    /// end of the stream.
     fn poll_receive(
         &mut self,
         cx: &mut Context<'_>,
@@ -71,7 +137,8 @@ impl<T: Pod> Receiver<T> {
     ) -> Poll<Result<usize>> {
         ready!(self.coop.poll(cx));
         while !self.ended {
-            // The child of a `fork` may not have the ring.
+            // In the child of a `fork`, the ring's memory may not be mapped, so it must not be
+            // read.
             let health = &self.channel.engine().health;
             let more = if health.is_forked() {
                 health.admitting().map(|()| false)
@@ -95,6 +162,8 @@ impl<T: Pod> Receiver<T> {
 }
 
 impl<T> Receiver<T> {
+    /// Ends the stream, and tells kernels and the poller that nothing more will be received. Only
+    /// the first call has an effect.
     fn end(&mut self) {
         if !std::mem::replace(&mut self.ended, true) && !self.channel.engine().health.is_forked() {
             self.channel.ring.close();

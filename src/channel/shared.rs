@@ -1,4 +1,27 @@
-//! What the two ends of a channel share, and waiting for an item.
+//! The state that both ends of a channel share, and how the receiver waits for an item.
+//!
+//! The device cannot wake a task. So while the ring is empty and some work could send, somebody has
+//! to keep looking at it: the receiver's own task, or the poller on its behalf. While no work could
+//! send, nobody looks, so an idle channel costs nothing.
+//!
+//! A receiver that finds the ring empty stores its waker, and goes on according to the [`Status`]:
+//!
+//! | Status | What the receiver does | What wakes it |
+//! |---|---|---|
+//! | `Idle` | It sleeps, and schedules no timer. | The poller, after a submission that is given a sender has called `work_began`. |
+//! | `Busy` | It makes the channel a timer of the poller, and yields, naps or sleeps as [`Waiting`] decides. | Its own yield or nap, or the poller on seeing an item or the end. |
+//!
+//! In either case it is also woken when the last sender goes, and when the `Gpu` faults or shuts
+//! down. If the work ends while senders remain, the poller drops the timer, and the channel is idle
+//! again.
+//!
+//! # Why no wake-up is lost
+//!
+//! The receiver reads the status and stores its waker under one hold of the `state` lock. A
+//! submission marks the channel first, and takes that lock in `work_began` afterwards. So either
+//! the receiver sees the mark and arranges to look, or `work_began` sees the waker and schedules
+//! the poller. `senders_gone` is set under the same lock. The loom models in `models.rs` check both
+//! races.
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
@@ -11,34 +34,44 @@ use crate::track::{Marks, Use};
 use crate::wait::{Waiting, Work};
 use crate::{Result, WaitPolicy};
 
+/// The shared part of a channel.
 pub(super) struct Channel {
     pub(super) ring: Ring,
-    /// Work that sends counts as a reader, so that none waits for another.
+    /// The submissions that were given a sender. They count as readers, so that none waits for
+    /// another.
     pub(super) marks: Marks,
+    /// When the poller should next look at the ring.
     due: Due,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The receiver's, while it waits.
+    /// The receiver's waker, while it waits.
     waker: Option<Waker>,
-    /// It is nobody while no work could send.
+    /// Who is looking at the ring for the receiver. Nobody is while no work could send.
     waiting: Waiting,
-    /// The wait for the next item. Nothing forecasts it.
+    /// When the wait for the next item began. There is no forecast for an item, so naps are a share
+    /// of the time waited so far.
     next_item: Work,
-    /// The items that had been received when that wait began.
+    /// The number of items that had been received when the current wait began. If the ring's count
+    /// differs, a new wait has begun.
     received: u64,
-    /// The channel is one of the poller's timers.
+    /// Whether the channel is one of the poller's timers.
     scheduled: bool,
+    /// Whether the last `Sending` has been dropped, so that no more items can come.
     senders_gone: bool,
 }
 
+/// What the receiver would find now.
 enum Status {
+    /// The next item is in the ring.
     Item,
+    /// The ring is empty, and the stream ends with this outcome.
     Over(Result<()>),
-    /// This work may send.
+    /// The ring is empty, but this unfinished work may send.
     Busy(Point),
+    /// The ring is empty, and no work could send, but a sender may yet be given to some.
     Idle,
 }
 
@@ -63,7 +96,10 @@ impl Channel {
         self.ring.pinned.storage().engine()
     }
 
-    /// The ring is read last: once work is seen to have ended, all that it sent is there.
+    /// Works out the channel's status.
+    ///
+    /// The ring is read last. Once work is seen to have ended, everything that it sent is in the
+    /// ring, so this order never reports the end ahead of an item.
     fn status(&self, state: &State) -> Status {
         let health = &self.engine().health;
         let work = self.marks.conflicts(Use::Update).and_then(|mut all| {
@@ -88,10 +124,12 @@ impl Channel {
         }
     }
 
-    /// Resolves to whether there is an item, or else that there will be no more.
+    /// Resolves to `true` when an item is in the ring, and to `false` or an error when the stream
+    /// has ended.
     pub(super) fn poll_item(self: &Arc<Self>, cx: &mut Context<'_>) -> Poll<Result<bool>> {
         let engine = self.engine();
-        // Both are made, and dropped, outside the lock.
+        // Cloning or dropping a waker runs the executor's code, so both happen outside the lock.
+        // The same goes for the nap timer below.
         let mut waker = Some(cx.waker().clone());
         let now = engine.now();
         self.state
@@ -122,13 +160,14 @@ impl Channel {
         let away = state.waiting.task_leaves(&state.next_item, now, timer);
         let delay = state.waiting.poller_delay(&state.next_item, now, false);
         self.schedule(guard, now, delay);
-        // The stream may end with the work, though nobody awaits that.
+        // The stream may end when this work is settled, so the poller must notice its end even if
+        // nobody awaits it.
         work.hurry();
         away.go(cx);
         Poll::Pending
     }
 
-    /// Has the poller come after `delay`, and unlocks.
+    /// Has the poller look at the channel after `delay`, and unlocks `state`.
     fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>, now: Nanos, delay: Nanos) {
         let schedule = &self.engine().schedule;
         let due = self.due.set(now, delay);
@@ -144,15 +183,15 @@ impl Channel {
         self.state.lock().scheduled
     }
 
-    /// Has the receiver look again.
+    /// Wakes the receiver if it is waiting, so that it reads the status again.
     pub(super) fn notify(&self) {
         if let Some(waker) = self.take_waker() {
             wake(waker);
         }
     }
 
-    /// Work has been given a sender. If nobody is looking for the receiver, the poller wakes it, as
-    /// the caller may hold a lock.
+    /// Notes that a submission has been given a sender. An idle receiver must now start looking.
+    /// The poller wakes it, because the caller may hold a lock under which no waker may run.
     pub(super) fn work_began(self: &Arc<Self>) {
         let engine = self.engine();
         let state = self.state.lock();
@@ -162,12 +201,14 @@ impl Channel {
         }
     }
 
+    /// Ends the stream after the items that are in the ring.
     pub(super) fn senders_gone(&self) {
         self.state.lock().senders_gone = true;
         self.notify();
     }
 
-    /// The poller lets go of the channel now, so that the ring is not kept until its next look.
+    /// Removes the channel from the poller's timers at once, so that the poller does not keep the
+    /// ring's memory alive until its next look.
     pub(super) fn receiver_gone(&self) {
         drop(self.take_waker());
         let mut state = self.state.lock();
@@ -176,6 +217,7 @@ impl Channel {
         }
     }
 
+    /// Ends the current wait, and returns the waker for the caller to use outside the lock.
     fn take_waker(&self) -> Option<Waker> {
         let mut state = self.state.lock();
         state.waiting.restart(self.engine().now(), false);
@@ -188,11 +230,13 @@ impl Timer for Channel {
         &self.due
     }
 
+    /// Looks at the ring on the poller, and either sets the timer again or ends the wait.
     fn fire(self: Arc<Self>, schedule: &Schedule) {
         let now = self.engine().now();
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let status = state.waker.is_some().then(|| self.status(state));
+        // Work may still send, and the task need not check for itself: look again later.
         if let Some(Status::Busy(_)) = status
             && !state.waiting.is_nobody()
             && !state
@@ -209,6 +253,7 @@ impl Timer for Channel {
             schedule.remove(&*self);
         }
         state.waiting.restart(now, false);
+        // An idle receiver sleeps on, and keeps its waker here for `work_began`.
         let waker = state
             .waker
             .take_if(|_| !matches!(status, Some(Status::Idle)));
@@ -220,6 +265,7 @@ impl Timer for Channel {
 }
 
 impl Recheck for Channel {
+    /// Wakes the receiver after a fault or a step of a shutdown.
     fn recheck(self: Arc<Self>) {
         self.notify();
     }

@@ -1,4 +1,9 @@
-//! What can be passed to a kernel.
+//! The types that can be passed to a kernel.
+//!
+//! Arguments are added in continuation-passing style: each one's `lend` appends it to the
+//! [`ArgList`], and then calls `rest`, which adds the remaining arguments and finally enqueues the
+//! launch. So every argument's stack frame is still alive during the launch, and can hold a guard
+//! until afterwards, as cudarc's slices need to.
 
 use bytemuck::Pod;
 
@@ -18,25 +23,79 @@ use crate::{Result, Source, Target, View, ViewMut};
 /// | cudarc's `CUtensorMap` | `const __grid_constant__ CUtensorMap` |
 /// | `&x`, for any [`Source`], or a [`View`] | `const T*` |
 /// | `&mut x`, for any [`Target`], or a [`ViewMut`] | `T*` |
-/// | an `Option` of any of those two | the same, or a null pointer |
-/// | a [`StopToken`](crate::StopToken) or a [`Sender<T>`](crate::Sender) | the same from `<cuda_await.cuh>` |
+/// | an `Option` of a reference or a view from the two rows above | the pointer, or null for `None` |
+/// | a [`StopToken`](crate::StopToken) or a [`Sender<T>`](crate::Sender) | the type of that name in `<cuda_await.cuh>` |
 /// | `&` or `&mut` of cudarc's `CudaSlice` and its views | `const T*` or `T*` |
 ///
-/// The launch is ordered with a cudarc slice's own stream, before and after.
+/// A launch that takes a cudarc slice waits for earlier work on that slice's own stream, and later
+/// work on that stream waits for the launch.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::LaunchConfig;
+///
+/// const SOURCE: &str = r#"
+///     extern "C" __global__ void scale(const float *x, float by, float *y) {
+///         y[threadIdx.x] = x[threadIdx.x] * by;
+///     }"#;
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # simulator.kernel("scale", |launch| {
+/// #     let (x, by) = (launch.slice::<f32>(0)?, launch.value::<f32>(1)?);
+/// #     Ok(launch.slice_mut::<f32>(2)?.iter_mut().zip(x).for_each(|(y, x)| *y = x * by))
+/// # });
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// let scale = gpu.compile(SOURCE).await?.kernel("scale")?;
+/// let x = queue.upload(&[1.0_f32, 2.0]).await?;
+/// let mut y = queue.alloc_zeroed::<f32>(2).await?;
+///
+/// // SAFETY: the arguments match the kernel's, and there is one thread for each element.
+/// queue.run(|s| unsafe { s.launch(&scale, LaunchConfig::new(1, 2), (&x, 3.0_f32, &mut y)) }).await?;
+/// assert_eq!(queue.download(&y).await?, [3.0, 6.0]);
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed to a kernel",
     note = "pass a buffer as `&x` or `&mut x`, a number by value, and a struct as `ByValue(x)`"
 )]
 pub trait Arg {
-    /// Adds this argument, and runs `rest` while it is lent.
+    /// Appends this argument to the list, and runs `rest` while the argument is still borrowed.
     #[doc(hidden)]
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()>;
 }
 
-/// A tuple of up to 32 [`Arg`]s. One argument is written `(x,)`. For a list that is built at run
-/// time, see [`DynArgs`](crate::DynArgs).
+/// The whole argument list of a kernel: a tuple of up to 32 [`Arg`]s.
 ///
-/// This trait is sealed.
+/// Write a single argument as `(x,)`, and none as `()`. For a list that is built at run time, use
+/// [`DynArgs`](crate::DynArgs). This trait is sealed.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{Args, Kernel, LaunchConfig, Queue, Result};
+///
+/// /// # Safety
+/// ///
+/// /// `args` must match the kernel's parameters.
+/// async unsafe fn run_once(queue: &Queue, kernel: &Kernel, args: impl Args) -> Result<()> {
+///     queue.run(|s| unsafe { s.launch(kernel, LaunchConfig::new(1, 1), args) }).await
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # simulator.kernel("set", |launch| Ok(launch.slice_mut::<i32>(0)?[0] = launch.value(1)?));
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// # let set = gpu.compile("__global__ void set(int *x, int to) { *x = to; }").await?.kernel("set")?;
+/// let mut x = queue.alloc_zeroed::<i32>(1).await?;
+/// // SAFETY: the kernel is `set(int *x, int to)`.
+/// unsafe { run_once(&queue, &set, (&mut x, 7)) }.await?;
+/// assert_eq!(queue.download(&x).await?, [7]);
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tuple of kernel arguments",
     note = "write one argument as `(x,)`, and none as `()`"
@@ -46,19 +105,59 @@ pub trait Args {
     fn lend(self, to: &mut ArgList<'_>, rest: impl Rest) -> Result<()>;
 }
 
-/// Passes a struct or an array to a kernel by value. Its layout must match the kernel's.
+/// Passes a struct or an array to a kernel by value.
+///
+/// The value's bytes are copied as they are, so its layout must match that of the kernel's
+/// parameter. Give a struct `#[repr(C)]`, and derive [`Pod`] for it.
+///
+/// # Examples
+///
+/// ```
+/// use cuda_await::{ByValue, LaunchConfig};
+///
+/// const SOURCE: &str = r#"
+///     struct Size { unsigned width, height; };
+///     extern "C" __global__ void area(Size size, unsigned *out) { *out = size.width * size.height; }"#;
+///
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Size {
+///     width: u32,
+///     height: u32,
+/// }
+///
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = cuda_await::sim::Simulator::new();
+/// # simulator.kernel("area", |launch| {
+/// #     let size = launch.value::<Size>(0)?;
+/// #     Ok(launch.slice_mut::<u32>(1)?[0] = size.width * size.height)
+/// # });
+/// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+/// # let queue = gpu.queue().await?;
+/// let area = gpu.compile(SOURCE).await?.kernel("area")?;
+/// let mut out = queue.alloc_zeroed::<u32>(1).await?;
+/// let size = ByValue(Size { width: 3, height: 4 });
+/// // SAFETY: both `Size`s have the same layout, and the kernel writes one element.
+/// queue.run(|s| unsafe { s.launch(&area, LaunchConfig::new(1, 1), (size, &mut out)) }).await?;
+/// assert_eq!(queue.download(&out).await?, [12]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ByValue<T>(pub T);
 
-/// What remains of a launch: the other arguments, and then enqueueing it.
+/// The continuation of a launch: it adds the remaining arguments, and then enqueues the kernel.
 pub trait Rest: FnOnce(&mut ArgList<'_>) -> Result<()> {}
 impl<F: FnOnce(&mut ArgList<'_>) -> Result<()>> Rest for F {}
 
+/// The arguments that have been collected so far. It is `pub` only because `Arg` and `Args` mention
+/// it, and as users cannot name it, it seals those traits.
 #[allow(missing_debug_implementations, reason = "users cannot name it")]
 pub struct ArgList<'a> {
     pub(crate) encoder: &'a Encoder,
     pub(crate) params: &'a mut Params,
-    /// That of the kernel, if these are a kernel's.
+    /// The module of the kernel that is being launched, or `None` if the arguments are not for a
+    /// kernel. Passing a kernel a variable of its own module must not order it with that module's
+    /// other kernels.
     pub(crate) module: Option<&'a dyn Tracked>,
 }
 
@@ -71,6 +170,8 @@ impl<'a> ArgList<'a> {
         }
     }
 
+    /// Appends a pointer to `operand`. The submission holds the memory, and waits for work that
+    /// conflicts with this use.
     fn memory<T: 'static>(&mut self, operand: Operand<'_>, how: Use) -> Result<()> {
         let extent = self.encoder.claim_argument(operand, how, self.module)?;
         let address = extent.start.to_ne_bytes();
@@ -88,6 +189,7 @@ impl<T: Pod> Arg for ByValue<T> {
     }
 }
 
+/// Lets numbers be passed without `ByValue`.
 macro_rules! scalars {
     ($($type:ty),*) => {$(
         impl Arg for $type {
@@ -102,6 +204,8 @@ scalars!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, f32, f64);
 #[cfg(feature = "half")]
 scalars!(half::f16, half::bf16);
 
+/// Implements `Arg` for an optional pointer, with `None` as null. `$write` says whether the pointer
+/// is mutable.
 macro_rules! nullable {
     ($(impl[$($generics:tt)*] $type:ty, $element:ty, $write:literal;)*) => {$(
         impl<$($generics)*> Arg for Option<$type> {
@@ -162,6 +266,8 @@ impl Args for () {
     }
 }
 
+/// Implements `Args` for a tuple and each shorter one: the first argument's continuation lends the
+/// others.
 macro_rules! tuples {
     () => {};
     ($first:ident $($others:ident)*) => {

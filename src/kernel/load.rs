@@ -1,8 +1,14 @@
-//! From source or an image to a module whose kernels are ready to launch.
+//! Turns source code or an image into a module whose kernels are ready to launch.
 //!
-//! Compiling takes long and holds nobody, so it runs on the compiler threads. The rest needs an idle
-//! device, and goes through the [`Loader`]. A module with hundreds of kernels takes several exclusive
-//! sections, so that no queue is held for long.
+//! 1. CUDA C is compiled to an image, and the image is assembled into a library. Both can take
+//!    long, but stall nobody else, so they run on the compiler threads.
+//! 2. The library is loaded into the context. This needs an idle device, so it goes through the
+//!    [`Loader`].
+//! 3. Each kernel is loaded and its attributes are read, which needs an idle device too. A module
+//!    with hundreds of kernels takes several exclusive sections, so that no queue is held for long.
+//! 4. The device's stack is grown for the kernels that are likely to be used.
+//!
+//! The future may be dropped between any two steps. Each intermediate value cleans up after itself.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,13 +21,15 @@ use crate::driver::{self, Image, Library, Program, UnreadyKernels, canonical_nam
 use crate::runtime::{Engine, Role, span};
 use crate::{Error, ErrorKind, Result};
 
-/// A load makes room for stack frames of up to this size, which is twice what a context starts with.
-/// That costs little, and finding such a kernel then never holds a queue.
+/// A load grows the stack for all kernels with frames of up to this size, which is twice what a
+/// context starts with. That costs little memory, and looking such a kernel up then never holds a
+/// queue.
 const SMALL_FRAME: usize = 2 << 10;
 
-/// A library that is freed if its load is given up.
+/// A library that has been assembled but not loaded. Dropping it frees the library on the loader
+/// thread.
 struct PendingLibrary {
-    /// Taken by the load.
+    /// `None` once the load has taken the library.
     library: Option<Library>,
     engine: Arc<Engine>,
 }
@@ -36,6 +44,8 @@ impl Drop for PendingLibrary {
 }
 
 impl Module {
+    /// Compiles CUDA C and loads the result. `kernels` are the C++ names, such as instances of
+    /// templates, whose symbols the compiler must report.
     pub(crate) async fn compile(
         loader: &Arc<Loader>,
         source: Vec<u8>,
@@ -52,6 +62,7 @@ impl Module {
             )));
         }
         let engine = loader.engine();
+        // Makes the process's exit hook wait for the compile.
         let pending = PendingCall::new();
         engine.health.admitting()?;
         let names: Vec<_> = kernels.iter().map(|name| canonical_name(name)).collect();
@@ -73,13 +84,16 @@ impl Module {
 
         let symbols = names.iter().map(|name| key(name)).zip(compiled.symbols);
         let loaded = Self::load(loader, compiled.image, symbols.collect()).await;
+        // If the driver cannot compile NVRTC's output, add what is known about a mismatch between
+        // the two.
         loaded.map_err(|error| match (error.kind(), compiled.mismatch) {
             (ErrorKind::Compile, Some(cause)) => error.with_detail(cause),
             _ => error,
         })
     }
 
-    /// `symbols` has what the image calls each kernel or variable that was compiled by its C++ name.
+    /// Loads an image. `symbols` maps the C++ name of each kernel or variable that was named to the
+    /// compiler to its symbol in the image.
     pub(crate) async fn load(
         loader: &Arc<Loader>,
         image: Vec<u8>,
@@ -121,13 +135,15 @@ impl Module {
     }
 }
 
-/// A module that is in the context, and those of its kernels that cannot be launched yet.
+/// A module that is in the context, with the list of its kernels that cannot be launched yet.
 struct Loading {
     code: Code,
     unready: UnreadyKernels,
 }
 
 impl Loading {
+    /// Lists the module's kernels. If the driver cannot list them, each is readied when it is
+    /// looked up.
     fn begin(mut code: Code) -> Result<Self> {
         let listed = code.engine().driver().list_kernels(code.own_module())?;
         code.functions = listed.is_some().then(HashMap::new);
@@ -137,7 +153,8 @@ impl Loading {
         })
     }
 
-    /// Readies as many kernels as fit in one exclusive section, and after the last one grows the stack.
+    /// Readies as many kernels as fit in one exclusive section, and grows the stack after the last
+    /// kernel.
     fn ready_batch(mut self) -> Result<Self> {
         let engine = Arc::clone(self.code.engine());
         let end = engine.now() + LONGEST_HOLD;
@@ -165,10 +182,11 @@ impl Code {
         }
     }
 
-    /// The size of stack that a load makes room for.
+    /// Returns the stack size that loading this module should provide.
     ///
-    /// That covers the small frames, the kernels that were asked for by name, and the smallest frame,
-    /// which any use of the module needs. Other kernels get their stack when they are looked up.
+    /// It covers all small frames, the kernels that were named to the compiler, and the module's
+    /// smallest frame, which any use of the module needs. Other kernels get their stack when they
+    /// are looked up.
     fn stack_at_load(&self) -> usize {
         let functions = self.functions.iter();
         let frames = functions

@@ -1,8 +1,33 @@
-//! The calls that wait for an exclusive section: loads, unloads, splits, and users' own.
+//! Runs driver calls that need an idle device: loads, unloads, splits into partitions, and users'
+//! own.
 //!
-//! The driver makes such a call wait for all work that has been submitted, and stops other threads'
-//! launches meanwhile. So they wait here instead. The poller drives the [`Section`]'s drain, and once
-//! the device is idle the loader thread makes them together.
+//! The driver makes such a call wait for all submitted work, and blocks every other thread's
+//! launches meanwhile, which would block the executor's threads. So the calls are queued here, and
+//! made in an *exclusive section*: the gate holds new submissions back as pending futures, until
+//! the device has drained and the calls are done.
+//!
+//! # Protocol
+//!
+//! Callers only add to the lists in [`State`]. Whoever finds `is_served` clear sets it and starts a
+//! timer, so there is at most one chain of these steps at a time:
+//!
+//! 1. **Resting.** If the last section kept anyone waiting, the timer starts after a delay, so that
+//!    queues make progress between sections.
+//! 2. **Draining.** The poller calls `look`, which discards cancelled loads and advances the
+//!    [`Section`]'s drain. If no call needs the section any more, dropping it lets the queues go
+//!    on.
+//! 3. **Running.** Once the device is idle, the poller passes the section to the loader thread.
+//!    There `run_section` makes calls for up to [`LONGEST_HOLD`], ends the section, and only then
+//!    answers the callers.
+//! 4. **Done.** The loader thread puts the remaining calls back and clears `is_served`. It does so
+//!    through `change`, which starts over if any call is waiting, so none is forgotten.
+//!
+//! No task takes part after queueing its call, so a future that is dropped or never polled again
+//! cannot leave the queues held.
+//!
+//! Nobody waits for an unload, so unloads alone start no drain at first. They go along with the
+//! next load, or run when the device happens to be idle, and force a drain only after
+//! [`UNLOAD_PATIENCE`].
 
 use std::any::Any;
 use std::sync::Arc;
@@ -17,25 +42,30 @@ use crate::runtime::{Engine, Role, span};
 use crate::sync::{MILLISECOND, Mutex, Nanos, contain};
 use crate::timeline::Timelines;
 
-/// An unload holds queues only after waiting this long for an idle moment, or for a load to go with.
-/// Else `try_submit` would fail just because a value was dropped.
+/// How long an unload waits for an idle moment, or for a load to go along with, before it holds the
+/// queues. Without this delay, `try_submit` would fail just because a module was dropped.
 const UNLOAD_PATIENCE: Nanos = 1000 * MILLISECOND;
 
 /// Once the queues have been held for this long, the calls that are left wait for the next drain.
 pub(super) const LONGEST_HOLD: Nanos = 8 * MILLISECOND;
 
+/// A queued call that nobody awaits.
 type Unload = Box<dyn FnOnce(&Engine) -> Result<()> + Send>;
 
+/// The result of a `Load`, with its type erased so that all loads fit in one list.
 type Loaded = Box<dyn Any + Send>;
 
+/// A queued call that a task awaits. Dropping the future cancels `answer`.
 struct Load {
     call: Box<dyn FnOnce() -> Result<Loaded> + Send>,
     answer: oneshot::Sender<Result<Loaded>>,
 }
 
+/// The queue of one `Gpu`'s calls that need an exclusive section.
 pub(crate) struct Loader {
     pub(crate) timelines: Arc<Timelines>,
-    /// The size of each thread's stack on the device, when it was last asked or set.
+    /// The stack size of each device thread, when it was last read or set. It lets a kernel lookup
+    /// skip the driver if the stack is large enough.
     pub(super) stack_size: AtomicUsize,
     state: Mutex<State>,
 }
@@ -44,10 +74,11 @@ pub(crate) struct Loader {
 struct State {
     loads: Vec<Load>,
     unloads: Vec<Unload>,
-    /// When the oldest of those was asked for.
+    /// When the oldest entry of `unloads` was queued.
     oldest_unload: Nanos,
+    /// The earliest time at which the next drain may begin.
     rest_until: Nanos,
-    /// A timer or a job is on its way to them.
+    /// Whether a timer or a job is responsible for the queued calls.
     is_served: bool,
 }
 
@@ -64,7 +95,8 @@ impl Loader {
         self.timelines.engine()
     }
 
-    /// Makes `call` on the loader thread, on an idle device, unless the future is dropped first.
+    /// Runs `call` on the loader thread while the device is idle, and returns its result. If the
+    /// future is dropped before the call starts, the call is skipped.
     pub(crate) async fn exclusive<T: Send + 'static>(
         self: &Arc<Self>,
         call: impl FnOnce() -> Result<T> + Send + 'static,
@@ -78,7 +110,9 @@ impl Loader {
         Ok(*loaded.downcast().expect("it is what the call gave"))
     }
 
-    /// Like `exclusive`, but no task waits for the result. If the `Gpu` fails first, `call` is leaked.
+    /// Queues `call` to run on the loader thread while the device is idle, with no task waiting for
+    /// it. If the `Gpu` fails first, `call` is leaked, because work that was given up may still use
+    /// what it would free.
     pub(crate) fn unload(
         self: &Arc<Self>,
         call: impl FnOnce(&Engine) -> Result<()> + Send + 'static,
@@ -91,7 +125,8 @@ impl Loader {
         });
     }
 
-    /// Makes sure that whatever then waits is served.
+    /// Applies `change` to the state, and starts the timer if calls are waiting and nothing is
+    /// serving them.
     fn change(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
@@ -102,8 +137,9 @@ impl Loader {
         let rest = state.rest_until.saturating_sub(self.engine().now());
         drop(state);
         let loader = Arc::clone(self);
-        // It holds the drain, if one has begun. A look takes that out, so that no waker runs under
-        // the lock, and a second poller then finds the slot empty.
+        // The inner `Option` is the drain, if one has begun. Advancing it runs wakers, so each look
+        // takes it out of the lock. If the watchdog has replaced a blocked poller, the new poller
+        // finds the outer `Option` empty and tries again later.
         let slot = Mutex::new(Some(None));
         self.engine().watch(rest, move || {
             let Some(mut drain) = slot.lock().take() else {
@@ -115,7 +151,8 @@ impl Loader {
         });
     }
 
-    /// The poller's look. Returns when to look again.
+    /// Advances the queued calls on the poller. Returns the delay until the next look, or `None` if
+    /// the timer ends, because the loader thread has taken over or nothing is left.
     fn look(self: &Arc<Self>, drain: &mut Option<Section>) -> Option<Nanos> {
         let engine = self.engine();
         let refusal = engine.health.admitting().err();
@@ -134,7 +171,7 @@ impl Loader {
                 contain(|| _ = load.answer.send(Err(refusal.clone())));
             }
         } else if !over.is_empty() {
-            // They may hold users' values.
+            // Cancelled calls may own users' values, whose destructors must not run on the poller.
             engine.defer(Role::Cleanup, |_| {
                 drop(over);
                 Ok(())
@@ -151,6 +188,7 @@ impl Loader {
             }
             return period;
         }
+        // No call needs a drain now, so end any that has begun.
         *drain = None;
         if !has_unloads {
             self.change(|state| state.is_served = false);
@@ -162,6 +200,8 @@ impl Loader {
         None
     }
 
+    /// Makes the queued calls on the loader thread, while `drain` keeps the device idle. Returns
+    /// the first error of an unload, as no task could receive it.
     fn run_section(self: &Arc<Self>, drain: Option<Section>) -> Result<()> {
         let engine = self.engine();
         let mut state = self.state.lock();
@@ -176,11 +216,13 @@ impl Loader {
                 break;
             }
         }
-        // At least one is made, so that a stream of unloads cannot starve the loads.
+        // At least one load is made even if the time is up, so that a stream of unloads cannot
+        // starve the loads.
         let mut loaded = Vec::new();
         for load in loads.by_ref().filter(|load| !load.answer.is_canceled()) {
             let value = (load.call)();
-            // A value that nobody wants is dropped here, as its destructor may stall too.
+            // If the caller has gone, its value is dropped inside the section, because the
+            // destructor may stall the driver too.
             if load.answer.is_canceled() {
                 contain(|| drop(value));
             } else {
@@ -208,11 +250,13 @@ impl Loader {
         unloaded
     }
 
+    /// Returns whether an unload would find the device idle without a drain.
     fn is_idle(&self) -> bool {
         self.engine().health.in_flight() == 0 && self.timelines.gate().shared().is_idle()
     }
 
-    /// One at a time, as work may come meanwhile.
+    /// Makes unloads on the loader thread without holding any queue. Work may arrive at any time,
+    /// so it checks again before each one.
     fn unload_while_idle(self: &Arc<Self>) -> Result<()> {
         let health = &self.engine().health;
         let mut unloaded = Ok(());

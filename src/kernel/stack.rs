@@ -1,8 +1,10 @@
-//! Growing the stack that each thread on the device has.
+//! Grows the stack that each thread on the device has, before a launch needs it.
 //!
-//! A launch that needs more makes the driver wait for an idle device, while it stops every other
-//! thread's launches. So the stack is grown beforehand. That takes memory for all threads that the
-//! device can run, and never gives it back, so it is done only for kernels that will be used.
+//! If a launch needs a larger stack, the driver grows it inside the launch call: it waits for an
+//! idle device, and blocks every other thread's launches meanwhile. So the stack is grown
+//! beforehand, on one of the crate's threads. Growing takes memory for all the threads that the
+//! device can run, and never gives it back, so it is done only for kernels that are likely to be
+//! used.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -12,7 +14,8 @@ use crate::Result;
 use crate::runtime::Role;
 
 impl Loader {
-    /// Stalls if the stack is smaller than `bytes`. It runs on one of our threads.
+    /// Grows the stack to at least `bytes`. Growing stalls the driver, so this must run on one of
+    /// the crate's threads, in an exclusive section or a pause.
     pub(super) fn grow_stack(&self, bytes: usize) -> Result<()> {
         let driver = self.engine().driver();
         let size = driver.stack_size()?;
@@ -23,8 +26,9 @@ impl Loader {
         Ok(())
     }
 
-    /// Holds new submissions until the stack has `bytes`, as any of them may launch the kernel that
-    /// needs it.
+    /// Has the loader thread grow the stack to `bytes`, and returns at once. New submissions are
+    /// held from now until that is done, because any of them may launch the kernel that needs the
+    /// stack.
     pub(super) fn grow_stack_before_next_closure(self: &Arc<Self>, bytes: usize) {
         if bytes <= self.stack_size.load(Acquire) {
             return;
@@ -33,7 +37,8 @@ impl Loader {
         let loader = Arc::clone(self);
         self.engine().defer(Role::Loader, move |_| {
             let _pause = pause;
-            // If the stack cannot grow, the launch fails for the same reason, and has a caller to tell.
+            // The error is ignored: if the stack cannot grow, the launch fails for the same reason,
+            // and has a caller to report to.
             _ = loader.timelines.gate().paused(|| loader.grow_stack(bytes));
             Ok(())
         });

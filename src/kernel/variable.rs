@@ -1,8 +1,17 @@
-//! A module's variables, as buffers, and the failures that they carry.
+//! A module's global variables as buffers, and how failures spread through them.
 //!
-//! Any kernel may read or write any variable of its module, unseen. So a kernel fails if any
-//! variable was made from failed work. In turn, a kernel whose own input fails spoils every variable
-//! that it could have written. Each is good again once all of it has been written anew.
+//! Data can derive from a *source* that may still fail while this `Gpu` stays healthy: a
+//! collective, or work on another `Gpu`. For ordinary buffers, a kernel's arguments show where such
+//! data goes. But a kernel can read or write any variable of its module without being passed it, so
+//! this file assumes the worst:
+//!
+//! - A kernel fails if any variable of its module was made from failed work.
+//! - A kernel whose own input fails spoils every variable that it could have written, which is all
+//!   but the `__constant__` ones.
+//! - A variable is good again once all of it has been overwritten.
+//!
+//! To that end, each variable has its own list of sources, and the module's marks carry the union
+//! of those lists.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -22,17 +31,24 @@ use crate::{DeviceBuffer, Error, Result};
 
 /// What a module knows of its variables.
 pub(super) struct Variables {
-    /// By symbol: those that the image shows to be mutable, and those that the host has asked for.
+    /// The variables by symbol: those that the image declares as mutable, and those that the host
+    /// has asked for.
     known: Mutex<HashMap<String, Known>>,
+    /// The symbols of the `__constant__` variables, which kernels cannot write.
     constant: Vec<String>,
-    /// The sources of all kernels that have run, for a variable that is first asked for later.
+    /// The sources of all kernels that have run. A mutable variable that becomes known later starts
+    /// with these.
     kernel_sources: Marks,
+    /// Whether the host has ever asked for a variable as a buffer.
     have_buffers: AtomicBool,
 }
 
+/// The record of one variable.
 struct Known {
-    /// Only the sources count here. They outlive the region, as the contents do.
+    /// The sources of the variable's contents; the rest of the marks is unused. They are kept here
+    /// because the contents outlive any region.
     sources: Marks,
+    /// The region that all the variable's buffers share, while any exists.
     region: Weak<Region>,
 }
 
@@ -59,19 +75,21 @@ impl Variables {
         }
     }
 
-    /// Whether the host has ever asked for one.
+    /// Returns whether the host has ever asked for a variable as a buffer.
     pub(super) fn have_buffers(&self) -> bool {
         self.have_buffers.load(Relaxed)
     }
 }
 
 impl Code {
-    /// Notes that a kernel ran in a submission that fails if any of these `sources` does.
+    /// Adds `sources` to every mutable variable, because a kernel ran in a submission that depends
+    /// on them.
     pub(super) fn kernel_depends_on(&self, sources: &[Point]) {
         let variables = &self.variables;
         let known = variables.known.lock();
         variables.kernel_sources.add_sources(sources);
-        // A region may be the last hold on another `Gpu`, so it is dropped after the lock.
+        // Dropping a region may drop the last reference to another `Gpu`, so the regions are
+        // collected here, and dropped after the lock is released.
         let mut regions = Vec::new();
         for (_, variable) in known
             .iter()
@@ -87,7 +105,8 @@ impl Code {
             .for_each(|region| region.marks().add_sources(sources));
     }
 
-    /// Changes the variable `symbol`, and gives the module's kernels the sources of all variables.
+    /// Applies `change` to the record of `symbol`, creating it if necessary, and then recomputes
+    /// the module's sources from those of all variables.
     fn change_variable(&self, symbol: &str, change: impl FnOnce(&mut Known)) {
         let variables = &self.variables;
         let mut known = variables.known.lock();
@@ -105,7 +124,8 @@ impl Code {
     }
 }
 
-/// A variable's memory is its module's, and goes with it.
+/// The storage of a variable's region. The memory is part of the module, so this frees nothing, and
+/// only keeps the module loaded.
 struct Variable {
     code: Arc<Code>,
     symbol: String,
@@ -139,29 +159,49 @@ impl Storage for Variable {
 }
 
 impl Module {
-    /// Returns a `__device__` or `__constant__` variable, as a buffer that keeps the module loaded.
+    /// Returns a `__device__` or `__constant__` variable of the module as a buffer.
     ///
-    /// Work that uses the buffer is ordered with all of the module's kernels, on any queue, as any
-    /// of them may name the variable. To signal a kernel that is running, use an
-    /// [`unordered`](DeviceBuffer::unordered) view. Like loading, this may wait for the device, so
-    /// do it at start-up.
+    /// The buffer keeps the module loaded. Every call gives a buffer of the same memory, which can
+    /// be sliced into views but not split. A variable in a namespace is found only if it was named
+    /// to [`Gpu::compile_kernels`](crate::Gpu::compile_kernels). Like loading, the lookup may wait
+    /// for the device, so do it at start-up.
     ///
-    /// One in a namespace must have been named to
-    /// [`Gpu::compile_kernels`](crate::Gpu::compile_kernels).
+    /// Any kernel of the module may use the variable, so work that uses the buffer is ordered with
+    /// all of those kernels, on any queue. To signal a kernel while it is running, use an
+    /// [`unordered`](DeviceBuffer::unordered) view.
     ///
-    /// If a variable is made from a failed collective or from failed work on another `Gpu`, the
-    /// module's kernels fail until all of it is written anew. A kernel that reads such data counts as
-    /// writing it to each `__device__` variable.
-    ///
-    /// Every call gives a buffer of the same memory. It has views, but cannot be split.
+    /// Failures spread in the same way. If the variable is written with the output of a failed
+    /// collective, or of failed work on another `Gpu`, the module's kernels fail until the whole
+    /// variable is overwritten. A kernel that reads such output counts as writing it to every
+    /// `__device__` variable.
     ///
     /// # Errors
     ///
-    /// Fails if there is no such variable, or it is not a whole number of `T`s.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such variable, if its size
+    ///   is not a whole number of `T`s, or if it is not aligned for `T`.
+    /// - [`Faulted`](crate::ErrorKind::Faulted) or [`Shutdown`](crate::ErrorKind::Shutdown) if the
+    ///   `Gpu` has faulted or is shutting down.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+    /// # let simulator = cuda_await::sim::Simulator::new();
+    /// # simulator.variable("weights", &[1.0_f32, 1.0]);
+    /// # let gpu = cuda_await::Gpu::simulated(&simulator).await?;
+    /// # let queue = gpu.queue().await?;
+    /// let module = gpu.compile("__constant__ float weights[2] = {1, 1};").await?;
+    /// let mut weights = module.variable::<f32>("weights").await?;
+    /// assert_eq!(queue.download(&weights).await?, [1.0, 1.0]);
+    ///
+    /// // The module's kernels see the new values from now on.
+    /// queue.upload_into(&[0.25, 0.75], &mut weights).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn variable<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
         let code = Arc::clone(&self.0);
         let owned = self.0.symbol(name).to_owned();
@@ -178,7 +218,9 @@ impl Module {
 }
 
 impl Code {
-    /// Runs on the loader thread. All buffers of one variable share a region, and so its marks.
+    /// Returns the region of the variable whose symbol is `name`. All buffers of a variable share
+    /// one region, so that its marks order them. This runs on the loader thread, because the
+    /// driver's lookup can stall.
     fn variable(self: Arc<Self>, name: String) -> Result<Arc<Region>> {
         let known = self
             .variables
@@ -199,7 +241,7 @@ impl Code {
             .gate()
             .paused(|| self.engine().driver().variable(module, &symbol))
         {
-            // The driver calls an empty name invalid.
+            // For an empty name, the driver reports an invalid value instead of a missing symbol.
             Err(error) if matches!(error.driver_code(), Some(NOT_FOUND | INVALID_VALUE)) => {
                 return Err(unknown());
             }

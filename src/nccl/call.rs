@@ -1,4 +1,8 @@
-//! A group of exchanges, from when it is called until it is issued.
+//! A call to a communicator, from when the user makes it until it is on the stream.
+//!
+//! A call is issued later and on another thread, and its future may be dropped meanwhile. So it
+//! owns its buffers' regions instead of borrowing them, and marks them at once so that no other
+//! work gets in between.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,10 +17,11 @@ use crate::timeline::Point;
 use crate::track::{Region, Tracked, Use, User};
 use crate::{GpuFuture, Result};
 
-/// An operand that outlives its borrow.
+/// The input or the output of an exchange: an owned form of an `Operand`.
 #[derive(Clone)]
 pub(super) struct Side {
     region: Arc<Region>,
+    /// The range within the region.
     bytes: Range<usize>,
     is_unordered: bool,
     how: Use,
@@ -30,12 +35,15 @@ impl Side {
             bytes: start..start + operand.bytes,
             is_unordered: operand.unordered,
             how: match how {
+                // Writing a whole buffer also clears any failure that its old contents carried.
                 Use::Write if operand.as_whole().is_some() => Use::Overwrite,
                 how => how,
             },
         }
     }
 
+    /// Has the submission hold this memory and wait for conflicting work, and returns its
+    /// addresses.
     fn claim(&self, encoder: &Encoder) -> Result<Extent> {
         let all = Operand::whole(&self.region, self.region.bytes());
         let mut operand = all.slice::<u8>(self.bytes.clone())?;
@@ -44,31 +52,38 @@ impl Side {
     }
 }
 
-/// An exchange whose memory has not been claimed.
+/// An exchange that has been checked, but whose memory no submission has claimed yet.
 pub(super) struct Planned {
     pub(super) pattern: Pattern,
     pub(super) element: ElementType,
+    /// The number of elements, in one rank's part if the sides differ in size.
     pub(super) count: usize,
-    /// One side, or the source and the target.
+    /// The one buffer of an exchange that has only one, or else the source and then the target.
     pub(super) sides: Vec<Side>,
 }
 
+/// One collective or group, on its way to the communicator's thread.
 pub(super) struct Call {
     pub(super) planned: Vec<Planned>,
+    /// The call's position on the communicator's timeline of verdicts.
     pub(super) verdict: Point,
-    /// The promises of other communicators that come first.
+    /// The promises of other communicators' calls, which must be issued before this call.
     pub(super) earlier: Vec<Point>,
+    /// Passes the submission's future to the `Collective`, once the call has been issued.
     pub(super) answer: Option<oneshot::Sender<GpuFuture<()>>>,
+    /// Makes a shutdown wait until the call has been issued.
     pub(super) _begun: Begun<Arc<Engine>>,
 }
 
 impl Call {
+    /// Returns the sides that take part in ordering, which are all but the `unordered` views.
     fn ordered_sides(&self) -> impl Iterator<Item = &Side> {
         let all = self.planned.iter().flat_map(|planned| &planned.sides);
         all.filter(|side| !side.is_unordered)
     }
 
-    /// Keeps all other work off its memory until the `promise` is kept.
+    /// Marks the call's memory as used by `promise`, which keeps conflicting work off it until the
+    /// call has been issued.
     pub(super) fn mark(&self, promise: &Point) {
         let user = User {
             progress: promise.timeline.progress(),
@@ -80,7 +95,7 @@ impl Call {
         }
     }
 
-    /// The unfinished work that its inputs come from.
+    /// Returns the unfinished work that the call's inputs come from.
     pub(super) fn writers(&self) -> Result<Vec<Point>> {
         let mut writers = Vec::new();
         for side in self
@@ -92,6 +107,7 @@ impl Call {
         Ok(writers)
     }
 
+    /// Claims all the call's memory for the submission, and returns the exchanges to give to NCCL.
     pub(super) fn claim(&self, encoder: &Encoder) -> Result<Vec<Exchange>> {
         let claim = |planned: &Planned| {
             let from = planned.sides[0].claim(encoder)?;
@@ -109,7 +125,8 @@ impl Call {
         self.planned.iter().map(claim).collect()
     }
 
-    /// It is on the stream, and its submission is still open.
+    /// Clears earlier failures from the buffers that the call overwrites completely. It is called
+    /// once the call is on the stream, while its submission is still open.
     pub(super) fn renew_outputs(&self) {
         let renewed = self
             .ordered_sides()
@@ -119,7 +136,8 @@ impl Call {
 }
 
 impl Drop for Call {
-    /// Its outputs fail with it, even if it was never issued.
+    /// Makes the outputs depend on the call's verdict, so that reading them fails if the call does,
+    /// even if it was never issued.
     fn drop(&mut self) {
         for side in self.ordered_sides().filter(|side| side.how != Use::Read) {
             side.region

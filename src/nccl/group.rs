@@ -1,5 +1,3 @@
-//! The collectives, and what they check before anything is issued.
-
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -13,19 +11,50 @@ use crate::encode::Operand;
 use crate::track::Use;
 use crate::{Error, Result, Source, Target};
 
-/// Collectives that are issued as one, from [`Communicator::group`](super::Communicator::group).
+/// Collects collectives that are issued as one, inside
+/// [`Communicator::group`](super::Communicator::group).
 ///
-/// Each method is like the communicator's of the same name. If one is refused, all are.
+/// Each method adds the collective that the communicator's method of the same name would issue. If
+/// any of them is invalid, none is issued, and the group's future returns the first error.
+///
+/// # Examples
+///
+/// ```
+/// # use cuda_await::{Gpu, nccl::*, sim::Simulator};
+/// # #[tokio::main] async fn main() -> cuda_await::Result<()> {
+/// # let simulator = Simulator::new();
+/// # let gpus = [Gpu::simulated(&simulator).await?, Gpu::simulated(&simulator).await?];
+/// # let id = Id::new(&gpus[0]).await?;
+/// # let run = async |rank: usize| -> cuda_await::Result<()> {
+/// # let queue = gpus[rank].queue().await?;
+/// # let world = Communicator::join(&queue, id, rank, 2).await?;
+/// let mut loss = queue.upload(&[1.5_f32]).await?;
+/// let mut step = queue.upload(&[rank as u64 + 100]).await?;
+///
+/// world.group(|group| {
+///     group.all_reduce(&mut loss, Reduce::Sum);
+///     group.broadcast(&mut step, 0);
+/// }).await?;
+/// assert_eq!(queue.download(&loss).await?, [3.0]);
+/// assert_eq!(queue.download(&step).await?, [100]);
+/// # world.close().await };
+/// # futures::try_join!(run(0), run(1))?;
+/// # Ok(()) }
+/// ```
 pub struct Group<'a> {
     shared: Arc<Shared>,
+    /// The exchanges so far, or the first error.
     planned: Result<Vec<Planned>>,
+    /// Invariant in `'a`, so that every buffer stays borrowed for as long as the group's future.
     buffers: PhantomData<fn(&'a ()) -> &'a ()>,
 }
 
-/// What is only moved goes as bytes, so it can be of any type.
+/// The element type for data that is moved but not reduced. Sending it as bytes allows any `Pod`
+/// type.
 const BYTES: ElementType = u8::TYPE;
 
 impl<'a> Group<'a> {
+    /// Runs the user's closure, and returns the exchanges that it added.
     pub(super) fn plan(
         shared: &Arc<Shared>,
         calls: impl FnOnce(&mut Self),
@@ -39,7 +68,8 @@ impl<'a> Group<'a> {
         group.planned
     }
 
-    /// Adds an all-reduce.
+    /// Adds an [all-reduce](super::Communicator::all_reduce), which replaces `values` with their
+    /// combination across all ranks.
     pub fn all_reduce<T: Number>(&mut self, values: &'a mut impl Target<Element = T>, how: Reduce) {
         self.add(
             Pattern::AllReduce(how),
@@ -48,7 +78,8 @@ impl<'a> Group<'a> {
         );
     }
 
-    /// Adds a broadcast.
+    /// Adds a [broadcast](super::Communicator::broadcast), which replaces `values` with those of
+    /// the rank `root`.
     pub fn broadcast(&mut self, values: &'a mut impl Target, root: usize) {
         let how = if root == self.shared.rank {
             Use::Read
@@ -58,7 +89,8 @@ impl<'a> Group<'a> {
         self.add(Pattern::Broadcast(root), BYTES, &[(values.operand(), how)]);
     }
 
-    /// Adds a reduce.
+    /// Adds a [reduce](super::Communicator::reduce), which combines all ranks' `values` into those
+    /// of the rank `root`.
     pub fn reduce<T: Number>(
         &mut self,
         values: &'a mut impl Target<Element = T>,
@@ -77,7 +109,8 @@ impl<'a> Group<'a> {
         );
     }
 
-    /// Adds an all-gather.
+    /// Adds an [all-gather](super::Communicator::all_gather), which fills `all` with every rank's
+    /// `part`.
     pub fn all_gather<T: Pod>(
         &mut self,
         part: &'a impl Source<Element = T>,
@@ -90,7 +123,8 @@ impl<'a> Group<'a> {
         );
     }
 
-    /// Adds a reduce-scatter.
+    /// Adds a [reduce-scatter](super::Communicator::reduce_scatter), which combines `all` across
+    /// the ranks, and gives each rank its `part` of the result.
     pub fn reduce_scatter<T: Number>(
         &mut self,
         all: &'a impl Source<Element = T>,
@@ -101,12 +135,12 @@ impl<'a> Group<'a> {
         self.add(Pattern::ReduceScatter(how), T::TYPE, &sides);
     }
 
-    /// Adds a send.
+    /// Adds a [send](super::Communicator::send) of `values` to the rank `to`.
     pub fn send(&mut self, values: &'a impl Source, to: usize) {
         self.add(Pattern::Send(to), BYTES, &[(values.operand(), Use::Read)]);
     }
 
-    /// Adds a receive.
+    /// Adds a [receive](super::Communicator::recv) into `values` from the rank `from`.
     pub fn recv(&mut self, values: &'a mut impl Target, from: usize) {
         self.add(
             Pattern::Receive(from),
@@ -115,6 +149,7 @@ impl<'a> Group<'a> {
         );
     }
 
+    /// Checks an exchange and appends it, or records its error if that is the first.
     fn add(&mut self, pattern: Pattern, element: ElementType, sides: &[(Operand<'_>, Use)]) {
         match (self.check(pattern, element, sides), &mut self.planned) {
             (Ok(planned), Ok(all)) => all.push(planned),
@@ -123,6 +158,7 @@ impl<'a> Group<'a> {
         }
     }
 
+    /// Checks an exchange's ranks, lengths and buffers, and takes a share of each buffer's region.
     fn check(
         &self,
         pattern: Pattern,
@@ -166,6 +202,7 @@ impl<'a> Group<'a> {
     }
 }
 
+/// Fails unless `rank` is one of `ranks`.
 pub(super) fn require_rank(rank: usize, ranks: usize) -> Result<()> {
     if rank < ranks {
         return Ok(());

@@ -1,9 +1,9 @@
-//! Joining and destroying: the steps in which NCCL waits for an idle device.
+//! Joining and destroying a communicator: the steps in which NCCL waits for an idle device.
 //!
-//! NCCL loads its kernels at its first join in a context, grows the stack at their first launch, and
-//! frees memory when a communicator is destroyed. Each of those stops every thread's launches until
-//! the device is idle, which is for ever if a kernel waits for one of those threads. So each is made
-//! through the loader, which empties the device first.
+//! NCCL loads its kernels at its first join in a context, grows the stack at their first launch,
+//! and frees memory when a communicator is destroyed. Each of these steps blocks every thread's
+//! launches until the device is idle, which is never if a running kernel is waiting for one of
+//! those threads. So each step goes through the loader, which drains the device first.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,12 +21,13 @@ use crate::sync::{MILLISECOND, Nanos, nanos};
 use crate::timeline::{Timeline, Trace};
 use crate::{Error, ErrorKind, Result};
 
-/// The longest that the queues are held for `ncclCommDestroy`. By itself it takes up to half a
-/// second, and beyond that it is waiting for another rank.
+/// The longest that the queues are held for `ncclCommDestroy`. The call's own work takes up to half
+/// a second, so beyond this it must be waiting for another rank.
 const LONGEST_DESTROY: Nanos = 1000 * MILLISECOND;
 
 impl Shared {
-    /// Resolves once all ranks have joined, and no collective has anything left to load.
+    /// Joins the communicator. Resolves once all ranks have joined and NCCL's kernels are loaded,
+    /// so that no collective will stall the driver.
     pub(super) async fn join(self: &Arc<Self>, id: Id) -> Result<()> {
         let driver = self.engine().driver();
         let loader = &self.queue.0.loader;
@@ -49,7 +50,8 @@ impl Shared {
         Ok(())
     }
 
-    /// Sends a byte to this rank itself, which needs no peer. That kernel has NCCL's largest frame.
+    /// Makes NCCL grow the stack now, by sending a byte from this rank to itself. That needs no
+    /// peer, and runs the kernel with NCCL's largest frame.
     fn launch_first_kernel(&self) -> Result<()> {
         let on = self.queue.0.pools.device.service();
         let words = self.queue.0.pools.inline.take(2)?;
@@ -77,14 +79,15 @@ impl Shared {
         Ok(())
     }
 
-    /// Frees NCCL's memory. If another rank keeps that waiting, the queues go on without it, and it
-    /// is given up at the deadline.
+    /// Frees NCCL's memory in an exclusive section. If another rank keeps that call waiting, the
+    /// section ends without it, and the wait is given up at the deadline.
     pub(super) async fn destroy(self: &Arc<Self>) -> Result<()> {
         let deadline = self.state.lock().deadline;
         let shared = Arc::clone(self);
         let begin = move || shared.begin_destroying(LONGEST_DESTROY.min(nanos(deadline)));
         let (began, destroyed) = match self.queue.0.loader.exclusive(begin.clone()).await {
-            // A shutdown refuses loads, and empties the device itself.
+            // During a shutdown the loader refuses calls. The shutdown drains the device itself, so
+            // a pause is enough.
             Err(error) if error.kind() == ErrorKind::Shutdown => {
                 self.queue.timeline().room().gate().paused(begin)
             }
@@ -96,7 +99,8 @@ impl Shared {
         let timer = crate::sync::Mutex::new(timer);
         let end = began + nanos(deadline);
         let weak = Arc::downgrade(engine);
-        // The timer ends by dropping the sender, and also when nobody waits for it any more.
+        // This thread has no async timers, so the poller acts as one. At the deadline it drops the
+        // sender, which resolves `passed`. It also stops once `passed` has been dropped.
         engine.watch(0, move || {
             let is_waiting = !timer.lock().is_canceled() && weak.upgrade()?.now() < end;
             is_waiting.then_some(10 * MILLISECOND)
@@ -112,8 +116,8 @@ impl Shared {
         }
     }
 
-    /// Destroys the rank on another thread, and waits for that for up to `patience`. Returns when it
-    /// began, and its outcome.
+    /// Starts `ncclCommDestroy` on the abort thread, and blocks for up to `patience` while it runs.
+    /// Returns the time at which it began, and a receiver for its outcome.
     fn begin_destroying(&self, patience: Nanos) -> Result<(Nanos, oneshot::Receiver<Result<()>>)> {
         let engine = self.engine();
         let began = engine.now();
@@ -124,6 +128,8 @@ impl Shared {
             _ = answer.send(rank.map_or(Ok(()), |rank| rank.destroy()));
             drop(running);
         })?;
+        // Wait in steps, because `patience` is measured on the engine's clock, which the simulator
+        // can move forward.
         let step = Duration::from_millis(1);
         let is_running =
             || ended.recv_timeout(step) == Err(std::sync::mpsc::RecvTimeoutError::Timeout);

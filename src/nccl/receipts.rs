@@ -1,15 +1,22 @@
-//! Proof that no rank gave up in the middle of a collective.
+//! Receipts: proof that no rank gave up in the middle of a collective.
 //!
-//! A kernel that is aborted stops waiting, but goes on telling its peers that data has come. So a peer's
-//! kernel can end with wrong data and no error. Each call is therefore followed by a small exchange
-//! between the same ranks, of words that they read from the host only then. A rank clears its words
-//! before it aborts, so its peers get a wrong receipt or none.
+//! An aborted NCCL kernel stops waiting for data, but goes on telling its peers that data has come.
+//! So a peer's kernel can end with wrong data and no error. To catch that, each call is followed on
+//! the stream by a small exchange of *words* between the same ranks:
 //!
-//! A word is a hash of all calls between those ranks so far. That keeps stale data from passing, and
-//! also finds ranks that are out of step.
+//! 1. When it issues the call, the communicator's thread writes the words into pinned memory.
+//! 2. After the call's own kernel, the device copies the words in, exchanges them with the peers,
+//!    and copies the answers back.
+//! 3. When the submission has ended, the host compares the answers with what it expected.
 //!
-//! A rank knows when it has aborted, so it needs no receipt from itself. A plain communicator has none
-//! at all, as its peers would take one for their next call.
+//! A rank zeroes its words before it aborts. The device reads them only after the call's kernel, so
+//! if that kernel was cut short, the peers get a wrong receipt or none at all.
+//!
+//! A word is a hash of all calls between those ranks so far. So stale data from an earlier receipt
+//! cannot pass, and ranks that have made different calls are found out too.
+//!
+//! A rank knows when it has aborted, so it needs no receipt from itself. A plain communicator has
+//! no receipts at all, because a peer that is another program would take one for its next call.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -24,20 +31,24 @@ use crate::track::Region;
 
 const WORD: usize = size_of::<u64>();
 
-/// The ranks that an exchange is between.
+/// The ranks that take part in an exchange, as seen from this rank.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Peers {
+    /// A collective of all ranks.
     All,
+    /// A send to this peer.
     To(usize),
+    /// A receive from this peer.
     From(usize),
 }
 
-/// The hash of all calls so far, for each.
+/// A running hash of all exchanges so far, for each set of peers.
 #[derive(Default)]
 pub(super) struct Hashes(HashMap<Peers, u64>);
 
 impl Hashes {
-    /// Ranks may have been built apart, so this cannot use the standard library's hasher.
+    /// Folds `exchange` into the hash for its peers, and returns those peers. A send and the
+    /// matching receive hash alike.
     fn add(&mut self, exchange: &Exchange) -> Peers {
         let (peers, [pattern, how, root]) = match exchange.pattern {
             Pattern::Send(peer) => (Peers::To(peer), [0; 3]),
@@ -61,7 +72,8 @@ impl Hashes {
         peers
     }
 
-    /// That of a pair covers both directions. It is the same for one's `To` and the other's `From`.
+    /// Returns the receipt's word for `peers`. For a pair of ranks it covers both directions, and
+    /// one rank's `To` word equals the other's `From` word.
     fn word(&self, peers: Peers) -> u64 {
         let back = match peers {
             Peers::All => Peers::All,
@@ -73,7 +85,9 @@ impl Hashes {
     }
 }
 
-/// It is never zero.
+/// Folds `part` into `hash`. The result is never zero, which is the value of a cleared word. Ranks
+/// may have been built with different compilers, so the standard library's hasher, whose algorithm
+/// may change, cannot be used.
 fn mix(hash: u64, part: u64) -> u64 {
     (hash.rotate_left(23) ^ part)
         .wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -81,23 +95,26 @@ fn mix(hash: u64, part: u64) -> u64 {
         .max(1)
 }
 
-/// The words of one call.
+/// The host's side of one call's receipt.
 pub(super) struct Receipt {
-    /// Pinned memory with the words to send, and then those that came back.
+    /// Pinned memory with the words to send, followed by as many words for the answers.
     words: Arc<Region>,
+    /// The answers that mean that all went well.
     expected: Vec<u64>,
 }
 
-/// Their place on the device.
+/// The device's side of a receipt: the commands that exchange its words.
 pub(super) struct ReceiptExchange {
+    /// One NCCL exchange for each word, in place in `on_device`.
     group: Vec<Exchange>,
+    /// The two halves of `Receipt::words`: the words to send, and the answers.
     on_host: [Extent; 2],
     on_device: Extent,
 }
 
 impl Receipt {
-    /// Takes memory that the submission holds, and enqueues no exchange yet. It gives nothing if no
-    /// other rank takes part.
+    /// Prepares the receipt for `group`, in memory that the submission holds. The exchange is not
+    /// enqueued yet. Returns `None` if no other rank takes part.
     pub(super) fn new(
         encoder: &Encoder,
         pools: &Pools,
@@ -134,6 +151,7 @@ impl Receipt {
         let mut group = Vec::new();
         for (index, peers) in all.into_iter().enumerate() {
             let hash = hashes.word(peers);
+            // All ranks should have the same hash, so the sum of their words is known in advance.
             let (pattern, sent, expected) = match peers {
                 Peers::All => (
                     Pattern::AllReduce(Reduce::Sum),
@@ -171,18 +189,19 @@ impl Receipt {
     }
 
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the region is pinned and aligned, and the host uses it only through this.
+        // SAFETY: the region is pinned and aligned, and the host accesses it only as these atomics.
         unsafe { std::slice::from_raw_parts(self.words.address() as _, self.words.bytes() / WORD) }
     }
 
-    /// The submission has ended.
+    /// Returns whether all answers are as expected. The call's submission must have ended.
     pub(super) fn is_right(&self) -> bool {
         let came = self.words()[self.expected.len()..].iter();
         came.zip(&self.expected)
             .all(|(came, expected)| came.load(SeqCst) == *expected)
     }
 
-    /// Makes it wrong for every peer, unless the device has already got past the call itself.
+    /// Zeroes the words to send, which makes the receipt wrong for every peer. If the device has
+    /// already read them, the call itself has completed, and the receipt rightly stays good.
     pub(super) fn clear(&self) {
         let sent = &self.words()[..self.expected.len()];
         sent.iter().for_each(|word| word.store(0, SeqCst));
@@ -190,7 +209,8 @@ impl Receipt {
 }
 
 impl ReceiptExchange {
-    /// Enqueues it after the call itself. `issue` returns once a group is on the stream.
+    /// Enqueues the exchange, which must follow the call itself. `issue` must return only once its
+    /// group is on the stream, so that the copy of the answers comes after it.
     pub(super) fn enqueue(
         &self,
         encoder: &Encoder,

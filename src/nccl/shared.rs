@@ -1,9 +1,21 @@
-//! What a communicator's handle, its thread and the poller share: its verdicts, and its failure.
+//! The state that a communicator's handle, its thread and the poller share: its verdicts and its
+//! failure.
 //!
-//! Joining has position 1, each call the next, and closing the last. A communicator is *busy* while
-//! one of those has no verdict, and only then does the poller look at its deadline and ask NCCL.
+//! Each step of a communicator has a position: joining is 1, each call has the next, and closing
+//! has the last. A step's *verdict* says whether it passed. Verdicts are a timeline that the host
+//! advances, so the usual watchers and marks can wait for them.
 //!
-//! An abort lets kernels end with wrong data. So the verdicts fail first.
+//! - `next_position` gives a position out, on the thread that starts the step.
+//! - `judge` passes positions in order: on the thread that settles a call's submission, or on the
+//!   communicator's thread for joining and closing.
+//! - `fail` fails every position that has not passed, for good. Any thread may call it.
+//!
+//! While some position has no verdict, the poller runs `look` to check the deadline and ask NCCL
+//! for errors. Otherwise the timer stops, so an idle communicator causes no wake-ups.
+//!
+//! An abort lets kernels end with wrong data, and their submissions then look successful. So `fail`
+//! sets `has_failed` and fails the verdicts before it begins the abort, and `judge` passes nothing
+//! once `has_failed` is set.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, MutexGuard, PoisonError};
@@ -19,42 +31,55 @@ use crate::sync::{MILLISECOND, Mutex, Nanos, nanos};
 use crate::timeline::{Kind, Resource, Timeline};
 use crate::{Error, ErrorKind, Queue, Result};
 
-/// Long enough for a rank that saves a checkpoint meanwhile.
+/// Long enough to wait for a rank that is saving a checkpoint.
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
+/// How often the poller checks a communicator that has a step without a verdict.
 const LOOK_PERIOD: Nanos = 10 * MILLISECOND;
-/// A position that no call has.
+/// A position beyond every call. Reaching it releases all promises, and watching it waits for a
+/// failure.
 pub(super) const LAST: u64 = u64::MAX >> 1;
 
+/// The shared part of one rank's communicator.
 pub(super) struct Shared {
     pub(super) queue: Queue,
     pub(super) rank: usize,
     pub(super) ranks: usize,
+    /// Reaches a call's position once the call is on the stream.
     pub(super) promises: Arc<Timeline>,
+    /// Reaches a step's position once the step has passed, and fails when the communicator does.
     pub(super) verdicts: Arc<Timeline>,
-    /// NCCL takes one thread at a time. The poller only tries this lock.
+    /// NCCL's communicator: `None` before the join, and after the abort or destruction. NCCL allows
+    /// one thread at a time. A holder may block for long, so the poller only ever tries this lock.
     handle: std::sync::Mutex<Option<Box<dyn Rank>>>,
+    /// Tells the communicator's thread that the poller has seen NCCL become ready.
     pub(super) ready: Notify,
-    /// The communicator's own thread may be blocked in the driver, behind the kernel to be aborted.
+    /// The abort thread. It is separate because the communicator's own thread may be blocked in the
+    /// driver, behind the kernel that is to be aborted.
     pub(super) aborter: Pool,
     pub(super) abort: Abort,
     pub(super) state: Mutex<State>,
 }
 
 pub(super) struct State {
-    /// The last position that was given out, and the last that has passed.
+    /// The last position that was given out.
     called: u64,
+    /// The last position that has passed.
     passed: u64,
     has_failed: bool,
-    /// The position of each call that is on the stream, with its receipt if it has one.
+    /// The calls that have been issued but not judged, in order, each with its position and its
+    /// receipt if it has one.
     pub(super) receipts: VecDeque<(u64, Option<Receipt>)>,
     pub(super) deadline: Duration,
-    /// When the oldest position without a verdict became the oldest.
+    /// When the oldest position without a verdict became the oldest. The deadline runs from here.
     oldest_since: Nanos,
+    /// Whether the poller's timer for `look` is running.
     is_watched: bool,
-    /// The communicator's thread waits for `ready`.
+    /// Whether the communicator's thread is waiting for `Shared::ready`.
     pub(super) awaits_ready: bool,
-    /// Has a shutdown wait until a communicator that was dropped has ended.
+    /// Held from when the handle is dropped until the thread ends, so that a shutdown waits for the
+    /// close.
     closing: Option<Begun<Arc<Engine>>>,
+    /// Whether the communicator's thread has finished.
     has_ended: bool,
 }
 
@@ -94,6 +119,7 @@ impl Shared {
         self.handle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns the cause if the communicator has failed.
     pub(super) fn check(&self) -> Result<()> {
         self.verdicts
             .progress()
@@ -102,7 +128,7 @@ impl Shared {
             .map_or(Ok(()), Err)
     }
 
-    /// Gives out the next position, which then has the deadline.
+    /// Gives out the next position, and makes sure that the poller watches its deadline.
     pub(super) fn next_position(self: &Arc<Self>, state: &mut State) -> u64 {
         if state.passed == state.called {
             state.oldest_since = self.engine().now();
@@ -115,6 +141,7 @@ impl Shared {
         state.called
     }
 
+    /// Makes a shutdown wait for the communicator's thread, unless that has ended already.
     pub(super) fn begin_closing(&self) {
         let begun = Begun::new(Arc::clone(self.engine())).ok();
         let mut state = self.state.lock();
@@ -123,6 +150,7 @@ impl Shared {
         }
     }
 
+    /// Notes that the communicator's thread is done, which lets a shutdown go on.
     pub(super) fn finish_closing(&self) {
         let mut state = self.state.lock();
         state.has_ended = true;
@@ -130,7 +158,8 @@ impl Shared {
         drop((state, closing));
     }
 
-    /// The poller's look. Returns when to look again.
+    /// Checks the `Gpu`'s health, NCCL's state and the deadline, on the poller. Returns the delay
+    /// until the next look, or `None` if there is nothing left to watch.
     fn look(self: &Arc<Self>) -> Option<Nanos> {
         let mut state = self.state.lock();
         if state.passed == state.called || state.has_failed {
@@ -139,7 +168,8 @@ impl Shared {
         }
         let deadline = state.deadline;
         let is_late = self.engine().now().saturating_sub(state.oldest_since) > nanos(deadline);
-        // A shutdown gives up work on the stream at its deadline, and joining or closing before that.
+        // A shutdown gives work on the stream until its deadline. Joining and closing are not on
+        // the stream, and are given up as soon as the `Gpu` is closed.
         let is_off_stream =
             state.passed == 0 || (state.closing.is_some() && state.receipts.is_empty());
         drop(state);
@@ -175,7 +205,8 @@ impl Shared {
         Some(LOOK_PERIOD)
     }
 
-    /// All up to `position` have ended. Each passes, unless its receipt is wrong.
+    /// Gives verdicts for all steps up to `position`, which have ended. Steps before the first
+    /// wrong receipt pass, and a wrong receipt fails the communicator.
     pub(super) fn judge(self: &Arc<Self>, position: u64) {
         let mut state = self.state.lock();
         if state.has_failed {
@@ -203,7 +234,8 @@ impl Shared {
         }
     }
 
-    /// Fails all that has no verdict, and all that is called later. The first cause is kept.
+    /// Fails every step that has no verdict, and all later ones, and begins the abort. Only the
+    /// first cause is kept.
     pub(super) fn fail(self: &Arc<Self>, cause: Error) {
         self.state.lock().has_failed = true;
         let kind = match cause.kind() {
@@ -219,7 +251,8 @@ impl Shared {
     }
 }
 
-/// Has a call judged when its submission is settled.
+/// A resource that a call's submission holds, with the call's position. Settling the submission
+/// releases it, which judges the call.
 pub(super) struct Judge(pub(super) Arc<Shared>, pub(super) u64);
 
 impl Resource for Judge {

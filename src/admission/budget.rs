@@ -31,7 +31,7 @@ pub(crate) struct Budget {
     /// ends. Threads may apply their changes out of order, so it can be negative for a moment.
     returning: isize,
     /// The bytes that the first waiter wants, or zero.
-    first: usize,
+    first_want: usize,
     /// Whether `wanted` must be notified when a shortfall arises.
     is_watched: bool,
     /// Wakes the tasks that wait for a shortfall, so that they can give memory up.
@@ -45,7 +45,7 @@ impl Budget {
             used: 0,
             peak: 0,
             returning: 0,
-            first: 0,
+            first_want: 0,
             is_watched: false,
             wanted: Arc::default(),
         }
@@ -53,7 +53,7 @@ impl Budget {
 
     /// The bytes that must be given up before the first waiter can be served.
     fn shortfall(&self) -> usize {
-        let lacking = self.first.saturating_sub(self.limit - self.used);
+        let lacking = self.first_want.saturating_sub(self.limit - self.used);
         lacking.saturating_sub(self.returning.max(0).unsigned_abs())
     }
 
@@ -88,7 +88,7 @@ impl Supply for Budget {
     }
 
     fn ready(&mut self, bytes: usize, line: &Arc<Line<Self>>) -> bool {
-        self.first = if bytes <= self.limit { bytes } else { 0 };
+        self.first_want = if bytes <= self.limit { bytes } else { 0 };
         if self.shortfall() > 0 && std::mem::take(&mut self.is_watched) {
             // The poller does the notifying, because no waker may run under the line's lock.
             let wanted = Arc::clone(&self.wanted);
@@ -97,7 +97,7 @@ impl Supply for Budget {
                 None
             });
         }
-        self.has_spare(self.first)
+        self.has_spare(self.first_want)
     }
 
     fn take(&mut self, bytes: usize, _: &Arc<Line<Self>>) -> Option<Result<()>> {
@@ -114,12 +114,13 @@ impl Supply for Budget {
     }
 
     fn unwanted(&mut self, _: &Arc<Line<Self>>) -> Option<Arc<dyn Recheck>> {
-        self.first = 0;
+        self.first_want = 0;
         None
     }
 }
 
-/// The bytes of one grant, which were taken from a budget to pay for allocations.
+/// The bytes that one reservation, the user's *grant*, has taken from a budget to pay for
+/// allocations.
 pub(crate) struct Account {
     budget: Arc<Line<Budget>>,
     /// The budget's limit when the account was opened.
@@ -236,7 +237,7 @@ impl Payment {
         paid
     }
 
-    /// Returns `bytes` if the payment is returning, and otherwise zero.
+    /// Returns `bytes` if only work in flight still has the memory, and otherwise zero.
     fn returning(&self, bytes: usize) -> usize {
         if self.is_returning.load(Relaxed) {
             bytes

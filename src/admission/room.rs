@@ -15,7 +15,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use super::gate::{
-    CLOSURE_PATIENCE, Class, Gate, GpuGate, IN_USE, Limits, Load, Pass, QueueId, Verdict,
+    CLOSURE_PATIENCE, Class, Decision, Gate, GpuGate, IN_USE, Limits, Load, Pass, QueueId,
 };
 use super::line::{Line, Supply, Waiter};
 use crate::runtime::{Phase, Recheck};
@@ -60,7 +60,7 @@ impl Turns {
         self.is_refused = answer.is_err() || (self.is_refused && !opens);
         // A `High` queue goes out of use by the mere passing of time, which wakes nobody. So a
         // waiter that is refused for its sake needs a timer.
-        if matches!(answer, Err(Verdict::WaitForHardwareQueue))
+        if matches!(answer, Err(Decision::WaitForHardwareQueue))
             && !std::mem::replace(&mut self.has_timer, true)
         {
             let weak = Arc::downgrade(line);
@@ -77,7 +77,7 @@ impl Turns {
 }
 
 impl Supply for Turns {
-    /// The places that a closure has asked for beforehand, or zero.
+    /// The places that a closure has requested in advance, with `Submit::room`, or zero.
     type Want = usize;
     type Grant = Pass;
 
@@ -203,8 +203,8 @@ impl Room {
         Ok(granted.map(|pass| self.turn(Phase::Draining, 0, pass)))
     }
 
-    /// Takes the turn ahead of all waiters, unless a closure has it. The caller has an exclusive section,
-    /// in which the gate would refuse.
+    /// Takes the turn ahead of all waiters, unless a closure has it. The caller must own an
+    /// exclusive section. The gate's rule is skipped, as it refuses every queue during one.
     pub(crate) fn seize_turn(self: &Arc<Self>) -> Option<Turn> {
         let is_seized = self.line.change(|turns| {
             let is_free = !std::mem::replace(&mut turns.is_taken, true);
@@ -239,8 +239,9 @@ impl Room {
         }
     }
 
-    /// Returns the charge of a submission that has ended. If this returns `true`, somebody may be
-    /// waiting for the room, and the caller must call `wake_waiters` once it holds no lock.
+    /// Gives the gate back the places of a submission that has ended. If this returns `true`,
+    /// somebody may be waiting for the room, and the caller must call `wake_waiters` once it holds
+    /// no lock.
     #[must_use]
     pub(crate) fn give_back(&self, charge: Charge) -> bool {
         charge
@@ -264,8 +265,8 @@ pub(crate) struct Turn {
     /// Whether the commands should go as one chain. See [`Pass::needs_chain`].
     pub(crate) needs_chain: bool,
     is_offloaded: bool,
-    /// `None` until the gate has been told of the closure's end. Then, whether other queues are
-    /// waiting, and must be woken when the turn is dropped.
+    /// `None` until the gate has been told of the closure's end. Then, whether any queue is waiting
+    /// at the gate, and must be woken when the turn is dropped.
     must_wake: Option<bool>,
 }
 

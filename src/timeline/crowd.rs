@@ -20,7 +20,7 @@ use super::watch::Look;
 use crate::WaitPolicy;
 use crate::sync::{MICROSECOND, Nanos};
 
-/// No work is done sooner than this after it was submitted.
+/// The least time from a submission to its end. Newer work is not worth a query.
 const QUICKEST_WORK: Nanos = 10 * MICROSECOND;
 
 /// A closure that takes its worker this long is slow.
@@ -45,8 +45,8 @@ impl Timeline {
 
     /// Chooses how a new watcher begins to wait.
     ///
-    /// It yields only if there are two submissions in flight for each worker. With fewer, its
-    /// worker has no other task to run, and the yield would only wake an idle worker.
+    /// It yields only if there are at least two submissions in flight for each worker. With fewer,
+    /// its worker has no other task to run, and the yield would only wake an idle worker.
     pub(super) fn start(&self) -> Start {
         let in_flight = self.engine.health.in_flight();
         let workers = || Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers());

@@ -1,20 +1,23 @@
 //! The work in flight on one stream, in order, and the futures that wait for it.
 //!
+//! A *submission* is the commands that one closure of the user's enqueues. The *poller* is the
+//! `Gpu`'s background thread, which queries events when no task does.
+//!
 //! A [`Timeline`] numbers its submissions from 1, and a submission's number is its *position*. Each
 //! submission passes through these states:
 //!
 //! 1. **Open.** An encoder is enqueueing its commands. Its position is known, but no event is
 //!    recorded yet. A timeline has at most one open submission.
-//! 2. **In flight.** Its event is recorded, and an [`InFlight`] holds its room in the launch queue
-//!    and its resources.
+//! 2. **In flight.** Its event is recorded, and an [`InFlight`] holds its *room*, the slots that it
+//!    takes in the driver's launch queue, and its resources.
 //! 3. **Settled**, by the poller or by a task, whichever first sees the event done. Settling
 //!    returns the room, releases the resources, and only then publishes the position as done. After
 //!    a fault or a shutdown's deadline the submission is **given up** instead: its resources are
 //!    leaked, and its position is never done.
 //!
 //! A stream runs in order. So one number says which positions are done, and while the oldest
-//! submission is running, no later one needs a query. A timeline with work in flight is one of the
-//! poller's timers, which keeps it alive even if every future and queue is dropped.
+//! submission is running, no later one needs a query. While a timeline has work in flight, the
+//! poller keeps it in its list of timers, and so alive even if every future and queue is dropped.
 //!
 //! # The parts
 //!

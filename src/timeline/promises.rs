@@ -2,9 +2,9 @@
 //!
 //! A collective takes its place in the order when it is called, but its communicator's thread
 //! enqueues it later. In between, a *promise* stands for it: a position on a timeline that has no
-//! stream, and that the communicator's thread advances with [`Timeline::reach`]. The usual marks
-//! and watchers work on such a position. The device cannot wait for it, so later submissions wait
-//! on the host, as futures, before they open.
+//! stream, and that the communicator's thread advances with [`Timeline::reach`]. Buffers can be
+//! marked with such a position, and tasks can watch it, as with any other. The device cannot wait
+//! for it, so later submissions wait on the host, as futures, before they open.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -54,7 +54,8 @@ pub(crate) fn unissued() -> Error {
 pub(crate) struct Promises {
     /// Whether any promise was ever made. Programs without collectives then never take the lock.
     were_made: AtomicBool,
-    /// Whether a communicator has joined, after which NCCL has no kernels left to load.
+    /// Whether a communicator has connected to its peers, after which NCCL has no kernels left to
+    /// load.
     pub(crate) kernels_are_loaded: AtomicBool,
     latest: Mutex<Vec<Latest>>,
 }

@@ -33,7 +33,8 @@ enum Key {
 }
 
 impl Timelines {
-    /// Makes an empty registry, and reserves the driver's room for chains. *Stalls.*
+    /// Makes an empty registry, and reserves the driver's memory for chains. *Stalls*: the driver
+    /// waits for an idle device, and blocks every launch meanwhile.
     pub(crate) fn new(gate: Arc<GpuGate>) -> Arc<Self> {
         let timelines = Arc::new(Self {
             chains: Store::open(gate.engine()),
@@ -60,7 +61,8 @@ impl Timelines {
         self.gate.engine()
     }
 
-    /// Makes a timeline on a new stream. *Stalls*, unless a spare stream has just made room.
+    /// Makes a timeline on a new stream. *Stalls*, unless a spare stream has just been destroyed
+    /// for it.
     pub(crate) fn create(
         &self,
         name: String,

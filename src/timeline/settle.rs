@@ -5,13 +5,14 @@
 //! The poller and any number of tasks may find the same event done, as they query outside the lock.
 //! Each then calls [`Timeline::settle`], which has three steps:
 //!
-//! 1. Under the lock, take the submission off the front of the queue, and return its room. Only one
-//!    caller finds the submission there, so the other steps happen once.
+//! 1. Under the lock, take the submission off the front of `in_flight`, and return its room. Only
+//!    one caller finds the submission there, so the other steps happen once.
 //! 2. With no lock, release its resources. That may run destructors.
 //! 3. Publish its position as done, and wake its watchers.
 //!
 //! Publishing comes last, so that a task which sees its work done also finds the memory and the
-//! room free.
+//! room free. The exception is memory that another thread has been releasing for over a
+//! millisecond.
 //!
 //! Once the `Gpu` has failed, nothing more is settled. The poller gives up each submission instead:
 //! it leaks the resources, and wakes the watchers, which find the failure.
@@ -147,7 +148,7 @@ impl Timeline {
         let state = &mut *guard;
         state.last_settled = settled;
         if state.first() != position || state.in_flight.is_empty() {
-            // A task settled it meanwhile, and has planned.
+            // A task settled the submission meanwhile, so the answer to this query is out of date.
             return;
         }
         let now = self.engine.now();

@@ -1,7 +1,7 @@
 //! Streams that are made ahead of time, so that making a queue stalls no other work.
 //!
-//! The driver allocates room for streams 32 at a time. To do so it waits for an idle device, and
-//! stalls every launch meanwhile. But it reuses the room of a stream that was destroyed. So a
+//! The driver allocates memory for streams 32 at a time. To do so it waits for an idle device, and
+//! stalls every launch meanwhile. But it reuses the memory of a stream that was destroyed. So a
 //! *spare* is destroyed just before a queue's stream is made, and a queue that is dropped leaves
 //! its stream as a spare.
 

@@ -2,8 +2,8 @@
 //!
 //! # Who touches what
 //!
-//! - The thread that has the queue's turn calls [`Timeline::open`], and then `commit` or `discard`.
-//!   The turn makes it the only thread that adds submissions.
+//! - The thread that has the queue's *turn*, the right to enqueue, calls [`Timeline::open`], and
+//!   then `commit` or `discard`. The turn makes it the only thread that adds submissions.
 //! - The poller, and any task that polls, take finished submissions off the front, in `settle.rs`.
 //! - Both do so under the lock of [`State`]. No waker and no user's destructor runs under it.
 //! - Any thread may ask [`Progress`] whether a position is done, with no lock.
@@ -131,15 +131,15 @@ pub(super) struct State {
     pub(super) in_flight: VecDeque<InFlight>,
     /// The position of the newest submission that has been committed.
     pub(super) last: u64,
-    /// The position of the newest submission that has `sources`. It usually saves a fence from
-    /// searching `in_flight` for them.
+    /// The position of the newest submission that has [`InFlight::sources`]. It usually saves
+    /// `Completion::of_all` from searching `in_flight` for them.
     pub(super) last_with_sources: u64,
     /// How long recent submissions took.
     pub(super) history: History,
     pub(super) usage: Usage,
     /// The times and the forecast of the oldest submission in flight.
     pub(super) oldest: Work,
-    /// Whether the oldest submission's task or the poller is waiting for it.
+    /// Whether the oldest submission's own task or the poller makes the next query.
     pub(super) waiting: Waiting,
     /// When the oldest submission was last seen to be unfinished.
     pub(super) seen_running: Nanos,
@@ -149,7 +149,7 @@ pub(super) struct State {
     /// The newest position whose end somebody needs noticed, while no task is looking for it. Until
     /// that position is settled, the poller looks promptly.
     pub(super) left_to_poller: u64,
-    /// The oldest submission has been logged as slow.
+    /// Whether the oldest submission has been logged as slow.
     pub(super) warned: bool,
     /// How many submissions the poller settled on its last visit. On its next visit it first
     /// queries that far ahead.
@@ -319,7 +319,8 @@ impl Timeline {
         self.state.lock().in_flight.is_empty()
     }
 
-    /// How long work of this `kind` usually takes, if it has run lately.
+    /// How long work of this `kind` usually takes, if it has run lately. `kind` is the hash in
+    /// [`InFlight::kind`], and not a [`Kind`].
     pub(crate) fn usual_duration(&self, kind: u64) -> Option<Nanos> {
         self.state.lock().history.usual(kind)
     }

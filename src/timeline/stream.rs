@@ -19,7 +19,7 @@ pub(crate) struct SharedStream {
     pub(super) origin: Origin,
 }
 
-/// Where a stream came from, and so where it goes.
+/// Where a stream came from, which decides how it is disposed of.
 #[derive(Clone)]
 pub(super) enum Origin {
     /// Other code made the stream, so only our handle to it is released.

@@ -1,9 +1,13 @@
-//! Finding the timelines that a drain must not wait for.
+//! Finding the timelines that the abort of an NCCL communicator must not wait for.
 //!
 //! A collective whose peer has failed runs until its communicator is aborted. The abort needs an
 //! exclusive section, and a section first drains the device, which would wait for the collective.
 //! So the collective's timeline is marked as *stuck*. The abort's drain leaves it out, together
-//! with every timeline that waits for it on the device.
+//! with every timeline that is known to wait for it on the device.
+//!
+//! Only waits for a [`Point`] are known, through `note_dependency`. A wait that passes through
+//! other code's stream or event is not. The mark covers the whole timeline, and not only the
+//! collective's position.
 
 use std::sync::Arc;
 

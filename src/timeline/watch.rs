@@ -1,15 +1,16 @@
 //! The timeline's side of a [`Watcher`](super::Watcher)'s poll.
 //!
 //! Only the first watcher of the oldest submission may query the event for itself. `wait::Waiting`
-//! tells it whether to check, nap or sleep. Every other watcher stores its waker, and leaves the
-//! queries to the poller.
+//! tells it whether to *check* (query in a loop), to *nap* (query again after a timer), or to sleep
+//! until the poller wakes it. Every other watcher stores its waker, and leaves the queries to the
+//! poller.
 //!
 //! # Why no wake-up is lost
 //!
 //! A waker is stored under the timeline's lock, in one of two places:
 //!
 //! - The first watcher's waker goes in the submission's `InFlight`. Whoever settles the submission
-//!   takes that out of the queue under the same lock, and so gets the waker with it.
+//!   takes that out of `in_flight` under the same lock, and so gets the waker with it.
 //! - Any other waker goes in the timeline's map. So does a first watcher's, if its submission has
 //!   been taken out but is not yet published. The `WATCHED` flag, which `state.rs` explains, makes
 //!   sure that the publisher finds it.
@@ -65,7 +66,7 @@ impl State {
     }
 
     /// How long this poll may keep querying. Zero means a single query. If other work is in flight,
-    /// the worker probably has other tasks to run, so it is not kept.
+    /// the worker probably has other tasks to run, so it makes a single query.
     fn check_length(&mut self, is_first_poll: bool, is_only_work: bool) -> Nanos {
         if !is_only_work {
             self.first_checks = 0;
@@ -98,7 +99,7 @@ impl Timeline {
             .filter(|submission| may_look && is_oldest && submission.recorded);
         let Some(event) = own.map(|it| Arc::clone(&it.event)) else {
             drop(guard);
-            return self.leave(position, *id, None, cx);
+            return self.store_waker(position, *id, None, cx);
         };
         let checks = state.waiting.task_arrives(&state.oldest, now);
         let may_nap = state.waiting.task_may_nap(&state.oldest);
@@ -112,7 +113,7 @@ impl Timeline {
             while !self.query(&event) {
                 running = std::mem::replace(&mut now, self.engine.now());
                 if now >= end {
-                    return self.leave(position, *id, Some((running, may_nap)), cx);
+                    return self.store_waker(position, *id, Some((running, may_nap)), cx);
                 }
             }
             drop(event);
@@ -128,14 +129,14 @@ impl Timeline {
                 return;
             }
         }
-        self.leave(position, *id, Some((running, may_nap)), cx);
+        self.store_waker(position, *id, Some((running, may_nap)), cx);
     }
 
     /// Stores the task's waker, and arranges its next poll.
     ///
     /// `looked` is `None` if the watcher must leave the queries to the poller. Otherwise it says
     /// when this poll last saw the work running, or zero, and whether the task may nap.
-    fn leave(
+    fn store_waker(
         &self,
         position: u64,
         mut id: u64,
@@ -235,7 +236,7 @@ impl Timeline {
             submission.interest = Interest::Cancelled;
             state.usage.cancelled += 1;
             engine.counters.cancelled.fetch_add(1, Relaxed);
-            // Others may be waiting for what it holds.
+            // Other tasks may be waiting for the submission's room or memory.
             self.leave_to_poller(state, position);
         } else if let Some(cause) = engine.health.failure()
             && !self.progress.is_done(position)

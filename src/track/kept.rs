@@ -1,4 +1,5 @@
-//! A value of the user's that must outlive work, and is dropped off the workers.
+//! A value of the user's that must outlive work, and is never dropped on an executor's thread after
+//! that work.
 
 use std::ptr::NonNull;
 use std::sync::Arc;

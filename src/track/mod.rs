@@ -5,9 +5,10 @@
 //! is shared between its handle and each submission that uses it. It is freed when the last of them
 //! lets go.
 //!
-//! Each such resource is [`Tracked`], and has [`Marks`]: for every timeline, the last position that
-//! used the resource and the last that wrote it. A conflicting use on another timeline becomes a
-//! wait on the device, and every way to get a host slice checks the marks first.
+//! Each such resource is [`Tracked`], and has [`Marks`]: for every timeline (a stream's
+//! submissions, numbered by *position*), the last position that used the resource and the last that
+//! wrote it. A conflicting use on another timeline becomes a wait on the device, and every way to
+//! get a host slice checks the marks first.
 //!
 //! Marks also carry failure. A collective, or work on another `Gpu`, can fail while this `Gpu`
 //! stays healthy. So memory that a submission writes after waiting for such work is marked with

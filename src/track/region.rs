@@ -2,8 +2,8 @@
 //!
 //! The buffer holds the [`Region`] through a [`BufferRegion`], and each submission holds an `Arc`
 //! of it until it is settled. When the last of them is dropped, on whichever thread, the memory
-//! goes back to its [`Storage`]. If the marks say that it was leaked or given away, it is written
-//! off instead.
+//! goes back to its [`Storage`]. If the marks say that it was leaked or given away, it is *written
+//! off* instead: the storage is told, and does not get the memory back.
 
 use std::ops::Deref;
 use std::ptr::NonNull;

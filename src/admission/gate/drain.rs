@@ -2,10 +2,11 @@
 //! takes.
 //!
 //! Holding all queues at once would make a queue of 1 ms requests wait for another queue's job of a
-//! minute. So a drain goes in steps:
+//! minute. To *hold* a queue is to let it open no closure, and a drain does so in steps:
 //!
 //! 1. `Wait`: the work that was in flight at the start ends. No queue is held, as this may take
-//!    minutes. Meanwhile each queue shows its *depth*: how long its work stays in flight.
+//!    minutes. Meanwhile the gate measures each queue's *depth*: the longest time that its work
+//!    stays in flight.
 //! 2. `Hold`: the deepest queues are held until they are empty, while the others go on. Then the
 //!    next deepest are held too, and at last all.
 //!
@@ -21,7 +22,8 @@ use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 /// Queues with a depth below this are all held together, in the last step.
 const SHALLOW: Nanos = MILLISECOND;
 
-/// A drain looks again after a sixteenth of the depth that it waits for, within these bounds.
+/// A drain is advanced again after a sixteenth of the least depth that it waits for, within these
+/// bounds.
 const SHORTEST_PERIOD: Nanos = 50 * MICROSECOND;
 pub(crate) const LONGEST_PERIOD: Nanos = 8 * MILLISECOND;
 
@@ -37,10 +39,11 @@ pub(crate) struct Survey {
     pub(crate) quiet: Vec<QueueId>,
     /// Whether the drain is for the call that frees stuck queues, and so must not wait for them.
     pub(crate) leaves_out_stuck: bool,
-    /// The stuck queues, if the drain leaves them out.
+    /// The queues whose work cannot end until an NCCL communicator is aborted. Empty unless
+    /// `leaves_out_stuck` is set.
     pub(crate) stuck: Vec<QueueId>,
-    /// For how long the oldest of other code's work has been awaited. `None` if no such work is
-    /// pending.
+    /// For how long we have followed the oldest unfinished work on other code's streams. `None` if
+    /// no such work is pending.
     pub(crate) foreign_age: Option<Nanos>,
 }
 
@@ -67,7 +70,7 @@ impl State {
     pub(super) fn holds(&self, queue: &Queue) -> bool {
         let is_drained =
             |drain: &Drain| matches!(drain.step, Step::Hold { depth, .. } if queue.depth >= depth);
-        self.pauses > 0 || self.drain.as_ref().is_some_and(is_drained)
+        self.holding_sections > 0 || self.drain.as_ref().is_some_and(is_drained)
     }
 
     /// Adds a section to the drain, which begins if it is the first.
@@ -117,7 +120,7 @@ impl State {
     }
 
     /// Takes as many steps as are possible now, and returns how long to wait before calling again.
-    /// `None` means that the device is idle, and every queue is held.
+    /// `None` means that every queue is held, and is empty, quiet or stuck.
     pub(super) fn advance_drain(&mut self, survey: &Survey, now: Nanos) -> Option<Nanos> {
         let is_busy = |id, queue: &Queue| {
             let has_work =
@@ -129,7 +132,7 @@ impl State {
             .iter_mut()
             .filter(|(id, queue)| is_busy(*id, queue))
         {
-            queue.depth = queue.depth.max(now.saturating_sub(queue.moved));
+            queue.depth = queue.depth.max(now.saturating_sub(queue.last_progress));
         }
         loop {
             let step = self.step();
@@ -174,7 +177,7 @@ impl State {
         self.set_step(step);
     }
 
-    /// Whether a worker's closure is open, and may soon end.
+    /// Whether a closure is open on a worker, and has not outlasted `CLOSURE_PATIENCE`.
     pub(super) fn has_closure_on_worker(&self, now: Nanos) -> bool {
         let mut open = self.queues.iter().filter_map(|(_, queue)| queue.open);
         open.any(|closure| closure.is_on_worker && now < closure.since + CLOSURE_PATIENCE)

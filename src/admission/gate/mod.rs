@@ -9,7 +9,7 @@
 //! 1. A queue's waiter calls `ask`, inside its own poll. The gate either opens the closure, or
 //!    notes the queue as refused.
 //! 2. When the closure ends, its thread calls `close` with the load that it has put on the device.
-//! 3. When that work is settled, the poller or a task calls `finish`.
+//! 3. When that work is seen to have ended, the poller or a task calls `finish`.
 //!
 //! `close` and `finish` may let a refused queue go, and return whether there is any. Their caller
 //! then calls `wake`, once it holds no lock. `wake` asks the rule which waiting queues could go
@@ -32,7 +32,7 @@ use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
 pub(crate) use self::drain::{CLOSURE_PATIENCE, LONGEST_PERIOD, Survey};
-pub(crate) use self::rule::{IN_USE, MOST_PLACES, Verdict};
+pub(crate) use self::rule::{Decision, IN_USE, MOST_PLACES};
 pub(crate) use self::section::{BETWEEN_SECTIONS, Section, Tenant};
 use self::state::State;
 pub(crate) use self::state::{Class, Limits, Load, QueueId};
@@ -86,7 +86,8 @@ impl GpuGate {
         })
     }
 
-    /// Makes a private gate, for a timeline whose work takes no room on the device, or for a model.
+    /// Makes a private gate, for a timeline whose work takes no room on the device, or for a loom
+    /// test. Its queue ids mean nothing to the context's gate.
     pub(crate) fn apart(engine: &Arc<Engine>, device_room: usize) -> Arc<Self> {
         Arc::new(Self {
             engine: Arc::clone(engine),
@@ -115,8 +116,8 @@ fn find(gates: &[(Context, Weak<Gate>)], context: Context) -> Option<Arc<Gate>> 
 /// What a closure learns as it is let in.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass {
-    /// Whether hardware queues are scarce. The closure's commands should then go as one chain, even
-    /// if the chain must be made first.
+    /// Whether hardware queues are scarce. The closure's commands should then go as one *chain*, a
+    /// CUDA graph of kernels in a straight line, even if the chain must be made first.
     pub(crate) needs_chain: bool,
 }
 
@@ -172,20 +173,20 @@ impl Gate {
         inner.lines[id] = None;
     }
 
-    /// Asks whether a closure may open on the queue. `asked` is the places that the closure wants
-    /// beforehand, or zero.
+    /// Asks whether a closure may open on the queue. `asked` is the places that the closure has
+    /// requested in advance, or zero.
     ///
     /// If the closure may open and `opens` is set, it is opened. If it may not, the queue is noted
     /// as refused, and its line is rechecked when that may have changed.
-    pub(super) fn ask(&self, id: QueueId, asked: usize, opens: bool) -> Result<Pass, Verdict> {
+    pub(super) fn ask(&self, id: QueueId, asked: usize, opens: bool) -> Result<Pass, Decision> {
         let now = self.now();
         let state = &mut self.inner.lock().state;
-        match state.verdict(id, asked, now) {
-            Verdict::Go if opens => state.open(id, now),
-            Verdict::Go => {}
-            verdict => {
-                state.refuse(id, asked, verdict != Verdict::WaitForOwnWork);
-                return Err(verdict);
+        match state.decision(id, asked, now) {
+            Decision::Go if opens => state.open(id, now),
+            Decision::Go => {}
+            decision => {
+                state.refuse(id, asked, decision != Decision::WaitForOwnWork);
+                return Err(decision);
             }
         }
         Ok(Pass {
@@ -200,7 +201,7 @@ impl Gate {
 
     /// Whether `ask` would succeed. It changes nothing.
     pub(super) fn would_admit(&self, id: QueueId, asked: usize) -> bool {
-        self.inner.lock().state.verdict(id, asked, self.now()) == Verdict::Go
+        self.inner.lock().state.decision(id, asked, self.now()) == Decision::Go
     }
 
     /// Notes that the queue no longer has waiters. The caller must then `wake`, as queues behind it
@@ -223,12 +224,12 @@ impl Gate {
         let state = &mut self.inner.lock().state;
         state.close(id, load);
         (
-            state.verdict(id, 0, now) != Verdict::Go,
+            state.decision(id, 0, now) != Decision::Go,
             !state.waiting.is_empty(),
         )
     }
 
-    /// Returns the load of the queue's oldest submission, which has ended. Returns whether the
+    /// Takes off the load of the queue's oldest submission, which has ended. Returns whether the
     /// caller must `wake`, and recheck the queue's own line.
     pub(super) fn finish(&self, id: QueueId, load: Load) -> bool {
         let now = self.now();
@@ -256,7 +257,7 @@ impl Gate {
         let ready = inner
             .state
             .decide(None, now)
-            .filter(|&(_, verdict)| verdict == Verdict::Go);
+            .filter(|&(_, decision)| decision == Decision::Go);
         let lines: SmallVec<[_; 8]> = ready
             .filter_map(|(id, _)| inner.lines[id].clone())
             .collect();

@@ -2,16 +2,17 @@
 //!
 //! 1. A queue needs room of its own, and must not be held by an exclusive section. And nobody goes
 //!    while the context is close to the driver's limit, [`MOST_DEVICE_PLACES`].
-//! 2. A queue with nothing in flight then goes at once. Its closure is usually one chain, which
-//!    blocks no other stream. Every waiting queue runs empty in the end, so none starves.
-//! 3. Any other queue needs room on the device, which is given out in order of arrival. Each `High`
-//!    queue also has a reserve of its own.
-//! 4. Such a queue's closure will wait behind its earlier work, and this *backlog* blocks one of
-//!    the device's few hardware queues. A `High` stream is sure of an unblocked hardware queue only
-//!    if no more streams are busy than there are hardware queues, or if none has a backlog. So
-//!    while a `High` queue is in use, normal queues may have a backlog only while few of them are
-//!    busy. If many more could become busy, the backlog is also kept short, so that it is gone soon
-//!    after they do.
+//! 2. A queue with nothing in flight then goes at once. Its closure is usually one chain (a single
+//!    graph launch), which blocks no other stream. Every waiting queue runs empty in the end, so
+//!    none starves.
+//! 3. A queue with work in flight needs some of the context's room, `device_room`, which is given
+//!    out in order of arrival. Each `High` or service queue also has a reserve of its own.
+//! 4. That queue's new work will wait on the device behind its earlier work, and this *backlog*
+//!    blocks one of the device's few hardware queues. A `High` stream is sure of an unblocked
+//!    hardware queue only if no more streams are busy than there are hardware queues, or if none
+//!    has a backlog. So while a `High` queue is in use, normal queues may have a backlog only while
+//!    few of them are busy. If many more could become busy, the backlog is also kept short, so that
+//!    it is gone soon after they do.
 
 use super::state::{Class, Queue, QueueId, State};
 use crate::sync::{MILLISECOND, Nanos};
@@ -37,7 +38,7 @@ const OWN_QUEUES: usize = 5;
 
 /// Whether a queue may open a closure, or else what it must wait for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Decision {
     Go,
     /// The queue's own room is used up, or it has a closure open.
     WaitForOwnWork,
@@ -50,7 +51,7 @@ pub(crate) enum Verdict {
 }
 
 impl State {
-    /// Gives the verdict on each waiting queue, in order of arrival.
+    /// Gives the decision on each waiting queue, in order of arrival.
     ///
     /// `asker` is a queue that is asking now, with the places that it asks for. If it is not
     /// waiting already, it comes last.
@@ -58,7 +59,7 @@ impl State {
         &self,
         asker: Option<(QueueId, usize)>,
         now: Nanos,
-    ) -> impl Iterator<Item = (QueueId, Verdict)> {
+    ) -> impl Iterator<Item = (QueueId, Decision)> {
         let newcomer = asker.filter(|(id, _)| !self.waiting.contains(id));
         let waiting = self.waiting.iter().map(move |&id| match asker {
             Some((asker, asked)) if asker == id => (id, asked),
@@ -72,33 +73,33 @@ impl State {
                 let queue = &self.queues[id];
                 let has_own_room =
                     queue.places < queue.limits.room && queue.places + asked <= MOST_PLACES;
-                let verdict = if queue.open.is_some() || !has_own_room {
-                    Verdict::WaitForOwnWork
+                let decision = if queue.open.is_some() || !has_own_room {
+                    Decision::WaitForOwnWork
                 } else if self.holds(queue) {
-                    Verdict::WaitForSection
+                    Decision::WaitForSection
                 } else if self.places >= MOST_DEVICE_PLACES {
-                    Verdict::WaitForRoom
+                    Decision::WaitForRoom
                 } else if queue.in_flight == 0 || has_reserve(queue) {
-                    Verdict::Go
+                    Decision::Go
                 } else if !self.may_have_backlog(queue, now) {
-                    Verdict::WaitForHardwareQueue
+                    Decision::WaitForHardwareQueue
                 } else {
                     *claimed += 1;
                     if self.places + *claimed <= queue.limits.device_room {
-                        Verdict::Go
+                        Decision::Go
                     } else {
-                        Verdict::WaitForRoom
+                        Decision::WaitForRoom
                     }
                 };
-                Some((id, verdict))
+                Some((id, decision))
             })
     }
 
-    pub(super) fn verdict(&self, id: QueueId, asked: usize, now: Nanos) -> Verdict {
+    pub(super) fn decision(&self, id: QueueId, asked: usize, now: Nanos) -> Decision {
         let own = self
             .decide(Some((id, asked)), now)
             .find(|&(other, _)| other == id);
-        own.expect("the asker gets a verdict").1
+        own.expect("the asker gets a decision").1
     }
 
     /// How many hardware queues are kept free: one for each `High` queue that is in use, up to half
@@ -135,7 +136,8 @@ impl State {
         self.queues[id].in_flight == 0 && (is_crowded || (kept > 0 && self.could_be_crowded()))
     }
 
-    /// Whether the program has made as many normal queues as there are hardware queues.
+    /// Whether the program has at least as many normal queues as there are hardware queues, not
+    /// counting the `Gpu`'s own.
     fn could_be_crowded(&self) -> bool {
         self.normal_queues >= self.hardware_queues + OWN_QUEUES
     }

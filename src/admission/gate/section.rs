@@ -6,18 +6,20 @@
 //!
 //! A [`Section`] begins in one of two ways:
 //!
-//! - [`Gate::drain`] starts it as `Draining`. Its owner calls `advance` again and again, until none
-//!   of our work is left on the device. The section then becomes `Holding`.
-//! - [`GpuGate::pause`] starts it as `Holding`. Work in flight goes on.
+//! - [`Gate::drain`] starts it as `Draining`. Its owner calls `advance` again and again, until the
+//!   *drain* is over: none of our work is left on the device. The section then becomes `Holding`.
+//! - [`GpuGate::pause`] starts it as `Holding`. Such a section is a *pause*: work in flight goes
+//!   on, and so do closures that are already open.
 //!
 //! While any section is `Holding`, the gate refuses every queue. The step to `Holding` is made
 //! under the gate's lock, together with the check that the queues are empty, so no closure can slip
-//! in between. Dropping the section wakes the queues.
+//! in between. That check passes over the queues that the [`Survey`] lists as quiet or stuck.
+//! Dropping the section wakes the queues.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Gate, GpuGate, Survey, Verdict};
+use super::{Decision, Gate, GpuGate, Survey};
 use crate::admission::line::LINE_TICK;
 use crate::runtime::{Span, span};
 use crate::sync::{self, MILLISECOND, Nanos};
@@ -62,10 +64,10 @@ impl Gate {
         }
     }
 
-    /// Blocks this thread while `holds` is true of the gate's state. It polls, as these waits are
-    /// short and rare.
-    fn wait_while(&self, holds: impl Fn(&super::State, Nanos) -> bool) {
-        while holds(&self.inner.lock().state, self.now()) {
+    /// Blocks this thread while `condition` is true of the gate's state. It polls, as these waits
+    /// are short and rare.
+    fn wait_while(&self, condition: impl Fn(&super::State, Nanos) -> bool) {
+        while condition(&self.inner.lock().state, self.now()) {
             sync::sleep(Duration::from_micros(20));
         }
     }
@@ -77,7 +79,7 @@ impl GpuGate {
     /// It is for calls that seldom wait for the device, and that may be needed while a kernel runs
     /// until it is told to end. A drain would never finish then.
     pub(crate) fn pause(&self) -> Section {
-        self.gate.inner.lock().state.pauses += 1;
+        self.gate.inner.lock().state.holding_sections += 1;
         let _span = span!("pause", gpu = self.engine.name());
         Section {
             gate: Arc::clone(&self.gate),
@@ -94,7 +96,7 @@ impl GpuGate {
             now < end
                 && state
                     .decide(None, now)
-                    .any(|(_, verdict)| verdict == Verdict::Go)
+                    .any(|(_, decision)| decision == Decision::Go)
         });
         let _section = self.pause();
         self.gate
@@ -104,8 +106,8 @@ impl GpuGate {
 }
 
 impl Section {
-    /// Makes the drain ignore stuck queues. It is for the call that frees them, which is the abort
-    /// of a communicator.
+    /// Makes this section ignore *stuck* queues, whose work cannot end until an NCCL communicator
+    /// is aborted. It is for that abort.
     #[cfg(feature = "nccl")]
     pub(crate) fn leaving_out_stuck_queues(mut self) -> Self {
         self.stage = Stage::Draining {
@@ -116,8 +118,9 @@ impl Section {
 
     /// Moves the drain on, and returns how long to wait before calling again.
     ///
-    /// `None` means that the section has begun: none of our work is on the device, and every queue
-    /// is held. `gpu` is the name to put in the section's span.
+    /// `None` means that the section is `Holding`: every queue is held, and none of our work is on
+    /// the device, except on stuck queues if those are left out. `gpu` is the name to put in the
+    /// section's span.
     pub(crate) fn advance(&mut self, gpu: &str) -> Option<Nanos> {
         let Stage::Draining { leaves_out_stuck } = self.stage else {
             return None;
@@ -135,14 +138,14 @@ impl Section {
         let now = self.gate.now();
         let mut inner = self.gate.inner.lock();
         let state = &mut inner.state;
-        // Sections take turns. But an abort cannot wait for its turn, as the section that now holds
-        // the queues may itself be waiting for the stuck kernel.
-        if state.pauses > 0 && !leaves_out_stuck {
+        // A drain does not end while another section holds the queues. An abort is exempt, as that
+        // section may itself be waiting for the kernel that only the abort ends.
+        if state.holding_sections > 0 && !leaves_out_stuck {
             return Some(BETWEEN_SECTIONS);
         }
         let period = state.advance_drain(&survey, now);
         if period.is_none() {
-            state.pauses += 1;
+            state.holding_sections += 1;
             state.leave_drain(now);
         }
         drop(inner);
@@ -164,7 +167,7 @@ impl Drop for Section {
         let mut inner = self.gate.inner.lock();
         match self.stage {
             Stage::Draining { .. } => inner.state.leave_drain(self.gate.now()),
-            Stage::Holding { .. } => inner.state.pauses -= 1,
+            Stage::Holding { .. } => inner.state.holding_sections -= 1,
         }
         drop(inner);
         self.gate.wake();

@@ -1,4 +1,4 @@
-//! All that the gate knows, and how opening, committing and finishing a closure change it.
+//! All that the gate knows, and how `open`, `close` and `finish` change it.
 
 use std::collections::VecDeque;
 
@@ -58,10 +58,11 @@ pub(super) struct Queue {
     /// Whether the queue is counted in `State::busy_queues`.
     is_busy: bool,
     /// When the queue last opened a closure while idle, or finished a submission.
-    pub(super) moved: Nanos,
-    /// A moving average of the time that each submission took, from `moved` to its end.
+    pub(super) last_progress: Nanos,
+    /// A moving average of the time that each submission took, from `last_progress` to its end.
     pub(super) pace: Option<Nanos>,
-    /// The longest that the queue's work has stayed in flight since the drain began.
+    /// The longest time that the queue's work has stayed in flight since the drain began. It is a
+    /// duration, and not a count of submissions.
     pub(super) depth: Nanos,
     /// How many more of the queue's closures the drain waits for, before it holds any queue.
     pub(super) awaited: usize,
@@ -84,8 +85,8 @@ pub(super) struct State {
     /// The places in use in the whole context. An open closure counts as one.
     pub(super) places: usize,
     pub(super) normal_queues: usize,
-    /// How many normal queues have unfinished work. A queue that becomes idle while it has a
-    /// refused waiter still counts, as it is about to submit again.
+    /// How many normal queues have unfinished work. An idle queue that has a refused waiter counts
+    /// too, as it is about to submit.
     pub(super) busy_queues: usize,
     /// The `High` queues that have been used, each with the time of its last closure.
     pub(super) high_queues: Vec<(QueueId, Nanos)>,
@@ -93,8 +94,9 @@ pub(super) struct State {
     /// waits only for its own work is not here.
     pub(super) waiting: VecDeque<QueueId>,
     pub(super) drain: Option<Drain>,
-    /// How many exclusive sections hold every queue, after a drain or without one.
-    pub(super) pauses: usize,
+    /// How many exclusive sections hold every queue. Pauses and the abort of a communicator do not
+    /// wait for other sections, so there can be several.
+    pub(super) holding_sections: usize,
 }
 
 impl State {
@@ -108,7 +110,7 @@ impl State {
             high_queues: Vec::new(),
             waiting: VecDeque::new(),
             drain: None,
-            pauses: 0,
+            holding_sections: 0,
         }
     }
 
@@ -124,7 +126,7 @@ impl State {
             device_places: 0,
             in_flight: 0,
             is_busy: false,
-            moved: 0,
+            last_progress: 0,
             pace: None,
             depth,
             awaited: 0,
@@ -164,7 +166,7 @@ impl State {
 
         let queue = &mut self.queues[id];
         if queue.in_flight == 0 {
-            queue.moved = now;
+            queue.last_progress = now;
         }
         queue.open = Some(OpenClosure {
             since: now,
@@ -202,9 +204,9 @@ impl State {
         queue.in_flight -= 1;
 
         queue.awaited = queue.awaited.saturating_sub(1);
-        let took = now.saturating_sub(queue.moved);
+        let took = now.saturating_sub(queue.last_progress);
         queue.pace = Some(queue.pace.map_or(took, |pace| (3 * pace + took) / 4));
-        queue.moved = now;
+        queue.last_progress = now;
         if let Some(drain) = &mut self.drain {
             queue.depth = queue.depth.max(now.saturating_sub(load.submitted));
             drain.deepest = drain.deepest.max(queue.depth);

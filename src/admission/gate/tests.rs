@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 
 use super::Survey;
-use super::rule::{IN_USE, MOST_DEVICE_PLACES, Verdict};
+use super::rule::{Decision, IN_USE, MOST_DEVICE_PLACES};
 use super::state::{Class, Limits, Load, QueueId, State};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
@@ -46,8 +46,8 @@ impl History {
         }
     }
 
-    /// One queue asks, or finishes a submission. Returns the queue and its verdict if it asked.
-    fn step(&mut self) -> Option<(QueueId, Verdict)> {
+    /// One queue asks, or finishes a submission. Returns the queue and its decision if it asked.
+    fn step(&mut self) -> Option<(QueueId, Decision)> {
         self.now += self.rng.u64(..200 * MICROSECOND);
         let id = self.rng.usize(..self.in_flight.len());
         if self.rng.u32(..5) < 2 {
@@ -55,9 +55,9 @@ impl History {
             self.state.finish(id, load, self.now);
             return None;
         }
-        let verdict = self.state.verdict(id, 0, self.now);
+        let decision = self.state.decision(id, 0, self.now);
         let places = self.rng.usize(1..10);
-        if verdict == Verdict::Go {
+        if decision == Decision::Go {
             let load = Load {
                 places,
                 device_places: places,
@@ -67,9 +67,10 @@ impl History {
             self.state.close(id, Some(load));
             self.in_flight[id].push_back(load);
         } else {
-            self.state.refuse(id, 0, verdict != Verdict::WaitForOwnWork);
+            self.state
+                .refuse(id, 0, decision != Decision::WaitForOwnWork);
         }
-        Some((id, verdict))
+        Some((id, decision))
     }
 }
 
@@ -81,8 +82,8 @@ fn histories() -> impl Iterator<Item = History> {
 fn an_idle_queue_never_waits_outside_an_exclusive_section() {
     for mut history in histories() {
         for _ in 0..STEPS {
-            if let Some((id, verdict)) = history.step() {
-                assert!(verdict == Verdict::Go || !history.in_flight[id].is_empty());
+            if let Some((id, decision)) = history.step() {
+                assert!(decision == Decision::Go || !history.in_flight[id].is_empty());
                 assert!(history.state.places < MOST_DEVICE_PLACES);
             }
         }
@@ -102,7 +103,7 @@ fn a_queue_waits_for_no_more_than_its_own_work_takes() {
             assert!(
                 state
                     .decide(None, history.now)
-                    .any(|it| it == (id, Verdict::Go))
+                    .any(|it| it == (id, Decision::Go))
             );
         }
     }
@@ -138,14 +139,14 @@ fn beside_a_high_queue_in_use_a_backlog_grows_only_while_it_leaves_that_a_hardwa
             history.state.close(id, None);
         }
         for _ in 0..STEPS {
-            let Some((id, verdict)) = history.step() else {
+            let Some((id, decision)) = history.step() else {
                 continue;
             };
-            rationed += usize::from(verdict == Verdict::WaitForHardwareQueue);
+            rationed += usize::from(decision == Decision::WaitForHardwareQueue);
             let busy = (0..classes.len())
                 .filter(|it| !high.contains(it) && !history.in_flight[*it].is_empty());
             let has_grown =
-                verdict == Verdict::Go && !high.contains(&id) && history.in_flight[id].len() > 1;
+                decision == Decision::Go && !high.contains(&id) && history.in_flight[id].len() > 1;
             assert!(
                 !has_grown
                     || high.is_empty()
@@ -173,8 +174,8 @@ fn a_drain_ends_with_nothing_in_flight_and_every_queue_held() {
         assert!(history.in_flight.iter().all(VecDeque::is_empty));
         for id in 0..history.in_flight.len() {
             assert_eq!(
-                history.state.verdict(id, 0, history.now),
-                Verdict::WaitForSection
+                history.state.decision(id, 0, history.now),
+                Decision::WaitForSection
             );
         }
     }

@@ -1,8 +1,10 @@
-//! A fair line of waiters for something scarce, which no sleeping future can hold up.
+//! A fair line of waiters for something scarce, which a future that is no longer polled holds up
+//! only briefly.
 //!
 //! A semaphore hands its permits to the first waiter. Here nothing is handed over, because a future
-//! may never be polled again: it may sit in `buffered`, or be forgotten. Instead the first waiter
-//! is woken with an *offer*, and takes what it wants inside its own `poll`.
+//! may never be polled again: it may sit in a stream's `buffered` adapter, or be forgotten. Such a
+//! future is called *sleeping*. The first waiter is only woken with an *offer*, and takes what it
+//! wants inside its own `poll`.
 //!
 //! # The states of a waiter
 //!
@@ -14,7 +16,8 @@
 //!   enters again with its old ticket and more patience, so a slow task is served in the end.
 //!
 //! While an offer is out, a newcomer may overtake the waiter that is still waking up, which keeps
-//! the supply in use. A waiter that has lost an offer is *owed*, and is not overtaken again.
+//! the supply in use. A waiter that has lost an offer, or wants more than one unit, is *owed*, and
+//! is not overtaken.
 //!
 //! # Why no wake-up is lost
 //!
@@ -102,10 +105,10 @@ struct State<S: Supply> {
     offer: Option<Offer>,
     /// How many waiters lapse with the next offer that is not claimed. It doubles each time, so
     /// that a long run of sleeping futures is cleared in a few offers.
-    lapse: usize,
+    lapse_count: usize,
     /// The size of the smallest request since the line was last empty.
     smallest: usize,
-    /// Whether the poller has a timer that calls `tick`.
+    /// Whether the poller has a timer that calls `Line::tick`.
     ticking: bool,
     /// The ticks since the last offer, for timing the next probe.
     ticks_blocked: u8,
@@ -187,7 +190,7 @@ impl<S: Supply> Line<S> {
             last_arrival: 0,
             passed: Passed::default(),
             offer: None,
-            lapse: 1,
+            lapse_count: 1,
             smallest: usize::MAX,
             ticking: false,
             ticks_blocked: 0,
@@ -213,7 +216,7 @@ impl<S: Supply> Line<S> {
         self.state.lock().waiters.count()
     }
 
-    /// How long all have waited, together.
+    /// The sum of all waiters' waiting times, past and present.
     pub(crate) fn waited(&self) -> Duration {
         self.state.lock().waiters.waited(self.engine.now())
     }
@@ -246,8 +249,9 @@ impl<S: Supply> Line<S> {
         grant.flatten()
     }
 
-    /// Takes `want` if it is the waiter's turn and the supply has it. Otherwise it puts the waiter
-    /// in line, to be woken with an offer. Fails once the `Gpu` has reached the waiter's phase.
+    /// Takes `want` if the line's order lets the waiter go, and the supply has it. Otherwise it
+    /// puts the waiter in line, to be woken with an offer. Fails once the `Gpu` has reached the
+    /// waiter's phase.
     pub(crate) fn poll_take(
         self: &Arc<Self>,
         waiter: &mut Waiter<S>,
@@ -273,7 +277,7 @@ impl<S: Supply> Line<S> {
             Err(error) => Some(Err(error)),
         };
         let replaced = if outcome.is_some() {
-            state.lapse = 1;
+            state.lapse_count = 1;
             self.remove(&mut state, waiter)
         } else {
             self.enter(&mut state, waiter, want, waker.take())
@@ -394,9 +398,9 @@ impl<S: Supply> Line<S> {
             Some(offer) if offer.ticks_left > 0 => offer.ticks_left -= 1,
             Some(offer) => {
                 let lapsed = state.entries.remove(&offer.ticket);
-                let others = state.lapse - 1;
+                let others = state.lapse_count - 1;
                 state.offer = None;
-                state.lapse = (state.lapse * 2).min(state.entries.len().max(1));
+                state.lapse_count = (state.lapse_count * 2).min(state.entries.len().max(1));
                 drop(guard);
                 let patience = lapsed.map_or(1, |entry| entry.patience);
                 // A waiter that has earned more patience gets an offer of its own.

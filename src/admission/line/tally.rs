@@ -1,4 +1,4 @@
-//! How many wait in a line, lapsed or not, and how long all have waited.
+//! How many waiters a line has, lapsed or not, and the sum of their waiting times.
 
 use std::time::Duration;
 

@@ -12,7 +12,8 @@ use crate::sync::{MILLISECOND, Nanos};
 
 /// The most chains that one queue keeps.
 const MOST_CHAINS: usize = 24;
-/// The most room that one queue's chains take. It is enough for the longest closure.
+/// The most units of the driver's memory that one queue's chains take. It is enough for the longest
+/// closure.
 const MOST_UNITS: usize = 64;
 
 /// A chain that has not been used for this long may make way for another.
@@ -63,8 +64,8 @@ pub(super) struct ChainCache {
 pub(super) struct Choice<'a> {
     /// The chain to patch and launch, or `None` to issue the commands one by one.
     pub(super) chain: Option<&'a mut KeptChain>,
-    /// Whether the caller must order a chain for these commands. The cache asks for no other until
-    /// `ended` is called.
+    /// Whether the caller must request a chain for these commands. The cache asks for no other
+    /// until `end_request` is called.
     pub(super) wants_chain: bool,
 }
 
@@ -144,7 +145,7 @@ impl ChainCache {
 
     /// Ends a request for a chain, and keeps the chain if one was made. After a failure, the next
     /// request must wait for a while.
-    pub(super) fn ended(&mut self, made: Option<KeptChain>, now: Nanos) {
+    pub(super) fn end_request(&mut self, made: Option<KeptChain>, now: Nanos) {
         self.not_before = if made.is_some() { now } else { now + STALE };
         self.chains.extend(made);
     }

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::driver::{Chain, Command, Driver, Operation, StreamRef};
 use crate::sync::Nanos;
 
-/// The driver's room for graphs is counted in *units*. One unit holds a chain of this many nodes.
+/// The driver's memory for graphs is counted in *units*. One unit holds a chain of this many nodes.
 pub(super) const UNIT_NODES: usize = 16;
 
 /// The units that a chain of so many `nodes` takes.
@@ -95,8 +95,9 @@ impl KeptChain {
         patches + switches + (self.len() - len) / DISABLED_PER_PATCH
     }
 
-    /// Launches a `part` of the record, and returns the places of the commands that were patched in.
-    /// If it fails, nothing was launched.
+    /// Launches a `part` of the record, and returns how much was patched: the launch-queue places
+    /// of the commands that were patched in, plus one for each node that was disabled. If it fails,
+    /// nothing was launched.
     ///
     /// # Safety
     ///

@@ -2,8 +2,8 @@
 //!
 //! A launch takes the host about 3 µs, under a driver lock that all threads share. A *chain* is a
 //! CUDA graph of kernels in a straight line. Launching a chain takes half that time, however long
-//! the chain is. So does *patching* one of its nodes, which means changing its kernel or arguments,
-//! and that takes no shared lock.
+//! the chain is. *Patching* one of its nodes, which means changing its kernel or arguments, also
+//! takes half a launch's time, and no shared lock.
 //!
 //! An open submission's commands therefore go into a [`Record`](record::Record), until the closure
 //! ends or something needs them on the stream. The timeline's [`Recorder`] then *flushes* them: it

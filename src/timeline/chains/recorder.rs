@@ -120,7 +120,8 @@ impl Timeline {
             })
     }
 
-    /// Makes a chain for what is recorded, if it would otherwise go one by one. The context is bound.
+    /// Makes a chain for the recorded commands, if they would otherwise be issued one by one. The
+    /// context is bound.
     pub(crate) fn make_chain_now(&self) {
         let Some(recorder) = &self.recorder else {
             return;
@@ -179,7 +180,7 @@ impl Timeline {
             )
         });
         // Cutting pays only if most nodes will need a patch, and needs a chain for each part.
-        // Missing chains are ordered one at a time, and until all exist the record goes whole.
+        // Missing chains are requested one at a time, and until all exist the record goes whole.
         let mut is_cut = count > 1 && state.cache.is_changing(shape) && may_cut(len);
         let mut lacking = parts
             .clone()
@@ -189,7 +190,7 @@ impl Timeline {
             if state.cache.misses(shape, part.len(), self.engine.now()) {
                 recorder
                     .store
-                    .order(self.progress.timeline.clone(), shape, part.len());
+                    .request_chain(self.progress.timeline.clone(), shape, part.len());
             }
         }
         let issue = |(part, shape): (Range<usize>, u64)| {
@@ -226,11 +227,11 @@ impl Timeline {
         if choice.wants_chain {
             recorder
                 .store
-                .order(self.progress.timeline.clone(), shape, part.len());
+                .request_chain(self.progress.timeline.clone(), shape, part.len());
         }
         let chain = choice.chain?;
         (chain.used, chain.position) = (now, self.progress.open.position());
-        // SAFETY: `record` was promised it.
+        // SAFETY: the caller of `Timeline::record` vouched for each recorded command.
         let launched = unsafe {
             chain.launch(
                 &**self.engine.driver(),
@@ -255,7 +256,7 @@ impl Timeline {
         } = state;
         for index in part {
             let (command, note) = (record.command(index), record.note(index));
-            // SAFETY: `record` was promised it.
+            // SAFETY: the caller of `Timeline::record` vouched for each recorded command.
             let issue = || unsafe { self.engine.driver().issue(command, self.stream()) };
             if flushed.refusal.is_none() {
                 flushed.refusal = issue().err().map(|error| Refusal {

@@ -1,4 +1,5 @@
-//! The driver's room for all chains of a `Gpu`, and making and destroying chains in it.
+//! The driver's memory for all chains of a `Gpu`, and making and destroying chains in it. *Room*
+//! here means that memory, and not places in the launch queue.
 //!
 //! The driver keeps graphs in a store of its own. To grow that store it waits for an idle device,
 //! and stalls every launch meanwhile. It never shrinks the store, and reuses the room of graphs
@@ -106,14 +107,19 @@ impl Store {
 
     /// Has the loader thread make a chain of `len` nodes for commands of this `shape`, and put it
     /// in the timeline's cache.
-    pub(super) fn order(self: &Arc<Self>, timeline: Weak<Timeline>, shape: u64, len: usize) {
+    pub(super) fn request_chain(
+        self: &Arc<Self>,
+        timeline: Weak<Timeline>,
+        shape: u64,
+        len: usize,
+    ) {
         let store = Arc::clone(self);
         self.engine.defer(Role::Loader, move |engine| {
             if let Some(timeline) = timeline.upgrade() {
                 let made = store.make(&timeline, len);
                 let now = engine.now();
                 timeline.with_cache(|cache| {
-                    cache.ended(
+                    cache.end_request(
                         made.map(|chain| KeptChain::new(chain, len, shape, now)),
                         now,
                     )

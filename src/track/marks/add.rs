@@ -7,8 +7,9 @@
 //!
 //! A conflicting position may belong to a submission that is still open on another thread, and has
 //! not enqueued its command yet. No event can stand for that command. Rust's borrows rule this out
-//! for most resources. For `unborrowed` ones, the later thread adds no mark and gets an
-//! [`Obstacle`], waits for it with no lock held, and tries again.
+//! for most resources. For `unborrowed` ones, which work can use without a borrow, as a graph's
+//! replay does, the later thread adds no mark and gets an [`Obstacle`], waits for it with no lock
+//! held, and tries again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,7 +59,8 @@ impl Obstacle {
     }
 }
 
-/// A resource's marks, locked. A replay locks those of several resources, to mark all at once.
+/// A resource's marks, locked. A graph's replay locks the marks of several resources, to mark all
+/// at once.
 pub(crate) struct LockedMarks<'a>(MutexGuard<'a, State>);
 
 impl LockedMarks<'_> {
@@ -105,8 +107,8 @@ impl LockedMarks<'_> {
 }
 
 impl State {
-    /// Turns a read of blank memory into an update, because the reader has to zero the memory
-    /// first.
+    /// Turns a read of memory that has yet to be zeroed into an update, because the reader has to
+    /// zero the memory first.
     fn with_zeroing(&self, how: Use) -> Use {
         match how {
             Use::Read if self.blank => Use::Update,
@@ -116,8 +118,9 @@ impl State {
 }
 
 impl Marks {
-    /// Whether the open submission with this id is already marked and ordered for such a use. Most
-    /// uses in a closure are repeats, so this takes no lock.
+    /// Whether the open submission with this id is already marked and ordered for such a use. The
+    /// id is its encoder's, and not its position. Most uses in a closure are repeats, so this takes
+    /// no lock.
     pub(crate) fn is_ready_for(&self, submission: u64, how: Use) -> bool {
         let ready = self.ready_for.load(Relaxed);
         ready >> 1 == submission && (how == Use::Read || ready & 1 == 1)
@@ -133,13 +136,13 @@ impl Marks {
         let mut marks = self.lock();
         marks.obstacle(user.progress, how).map_or(Ok(()), Err)?;
         let marked = marks.add(user, how);
-        let is_free = marked
+        let is_unconflicted = marked
             .conflicts
             .as_ref()
             .is_ok_and(|points| points.is_empty());
-        if is_free && !marks.0.unborrowed {
-            // An update has every conflict that any other use has, so after a free update all uses
-            // are free. A plain write ignores sources, so it proves as much only if there is no
+        if is_unconflicted && !marks.0.unborrowed {
+            // An update has every conflict that any other use has, so if an update has none, no use
+            // has any. A plain write ignores sources, so it proves as much only if there is no
             // other mark.
             let may_write = how == Use::Update || (how != Use::Read && marks.0.marks.len() == 1);
             self.ready_for

@@ -66,7 +66,7 @@ pub(crate) struct Marks {
 #[derive(Clone, Default)]
 struct State {
     marks: SmallVec<[Mark; 2]>,
-    /// Set if work that no submission covers may still be using the resource: how that work uses
+    /// Set if work whose end we cannot observe may still be using the resource: how that work uses
     /// it, and the error to give. The resource is then never freed.
     leaked: Option<(Access, Error)>,
     /// Other code, or a new region, now owns the memory and will free it.

@@ -1,8 +1,9 @@
 //! Whether a resource is still ours to free, and whether its memory may be reused early.
 //!
 //! A resource stops being ours when it is *leaked*, because work may use it for ever, or when it is
-//! *given away*. Memory that is ours can be reused while work on it is still in flight, if its
-//! buffer is gone and the new user is ordered after that work.
+//! *given away* to other code or a new region, which will free it. Memory that is ours can be
+//! reused while work on it is still in flight, if its buffer is gone and the new user is ordered
+//! after that work.
 
 use std::sync::Arc;
 

@@ -51,11 +51,11 @@ pub(crate) struct Turns {
 impl Turns {
     /// Asks the gate, unless the turn is taken. If `opens` is set and the gate agrees, this takes
     /// the turn.
-    fn ask(&mut self, asked: usize, line: &Arc<Line<Self>>, opens: bool) -> Option<Pass> {
+    fn ask(&mut self, requested_room: usize, line: &Arc<Line<Self>>, opens: bool) -> Option<Pass> {
         if self.is_taken {
             return None;
         }
-        let answer = self.gate.ask(self.id, asked, opens);
+        let answer = self.gate.ask(self.id, requested_room, opens);
         self.is_taken = opens && answer.is_ok();
         self.is_refused = answer.is_err() || (self.is_refused && !opens);
         // A `High` queue goes out of use by the mere passing of time, which wakes nobody. So a
@@ -81,18 +81,18 @@ impl Supply for Turns {
     type Want = usize;
     type Grant = Pass;
 
-    fn size(asked: usize) -> usize {
-        asked.max(1)
+    fn size(requested_room: usize) -> usize {
+        requested_room.max(1)
     }
 
-    fn ready(&mut self, asked: usize, line: &Arc<Line<Self>>) -> bool {
+    fn ready(&mut self, requested_room: usize, line: &Arc<Line<Self>>) -> bool {
         // A waiter that only waited for the turn will most likely pass the gate, and asks the gate
         // itself when it is polled. So the gate's lock is not taken for it here.
-        !self.is_taken && (!self.is_refused || self.ask(asked, line, false).is_some())
+        !self.is_taken && (!self.is_refused || self.ask(requested_room, line, false).is_some())
     }
 
-    fn take(&mut self, asked: usize, line: &Arc<Line<Self>>) -> Option<Pass> {
-        self.ask(asked, line, true)
+    fn take(&mut self, requested_room: usize, line: &Arc<Line<Self>>) -> Option<Pass> {
+        self.ask(requested_room, line, true)
     }
 
     fn has_spare(&self, size: usize) -> bool {
@@ -190,6 +190,12 @@ impl Room {
         self.line.inspect(|turns| turns.is_refused)
     }
 
+    /// Whether a closure would have to wait even if no other had the queue's turn, or were next for it.
+    pub(crate) fn is_refused_by_gate(&self) -> bool {
+        self.line
+            .inspect(|turns| !turns.is_taken && !turns.gate.would_admit(turns.id, 0))
+    }
+
     /// Returns the queue's id at the gate, if its closure has been open for `CLOSURE_PATIENCE`. An
     /// exclusive section no longer waits for such a closure to end.
     pub(crate) fn outlasting_closure(&self) -> Option<QueueId> {
@@ -221,18 +227,18 @@ impl Room {
     pub(crate) fn poll_turn(
         self: &Arc<Self>,
         waiter: &mut Waiter<Turns>,
-        asked: usize,
+        requested_room: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Turn>> {
-        let pass = ready!(self.line.poll_take(waiter, asked, cx))?;
-        Poll::Ready(Ok(self.turn(waiter.refused_from(), asked, pass)))
+        let pass = ready!(self.line.poll_take(waiter, requested_room, cx))?;
+        Poll::Ready(Ok(self.turn(waiter.refused_from(), requested_room, pass)))
     }
 
-    fn turn(self: &Arc<Self>, refused_from: Phase, asked: usize, pass: Pass) -> Turn {
+    fn turn(self: &Arc<Self>, refused_from: Phase, requested_room: usize, pass: Pass) -> Turn {
         Turn {
             room: Arc::clone(self),
             refused_from,
-            asked,
+            requested_room,
             needs_chain: pass.needs_chain,
             is_offloaded: false,
             must_wake: None,
@@ -261,7 +267,7 @@ pub(crate) struct Turn {
     /// The phase of a shutdown from which the submission is refused, although it has the turn.
     pub(crate) refused_from: Phase,
     /// The places that the closure asked for beforehand.
-    pub(crate) asked: usize,
+    pub(crate) requested_room: usize,
     /// Whether the commands should go as one chain. See [`Pass::needs_chain`].
     pub(crate) needs_chain: bool,
     is_offloaded: bool,

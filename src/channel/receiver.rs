@@ -65,7 +65,7 @@ use crate::{Error, Result};
 /// assert_eq!(sum, 6);
 /// # Ok(()) }
 /// ```
-#[must_use = "kernels can send nothing once it is dropped"]
+#[must_use = "once it is dropped, nothing that kernels send is received"]
 pub struct Receiver<T> {
     channel: Arc<Channel>,
     /// Makes the task yield now and then, even if the ring is never empty.

@@ -52,13 +52,13 @@ impl Drop for RelaxedCapture<'_> {
 /// This is [`Bound`] without the destructor, for an owner that cannot borrow the driver. The owner
 /// must call `restore`.
 #[derive(Clone, Copy)]
-pub(crate) struct Saved {
+pub(crate) struct SavedBinding {
     context: Context,
     mode: CaptureMode,
     _this_thread: PhantomData<*const ()>,
 }
 
-impl Saved {
+impl SavedBinding {
     /// Makes the driver's context current, in relaxed capture mode.
     pub(crate) fn bind(driver: &dyn Driver) -> Result<Self> {
         Ok(Self {
@@ -77,11 +77,11 @@ impl Saved {
 }
 
 /// Keeps the driver's context current on this thread, in relaxed capture mode.
-pub(crate) struct Bound<'a>(&'a dyn Driver, Saved);
+pub(crate) struct Bound<'a>(&'a dyn Driver, SavedBinding);
 
 impl<'a> Bound<'a> {
     pub(crate) fn new(driver: &'a dyn Driver) -> Result<Self> {
-        Ok(Self(driver, Saved::bind(driver)?))
+        Ok(Self(driver, SavedBinding::bind(driver)?))
     }
 }
 

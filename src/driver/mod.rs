@@ -32,7 +32,7 @@ mod occupancy;
 pub(crate) mod sim;
 mod variables;
 
-pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, Saved};
+pub(crate) use binding::{Bound, CaptureMode, RelaxedCapture, SavedBinding};
 use calls::query_outcome;
 pub(crate) use calls::{
     ChainCalls, CodeCalls, CollectiveCalls, ContextCalls, DEFAULT_HARDWARE_QUEUES, Driver,

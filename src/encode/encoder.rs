@@ -9,7 +9,7 @@
 //! - `discard` ends a submission that has nothing on the device, such as a capture.
 //!
 //! A submission *covers* the work that is sure to end before its event does. If some work may use
-//! its resources and cannot be covered, [`Encoder::uncover`] leaks those resources.
+//! its resources and cannot be covered, [`Encoder::fail_and_leak`] leaks those resources.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use super::captured::Captured;
 use super::cost::Cost;
 use super::traffic::Traffic;
 use crate::admission::{Charge, Turn};
-use crate::driver::{Address, Event, Saved, StreamRef};
+use crate::driver::{Address, Event, SavedBinding, StreamRef};
 use crate::runtime::{Coop, Engine};
 use crate::sync::{MILLISECOND, Nanos, contain};
 use crate::timeline::{
@@ -96,7 +96,7 @@ pub(crate) struct Encoder {
     /// When the submission was opened.
     opened: Nanos,
     /// The thread's earlier context and capture mode, which are restored on drop.
-    saved: Saved,
+    saved: SavedBinding,
 }
 
 /// What becomes of an encoder's commands. The documentation of the parent module describes each
@@ -155,7 +155,7 @@ impl Encoder {
         let engine = timeline.engine();
         let driver = &**timeline.engine().driver();
         let opened = engine.now();
-        let bound = Saved::bind(driver).and_then(|saved| {
+        let bound = SavedBinding::bind(driver).and_then(|saved| {
             let next = timeline.open().inspect_err(|_| saved.restore(driver))?;
             Ok((saved, next))
         });
@@ -250,7 +250,7 @@ impl Encoder {
     ///
     /// It is called when work may be using those resources, and the submission's event cannot be
     /// ordered after that work. Nothing would then show when they are safe to free.
-    pub(crate) fn uncover(&self, cause: Error) {
+    pub(crate) fn fail_and_leak(&self, cause: Error) {
         self.failure.get_or_init(|| cause);
         self.uncovered.set(true);
         self.leak_if_uncovered();

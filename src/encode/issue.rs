@@ -32,7 +32,7 @@ impl Encoder {
     fn set_cost(&self, total: Cost) -> Result<()> {
         if let Mode::Live(turn) = &self.mode {
             if !turn.is_offloaded() {
-                total.require_fit(self.timeline.room().limit(), turn.asked)?;
+                total.require_fit(self.timeline.room().limit(), turn.requested_room)?;
             }
             self.refuse_captured()?;
         }
@@ -217,7 +217,7 @@ impl Encoder {
         let error = self.engine().observe(error);
         self.failure.get_or_init(|| error.clone());
         if left_uninitialised {
-            self.uncover(error.clone());
+            self.fail_and_leak(error.clone());
         }
         Err(error)
     }
@@ -229,7 +229,7 @@ impl Encoder {
             Mode::Live(_) => self.refuse_captured(),
             _ => Ok(()),
         }
-        .inspect_err(|error| self.uncover(error.clone()))
+        .inspect_err(|error| self.fail_and_leak(error.clone()))
     }
 
     /// Makes a driver call about the stream, once all commands so far are on it.

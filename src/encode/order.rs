@@ -69,6 +69,7 @@ impl Encoder {
 
     /// Orders what is enqueued next after all that is now on `other`, a stream of this context.
     pub(crate) fn join(&self, other: StreamRef<'_>) -> Result<()> {
+        self.timeline.note_foreign_wait();
         self.order(other, other, self.timeline.stream())
     }
 
@@ -156,7 +157,7 @@ impl Encoder {
         self.has_side_streams.set(false);
         self.timeline.side_streams(Vec::clear);
         if let Err(error) = finished.and_then(|it| it).and(joined) {
-            self.uncover(error);
+            self.fail_and_leak(error);
         }
     }
 }

@@ -82,7 +82,7 @@ impl Uninstantiated {
 
     /// Reserves room for the graph in the driver's store of graphs. Returns `None` if the `Gpu` has
     /// too little set aside. It runs on the loader thread.
-    pub(crate) fn borrow_room(&self, timelines: &Timelines) -> Result<Option<GraphReservation>> {
+    pub(crate) fn reserve(&self, timelines: &Timelines) -> Result<Option<GraphReservation>> {
         let (capture, captured) = self.parts.as_ref().expect("it is not instantiated");
         let nodes = self.engine.driver().count_nodes(capture)?;
         Ok(nodes.and_then(|nodes| timelines.chains()?.lend(nodes.max(captured.places))))

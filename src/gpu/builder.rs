@@ -62,7 +62,7 @@ impl Default for GpuBuilder {
             },
             room: 2048,
             limits: Limits {
-                kept_device: 1 << 30,
+                device_cache: 1 << 30,
                 pinned: 1 << 30,
                 pinned_reserve: 0,
             },
@@ -179,7 +179,7 @@ impl GpuBuilder {
     /// With 0, each buffer is a driver allocation of exactly its size, so that `compute-sanitizer`
     /// sees any overrun.
     pub fn device_cache(mut self, bytes: usize) -> Self {
-        self.limits.kept_device = bytes;
+        self.limits.device_cache = bytes;
         self
     }
 

@@ -230,7 +230,7 @@ impl Guard<'_> {
     /// an error, so cudarc's call goes ahead without being ordered.
     fn fail(&self, error: &Error) {
         let error = error.clone().during("lending a buffer to another stream");
-        self.encoder.uncover(error);
+        self.encoder.fail_and_leak(error);
     }
 
     /// Orders a call on `stream` after the work so far, and returns what cudarc must then record.

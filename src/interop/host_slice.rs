@@ -99,7 +99,7 @@ impl<T: Pod> HostBuffer<T> {
         let copy = encoder.commit()?.own().clone();
         copy.hurry();
         let borrowed = Arc::as_ptr(&end);
-        self.loans.keep(end, copy);
+        self.cudarc_borrows.keep(end, copy);
         // SAFETY: the buffer keeps `end` until this thread has seen the copy end, and so has returned
         // from cudarc's call.
         Ok(unsafe { &*borrowed })

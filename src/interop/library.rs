@@ -343,9 +343,12 @@ async fn destroy(queue: Queue, handle: Handle) {
         return;
     };
 
-    // The section was refused. After a shutdown the device is already empty, so pausing the queues
+    // The section was refused. A shutdown empties the device itself, so once it has, pausing the queues
     // is enough. After a fault cudarc's destructors would panic, so the handle is leaked.
     let engine = queue.engine();
+    let health = &engine.health;
+    let is_over = || health.failure().is_some() || health.in_flight() + health.transfers() == 0;
+    health.until(|| is_over().then_some(())).await;
     let gate = Arc::clone(queue.timeline().room().gate());
     let is_sent = engine.health.failure().is_none()
         && queue

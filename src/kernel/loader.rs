@@ -228,7 +228,8 @@ impl Loader {
             } else {
                 loaded.push((value, load.answer));
             }
-            if engine.now() > end {
+            // A call may have left work on the device, which the next would wait for inside the driver.
+            if engine.now() > end || self.timelines.gate().shared().has_work_in_flight() {
                 break;
             }
         }

@@ -48,31 +48,32 @@ use crate::{Priority, Result};
 /// ```
 pub struct HostBuffer<T> {
     pub(crate) region: Arc<Region>,
-    pub(crate) loans: Loans,
+    pub(crate) cudarc_borrows: CudarcBorrows,
     len: usize,
     element: PhantomData<T>,
 }
 
 /// Values that cudarc's copy calls have borrowed through a buffer, kept alive until the borrow is
 /// certain to be over.
-pub(crate) struct Loans(Mutex<Vec<Loan>>);
+pub(crate) struct CudarcBorrows(Mutex<Vec<Borrow>>);
 
 /// The borrowed value, the thread that borrowed it, and the end of the copy that it was for.
-type Loan = (Arc<dyn Send + Sync>, ThreadId, Point);
+type Borrow = (Arc<dyn Send + Sync>, ThreadId, Point);
 
-impl Loans {
-    /// Keeps `loan` alive for the calling thread's `copy`.
+impl CudarcBorrows {
+    /// Keeps `borrow` alive for the calling thread's `copy`.
     ///
-    /// This also drops the thread's earlier loans whose copies have ended. Loans of other threads
+    /// This also drops the thread's earlier borrows whose copies have ended. Those of other threads
     /// stay, because those threads may still be inside cudarc's call.
-    pub(crate) fn keep(&self, loan: Arc<dyn Send + Sync>, copy: Point) {
+    pub(crate) fn keep(&self, borrow: Arc<dyn Send + Sync>, copy: Point) {
         let this = thread::current().id();
-        let mut loans = self.0.lock();
-        let over = loans.extract_if(.., |(_, thread, copy)| *thread == this && copy.is_done());
+        let mut cudarc_borrows = self.0.lock();
+        let over =
+            cudarc_borrows.extract_if(.., |(_, thread, copy)| *thread == this && copy.is_done());
         let over: Vec<_> = over.collect();
-        loans.push((loan, this, copy));
+        cudarc_borrows.push((borrow, this, copy));
         // Unlocks first, so that no destructor runs under the lock.
-        drop((loans, over));
+        drop((cudarc_borrows, over));
     }
 }
 
@@ -80,7 +81,7 @@ impl<T: Pod> HostBuffer<T> {
     pub(super) fn new(region: Arc<Region>, len: usize) -> Self {
         Self {
             region,
-            loans: Loans(Mutex::new(Vec::new())),
+            cudarc_borrows: CudarcBorrows(Mutex::new(Vec::new())),
             len,
             element: PhantomData,
         }
@@ -216,7 +217,7 @@ impl<T: Pod> HostBuffer<T> {
 
 #[cfg(feature = "bytes")]
 impl<T: Pod> HostBuffer<T> {
-    /// Converts the buffer into [`Bytes`](bytes::Bytes) without copying it.
+    /// Converts the buffer into `bytes::Bytes` without copying it.
     ///
     /// The memory returns to the pool when the last clone of the `Bytes` is dropped, and counts
     /// against the [pinned limit](crate::GpuBuilder::pinned_limit) until then.

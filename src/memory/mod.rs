@@ -73,7 +73,7 @@ const HIGH_POOL_SHARE: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     /// How much unused device memory may stay allocated for reuse.
-    pub(crate) kept_device: usize,
+    pub(crate) device_cache: usize,
     /// The most pinned memory that host buffers may use at once.
     pub(crate) pinned: usize,
     /// How much memory to pin for host buffers when the `Gpu` opens.
@@ -106,7 +106,7 @@ impl Pools {
         let gate = timelines.gate();
         let high_limit = MAX_HIGH_POOL.min(limits.pinned / HIGH_POOL_SHARE);
         Ok(Self {
-            device: DevicePool::open(timelines, limits.kept_device)?,
+            device: DevicePool::open(timelines, limits.device_cache)?,
             pinned: PinnedPool::open(gate, limits.pinned, limits.pinned_reserve, ALIGNMENT)?,
             high_pool: PinnedPool::open(gate, high_limit, 0, ALIGNMENT)?,
             slots: SlotPool::open(gate)?,

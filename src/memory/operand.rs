@@ -29,7 +29,8 @@ use crate::encode::Operand;
 /// ```
 #[diagnostic::on_unimplemented(
     message = "the device cannot safely read `{Self}`",
-    note = "copy a plain slice with `Queue::upload`; put a `CudaSlice` in an `Arc`, \
+    note = "give a plain slice to `upload` first, as in `s.copy(&s.upload(values)?, ..)`; \
+            put a `CudaSlice` in an `Arc`, \
             or convert it with `Gpu::adopt_slice`"
 )]
 pub trait Source {

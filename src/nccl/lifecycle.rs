@@ -74,7 +74,7 @@ impl Shared {
         // SAFETY: the submission holds both bytes, or leaks them, and the pool keeps the stream.
         let issued = unsafe { self.issue(&group, on) };
         let ended = issued.and_then(|()| encoder.end_on(on));
-        ended.inspect_err(|error| encoder.uncover(error.clone()))?;
+        ended.inspect_err(|error| encoder.fail_and_leak(error.clone()))?;
         encoder.commit()?.own().hurry();
         Ok(())
     }

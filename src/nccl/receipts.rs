@@ -146,7 +146,7 @@ impl Receipt {
         encoder.hold(&receipt.words);
         let on_device = pools
             .device
-            .allocate(encoder, bytes, None, IfShort::MakeDo)?
+            .allocate(encoder, bytes, None, IfShort::AcceptLarger)?
             .address();
         let mut group = Vec::new();
         for (index, peers) in all.into_iter().enumerate() {

@@ -12,6 +12,7 @@ impl Submission {
     /// Copies all elements of `from` into `to`, which must have the same length.
     ///
     /// Each side may be a buffer, a view or a slot, on the device or in pinned host memory.
+    /// To copy a plain slice into an existing buffer, write `s.copy(&s.upload(values)?, &mut x)`.
     ///
     /// In a copy between device buffers, either buffer may belong to another `Gpu`. It is kept
     /// alive and ordered with that `Gpu`'s work as usual, and the copy is direct if the two devices

@@ -47,6 +47,9 @@ impl Queue {
     /// while all queues, including this one, go on serving. All queues are then paused until the
     /// closure returns. They resume without waiting for the work that the closure enqueued.
     ///
+    /// If a long `offload` has this queue just then, the closure waits for its turn behind that, and
+    /// this queue then serves nothing else until the closure has run.
+    ///
     /// If a kernel never ends, the closure never runs, so give this future a timeout.
     ///
     /// # Errors

@@ -107,7 +107,7 @@ impl Queue {
         // Instantiating stalls every launch if the driver's store of graphs has to grow. With a
         // reservation it need not grow. Without one, the capture comes back as the inner `Err`, to
         // be instantiated in an exclusive section.
-        let instantiate_if_it_fits = move |_: &_| match capture.borrow_room(&timelines)? {
+        let instantiate_if_it_fits = move |_: &_| match capture.reserve(&timelines)? {
             Some(reservation) => capture.instantiate(Some(reservation)).map(Ok),
             None => Ok(Err(capture)),
         };

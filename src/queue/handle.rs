@@ -362,7 +362,14 @@ impl Queue {
         D: Deliver,
     {
         let full = || {
-            let message = format!("queue {:?} has no room just now", self.name());
+            let name = self.name();
+            let message = if self.timeline().room().is_refused_by_gate() {
+                format!("queue {name:?} has no room just now")
+            } else {
+                format!(
+                    "queue {name:?} has no room just now for a second closure, as another has its turn"
+                )
+            };
             Error::new(ErrorKind::Full, message)
         };
         #[cfg(feature = "nccl")]

@@ -43,7 +43,7 @@ impl<S: Source> Upload for S {
     type Element = S::Element;
 
     fn upload(&self, submission: &Submission) -> Result<DeviceBuffer<S::Element>> {
-        let mut buffer = submission.allocate(self.operand().len, IfShort::MakeDo)?;
+        let mut buffer = submission.allocate(self.operand().len, IfShort::AcceptLarger)?;
         submission.copy(self, &mut buffer).map(|()| buffer)
     }
 }
@@ -52,7 +52,7 @@ impl<T: Pod> Upload for [T] {
     type Element = T;
 
     fn upload(&self, submission: &Submission) -> Result<DeviceBuffer<T>> {
-        submission.upload_slice(self, IfShort::MakeDo)
+        submission.upload_slice(self, IfShort::AcceptLarger)
     }
 }
 
@@ -60,7 +60,7 @@ impl<T: Pod, const N: usize> Upload for [T; N] {
     type Element = T;
 
     fn upload(&self, submission: &Submission) -> Result<DeviceBuffer<T>> {
-        submission.upload_slice(self, IfShort::MakeDo)
+        submission.upload_slice(self, IfShort::AcceptLarger)
     }
 }
 
@@ -68,7 +68,7 @@ impl<T: Pod> Upload for Vec<T> {
     type Element = T;
 
     fn upload(&self, submission: &Submission) -> Result<DeviceBuffer<T>> {
-        submission.upload_slice(self, IfShort::MakeDo)
+        submission.upload_slice(self, IfShort::AcceptLarger)
     }
 }
 

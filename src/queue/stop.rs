@@ -114,13 +114,13 @@ impl Submission {
             // A graph's state is filled by each replay, and so not here.
             None if encoder.is_capturing() => {
                 let state =
-                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::MakeDo)?;
+                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::AcceptLarger)?;
                 self.stopping.state.get_or_init(|| state)
             }
             None => {
                 let initial = self.initial_stop_state()?;
                 let state =
-                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::MakeDo)?;
+                    pool.allocate(encoder, size_of::<StopState>(), None, IfShort::AcceptLarger)?;
                 encoder.fill(Operand::whole(&state, 1), bytemuck::bytes_of(&initial))?;
                 self.stopping.state.get_or_init(|| state)
             }

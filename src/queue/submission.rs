@@ -147,7 +147,7 @@ impl Submission {
     ///   a dimension is zero;
     /// - the kernel or an argument belongs to another `Gpu`; or
     /// - the number or the sizes of the arguments are wrong. This check needs a driver for CUDA
-    ///   12.4 or later.
+    ///   12.4 or later. The simulator makes it [only for PTX](crate::sim#what-it-cannot-check).
     ///
     /// Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if `config` asks for a cluster,
     /// cooperative or programmatic launch that the device does not support. The [errors of any
@@ -224,7 +224,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        self.zeroed(self.allocate(len, IfShort::MakeDo)?)
+        self.zeroed(self.allocate(len, IfShort::AcceptLarger)?)
     }
 
     /// Allocates a [`DeviceBuffer`] of `len` elements without initialising them.
@@ -259,7 +259,7 @@ impl Submission {
     /// # Ok(()) }
     /// ```
     pub unsafe fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        self.allocate(len, IfShort::MakeDo)
+        self.allocate(len, IfShort::AcceptLarger)
     }
 
     /// Allocates uninitialised elements. The caller must write them before a user can read them.
@@ -523,7 +523,7 @@ impl Submission {
             .describe()
             .stream_in(&**self.encoder.engine().driver());
         let joined = stream.and_then(|stream| self.encoder.join(stream));
-        joined.inspect_err(|error| self.encoder.uncover(error.clone()))
+        joined.inspect_err(|error| self.encoder.fail_and_leak(error.clone()))
     }
 
     /// Starts timing, on the device, the commands that this closure enqueues from here on.

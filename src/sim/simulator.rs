@@ -457,6 +457,9 @@ impl Simulator {
 
     /// Returns the latest 1,024 launches, oldest first, whether or not they have run.
     ///
+    /// A [library call](crate::Submission::call) counts as a launch. A capture counts none, and each
+    /// replay counts all of its graph's.
+    ///
     /// # Examples
     ///
     /// ```

@@ -179,7 +179,10 @@ impl Tenant for Timelines {
     fn survey(&self, survey: &mut Survey) {
         for timeline in self.all() {
             if survey.leaves_out_stuck && timeline.is_stuck() {
-                survey.stuck.push(timeline.room().id());
+                // A follower is not one of the gate's queues.
+                if timeline.kind == Kind::Stream {
+                    survey.stuck.push(timeline.room().id());
+                }
                 continue;
             }
             let oldest = timeline
@@ -198,8 +201,7 @@ impl Tenant for Timelines {
                 continue;
             };
             timeline.hurry(timeline.last());
-            // Other code's work may be waiting for a stuck queue, and nothing shows whether it is.
-            if timeline.kind == Kind::Follower && !survey.leaves_out_stuck {
+            if timeline.kind == Kind::Follower {
                 let age = self.engine().now().saturating_sub(submitted);
                 survey.foreign_age = survey.foreign_age.max(Some(age));
             }

@@ -114,7 +114,10 @@ impl Timeline {
     }
 
     fn fault(&self, error: Error) {
-        let error = error.during(format_args!("waiting for queue {:?}", self.name()));
+        let error = error.during(format_args!(
+            "the device faulted, as first seen while waiting for queue {:?}",
+            self.name()
+        ));
         self.engine.fail(error.with_kind(ErrorKind::Faulted));
     }
 

@@ -173,6 +173,8 @@ pub(super) struct State {
     pub(super) dependencies: foldhash::HashMap<usize, Dependency>,
     /// How many `Stuck` guards exist for this timeline.
     pub(super) stuck_marks: usize,
+    /// The position of the latest submission that waited for a stream of other code's.
+    pub(super) last_foreign_wait: u64,
     /// Events to reuse, oldest first. Creating one for each submission would be slow.
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,

@@ -3,16 +3,17 @@
 //! A collective whose peer has failed runs until its communicator is aborted. The abort needs an
 //! exclusive section, and a section first drains the device, which would wait for the collective.
 //! So the collective's timeline is marked as *stuck*. The abort's drain leaves it out, together
-//! with every timeline that is known to wait for it on the device.
+//! with every timeline that may be waiting for it on the device.
 //!
-//! Only waits for a [`Point`] are known, through `note_dependency`. A wait that passes through
-//! other code's stream or event is not. The mark covers the whole timeline, and not only the
-//! collective's position.
+//! Waits for a [`Point`] are known exactly, through `note_dependency`. But other code's streams can
+//! wait for the collective unseen. So a timeline that may be waiting for other code is left out too:
+//! leaving out too many only holds the other queues for longer, but waiting for one that is stuck
+//! would never end.
 
 use std::sync::Arc;
 
 use super::point::Point;
-use super::state::{Dependency, Timeline};
+use super::state::{Dependency, Kind, Timeline};
 
 /// A guard that keeps a timeline marked as stuck.
 #[cfg(feature = "nccl")]
@@ -59,14 +60,24 @@ impl Timeline {
         }
     }
 
-    /// Whether this timeline is marked as stuck, or waits for unfinished work of a marked timeline,
-    /// directly or through others. It holds only one timeline's lock at a time.
+    /// Notes that the open submission waits for a stream of other code's.
+    pub(crate) fn note_foreign_wait(&self) {
+        let mut state = self.state.lock();
+        state.last_foreign_wait = state.last + 1;
+    }
+
+    /// Whether this timeline is marked as stuck or may be waiting for other code, or waits for
+    /// unfinished work of such a timeline, directly or through others.
+    /// It holds only one timeline's lock at a time.
     pub(super) fn is_stuck(self: &Arc<Self>) -> bool {
         let mut reached = vec![Arc::clone(self)];
         let mut next = 0;
         while let Some(timeline) = reached.get(next) {
             let state = timeline.state.lock();
-            if state.stuck_marks > 0 {
+            let may_wait_for_other_code = timeline.kind == Kind::Follower
+                || timeline.is_exposed()
+                || !timeline.progress.is_done(state.last_foreign_wait);
+            if state.stuck_marks > 0 || may_wait_for_other_code {
                 return true;
             }
             let dependencies: Vec<_> = state.dependencies.values().cloned().collect();

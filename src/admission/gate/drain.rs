@@ -16,7 +16,7 @@
 //! This file only changes the gate's state, under the gate's lock. The owners of the waiting
 //! sections drive it, through `Section::advance`.
 
-use super::state::{Queue, QueueId, State};
+use super::state::{OpenClosure, Queue, QueueId, State};
 use crate::sync::{MICROSECOND, MILLISECOND, Nanos};
 
 /// Queues with a depth below this are all held together, in the last step.
@@ -123,8 +123,12 @@ impl State {
     /// `None` means that every queue is held, and is empty, quiet or stuck.
     pub(super) fn advance_drain(&mut self, survey: &Survey, now: Nanos) -> Option<Nanos> {
         let is_busy = |id, queue: &Queue| {
+            // The survey is older than the state, so a queue that it found quiet may have a new closure.
+            let is_quiet = |closure: OpenClosure| {
+                survey.quiet.contains(&id) && now >= closure.since + CLOSURE_PATIENCE
+            };
             let has_work =
-                queue.in_flight > 0 || (queue.open.is_some() && !survey.quiet.contains(&id));
+                queue.in_flight > 0 || queue.open.is_some_and(|closure| !is_quiet(closure));
             has_work && !survey.stuck.contains(&id)
         };
         for (_, queue) in self

@@ -147,6 +147,12 @@ impl Gate {
         self.inner.lock().state.places == 0
     }
 
+    /// Whether any queue of the context has work in flight. Closures that are open do not count.
+    pub(crate) fn has_work_in_flight(&self) -> bool {
+        let state = &self.inner.lock().state;
+        state.queues.iter().any(|(_, queue)| queue.in_flight > 0)
+    }
+
     pub(super) fn now(&self) -> Nanos {
         self.clock.now()
     }

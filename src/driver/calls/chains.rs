@@ -17,7 +17,7 @@ pub(crate) trait ChainCalls {
     fn patch(&self, chain: &mut Chain, node: usize, command: Option<Command<'_>>) -> Result<()>;
 
     /// Sets whether later launches run a node.
-    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()>;
+    fn enable_chain_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()>;
 
     /// Enqueues the chain's enabled nodes on `stream`.
     ///

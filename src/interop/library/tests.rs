@@ -96,10 +96,17 @@ async fn a_graph_keeps_the_handle_that_it_borrowed() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_handle_is_dropped_after_a_shutdown() -> Result<()> {
+async fn a_handle_that_is_dropped_during_a_shutdown_waits_for_the_last_work() -> Result<()> {
     let (mut rig, library) = rig().await?;
-    rig.gpu.shutdown(Duration::from_secs(1)).await;
+    let hold = rig.simulator.hold(&rig.queue);
+    let _work = rig.queue.try_submit(|s| s.alloc_zeroed::<u8>(1))?;
+    let mut shutdown = Box::pin(rig.gpu.shutdown(Duration::from_secs(60)));
+    assert!(futures::poll!(&mut shutdown).is_pending());
     drop(library);
+    rig.simulator.settled().await;
+    assert!(rig.drops.try_recv().is_err());
+    drop(hold);
+    shutdown.await;
     assert_eq!(rig.drops.recv().await, Some((true, true)));
     Ok(())
 }

@@ -111,7 +111,7 @@ pub(crate) enum IfShort {
     Wait,
     /// Accept a dropped buffer's block of up to twice the size. This is for closures, which cannot
     /// wait.
-    MakeDo,
+    AcceptLarger,
 }
 
 /// The address of a block, and its payment if a grant is charged for it.
@@ -176,7 +176,8 @@ impl DevicePool {
             encoder.foresee(Cost::plain(1))?;
             match self.find_block(encoder, bytes, account) {
                 Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory && if_short == IfShort::MakeDo =>
+                    if error.kind() == ErrorKind::OutOfMemory
+                        && if_short == IfShort::AcceptLarger =>
                 {
                     self.make_do(encoder.timeline(), bytes, account)
                         .ok_or(error)
@@ -208,7 +209,7 @@ impl DevicePool {
         let region = self.allocate(&encoder, bytes, account, IfShort::Wait);
         encoder
             .end_on(self.service.stream())
-            .inspect_err(|error| encoder.uncover(error.clone()))?;
+            .inspect_err(|error| encoder.fail_and_leak(error.clone()))?;
         encoder.commit()?.own().hurry();
         region
     }

@@ -114,12 +114,12 @@ impl KeptChain {
             let last = self.enabled - 1;
             self.nodes[last] = None;
             driver.patch(&mut self.chain, last, None)?;
-            driver.enable_node(&mut self.chain, last, false)?;
+            driver.enable_chain_node(&mut self.chain, last, false)?;
             self.enabled = last;
             patched += 1;
         }
         while self.enabled < part.len() {
-            driver.enable_node(&mut self.chain, self.enabled, true)?;
+            driver.enable_chain_node(&mut self.chain, self.enabled, true)?;
             self.enabled += 1;
         }
         for (node, index) in part.enumerate() {

@@ -147,7 +147,7 @@ async fn exits_at_random_moments_are_clean() -> Result<()> {
 
 /// Runs the child of `seed`, and fails unless it ends in time, quietly and with its own status.
 fn supervise(seed: u64) -> anyhow::Result<()> {
-    const NAME: &str = "exiting::exits_at_random_moments_are_clean";
+    const NAME: &str = "guest::exiting::exits_at_random_moments_are_clean";
     const PATIENCE: Duration = Duration::from_secs(30);
     let stdout = tempfile::NamedTempFile::new()?;
     let stderr = tempfile::NamedTempFile::new()?;

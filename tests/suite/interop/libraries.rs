@@ -139,6 +139,28 @@ async fn an_exclusive_closure_can_make_every_command_but_cannot_wait_for_its_gpu
 }
 
 #[tokio::test]
+async fn the_next_exclusive_closure_waits_for_the_work_of_the_last_and_holds_nobody() -> Result<()>
+{
+    let rig = Rig::simulated(Gpu::builder()).await;
+    let (busy, other) = (rig.another_queue().await, rig.another_queue().await);
+    let (gathering, hold) = (rig.hold_watched(&busy).await, rig.hold(&rig.queue).await);
+    let (kernels, (ran, has_run)) = (rig.kernels.clone(), mpsc::channel());
+    let mut first = Box::pin(rig.queue.exclusive(move |s| kernels.empty(s)));
+    let mut second = Box::pin(rig.gpu.exclusive(move || ran.send(()).unwrap()));
+    assert_pending(&mut first);
+    assert_pending(&mut second);
+    let launched = rig.sim().calls().get("cuLaunchKernel").copied();
+    rig.release(gathering).await;
+    eventually(true, || rig.calls("cuLaunchKernel") > launched.or(Some(0))).await;
+    promptly(other.run(|s| rig.kernels.empty(s))).await?;
+    assert!(has_run.try_recv().is_err());
+    drop(hold);
+    promptly(futures::future::try_join(first, second))
+        .await
+        .map(drop)
+}
+
+#[tokio::test]
 async fn an_exclusive_closure_that_is_dropped_while_it_waits_never_runs() -> Result<()> {
     let rig = Rig::new().await;
     let (ran, has_run) = mpsc::channel();
@@ -202,6 +224,45 @@ async fn a_handle_is_dropped_after_its_work_on_its_queues_thread() -> Result<()>
     assert_eq!(drops.count(), 0);
     drop(hold);
     eventually(vec!["gpu-offload".to_owned()], || drops.threads()).await;
+    Ok(())
+}
+
+/// The manual's product of matrices that are stored by rows, which the simulator cannot check.
+#[tokio::test]
+#[ignore = "needs a GPU and cuBLAS"]
+async fn cublas_multiplies_rows_when_the_factors_are_swapped() -> Result<()> {
+    use cudarc::cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t::CUBLAS_OP_N};
+    let rig = Rig::real().await;
+    let blas = rig.queue.library(CudaBlas::new).await?;
+    let product = rig.queue.exclusive(move |s| {
+        let blas = s.library(&blas)?;
+        let (a, b) = (
+            s.upload(&[1.0_f32, 2.0, 3.0, 4.0])?,
+            s.upload(&[1.0_f32, 0.0, 2.0, 0.0, 1.0, 3.0])?,
+        );
+        let mut product = s.alloc_zeroed(6)?;
+        let (m, n, k) = (3, 2, 2);
+        let config = GemmConfig {
+            transa: CUBLAS_OP_N,
+            transb: CUBLAS_OP_N,
+            m,
+            n,
+            k,
+            alpha: 1.0,
+            lda: m,
+            ldb: k,
+            beta: 0.0,
+            ldc: m,
+        };
+        // SAFETY: the buffers have those sizes.
+        unsafe {
+            s.call("gemm", (&a, &b, &mut product), |(a, b, mut c)| {
+                blas.gemm(config, &b, &a, &mut c)
+            })
+        }?;
+        s.download_vec(&product)
+    });
+    assert_eq!(product.await?, [1.0, 2.0, 8.0, 3.0, 4.0, 18.0]);
     Ok(())
 }
 

@@ -22,6 +22,11 @@ async fn a_blocked_closure_stalls_no_task_and_dropped_ones_are_skipped() -> Resu
     }));
     started.await.unwrap();
 
+    assert_error(
+        rig.queue.try_submit(|_| Ok(())),
+        ErrorKind::Full,
+        "another has its turn",
+    );
     let token = drops.token();
     let mut skipped = rig.queue.offload::<_, ()>(move |_| {
         std::mem::forget(token);

@@ -14,7 +14,7 @@ impl ChainCalls for Cuda {
         chain::patch(self, chain, node, command)
     }
 
-    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
+    fn enable_chain_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
         // SAFETY: the chain keeps its capture.
         unsafe { self.enable(&mut chain.graph, chain.nodes[node], is_enabled) }
     }

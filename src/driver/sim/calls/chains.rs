@@ -45,7 +45,7 @@ impl ChainCalls for Simulated {
         })
     }
 
-    fn enable_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
+    fn enable_chain_node(&self, chain: &mut Chain, node: usize, is_enabled: bool) -> Result<()> {
         self.call("cuGraphNodeSetEnabled of a chain", |state| {
             state
                 .chain(chain)

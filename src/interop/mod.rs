@@ -23,6 +23,7 @@ mod host_slice;
 mod library;
 mod signals;
 mod slices;
+mod tensor_map;
 
 pub use call::{CallArg, CallArgs};
 pub use guard::{DeviceMut, DeviceRef};

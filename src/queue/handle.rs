@@ -324,8 +324,9 @@ impl Queue {
 
     /// Runs a closure that enqueues work if the queue can take it right now, and otherwise fails.
     ///
-    /// This is [`submit`](Self::submit) without the wait for room. Use it to shed load, or to
-    /// submit from code that is not async.
+    /// This is [`submit`](Self::submit) without the wait for room. Use it to submit from code that
+    /// is not async, or to shed load on a queue that one task feeds. Where several tasks do, it also
+    /// fails when two meet, so give `submit` a timeout instead.
     ///
     /// # Errors
     ///

@@ -13,7 +13,8 @@
 //! | `host_slice` | The crate's host buffers, as one side of cudarc's copies. |
 //! | `call` | A call into a library, made with guards on a GPU and by a host twin on the simulator. |
 //! | `library` | A library's handle, and where it is made and dropped. |
-//! | `convert` | Errors, launch shapes and tensor maps. |
+//! | `convert` | Errors and launch shapes. |
+//! | `tensor_map` | A tensor map, as a kernel's argument. |
 
 mod call;
 mod convert;

@@ -341,3 +341,38 @@ async fn trimming_returns_idle_device_memory() -> Result<()> {
     assert_eq!(rig.sim().calls().get("cuMemPoolTrimTo"), Some(&1));
     Ok(())
 }
+
+/// The manual's recipe, whose kernel is taken from the page.
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn a_filter_returns_only_its_hits_in_one_await() -> Result<()> {
+    let mut sources = include_str!("../../../docs/recipes.md")
+        .split("r#\"")
+        .filter_map(|rest| rest.split_once("\"#"));
+    let (source, _) = sources
+        .find(|(source, _)| source.contains("void above"))
+        .unwrap();
+    let rig = Rig::real().await;
+    let above = rig.gpu.compile(source).await?.kernel("above")?;
+    let values = Vec::from_iter((0..100_000).map(|index| f32::from(index % 1000 == 7)));
+    let x = rig.queue.upload(&values).await?;
+    let mut hits = rig.gpu.host_buffer::<u32>(128).await?;
+    let count = rig.queue.run(|s| {
+        let (mut count, mut result) = (s.alloc_zeroed::<u32>(1)?, s.slot::<u32>()?);
+        let arguments = (&x, x.len(), 0.5_f32, &mut count, &mut hits, 128_usize);
+        // SAFETY: the kernel takes these types, and is told both lengths.
+        unsafe {
+            s.launch(
+                &above,
+                cuda_await::LaunchConfig::for_elements(x.len()),
+                arguments,
+            )
+        }?;
+        s.copy(&count, &mut result).map(|()| result)
+    });
+    let count = count.await? as usize;
+    let mut found = hits.try_read()?[..count].to_vec();
+    found.sort();
+    assert_eq!(found, Vec::from_iter((7..100_000).step_by(1000)));
+    Ok(())
+}

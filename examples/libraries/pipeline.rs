@@ -17,7 +17,7 @@ use quick_cache::sync::Cache;
 use crate::features::{self, BANDS, BATCH, NOISE, NOISE_LEN, PTX};
 
 /// Requests run side by side on this many queues. Each has its own handles, as a handle keeps to one stream.
-const LANES: usize = 2;
+const LANES: usize = 4;
 /// How many lengths a lane is ready for. The least used one makes room for a new one.
 pub const SHAPES: usize = 4;
 /// With fewer samples a band would have too few frequencies. The most keeps a request to 1 MiB.

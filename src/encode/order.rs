@@ -41,7 +41,7 @@ impl Encoder {
         let known = index.is_ok_and(|index| waited[index].position >= point.position);
         // The result is wrapped so that `call` does not inspect its error. That error may be
         // another `Gpu`'s fault, which must not fail this one.
-        let order = || self.call(|_, stream| Ok(point.order_before(stream, self.engine())))?;
+        let order = || self.call(|_, stream| Ok(point.order_own_stream(stream, self.engine())))?;
         if known {
             return Ok(());
         }
@@ -77,6 +77,7 @@ impl Encoder {
     /// far.
     pub(crate) fn fork(&self, other: StreamRef<'_>) -> Result<()> {
         self.join_side_streams()?;
+        self.timeline.note_foreign_waiter();
         self.order(other, self.timeline.stream(), other)
     }
 

@@ -78,12 +78,22 @@ impl Point {
         self.timeline.expect_stop(self.position);
     }
 
+    /// Makes a `stream` of other code's wait on the device for this point, as `order_own_stream` does.
+    pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
+        self.timeline.note_foreign_waiter();
+        self.order_own_stream(stream, engine)
+    }
+
     /// Makes `stream` wait on the device for this point. `engine` is the stream's, and its context
     /// must be bound.
     ///
     /// Returns whether the wait covers the whole submission. If the submission is still open, the
     /// wait covers only what it has enqueued so far.
-    pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
+    pub(crate) fn order_own_stream(
+        &self,
+        stream: StreamRef<'_>,
+        engine: &Arc<Engine>,
+    ) -> Result<bool> {
         let family = self.timeline.engine.driver().family();
         engine.driver().require_family(family)?;
         if let Some(outcome) = self.outcome() {

@@ -101,7 +101,7 @@ impl Promises {
 
     /// Returns the promises that a new submission on `queue` must wait for.
     ///
-    /// Those are the promises for the same queue, and those of any communicator that has failed.
+    /// It waits for the promises of the same queue, and of any communicator that has failed.
     /// After a failure, the user may well go on to write the collective's buffers from any queue.
     pub(crate) fn on(&self, queue: &Arc<Timeline>) -> Vec<Point> {
         if !self.were_made.load(Relaxed) {

@@ -178,12 +178,11 @@ impl Tenant for Timelines {
     /// at all work that the drain waits for.
     fn survey(&self, survey: &mut Survey) {
         for timeline in self.all() {
-            if survey.leaves_out_stuck && timeline.is_stuck() {
-                // A follower is not one of the gate's queues.
-                if timeline.kind == Kind::Stream {
-                    survey.stuck.push(timeline.room().id());
-                }
-                continue;
+            match timeline.kind {
+                Kind::Stream if survey.leaves_out_stuck => timeline.survey_stuck(survey),
+                // Other code's work may be waiting for a stuck queue, and nothing shows whether it is.
+                Kind::Follower if survey.leaves_out_stuck => continue,
+                _ => {}
             }
             let oldest = timeline
                 .state

@@ -175,6 +175,8 @@ pub(super) struct State {
     pub(super) stuck_marks: usize,
     /// The position of the latest submission that waited for a stream of other code's.
     pub(super) last_foreign_wait: u64,
+    /// Whether a stream of other code's has ever been made to wait for this timeline.
+    pub(super) has_foreign_waiters: bool,
     /// Events to reuse, oldest first. Creating one for each submission would be slow.
     pub(super) spare_events: VecDeque<Arc<Event>>,
     spare_timed_events: Vec<Event>,

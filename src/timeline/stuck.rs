@@ -5,15 +5,16 @@
 //! So the collective's timeline is marked as *stuck*. The abort's drain leaves it out, together
 //! with every timeline that may be waiting for it on the device.
 //!
-//! Waits for a [`Point`] are known exactly, through `note_dependency`. But other code's streams can
-//! wait for the collective unseen. So a timeline that may be waiting for other code is left out too:
-//! leaving out too many only holds the other queues for longer, but waiting for one that is stuck
-//! would never end.
+//! Waits for a [`Point`] are known exactly, through `note_dependency`. But if other code has been
+//! given a stuck timeline's stream, or a wait for it, then any of its streams may be stuck unseen. In that
+//! case every timeline that may be waiting for other code is left out too. Leaving out too many only
+//! holds the other queues for longer, whereas waiting for one that is stuck would never end.
 
 use std::sync::Arc;
 
 use super::point::Point;
-use super::state::{Dependency, Kind, Timeline};
+use super::state::{Dependency, Kind, State, Timeline};
+use crate::admission::Survey;
 
 /// A guard that keeps a timeline marked as stuck.
 #[cfg(feature = "nccl")]
@@ -66,18 +67,35 @@ impl Timeline {
         state.last_foreign_wait = state.last + 1;
     }
 
-    /// Whether this timeline is marked as stuck or may be waiting for other code, or waits for
-    /// unfinished work of such a timeline, directly or through others.
-    /// It holds only one timeline's lock at a time.
-    pub(super) fn is_stuck(self: &Arc<Self>) -> bool {
+    /// Notes that a stream of other code's was made to wait for this timeline.
+    pub(crate) fn note_foreign_waiter(&self) {
+        self.state.lock().has_foreign_waiters = true;
+    }
+
+    /// Adds this timeline to the lists of a `survey` that leaves out stuck queues.
+    pub(super) fn survey_stuck(self: &Arc<Self>, survey: &mut Survey) {
+        let may_wait_for_other_code = |timeline: &Self, state: &State| {
+            timeline.kind == Kind::Follower
+                || timeline.is_exposed()
+                || !timeline.progress.is_done(state.last_foreign_wait)
+        };
+        if self.reaches(|_, state| state.stuck_marks > 0) {
+            survey.stuck.push(self.room().id());
+            survey.other_code_may_be_stuck |=
+                self.is_exposed() || self.state.lock().has_foreign_waiters;
+        } else if self.reaches(may_wait_for_other_code) {
+            survey.behind_other_code.push(self.room().id());
+        }
+    }
+
+    /// Whether `is_cause` holds of this timeline, or of one whose unfinished work it waits for, directly
+    /// or through others. It holds only one timeline's lock at a time.
+    fn reaches(self: &Arc<Self>, is_cause: impl Fn(&Self, &State) -> bool) -> bool {
         let mut reached = vec![Arc::clone(self)];
         let mut next = 0;
         while let Some(timeline) = reached.get(next) {
             let state = timeline.state.lock();
-            let may_wait_for_other_code = timeline.kind == Kind::Follower
-                || timeline.is_exposed()
-                || !timeline.progress.is_done(state.last_foreign_wait);
-            if state.stuck_marks > 0 || may_wait_for_other_code {
+            if is_cause(timeline, &state) {
                 return true;
             }
             let dependencies: Vec<_> = state.dependencies.values().cloned().collect();

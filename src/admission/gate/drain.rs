@@ -42,6 +42,10 @@ pub(crate) struct Survey {
     /// The queues whose work cannot end until an NCCL communicator is aborted. Empty unless
     /// `leaves_out_stuck` is set.
     pub(crate) stuck: Vec<QueueId>,
+    /// The other queues that may be waiting for other code's streams.
+    pub(crate) behind_other_code: Vec<QueueId>,
+    /// Whether such a stream may be waiting for a stuck queue, so that those queues are left out too.
+    pub(crate) other_code_may_be_stuck: bool,
     /// For how long we have followed the oldest unfinished work on other code's streams. `None` if
     /// no such work is pending.
     pub(crate) foreign_age: Option<Nanos>,
@@ -129,7 +133,9 @@ impl State {
             };
             let has_work =
                 queue.in_flight > 0 || queue.open.is_some_and(|closure| !is_quiet(closure));
-            has_work && !survey.stuck.contains(&id)
+            let is_stuck = survey.stuck.contains(&id)
+                || (survey.other_code_may_be_stuck && survey.behind_other_code.contains(&id));
+            has_work && !is_stuck
         };
         for (_, queue) in self
             .queues

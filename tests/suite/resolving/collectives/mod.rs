@@ -296,7 +296,7 @@ async fn a_communicator_that_fails_beside_a_long_kernel_stops_no_other_queue() -
                 .await
                 .try_into()
                 .unwrap();
-            let (foreign, joined) = (rig.stream(), rig.another_queue().await);
+
             let world = node.join(&rig.queue, RANKS).await?;
             let mut values = rig.queue.upload(&[1_u32]).await?;
             // A first receive would wait for its peer to connect, and never reach the device.
@@ -312,13 +312,11 @@ async fn a_communicator_that_fails_beside_a_long_kernel_stops_no_other_queue() -
             let hold = rig.hold_watched(&busy).await;
 
             let never_sent = world.recv(&mut values, from).submit().await?;
-            // Only the abort can end the work on these three queues, so it must not wait for them.
+            // Only the abort can end the work on these two queues, so it must not wait for them.
             let stuck = rig.queue.try_submit(|s| rig.kernels.empty(s))?.fence();
             let waits = behind.try_submit(|s| s.after(&stuck))?.fence();
             let waits_too = further.try_submit(|s| s.after(&waits))?;
 
-            foreign.wait_for(&stuck)?;
-            drop(joined.try_submit(|s| foreign.join(s))?);
             world.abort();
             assert_error(never_sent.await, Aborted, "");
             for _ in 0..40 {

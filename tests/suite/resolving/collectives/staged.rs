@@ -51,6 +51,19 @@ async fn ranks_of<const N: usize>(new_id: impl AsyncFn(&Gpu) -> Result<Id>) -> R
 }
 
 #[tokio::test]
+async fn an_abort_does_not_wait_for_a_queue_that_is_stuck_through_other_codes_stream() -> Result<()>
+{
+    let [mut rank, _peer] = ranks().await?;
+    let (foreign, joined) = (rank.rig.stream(), rank.rig.another_queue().await);
+    let never_ends = rank.sum().submit().await?;
+    foreign.wait_for(&never_ends.fence())?;
+    let behind = joined.try_submit(|s| foreign.join(s))?;
+    rank.world.abort();
+    assert_error(promptly(rank.world.close()).await, Aborted, "");
+    promptly(behind).await
+}
+
+#[tokio::test]
 async fn bad_calls_are_refused_before_anything_is_issued() -> Result<()> {
     let [mut rank, mut peer] = ranks().await?;
     let Rank { rig, world, values } = &mut rank;

@@ -69,7 +69,7 @@ impl Encoder {
 
     /// Orders what is enqueued next after all that is now on `other`, a stream of this context.
     pub(crate) fn join(&self, other: StreamRef<'_>) -> Result<()> {
-        self.timeline.note_foreign_wait();
+        self.timeline.note_waits_for_other_code();
         self.order(other, other, self.timeline.stream())
     }
 
@@ -77,7 +77,7 @@ impl Encoder {
     /// far.
     pub(crate) fn fork(&self, other: StreamRef<'_>) -> Result<()> {
         self.join_side_streams()?;
-        self.timeline.note_foreign_waiter();
+        self.timeline.note_awaited_by_other_code();
         self.order(other, self.timeline.stream(), other)
     }
 

@@ -7,6 +7,7 @@
 //! An admission takes the turn only inside its own `poll`. So dropping one just leaves the line,
 //! and one that is never polled again cannot keep the turn from others.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -122,6 +123,13 @@ impl Admission {
 
     pub(super) fn is_over(&self) -> bool {
         matches!(self.destination, Destination::Resolved)
+    }
+
+    /// Waits for the queue's turn, on behalf of a closure that will run on the queue's own thread.
+    pub(super) async fn for_offload(mut self) -> Result<Admitted> {
+        let mut admitted = poll_fn(|cx| self.poll(cx)).await?;
+        admitted.turn.offload();
+        Ok(admitted)
     }
 }
 

@@ -14,7 +14,6 @@
 //! gives the closure back. The task waits for the turn like any submission, and keeps it while it
 //! asks for a second section, so the second attempt always has the turn.
 
-use std::future::poll_fn;
 use std::panic::resume_unwind;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -106,10 +105,7 @@ impl Queue {
     /// Waits for the queue's turn as an ordinary submission does, for a closure that will not run
     /// on a worker.
     async fn wait_for_turn(&self) -> Result<Turn> {
-        let mut admission = self.admission();
-        let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;
-        admitted.turn.offload();
-        Ok(admitted.turn)
+        Ok(self.admission().for_offload().await?.turn)
     }
 
     /// Has the queue's thread run `work`, and blocks until it has. This runs on the loader thread,

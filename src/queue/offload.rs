@@ -18,7 +18,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -240,12 +239,7 @@ impl Queue {
         if let Poll::Ready(admitted) = admission.poll(&mut Context::from_waker(Waker::noop())) {
             return admitted?.offload(work);
         }
-        let admitted = async move {
-            let mut admitted = poll_fn(|cx| admission.poll(cx)).await?;
-            admitted.turn.offload();
-            Ok(admitted)
-        };
-        self.run_on_thread(admitted, work)
+        self.run_on_thread(admission.for_offload(), work)
     }
 
     /// Has the queue's thread await `admitted`, and then run `work`.

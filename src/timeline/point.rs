@@ -80,7 +80,7 @@ impl Point {
 
     /// Makes a `stream` of other code's wait on the device for this point, as `order_own_stream` does.
     pub(crate) fn order_before(&self, stream: StreamRef<'_>, engine: &Arc<Engine>) -> Result<bool> {
-        self.timeline.note_foreign_waiter();
+        self.timeline.note_awaited_by_other_code();
         self.order_own_stream(stream, engine)
     }
 

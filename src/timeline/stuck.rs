@@ -62,13 +62,13 @@ impl Timeline {
     }
 
     /// Notes that the open submission waits for a stream of other code's.
-    pub(crate) fn note_foreign_wait(&self) {
+    pub(crate) fn note_waits_for_other_code(&self) {
         let mut state = self.state.lock();
         state.last_foreign_wait = state.last + 1;
     }
 
     /// Notes that a stream of other code's was made to wait for this timeline.
-    pub(crate) fn note_foreign_waiter(&self) {
+    pub(crate) fn note_awaited_by_other_code(&self) {
         self.state.lock().has_foreign_waiters = true;
     }
 

@@ -16,6 +16,18 @@ fn is_paused(rig: &Rig, queue: &Queue) -> bool {
     rig.gpu.stats().in_flight < 32 && launch().is_err_and(|error| error.kind() == ErrorKind::Full)
 }
 
+/// Polls a load until its section has begun, and it waits inside the driver for other code's work.
+async fn until_inside_the_driver(rig: &Rig, load: &mut (impl Future + Unpin)) {
+    promptly(async {
+        while !is_paused(rig, &rig.queue) {
+            assert_pending(load);
+            rig.settle().await;
+        }
+    })
+    .await;
+    rig.settle().await;
+}
+
 #[tokio::test]
 async fn a_load_that_waits_for_other_codes_work_blocks_no_bystander() -> Result<()> {
     let rig = Rig::new().await;
@@ -24,15 +36,7 @@ async fn a_load_that_waits_for_other_codes_work_blocks_no_bystander() -> Result<
     let mut modules = Vec::new();
     for mut load in [rig.gpu.load(PTX).boxed(), rig.gpu.compile(SOURCE).boxed()] {
         let hold = stream.hold();
-        promptly(async {
-            while !is_paused(&rig, &rig.queue) {
-                assert_pending(&mut load);
-                rig.settle().await;
-            }
-        })
-        .await;
-        // By now it is inside the driver.
-        rig.settle().await;
+        until_inside_the_driver(&rig, &mut load).await;
 
         let ran = Cell::new(false);
         let mut bystander = rig.queue.run(|s| {
@@ -134,14 +138,7 @@ async fn a_load_is_whole_before_the_queues_that_it_held_go_on() -> Result<()> {
         let stream = rig.stream();
         let foreign = stream.hold();
         let mut load = Box::pin(rig.gpu.load(PTX));
-        promptly(async {
-            while !is_paused(&rig, &rig.queue) {
-                assert_pending(&mut load);
-                rig.settle().await;
-            }
-        })
-        .await;
-        rig.settle().await;
+        until_inside_the_driver(&rig, &mut load).await;
 
         let before = rig.calls("cuFuncLoad");
         drop(foreign);
